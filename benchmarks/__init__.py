@@ -1,0 +1,1 @@
+"""Real models, and the programs that time them."""
