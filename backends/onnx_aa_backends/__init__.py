@@ -1,0 +1,53 @@
+"""The backends that ship with onnx_aa. Each imports its library only when it is started."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable
+from importlib import import_module
+from typing import Any
+
+import array_api_compat
+
+from onnx_aa.backend import Backend, Library
+from onnx_aa.transfer import HOST_ARRAYS
+
+
+def _start(module: str) -> Callable[[Any], Backend]:
+    return lambda device: import_module(f"{__name__}.{module}").start(device)
+
+
+def _is_jax_array(value: object) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, (jax.Array, jax.core.Tracer))
+
+
+def _jax_device(x: Any) -> Hashable:
+    """None for an array that JAX places itself: a tracer, or one that is sharded or uncommitted."""
+    if isinstance(x, sys.modules["jax"].core.Tracer) or not x.committed:
+        return None
+    devices = x.sharding.device_set
+    return next(iter(devices)) if len(devices) == 1 else None
+
+
+def _jax_mode() -> Hashable:
+    try:
+        return bool((sys.modules.get("jax") or import_module("jax")).config.jax_enable_x64)
+    except ImportError:
+        return None  # Starting the backend reports this.
+
+
+NUMPY = Library(
+    owns=lambda value: isinstance(value, HOST_ARRAYS),
+    start=_start("numpy"),
+    device_of=lambda x: None,
+)
+TORCH = Library(
+    owns=array_api_compat.is_torch_array, start=_start("torch"), device_of=lambda x: x.device
+)
+JAX = Library(owns=_is_jax_array, start=_start("jax"), device_of=_jax_device, mode=_jax_mode)
+STRICT = Library(
+    owns=lambda value: type(value).__module__.startswith("array_api_strict."),
+    start=_start("strict"),
+)
+DIRECTML = Library(owns=lambda value: False, start=_start("directml"))

@@ -1,0 +1,55 @@
+"""JAX, in the caller's x64 mode."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from onnx_ir import DataType
+
+from onnx_aa.backend import Backend
+from onnx_aa.value_types import NUMPY_DTYPES, WIDER, HostArray
+from onnx_aa_backends._overrides import overrides_in
+
+_NARROWED = {
+    DataType.INT64: DataType.INT32,
+    DataType.UINT64: DataType.UINT32,
+    DataType.DOUBLE: DataType.FLOAT,
+    DataType.COMPLEX128: DataType.COMPLEX64,
+}
+_SMALL = WIDER.keys() - {DataType.UINT16, DataType.UINT32}
+# float6 arrays cannot be made, and concatenating 2-bit ones aborts the process.
+_HELD = {type_ for type_ in _SMALL if type_.bitwidth in (4, 8)}
+
+
+def start(device: Any) -> Backend:
+    """`device` is a JAX device, a name such as "gpu" or "cpu:1", or None to let JAX choose."""
+    if isinstance(device, str):
+        platform, _, index = device.partition(":")
+        device = jax.devices(platform)[int(index or 0)]
+    narrowed = {} if jax.config.jax_enable_x64 else _NARROWED  # type: ignore[attr-defined]
+    lacking = {DataType.STRING, *_SMALL, *narrowed}
+
+    def upload(array: HostArray) -> jax.Array:
+        # On a CPU, JAX may take over the array's memory, so it gets a copy.
+        return jax.device_put(np.array(array), device)  # type: ignore[no-any-return]
+
+    return Backend(
+        name="jax",
+        xp=jnp,
+        device=device,
+        dtypes={t: dtype for t, dtype in NUMPY_DTYPES.items() if t not in lacking},
+        holds={t: NUMPY_DTYPES[t] for t in _HELD},
+        narrowed=narrowed,
+        narrowing_advice='Call `jax.config.update("jax_enable_x64", True)` to keep 64 bits.',
+        upload=upload,
+        upload_constant=lambda array: jax.device_put(array, device),
+        download=np.asarray,
+        overrides=overrides_in(__name__),
+        on_cpu=(device or jax.devices()[0]).platform == "cpu",
+        is_traced=lambda x: isinstance(x, jax.core.Tracer),
+        untraced=jax.ensure_compile_time_eval,
+        release=lambda x, borrowed: x,  # JAX's arrays never change.
+    )

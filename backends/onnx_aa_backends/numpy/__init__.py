@@ -1,0 +1,42 @@
+"""NumPy: the host, and the backend that has every element type."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import array_api_compat.numpy
+import numpy as np
+from onnx_ir import DataType
+
+from onnx_aa.backend import Backend
+from onnx_aa.value_types import NUMPY_DTYPES, WIDER, Array
+from onnx_aa_backends._overrides import overrides_in
+
+_HELD = WIDER.keys() - {DataType.UINT16, DataType.UINT32}
+
+
+def start(device: Any) -> Backend:
+    if device not in (None, "cpu"):
+        raise ValueError('NumPy has only "cpu"')
+    return Backend(
+        name="numpy",
+        xp=array_api_compat.numpy,
+        device=None,
+        dtypes={t: dtype for t, dtype in NUMPY_DTYPES.items() if t not in _HELD},
+        holds={t: NUMPY_DTYPES[t] for t in _HELD},
+        upload=np.asarray,
+        download=np.asarray,
+        overrides=overrides_in(__name__),
+        release=_release,
+    )
+
+
+def _release(x: Array, borrowed: Sequence[Array]) -> Array:
+    # Constants are read-only, and so is every view of one.
+    if type(x) is not np.ndarray or not x.flags.writeable:
+        return np.array(x)
+    for other in borrowed:
+        if isinstance(other, np.ndarray) and np.may_share_memory(x, other):
+            return x.copy()
+    return x

@@ -1,0 +1,129 @@
+"""torch, from 2.4 on, on any of its devices."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import array_api_compat.torch
+import numpy as np
+import torch
+from onnx_ir import DataType
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from onnx_aa.backend import Backend
+from onnx_aa.value_types import NUMPY_DTYPES, SMALL_FLOATS, HostArray
+from onnx_aa_backends._overrides import overrides_in
+
+_CONSTANT = "_onnx_aa_constant"
+"""Marks a tensor that later runs read again."""
+
+_DTYPES = {
+    type_: getattr(torch, dtype.name)
+    for type_, dtype in NUMPY_DTYPES.items()
+    if hasattr(torch, dtype.name) and type_ != DataType.STRING and type_.bitwidth >= 8
+}
+_HELD = {DataType.UINT16, DataType.UINT32, DataType.UINT64, *SMALL_FLOATS}
+"""torch has tensors of these, but little arithmetic."""
+_AS_BITS = {
+    NUMPY_DTYPES[t]: dtype
+    for t, dtype in _DTYPES.items()
+    if t in {DataType.BFLOAT16, *SMALL_FLOATS}
+}
+"""The ml_dtypes types, which cross to and from NumPy as integers."""
+_FROM_BITS = {dtype: numpy_dtype for numpy_dtype, dtype in _AS_BITS.items()}
+
+
+def start(device: Any) -> Backend:
+    # Allocating proves that the device is there, and gives "cuda" its index.
+    with _untraced():
+        device = torch.empty(0, device="cpu" if device is None else device).device
+    lacking = {DataType.DOUBLE, DataType.COMPLEX128} if device.type == "mps" else set()
+    return Backend(
+        name="torch",
+        xp=array_api_compat.torch,
+        device=device,
+        dtypes={t: dtype for t, dtype in _DTYPES.items() if t not in _HELD | lacking},
+        holds={t: dtype for t, dtype in _DTYPES.items() if t in _HELD},
+        upload=lambda array: _from_numpy(np.array(array)).to(device),
+        upload_constant=lambda array: _constant(array, device),
+        download=_download,
+        overrides=overrides_in(__name__),
+        on_cpu=device.type == "cpu",
+        is_traced=is_traced,
+        untraced=_untraced,
+        release=_release,
+        is_argument_error=_is_argument_error,
+    )
+
+
+def is_traced(x: torch.Tensor) -> bool:
+    functorch = torch._C._functorch
+    while functorch.is_gradtrackingtensor(x):  # `torch.func.grad` hides no values.
+        x = functorch.get_unwrapped(x)
+    return (
+        functorch.is_batchedtensor(x)
+        or isinstance(x, FakeTensor)
+        or x.is_meta
+        or get_proxy_mode() is not None
+    )
+
+
+def is_constant(x: torch.Tensor) -> bool:
+    """Whether a tensor is a model's constant, or a view of one."""
+    return hasattr(x if x._base is None else x._base, _CONSTANT)
+
+
+def _from_numpy(array: HostArray) -> torch.Tensor:
+    if array.dtype in _AS_BITS:
+        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_AS_BITS[array.dtype])
+    return torch.from_numpy(array)
+
+
+def _constant(array: HostArray, device: torch.device) -> torch.Tensor:
+    with warnings.catch_warnings():
+        # Sharing is safe: no kernel writes to an input, and `_release` copies what users get.
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        tensor = _from_numpy(np.require(array, requirements=["C", "A"])).to(device)
+    setattr(tensor if tensor._base is None else tensor._base, _CONSTANT, True)
+    return tensor
+
+
+def _download(x: torch.Tensor) -> HostArray:
+    with torch._C._DisableFuncTorch():
+        while torch._C._functorch.is_gradtrackingtensor(x):
+            x = torch._C._functorch.get_unwrapped(x)
+        if x.dtype in _FROM_BITS:
+            bits = x.detach().view(torch.int16 if x.element_size() == 2 else torch.int8)
+            return bits.numpy(force=True).view(_FROM_BITS[x.dtype])
+        return x.numpy(force=True)
+
+
+@contextmanager
+def _untraced() -> Iterator[None]:
+    with (
+        _disable_current_modes(),
+        torch._C._DisableFuncTorch(),
+        torch.inference_mode(False),
+    ):
+        yield
+
+
+def _release(x: torch.Tensor, borrowed: Sequence[Any]) -> torch.Tensor:
+    base = x if x._base is None else x._base
+    is_shared = hasattr(base, _CONSTANT) or (x is not base and 0 in x.stride())
+    for other in borrowed:
+        is_shared = is_shared or other is base or getattr(other, "_base", None) is base
+    return x.clone(memory_format=torch.contiguous_format) if is_shared else x
+
+
+def _is_argument_error(error: Exception) -> bool:
+    # torch raises RuntimeError for nearly everything, so the device's faults are picked out.
+    faults = ("not implemented for", "out of memory", "can't allocate", "CUDA", "cuDNN", "CUBLAS")
+    if isinstance(error, NotImplementedError) or any(fault in str(error) for fault in faults):
+        return False
+    return isinstance(error, RuntimeError | ValueError | IndexError | TypeError)

@@ -1,0 +1,113 @@
+"""What onnx_aa needs to know about an array library and one of its devices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import array_api_compat
+import numpy as np
+from onnx_ir import DataType
+
+from onnx_aa.value_types import NUMPY_DTYPES, WIDER, Array, DType, HostArray
+
+
+def _copy(x: Array, borrowed: Sequence[Array]) -> Array:
+    return array_api_compat.array_namespace(x).asarray(x, copy=True)
+
+
+def _is_argument_error(error: Exception) -> bool:
+    return isinstance(error, ValueError | IndexError | TypeError)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Backend:
+    """An array library on one device: data and a few functions."""
+
+    name: str
+    xp: Any
+    """The array API namespace."""
+    device: Any
+    """What the namespace takes as `device=`."""
+    dtypes: Mapping[DataType, DType]
+    """The element types that the device computes in."""
+    upload: Callable[[HostArray], Array]
+    """Bring a NumPy array to the device. The result never changes with the original."""
+    download: Callable[[Array], HostArray]
+    upload_constant: Callable[[HostArray], Array] | None = None
+    """Like `upload`, for an array that never changes and may therefore share its memory."""
+    holds: Mapping[DataType, DType] = field(default_factory=dict)
+    """Further types that the library has arrays of. They are widened to compute."""
+    narrowed: Mapping[DataType, DataType] = field(default_factory=dict)
+    """Types that the library replaces by smaller ones, as JAX does with x64 off."""
+    narrowing_advice: str = ""
+    overrides: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    """Native versions of primitives, by name. One that returns NotImplemented declines."""
+    on_cpu: bool = True
+    is_traced: Callable[[Array], bool] = lambda x: False
+    """Whether an array stands for values that cannot be read, as under `jit` or `vmap`."""
+    untraced: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """A scope whose arrays are real, and safe to keep, even inside the caller's trace."""
+    release: Callable[[Array, Sequence[Array]], Array] = _copy
+    """Copy a result if it shares memory with a constant or with one of the borrowed arrays."""
+    is_argument_error: Callable[[Exception], bool] = _is_argument_error
+    """Whether the library's exception blames the arguments, as opposed to the device."""
+
+    def __repr__(self) -> str:
+        return f"<Backend {self}>"
+
+    def __str__(self) -> str:
+        return self.name if self.device is None else f"{self.name}:{self.device}"
+
+    @cached_property
+    def is_host(self) -> bool:
+        """Whether the backend's arrays are NumPy's, so that nothing ever needs to move."""
+        return bool(array_api_compat.is_numpy_namespace(self.xp))
+
+    @cached_property
+    def portable(self) -> Backend:
+        """The same backend without its native overrides."""
+        return replace(self, overrides={}) if self.overrides else self
+
+    @cached_property
+    def storage(self) -> Mapping[DataType, DataType]:
+        """For each element type that the device can work with, the type that carries it there."""
+        widened = {t: wide for t, wide in WIDER.items() if wide in self.dtypes}
+        return {**widened, **self.narrowed, **{t: t for t in self.dtypes}}
+
+    @cached_property
+    def element_types(self) -> Mapping[DType, DataType]:
+        """The element type of each of the library's dtypes."""
+        return {dtype: t for t, dtype in {**self.holds, **self.dtypes}.items()}
+
+    def dtype(self, type_: DataType) -> DType:
+        """The dtype that carries an element type on this device."""
+        return self.dtypes[self.storage[type_]]
+
+    @classmethod
+    def from_namespace(cls, name: str, xp: Any, device: Any = None, **fields: Any) -> Backend:
+        """Describe any array API library from the standard's own inspection functions."""
+        offered = xp.__array_namespace_info__().dtypes(device=device)
+        dtypes = {t: offered[d.name] for t, d in NUMPY_DTYPES.items() if d.name in offered}
+        defaults: dict[str, Any] = {
+            "dtypes": dtypes,
+            "upload": lambda array: xp.asarray(np.array(array), device=device),
+            "download": lambda x: np.from_dlpack(x, device="cpu"),
+        }
+        return cls(name=name, xp=xp, device=device, **(defaults | fields))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Library:
+    """What an `onnx_aa.backends` entry point names. Only `start` may import the library."""
+
+    owns: Callable[[object], bool]
+    """Whether an object is one of the library's arrays. The answer depends on its class alone."""
+    start: Callable[[Any], Backend]
+    """Make the backend for a device: None, a name such as "cuda:1", or a device object."""
+    device_of: Callable[[Array], Hashable] = array_api_compat.device
+    mode: Callable[[], Hashable] = lambda: None
+    """Any global setting that `start` depends on, such as JAX's x64 mode."""

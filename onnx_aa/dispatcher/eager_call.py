@@ -1,0 +1,296 @@
+"""One entry of the eager cache: from Python arguments to a bound kernel, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from onnx_aa import transfer
+from onnx_aa.backend import Backend
+from onnx_aa.dispatcher import function_body, scopes
+from onnx_aa.dispatcher.binder import Call, bind
+from onnx_aa.dispatcher.failures import Fallback, explain, report_fallback
+from onnx_aa.dispatcher.operator import Operator
+from onnx_aa.dispatcher.parameters import Role
+from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.libraries import backend_of, host, library_of
+from onnx_aa.limits import Limits
+from onnx_aa.value_types import UNKNOWN, SequenceOf, Type, Value, element_type
+
+
+@dataclass(frozen=True)
+class Options:
+    native: bool
+    fallback: Fallback
+    limits: Limits
+    reported: set[str] = field(default_factory=set)
+    """The fallbacks that have been warned about."""
+
+
+def describe_value(value: Value) -> Hashable:
+    """All that binding depends on in an input: library, device, dtype and shape."""
+    library = library_of(value)
+    if library is not None:
+        return library, library.device_of(value), library.mode(), value.dtype, value.shape
+    if value is None or is_python_body(value):
+        return value is None
+    if transfer.is_sequence(value):
+        return tuple(map(describe_value, value))
+    if isinstance(value, Mapping):
+        return transfer.type_of(value)
+    array = transfer.from_python(value)
+    return array.dtype.kind, array.shape
+
+
+def is_python_body(value: object) -> bool:
+    return callable(value) and not isinstance(value, type)
+
+
+class PythonBody:
+    """A Python callable in the place of a subgraph."""
+
+    output_shapes = ()
+
+    def __init__(self, function: Callable[..., Value], backend: Backend) -> None:
+        self._function = function
+        self._backend = backend
+
+    def infer(self, input_types: Sequence[Type]) -> None:
+        return None
+
+    def __call__(self, *inputs: Value) -> Sequence[Value]:
+        backend = self._backend
+        arrays = (transfer.to_device(backend, x, transfer.type_of(x)) for x in inputs)
+        results = self._function(*arrays)
+        return [
+            transfer.from_python(y) if isinstance(y, int | float) else y
+            for y in (results if isinstance(results, tuple) else (results,))
+        ]
+
+
+class EagerCall:
+    """A call bound to one description of its arguments."""
+
+    lower_graph: ClassVar[Callable[[ir.Graph, Mapping[str, int], Backend, Options], Any]]
+    """Makes a `Body` of a graph. The graph package, which is built on this one, supplies it."""
+
+    def __init__(
+        self,
+        operator: Operator,
+        inputs: Sequence[Value],
+        keywords: Mapping[str, Any],
+        outputs: int | None,
+        options: Options,
+    ) -> None:
+        self._operator = operator
+        self._backend = host()
+        try:
+            self._named = _named_inputs(operator, len(inputs), keywords)
+            values = self._arrange(inputs, keywords)
+            backend = _follow(operator, values)
+            self._backend = backend if options.native else backend.portable
+            attributes = {
+                name: value
+                for name, value in keywords.items()
+                if name not in self._named and value is not None
+            }
+            types = _input_types(operator, values, backend)
+            bodies = self._bodies(types, attributes, outputs, options)
+            call = Call(operator, types, attributes, outputs, bodies=bodies)
+            self._bound = bind(call, self._backend, options.limits)
+        except Exception as error:
+            raise explain(error, str(operator), self._backend, None, ()) from error.__cause__
+        self._calls_python = any(isinstance(body, PythonBody) for body in bodies.values())
+        self._is_direct = not bodies and self._needs_no_conversion(values)
+        reason = f"{operator}: {self._bound.fallback}"
+        if self._bound.fallback and reason not in options.reported:
+            report_fallback(options.fallback, [reason])
+            options.reported.add(reason)
+
+    def run(self, inputs: Sequence[Value], keywords: Mapping[str, Any]) -> Any:
+        backend, bound = self._backend, self._bound
+        if self._named or len(inputs) != len(bound.roles):
+            inputs = self._arrange(inputs, keywords)
+        try:
+            with np.errstate(all="ignore"):
+                if self._is_direct:
+                    results = [backend.release(y, ()) for y in bound.run(*inputs)]
+                else:
+                    results = self._convert_and_run(inputs, keywords)
+        except Exception as error:
+            where = str(self._operator)
+            raise explain(error, where, backend, bound.call, inputs) from error.__cause__
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _convert_and_run(self, inputs: Sequence[Value], keywords: Mapping[str, Any]) -> list[Value]:
+        backend, bound = self._backend, self._bound
+        admitted = []
+        for value, type_ in zip(inputs, bound.call.input_types, strict=True):
+            if isinstance(type_, DataType) and library_of(value) is None:
+                value = transfer.from_python(value, type_)
+            # Python callables get the user's own arrays.
+            keep = type_ is None or self._calls_python
+            admitted.append(value if keep else transfer.admit(backend, value, type_))  # type: ignore[arg-type]
+        bodies = [
+            PythonBody(keywords[name], backend) if isinstance(body, PythonBody) else body
+            for name, body in bound.call.bodies.items()
+        ]
+        results = bound.run(*bound.place(backend, admitted), *bodies)
+        return [transfer.publish(backend, y, bound.output_type(i)) for i, y in enumerate(results)]
+
+    def _arrange(self, inputs: Sequence[Value], keywords: Mapping[str, Any]) -> list[Value]:
+        values = list(inputs)
+        for name, index in self._named.items():
+            values += [None] * (index - len(values))
+            is_variadic = self._operator.signature.inputs[index].variadic
+            values[index : index + 1] = keywords[name] if is_variadic else [keywords[name]]
+        while values and values[-1] is None:
+            values.pop()
+        return values
+
+    def _bodies(
+        self,
+        types: Sequence[Type | None],
+        attributes: dict[str, Any],
+        outputs: int | None,
+        options: Options,
+    ) -> dict[str, Any]:
+        operator, backend = self._operator, self._backend
+        opsets = {**dict(scopes.opsets.get()), operator.domain: operator.opset}
+        if operator.from_function_body:
+            count = outputs or operator.signature.default_output_count or 1
+            graph = function_body.expand(operator, types, attributes, count)
+            return {"body": EagerCall.lower_graph(graph, graph.opset_imports, backend, options)}
+        bodies = {}
+        for name, value in list(attributes.items()):
+            if isinstance(value, onnx.GraphProto):
+                value = ir.serde.deserialize_graph(value)
+            if isinstance(value, ir.Graph):
+                bodies[name] = EagerCall.lower_graph(value, opsets, backend, options)
+            elif is_python_body(value):
+                bodies[name] = PythonBody(value, backend)
+            elif (parameter := operator.attribute_parameter(name)) and parameter.wants_body:
+                raise InvalidArgumentError(
+                    f'"{name}" is {value!r:.80}. Give a Python callable or a graph.'
+                )
+        for name in bodies:
+            del attributes[name]
+        return bodies
+
+    def _needs_no_conversion(self, values: Sequence[Value]) -> bool:
+        """Whether the arguments and results are plain arrays of the backend as they stand."""
+        backend, bound = self._backend, self._bound
+
+        def is_plain(value: Value, type_: Type | None, role: Role) -> bool:
+            return value is None or (
+                isinstance(type_, DataType)
+                and type_ in backend.dtypes
+                and type_ != DataType.STRING
+                and library_of(value) is not None
+                and transfer.is_on_host(value) == backend.is_host
+                and value.dtype == backend.dtypes[type_]
+                and (role is Role.DEVICE or backend.is_host)
+            )
+
+        return (
+            bound.backend is backend
+            and all(type_ in backend.dtypes for type_ in bound.output_types)
+            and all(map(is_plain, values, bound.call.input_types, bound.roles))
+        )
+
+
+def restore_narrowed(
+    operator: Operator, types: Sequence[Type | None], backend: Backend
+) -> list[Type | None]:
+    """Where 64-bit types are narrowed, let a 32-bit array stand for one that is called for."""
+    wider: dict[Any, Type] = {small: wide for wide, small in backend.narrowed.items()}
+    formals = [operator.signature.input(index) for index in range(len(types))]
+    present = {(formal.variable, type_) for formal, type_ in zip(formals, types, strict=True)}
+    restored = list(types)
+    for index, (formal, type_) in enumerate(zip(formals, types, strict=True)):
+        if formal.allowed and wider.get(type_) in formal.allowed:
+            has_wide_sibling = formal.variable and (formal.variable, wider[type_]) in present
+            if type_ not in formal.allowed or has_wide_sibling:
+                restored[index] = wider[type_]
+    return restored
+
+
+def _named_inputs(operator: Operator, given: int, keywords: Mapping[str, Any]) -> dict[str, int]:
+    """The position of each input that is given by name."""
+    signature = operator.signature
+    named = {}
+    for index, formal in enumerate(signature.inputs):
+        if formal.name in keywords and formal.name not in signature.attributes:
+            if index < given:
+                raise InvalidArgumentError(
+                    f'input "{formal.name}" is given both by position and by name. Give it once.'
+                )
+            named[formal.name] = index
+    return named
+
+
+def _follow(operator: Operator, values: Sequence[Value]) -> Backend:
+    """The backend of the arguments. Host parameters, and types it lacks, may be NumPy arrays."""
+    arrays = [
+        (operator.role(index) in (Role.HOST, Role.CONDITION), backend_of(item), item)
+        for index, value in enumerate(values)
+        for item in (value if transfer.is_sequence(value) else [value])
+        if library_of(item) is not None
+    ]
+    data = [backend for is_parameter, backend, _ in arrays if not is_parameter]
+    elsewhere = [backend for _, backend, _ in arrays if not backend.is_host]
+    if not elsewhere:
+        return host() if data else scopes.default_backend.get() or host()
+    chosen = next((backend for backend in data if not backend.is_host), elsewhere[0])
+    for is_parameter, backend, item in arrays:
+        if backend.is_host:
+            type_ = transfer.type_of(item)
+            is_needed_here = type_ in chosen.dtypes or type_ in chosen.narrowed
+            fits = is_parameter or isinstance(item, np.generic) or not is_needed_here
+        else:
+            same_device = backend.device == chosen.device or None in (backend.device, chosen.device)
+            fits = backend.xp is chosen.xp and (same_device or is_parameter)
+        if not fits:
+            raise InvalidArgumentError(
+                f"its inputs are on both {chosen} and {backend}. An eager call moves nothing: "
+                "convert them to one library and device first."
+            )
+    return chosen
+
+
+def _input_types(
+    operator: Operator, values: Sequence[Value], backend: Backend
+) -> list[Type | None]:
+    """Arrays bring their type. Python values take that of their type variable, or a default."""
+    signature = operator.signature
+    signature.check_input_count([value is not None for value in values])
+    formals = [signature.input(index) for index in range(len(values))]
+    types: list[Type | None] = [
+        transfer.type_of(value)
+        if library_of(value) or transfer.is_sequence(value) or isinstance(value, Mapping)
+        else None
+        for value in values
+    ]
+    types = restore_narrowed(operator, types, backend)
+    variables = {f.variable: t for f, t in zip(formals, types, strict=True) if f.variable and t}
+
+    loose = [i for i, value in enumerate(values) if value is not None and types[i] is None]
+    natural = {i: transfer.python_type(transfer.from_python(values[i])) for i in loose}
+    for index in sorted(loose, key=lambda i: not natural[i].is_floating_point()):
+        formal = formals[index]
+        allowed = formal.allowed or {natural[index]}
+        if all(isinstance(option, SequenceOf) for option in allowed) and not len(values[index]):
+            types[index] = SequenceOf(UNKNOWN)
+            continue
+        preferred = (natural[index], DataType.FLOAT, DataType.INT64, DataType.INT32)
+        type_ = next((t for t in preferred if t in allowed), natural[index])
+        if formal.variable:
+            type_ = element_type(variables.setdefault(formal.variable, type_))
+        types[index] = type_
+    return types

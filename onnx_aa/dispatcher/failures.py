@@ -1,0 +1,66 @@
+"""Turns what went wrong in a call into one of our errors, or a warning, that names the call."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+from onnx_aa.backend import Backend
+from onnx_aa.dispatcher.binder import Call
+from onnx_aa.errors import DispatchError, Error, FallbackWarning, InvalidArgumentError
+from onnx_aa.value_types import Value, element_type
+
+Fallback = Literal["warn", "allow", "error"]
+
+
+def explain(
+    error: Exception, where: str, backend: Backend, call: Call | None, inputs: Sequence[Value]
+) -> Error:
+    """The error to raise for an exception from a kernel or from its array library."""
+    if not isinstance(error, Error):
+        cause, given = error, "" if call is None else f" ({_describe_inputs(call, inputs)})"
+        message = str(cause).strip().rstrip(".") or type(cause).__name__
+        if backend.is_argument_error(cause):
+            error = InvalidArgumentError(
+                f"its inputs{given} and attributes do not fit together. {backend.name} says: "
+                f"{message}. Check their shapes against the operator's definition."
+            )
+        else:
+            error = DispatchError(
+                f"{backend} failed on its inputs{given}: {message}. Try another backend or device."
+            )
+        error.__cause__ = cause
+    error.locate(where)
+    return error
+
+
+def check_policy(policy: Fallback) -> None:
+    if policy not in get_args(Fallback):
+        raise InvalidArgumentError(f"fallback={policy!r} is none of {get_args(Fallback)}.")
+
+
+def report_fallback(policy: Fallback, reasons: Sequence[str]) -> None:
+    """Warn about, or refuse, calls that must run in NumPy."""
+    if not reasons or policy == "allow":
+        return
+    listed = "; ".join(reasons[:5]) + (f"; and {len(reasons) - 5} more" if reasons[5:] else "")
+    if policy == "error":
+        raise DispatchError(
+            f'{listed}. fallback="error" forbids running it in NumPy instead. Pass '
+            'fallback="allow", or choose another backend.'
+        )
+    warnings.warn(f"Running in NumPy on the CPU: {listed}.", FallbackWarning, stacklevel=4)
+
+
+def _describe_inputs(call: Call, inputs: Sequence[Value]) -> str:
+    parts = []
+    for index, (type_, value) in enumerate(zip(call.input_types, inputs, strict=False)):
+        if type_ is not None:
+            name = call.operator.signature.input(index).name
+            if index in call.constants:
+                parts.append(f"{name} = {call.constants[index].tolist()!r:.80}")
+            else:
+                shape = list(value.shape) if hasattr(value, "shape") else ""
+                parts.append(f"{name}: {element_type(type_).name.lower()}{shape}")
+    return ", ".join(parts)

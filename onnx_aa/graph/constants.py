@@ -1,0 +1,50 @@
+"""A model's constants as arrays, each read once and uploaded once for each backend."""
+
+from __future__ import annotations
+
+from threading import RLock
+
+import onnx_ir as ir
+
+from onnx_aa import transfer
+from onnx_aa.backend import Backend
+from onnx_aa.errors import Error, InvalidModelError
+from onnx_aa.libraries import host
+from onnx_aa.value_types import Array, HostArray, read_only, tensor_to_numpy
+
+
+class Constants:
+    def __init__(self) -> None:
+        # Tensors are not all hashable. Each entry keeps its tensor, and so its id, alive.
+        self._arrays: dict[tuple[int, Backend | None, bool], tuple[ir.TensorProtocol, Array]] = {}
+        self._lock = RLock()
+
+    def on_host(self, tensor: ir.TensorProtocol) -> HostArray:
+        key = (id(tensor), None, False)
+        with self._lock:
+            if key not in self._arrays:
+                self._arrays[key] = tensor, _read(tensor)
+            return self._arrays[key][1]  # type: ignore[no-any-return]
+
+    def on_device(self, tensor: ir.TensorProtocol, backend: Backend, shape: bool) -> Array:
+        if backend.is_host:
+            return self.on_host(tensor)
+        key = (id(tensor), backend, shape and tensor.dtype in backend.narrowed)
+        with self._lock:
+            if key not in self._arrays:
+                try:
+                    array = transfer.to_device(
+                        backend, _read(tensor), tensor.dtype, constant=True, shape=shape
+                    )
+                except Error as error:
+                    error.locate(f'weight "{tensor.name}"')
+                    raise
+                self._arrays[key] = tensor, array
+            return self._arrays[key][1]
+
+
+def _read(tensor: ir.TensorProtocol) -> HostArray:
+    try:
+        return read_only(transfer.admit(host(), tensor_to_numpy(tensor), tensor.dtype))
+    except (OSError, ValueError) as error:
+        raise InvalidModelError(f'the weight "{tensor.name}" cannot be read: {error}') from error

@@ -1,0 +1,113 @@
+"""Checks what the user feeds against what the model declares."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from onnx_aa import transfer
+from onnx_aa.backend import Backend
+from onnx_aa.errors import Error, InvalidArgumentError
+from onnx_aa.libraries import library_of
+from onnx_aa.value_types import (
+    UNKNOWN,
+    MapOf,
+    SequenceOf,
+    Type,
+    Value,
+    element_type,
+    from_ir_type,
+    type_name,
+)
+
+
+@dataclass(frozen=True)
+class ValueInfo:
+    """An input or output as the model declares it, with the fields of onnxruntime's `NodeArg`."""
+
+    name: str
+    type: str | None
+    shape: list[int | str | None] | None
+
+    @classmethod
+    def of(cls, value: ir.Value) -> ValueInfo:
+        type_ = declared_type(value)
+        text = None if type_ == UNKNOWN else type_name(type_)
+        if isinstance(value.type, ir.OptionalType):
+            text = f"optional({text})"
+        dims = value.shape
+        shape = None if dims is None else [d if isinstance(d, int) else d.value for d in dims]
+        return cls(value.name or "", text, shape)
+
+
+def declared_type(value: ir.Value) -> Type:
+    """onnx_ir has no map types, so the loader notes those in the value's `meta`."""
+    return value.meta.get("type") or from_ir_type(value.type)
+
+
+def admit_feed(backend: Backend, declared: ir.Value, feed: Value) -> tuple[Type, Value]:
+    """A feed's ONNX type, and the feed as a run holds it."""
+    try:
+        type_, feed = _check(backend, declared_type(declared), feed, declared)
+        return type_, transfer.admit(backend, feed, type_)
+    except Error as error:
+        error.locate(f'feed "{declared.name}"')
+        raise
+
+
+def _check(backend: Backend, type_: Type, feed: Value, declared: ir.Value) -> tuple[Type, Value]:
+    if feed is None:
+        if type_ != UNKNOWN and not isinstance(declared.type, ir.OptionalType):
+            raise InvalidArgumentError(
+                f"it is None, but is not optional. Give a {type_name(type_)}."
+            )
+        return type_, None
+    if isinstance(type_, MapOf) or isinstance(feed, Mapping):
+        if not isinstance(feed, Mapping) or not (isinstance(type_, MapOf) or type_ == UNKNOWN):
+            raise _mismatch(type_, type(feed).__name__)
+        return type_ or transfer.type_of(feed), feed
+    if type_ == UNKNOWN and transfer.is_sequence(feed):
+        type_ = transfer.type_of(feed)
+    if isinstance(type_, SequenceOf):
+        if not isinstance(feed, list | tuple):
+            raise _mismatch(type_, type(feed).__name__)
+        anything = ir.Value(name=declared.name)
+        return type_, [_check(backend, type_.element, item, anything)[1] for item in feed]
+
+    assert isinstance(type_, DataType)
+    if library_of(feed) is None:
+        feed = transfer.from_python(feed, type_)
+    actual = transfer.type_of(feed)
+    if type_ not in (actual, UNKNOWN) and backend.narrowed.get(type_) != actual:
+        raise _mismatch(type_, type_name(actual))
+    if declared.shape is not None:
+        _check_shape(declared.shape, feed.shape)
+    return type_ or actual, np.asarray(feed) if isinstance(feed, np.generic) else feed
+
+
+def _check_shape(declared: ir.Shape, actual: tuple[int, ...]) -> None:
+    if len(declared) != len(actual):
+        problem = f"rank {len(actual)}, not {len(declared)}"
+    else:
+        for axis, (expected, size) in enumerate(zip(declared, actual, strict=True)):
+            if isinstance(expected, int) and expected >= 0 and expected != size:
+                problem = f"size {size}, not {expected}, on axis {axis}"
+                break
+        else:
+            return
+    raise InvalidArgumentError(
+        f"its shape {list(actual)} has {problem}: the model declares {declared}. Reshape the feed."
+    )
+
+
+def _mismatch(type_: Type, actual: str) -> Error:
+    advice = {SequenceOf: "Give a list of arrays", MapOf: "Give a dict"}.get(
+        type(type_), f"Convert it to {element_type(type_).numpy()}"
+    )
+    return InvalidArgumentError(
+        f"it is a {actual}, but the model declares {type_name(type_)}. {advice}."
+    )

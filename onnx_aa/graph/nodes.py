@@ -1,0 +1,61 @@
+"""Small questions about nodes, which lowering and the rewrites both ask."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import onnx_ir as ir
+
+from onnx_aa.dispatcher import registry
+from onnx_aa.dispatcher.operator import Operator, qualified_name
+from onnx_aa.errors import Error, InvalidModelError
+
+
+def operator_of(node: ir.Node, opsets: Mapping[str, int], kernels: registry.Kernels) -> Operator:
+    opset = opsets.get(node.domain)
+    try:
+        operator = registry.resolve(
+            node.op_type, node.domain, opset or registry.newest_opset(node.domain), kernels
+        )
+        if opset is None and operator.schema is not None:
+            raise InvalidModelError(
+                f'the model imports no opset of "{node.domain or "ai.onnx"}", so the operator\'s '
+                "version is unknown. Add one to its `opset_import`."
+            )
+    except Error as error:
+        error.locate(describe(node, opsets))
+        raise
+    return operator
+
+
+def node_name(node: ir.Node) -> str:
+    """The node's name; one that has none goes by its first output."""
+    return node.name or next((value.name for value in node.outputs if value.name), "")
+
+
+def describe(node: ir.Node, opsets: Mapping[str, int]) -> str:
+    """How messages name a node: `Reshape (opset 21), node "flatten"`."""
+    opset = f" (opset {opsets[node.domain]})" if node.domain in opsets else ""
+    return f'{qualified_name(node.domain, node.op_type)}{opset}, node "{node_name(node)}"'
+
+
+def subgraphs(node: ir.Node) -> dict[str, ir.Graph]:
+    return {n: a.value for n, a in node.attributes.items() if a.type == ir.AttributeType.GRAPH}
+
+
+def captures(graph: ir.Graph) -> list[ir.Value]:
+    """The values of enclosing graphs that a subgraph reads, at any depth."""
+    read = [*(value for node in graph for value in reads(node)), *graph.outputs]
+    own = {*graph.inputs, *graph.initializers.values(), *(v for n in graph for v in n.outputs)}
+    return [value for value in dict.fromkeys(read) if value not in own]
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """A node's inputs, and whatever its subgraphs capture."""
+    captured = (value for graph in subgraphs(node).values() for value in captures(graph))
+    return [*(value for value in node.inputs if value is not None), *captured]
+
+
+def wanted_outputs(node: ir.Node) -> int:
+    """The number of outputs, less those at the end that are left out by an empty name."""
+    return max((i + 1 for i, value in enumerate(node.outputs) if value.name), default=0)

@@ -1,0 +1,92 @@
+"""A lowered graph, and the loop that runs it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+
+import onnx_ir as ir
+
+from onnx_aa.backend import Backend
+from onnx_aa.dispatcher.binder import Bound
+from onnx_aa.dispatcher.failures import explain
+from onnx_aa.value_types import Type, Value
+
+NOTHING = 0
+"""The slot that always holds None, for omitted inputs."""
+
+
+class Kind(Enum):
+    DEVICE = auto()
+    """A kernel on the backend."""
+    SHAPE = auto()
+    """Shape arithmetic: on the host, unless an input turns out to be on the device."""
+    FALLBACK = auto()
+    """A kernel on the host, because the backend cannot run it."""
+    UPLOAD = auto()
+    DOWNLOAD = auto()
+
+
+@dataclass(slots=True)
+class Step:
+    kind: Kind
+    run: Callable[..., Sequence[Value]]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    node: ir.Node | None
+    """The node that it runs, or that it moves a value for."""
+    where: str
+    bound: Bound | None = None
+    """None for a transfer, and for a node whose input types only running will tell."""
+    frees: tuple[int, ...] = ()
+    """The slots that no later step reads."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Steps over numbered slots. It keeps nothing from a run, so threads may share it."""
+
+    backend: Backend
+    steps: Sequence[Step]
+    size: int
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    output_types: tuple[Type, ...]
+    constants: Mapping[int, Callable[[], Value]]
+    """How to get each constant. None is read or uploaded before the first run."""
+
+    def __post_init__(self) -> None:
+        seen = {NOTHING, *self.outputs, *self.constants}
+        for step in reversed(self.steps):
+            step.frees = tuple({*step.inputs, *step.outputs} - seen)
+            seen.update(step.frees)
+
+    @cached_property
+    def initial_slots(self) -> list[Value]:
+        return [self.constants[i]() if i in self.constants else None for i in range(self.size)]
+
+    def run(self, inputs: Sequence[Value]) -> list[Value]:
+        """Takes admitted values, on the host or the device."""
+        slots = self.initial_slots.copy()
+        for slot, value in zip(self.inputs, inputs, strict=True):
+            slots[slot] = value
+        run_steps(self.steps, slots, self.backend)
+        return [slots[slot] for slot in self.outputs]
+
+
+def run_steps(steps: Sequence[Step], slots: list[Value], backend: Backend) -> None:
+    read = slots.__getitem__
+    for step in steps:
+        try:
+            results = step.run(*map(read, step.inputs))
+        except Exception as error:
+            call = step.bound.call if step.bound else None
+            inputs = list(map(read, step.inputs))
+            raise explain(error, step.where, backend, call, inputs) from error.__cause__
+        for slot, value in zip(step.outputs, results, strict=False):
+            slots[slot] = value
+        results = value = None  # type: ignore[assignment]
+        for slot in step.frees:
+            slots[slot] = None

@@ -1,0 +1,119 @@
+"""A loaded model with its options: the source of plans, for any backend, inputs and outputs."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from threading import RLock
+from typing import Any
+
+import onnx_ir as ir
+
+from onnx_aa.backend import Backend
+from onnx_aa.dispatcher import registry
+from onnx_aa.dispatcher.failures import Fallback, check_policy, report_fallback
+from onnx_aa.dispatcher.operator import did_you_mean
+from onnx_aa.errors import Error, InvalidArgumentError
+from onnx_aa.graph.constants import Constants
+from onnx_aa.graph.feeds import declared_type
+from onnx_aa.graph.load import ModelSource, load
+from onnx_aa.graph.lower import Lowering
+from onnx_aa.graph.plan import Kind, Plan
+from onnx_aa.limits import Limits
+from onnx_aa.value_types import Type
+
+_MAX_PLANS = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The options of `Session` that shape its plans."""
+
+    optimize: bool = True
+    native: bool = True
+    fallback: Fallback = "warn"
+    kernels: registry.Kernels | None = None
+    limits: Limits | None = None
+
+
+class Program:
+    def __init__(
+        self, source: ModelSource, weights: Mapping[str, Any] | None, options: Options
+    ) -> None:
+        check_policy(options.fallback)
+        self.options = options
+        self.kernels = dict(options.kernels or {})
+        self.limits = options.limits or Limits()
+        self.model = load(source, weights or {}, self.kernels, self.limits)
+        """Never changed: rewrites work on copies."""
+        self.inputs = [value for value in self.model.graph.inputs if not value.is_initializer()]
+        self.outputs = list(self.model.graph.outputs)
+        self._constants = Constants()
+        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._reported: set[str] = set()
+        self._lock = RLock()
+        registry.caches.add(self)
+
+    def value(self, name: str) -> ir.Value:
+        """Any value of the main graph."""
+        if name not in self._values:
+            outputs = ", ".join(str(value.name) for value in self.outputs)
+            raise InvalidArgumentError(
+                f'the model has no value named "{name}".'
+                f"{did_you_mean(str(name), list(self._values))} Its outputs are: {outputs}."
+            )
+        return self._values[name]
+
+    def plan(self, backend: Backend, inputs: Mapping[str, Type], outputs: Sequence[str]) -> Plan:
+        """The plan from any values, of the given types, to any others."""
+        key = (backend, *inputs.items(), *outputs)
+        with self._lock:
+            if key not in self._plans:
+                self._plans[key] = self._lower(backend, inputs, outputs)
+                if len(self._plans) > _MAX_PLANS:
+                    self._plans.popitem(last=False)
+            self._plans.move_to_end(key)
+            return self._plans[key]
+
+    def survey(self, backend: Backend, problems: list[Error] | None = None) -> Lowering:
+        """Bind the model node for node, as it declares itself, without reading its weights."""
+        lowering = self._lowering(backend, problems)
+        types = {value: declared_type(value) for value in self.inputs}
+        lowering.lower(self.model.graph, types, self.outputs)
+        return lowering
+
+    def report_fallbacks(self, lowering: Lowering) -> None:
+        steps = [step for step in lowering.steps if step.kind is Kind.FALLBACK and step.bound]
+        reasons = [f"{step.where}: {step.bound.fallback}" for step in steps if step.bound]
+        report_fallback(self.options.fallback, [r for r in reasons if r not in self._reported])
+        self._reported.update(reasons)
+
+    def clear_cache(self) -> None:
+        with self._lock:
+            self._plans.clear()
+
+    @cached_property
+    def _values(self) -> dict[str, ir.Value]:
+        return _values_by_name(self.model.graph)
+
+    def _lowering(self, backend: Backend, problems: list[Error] | None = None) -> Lowering:
+        backend = backend if self.options.native else backend.portable
+        opsets = self.model.opset_imports
+        return Lowering(
+            backend, opsets, self.limits, self.kernels, self._constants, problems=problems
+        )
+
+    def _lower(self, backend: Backend, inputs: Mapping[str, Type], outputs: Sequence[str]) -> Plan:
+        lowering = self._lowering(backend)
+        types = {self.value(name): type_ for name, type_ in inputs.items()}
+        plan = lowering.lower(self.model.graph, types, [self.value(name) for name in outputs])
+        self.report_fallbacks(lowering)
+        return plan
+
+
+def _values_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
+    made = (value for node in graph for value in node.outputs)
+    values = [*graph.outputs, *graph.inputs, *graph.initializers.values(), *made]
+    return {value.name: value for value in values if value.name}

@@ -1,0 +1,152 @@
+"""`aa.Session`: a model that is ready to run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnx_aa import transfer
+from onnx_aa.backend import Backend
+from onnx_aa.dispatcher.failures import Fallback
+from onnx_aa.dispatcher.operator import did_you_mean
+from onnx_aa.dispatcher.registry import Kernels
+from onnx_aa.errors import Error, InvalidArgumentError
+from onnx_aa.graph.feeds import ValueInfo, admit_feed
+from onnx_aa.graph.load import ModelSource
+from onnx_aa.graph.program import Options, Program
+from onnx_aa.libraries import backend_of, first_that_starts, get_backend, host, library_of
+from onnx_aa.limits import Limits
+from onnx_aa.value_types import Array, Value
+
+
+class Session:
+    """Runs a model in an array library. Runs are independent, and threads may share a session.
+
+    Args:
+        model: A path, bytes, a ModelProto, an onnx_ir model, or a GraphProto (at the newest opset).
+        backend: A backend or its name. None follows the feeds of each run.
+        device: The device of `backend`, as its library names it.
+        providers: In place of `backend`: those to try in order. NumPy comes last.
+        weights: Arrays by name, which add to or replace the initializers.
+        optimize: False runs the graph node for node.
+        native: False uses the portable primitives only.
+        fallback: What to do about a node that only NumPy can run: "warn", "allow" or "error".
+        kernels: Your own kernels for this session, by `Op` or `domain.Op`.
+        limits: Bounds on what the model may ask for.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        backend: str | Backend | None = None,
+        device: Any = None,
+        providers: Sequence[str | Backend] | None = None,
+        weights: Mapping[str, Any] | None = None,
+        optimize: bool = True,
+        native: bool = True,
+        *,
+        fallback: Fallback = "warn",
+        kernels: Kernels | None = None,
+        limits: Limits | None = None,
+    ) -> None:
+        if providers is not None:
+            if backend is not None or device is not None:
+                raise InvalidArgumentError(
+                    f"providers={providers!r} stands in place of `backend` and `device`. Give one "
+                    'or the other; a provider may carry its device, as in "torch:cuda".'
+                )
+            backend = first_that_starts([providers] if isinstance(providers, str) else providers)
+        if backend is None and device is not None:
+            raise InvalidArgumentError(
+                f'device={device!r} needs a library. Give `backend` too, such as backend="torch".'
+            )
+        self._choice = None if backend is None else (backend, device)
+        self._backend = host() if self._choice is None else get_backend(*self._choice)
+        options = Options(
+            optimize=optimize, native=native, fallback=fallback, kernels=kernels, limits=limits
+        )
+        self._program = program = Program(model, weights, options)
+        self._inputs = {value.name or "": value for value in program.model.graph.inputs}
+        self._required = {value.name for value in program.inputs}
+        self._output_names = [value.name or "" for value in program.outputs]
+        program.report_fallbacks(program.survey(self._backend))
+
+    @property
+    def backend(self) -> Backend:
+        """The chosen backend or, if the session follows its feeds, that of the latest run."""
+        return self._backend
+
+    def get_inputs(self) -> list[ValueInfo]:
+        """The inputs that must be fed."""
+        return [ValueInfo.of(value) for value in self._program.inputs]
+
+    def get_outputs(self) -> list[ValueInfo]:
+        return [ValueInfo.of(value) for value in self._program.outputs]
+
+    def __call__(self, feeds: Mapping[str, Value] | None = None) -> dict[str, Value]:
+        """Run the model, and return its outputs by name."""
+        return dict(zip(self._output_names, self.run(None, feeds), strict=True))
+
+    def run(
+        self, output_names: Sequence[str] | None = None, feeds: Mapping[str, Value] | None = None
+    ) -> list[Value]:
+        """Compute the named values, which need not be outputs. None stands for the outputs."""
+        feeds = {} if feeds is None else feeds
+        self._check_names(output_names, feeds)
+        # Asking again by name keeps up with the library's mode, such as JAX's x64.
+        backend = get_backend(*self._choice) if self._choice else _follow(feeds.values())
+        self._backend = backend
+        types, values = {}, []
+        for name, declared in self._inputs.items():
+            if name in feeds:
+                types[name], value = admit_feed(backend, declared, feeds[name])
+                values.append(value)
+        names = output_names or self._output_names
+        plan = self._program.plan(backend, types, names)
+        with np.errstate(all="ignore"):
+            results = plan.run(values)
+        borrowed = list(_arrays(feeds.values()))
+        for index, (name, type_) in enumerate(zip(names, plan.output_types, strict=True)):
+            try:
+                results[index] = transfer.publish(backend, results[index], type_, borrowed)
+            except Error as error:
+                error.locate(f'output "{name}"')
+                raise
+            borrowed += _arrays([results[index]])
+        return results
+
+    def _check_names(self, output_names: Sequence[str] | None, feeds: Mapping[str, Value]) -> None:
+        if isinstance(output_names, str | Mapping) or not isinstance(feeds, Mapping):
+            raise InvalidArgumentError(
+                "`run` takes a list of output names (or None), then a dict of feeds by name, as "
+                'in `run(None, {"x": x})`.'
+            )
+        if self._required <= feeds.keys() <= self._inputs.keys():
+            return
+        expected = ", ".join(str(value.name) for value in self._program.inputs) or "none"
+        for name in feeds.keys() - self._inputs.keys():
+            raise InvalidArgumentError(
+                f'the model has no input "{name}".{did_you_mean(str(name), list(self._inputs))} '
+                f"Its inputs are: {expected}."
+            )
+        for value in self._program.inputs:
+            if value.name not in feeds:
+                raise InvalidArgumentError(
+                    f'the input "{value.name}" has no feed. Feed all of: {expected}.'
+                )
+
+
+def _arrays(values: Iterable[Value]) -> Iterator[Array]:
+    for value in values:
+        if library_of(value) is not None:
+            yield value
+        elif transfer.is_sequence(value):
+            yield from _arrays(value)
+
+
+def _follow(feeds: Iterable[Value]) -> Backend:
+    """The backend of the first feed that is not NumPy's."""
+    backends = map(backend_of, _arrays(feeds))
+    return next((backend for backend in backends if not backend.is_host), host())

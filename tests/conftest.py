@@ -1,0 +1,77 @@
+"""Options and fixtures. `--backend` chooses the libraries; by default, all that are installed."""
+
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support import LIBRARY_MODULES, Runner
+
+# A second CPU device lets placement be tested without an accelerator.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+# JAX compiles each new operation and shape. Keeping the results makes a second run much shorter.
+_CACHE = Path(os.environ.get("ONNX_AA_CACHE", "~/.cache/onnx_aa")).expanduser()
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(_CACHE / "jax"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--backend", action="append", choices=LIBRARY_MODULES, help="may be repeated")
+    parser.addoption("--device", help='the device of that backend, such as "cuda"')
+    parser.addoption("--full", action="store_true", help="run whole sweeps, not a sample of each")
+
+
+def pytest_configure(config):
+    settings.register_profile(
+        "seeded",
+        max_examples=25 if config.getoption("full") else 5,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
+
+
+def chosen_libraries(config):
+    installed = [name for name, module in LIBRARY_MODULES.items() if find_spec(module)]
+    return config.getoption("backend") or installed
+
+
+def pytest_generate_tests(metafunc):
+    names = chosen_libraries(metafunc.config)
+    if only := metafunc.definition.get_closest_marker("only"):
+        names = [name for name in names if name in only.args]
+    if "backend" in metafunc.fixturenames:
+        # strict has no overrides, so it has no native form.
+        forms = [f"{n}{form}" for n in names for form in ("", "-portable")[: 2 - (n == "strict")]]
+        metafunc.parametrize("backend", forms, indirect=True)
+    if "library" in metafunc.fixturenames:
+        metafunc.parametrize("library", names, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_for_this_run(item):
+        only = item.get_closest_marker("only")
+        if only and not set(only.args) & set(chosen_libraries(config)):
+            return False
+        return config.getoption("full") or not item.get_closest_marker("full")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_for_this_run(item)])
+    items[:] = filter(is_for_this_run, items)
+
+
+def _runner(request):
+    name, _, form = request.param.partition("-")
+    # JAX has x64 on, so that every element type can be tested, unless a test is marked `x32`.
+    is_x64 = not request.node.get_closest_marker("x32")
+    with Runner(name, request.config.getoption("device"), native=not form, x64=is_x64) as runner:
+        yield runner
+
+
+backend = pytest.fixture(_runner, name="backend")
+"""Each library, with and without its overrides."""
+library = pytest.fixture(_runner, name="library")
+"""Each library once, for tests that no primitive bears on."""

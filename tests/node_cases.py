@@ -1,0 +1,50 @@
+"""The node cases that the onnx package generates."""
+
+import warnings
+from functools import cache
+
+import numpy as np
+import onnx
+from onnx.backend.test.loader import load_model_tests
+
+from tests.support import assert_matches
+
+
+@cache
+def node_cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return {case.name: case for case in load_model_tests(kind="node")}
+
+
+def why_unmatchable(name):
+    if name.startswith("test_bernoulli"):
+        return "it expects particular random draws; Bernoulli is tested statistically"
+    if "logsoftmax_small_log_probability" in name and "expanded" in name:
+        return "it expects more precision than its expanded graph holds"
+    return None
+
+
+def data_sets(case):
+    """Each pair of feeds and expected outputs."""
+    names = [value.name for value in case.model.graph.input]
+    for inputs, outputs in case.data_sets:
+        yield dict(zip(names, map(_value, inputs), strict=True)), list(map(_value, outputs))
+
+
+def check_case(runner, case, **options):
+    for feeds, expected in data_sets(case):
+        actual = runner.run_model(case.model, feeds, **options)
+        assert len(actual) == len(expected)
+        for one, other in zip(actual, expected, strict=True):
+            # ONNX's own runner allows bfloat16 two units in the last place.
+            is_bfloat16 = getattr(other, "dtype", None) == "bfloat16"
+            assert_matches(one, other, max(case.rtol, 2**-6 * is_bfloat16), case.atol)
+
+
+def _value(value):
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    if isinstance(value, list):
+        return list(map(_value, value))
+    return value if value is None or isinstance(value, dict) else np.asarray(value)
