@@ -1,0 +1,35 @@
+"""Checks that an input has the shape that the others call for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.value_types import Array
+
+
+def check_shape(name: str, x: Array | None, *shapes: Sequence[int | str]) -> None:
+    """`x`, if given, must have one of the shapes. A size that is given by name may be anything."""
+    if x is None:
+        return
+    actual = x.shape
+    for shape in shapes:
+        if len(shape) == len(actual) and all(
+            isinstance(size, str) or size == other
+            for size, other in zip(shape, actual, strict=True)
+        ):
+            return
+    wanted = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
+    raise InvalidArgumentError(f'"{name}" has the shape {list(actual)}. Give it the shape {wanted}.')
+
+
+def check_broadcasts(name: str, x: Array | None, shape: Sequence[int]) -> None:
+    """`x`, if given, must broadcast to the shape without enlarging it."""
+    if x is None or x.shape == shape[len(shape) - x.ndim :]:
+        return
+    pairs = zip(reversed(x.shape), reversed(shape), strict=False)
+    if x.ndim > len(shape) or any(size not in (1, other) for size, other in pairs):
+        raise InvalidArgumentError(
+            f'"{name}" has the shape {list(x.shape)}, which does not broadcast to {list(shape)}. '
+            "Counting from the last axis, give each that size or 1."
+        )

@@ -1,0 +1,71 @@
+"""Scaled dot-product attention, and its steps for operators that put something between them."""
+
+from __future__ import annotations
+
+from math import inf
+
+from onnx_aa.context import Context, primitive
+from onnx_aa.primitives.matmul import widen
+from onnx_aa.value_types import Array
+
+
+@primitive
+def attention(
+    ctx: Context,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None = None,
+    *,
+    scale: float,
+    is_causal: bool = False,
+) -> Array:
+    """`softmax(scale * q @ k.mT + mask) @ v` for [batch, heads, length, size] arrays of one dtype.
+
+    Adjacent query heads share a head of `k` and `v` where those have fewer. `mask` broadcasts to
+    the scores; a boolean one is true where a key is seen. With `is_causal`, query i sees no key
+    after key i. A query that sees no key gives zeros.
+    """
+    xp = ctx.xp
+    scores = grouped_matmul(ctx, widen(ctx, q) * scale, xp.matrix_transpose(widen(ctx, k)))
+    if is_causal:
+        ones = xp.ones(scores.shape[-2:], dtype=xp.bool, device=ctx.device)
+        mask = both_masks(ctx, mask, xp.tril(ones))
+    weights = masked_softmax(ctx, scores, None if mask is None else as_bias(ctx, mask, scores))
+    return xp.astype(grouped_matmul(ctx, weights, widen(ctx, v)), q.dtype, copy=False)
+
+
+def grouped_matmul(ctx: Context, a: Array, b: Array) -> Array:
+    """Multiply [batch, heads, m, k] by [batch, groups, k, n], a group for each run of heads."""
+    batch, heads, rows, depth = a.shape
+    groups = b.shape[1]
+    if groups == heads:
+        return ctx.primitives.matmul(a, b)
+    stacked = ctx.xp.reshape(a, (batch, groups, heads // groups * rows, depth))
+    return ctx.xp.reshape(ctx.primitives.matmul(stacked, b), (batch, heads, rows, b.shape[-1]))
+
+
+def both_masks(ctx: Context, mask: Array | None, seen: Array | None) -> Array | None:
+    """A boolean or additive mask that also hides the keys where `seen` is false."""
+    if mask is None or seen is None:
+        return seen if mask is None else mask
+    return mask & seen if mask.dtype == ctx.xp.bool else ctx.xp.where(seen, mask, -inf)
+
+
+def as_bias(ctx: Context, mask: Array, scores: Array) -> Array:
+    """A boolean or additive mask as something to add to the scores."""
+    xp = ctx.xp
+    if mask.dtype != xp.bool:
+        return xp.astype(mask, scores.dtype, copy=False)
+    return xp.where(mask, xp.zeros((), dtype=scores.dtype, device=ctx.device), -inf)
+
+
+def masked_softmax(ctx: Context, scores: Array, bias: Array | None) -> Array:
+    """The softmax of `scores + bias` over the keys; zeros where the bias hides them all."""
+    if bias is None:
+        return ctx.primitives.softmax(scores, axis=-1)
+    xp = ctx.xp
+    is_blind = xp.all(bias == -inf, axis=-1 if bias.ndim else None, keepdims=True)
+    # Such rows are unmasked first: a NaN in them would reach the gradient.
+    weights = ctx.primitives.softmax(scores + xp.where(is_blind, 0.0, bias), axis=-1)
+    return xp.where(is_blind, 0.0, weights)

@@ -1,0 +1,95 @@
+"""Matrix products. Halves accumulate in float32, and integers are exact."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from operator import add
+
+import numpy as np
+from onnx_ir import DataType
+
+from onnx_aa.context import Context, primitive
+from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.value_types import HALVES, INTEGERS, Array
+
+
+def widen(ctx: Context, x: Array) -> Array:
+    """A half as float32; anything else as it is."""
+    is_half = ctx.type_of(x) in HALVES
+    return ctx.xp.astype(x, ctx.dtype(DataType.FLOAT)) if is_half else x
+
+
+@primitive
+def matmul(ctx: Context, a: Array, b: Array, *, bound: int | None = None) -> Array:
+    """NumPy's `matmul` of two arrays of one dtype, which the result keeps.
+
+    Integers wrap as their dtype does. They are multiplied faster given `bound`, a promise that no
+    element of either operand has a larger magnitude: 255 for bytes less their zero point.
+    """
+    xp = ctx.xp
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise InvalidArgumentError(
+            f"cannot multiply matrices of the shapes {list(a.shape)} and {list(b.shape)}. The "
+            "first must have as many columns as the second has rows."
+        )
+    if ctx.type_of(a) in INTEGERS:
+        return _integer_matmul(ctx, a, b, bound)
+    return xp.astype(xp.matmul(widen(ctx, a), widen(ctx, b)), a.dtype, copy=False)
+
+
+@primitive
+def linear(ctx: Context, x: Array, weight: Array, bias: Array | None = None) -> Array:
+    """`x @ weight + bias`, for a weight of shape [in, out] and a bias that broadcasts to that."""
+    if bias is None:
+        return ctx.primitives.matmul(x, weight)
+    y = ctx.primitives.matmul(widen(ctx, x), widen(ctx, weight)) + widen(ctx, bias)
+    return ctx.xp.astype(y, x.dtype, copy=False)
+
+
+def _integer_matmul(ctx: Context, a: Array, b: Array, bound: int | None) -> Array:
+    # Libraries multiply integer matrices slowly or, on GPUs, not at all. So the operands are cut
+    # into digits small enough for floats to multiply exactly.
+    xp, dtype, type_ = ctx.xp, a.dtype, ctx.type_of(a)
+    digit_bits = 16 if ctx.has(DataType.DOUBLE) else 8
+    bound = bound or max(-int(type_.min), int(type_.max))
+    if bound <= 2**digit_bits:
+        return xp.astype(_small_matmul(ctx, a, b, bound), dtype, copy=False)
+
+    shifts = range(0, type_.bitwidth, digit_bits)
+    a, b = (xp.astype(x, ctx.index_dtype, copy=False) for x in (a, b))
+    left, right = ([(x >> shift) & (2**digit_bits - 1) for shift in shifts] for x in (a, b))
+    return _wrapping_sum(
+        ctx,
+        [
+            xp.astype(_small_matmul(ctx, p, q, 2**digit_bits), ctx.index_dtype) << (i + j)
+            for i, p in zip(shifts, left, strict=True)
+            for j, q in zip(shifts, right, strict=True)
+            if i + j < type_.bitwidth
+        ],
+        dtype,
+    )
+
+
+def _small_matmul(ctx: Context, a: Array, b: Array, bound: int) -> Array:
+    """Multiply integers as floats, in runs so short that no partial sum is ever rounded."""
+    xp, depth = ctx.xp, a.shape[-1]
+    # Up to 256 the operands also survive the TF32 and bfloat16 that accelerators put for float32.
+    if ctx.has(DataType.DOUBLE) and (bound > 256 or depth * bound**2 > 2**24):
+        float_, integer, run = ctx.dtype(DataType.DOUBLE), ctx.index_dtype, 2**53 // bound**2
+    else:
+        float_, integer, run = xp.float32, xp.int32, 2**24 // bound**2
+    a, b = xp.astype(a, float_), xp.astype(b, float_)
+    if depth <= run:
+        return xp.astype(ctx.primitives.matmul(a, b), integer)
+    parts = []
+    for start in range(0, depth, run):
+        span = slice(start, min(start + run, depth))
+        product = ctx.primitives.matmul(a[..., span], b[span] if b.ndim == 1 else b[..., span, :])
+        parts.append(xp.astype(product, ctx.index_dtype))
+    return _wrapping_sum(ctx, parts, ctx.index_dtype)
+
+
+def _wrapping_sum(ctx: Context, parts: Sequence[Array], dtype: object) -> Array:
+    with np.errstate(over="ignore"):  # NumPy warns when its scalars wrap.
+        return ctx.xp.astype(reduce(add, parts), dtype, copy=False)
