@@ -1,0 +1,55 @@
+"""Indexing as single XLA operations."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+from onnx_aa.context import Context
+from onnx_aa.primitives.indexing import pad, scatter, take
+from onnx_aa.value_types import Array
+from onnx_aa_backends._overrides import override
+
+
+@override(take)
+def jax_take(ctx: Context, x: Array, indices: Array, *, axis: int) -> Array:
+    return jnp.take(x, indices, axis=axis)
+
+
+@override(pad)
+def jax_pad(
+    ctx: Context,
+    x: Array,
+    pads: Sequence[tuple[int, int]],
+    *,
+    mode: str = "constant",
+    value: Array | float = 0,
+) -> Array:
+    if not any(map(any, pads)):
+        return x
+    if mode != "constant":
+        return NotImplemented
+    return jax.lax.pad(x, jnp.asarray(value, x.dtype), [(*pair, 0) for pair in pads])
+
+
+@override(scatter)
+def jax_scatter(
+    ctx: Context, x: Array, indices: Array, updates: Array, *, reduction: str = "none"
+) -> Array:
+    if reduction == "mul":  # JAX cannot differentiate a product over duplicate indices.
+        return NotImplemented
+    return _scatter(x, indices, updates, reduction) if indices.shape[0] else x
+
+
+@partial(jax.jit, static_argnums=3)
+def _scatter(x: Array, indices: Array, updates: Array, reduction: str) -> Array:
+    if reduction != "none":
+        return getattr(x.at[indices], reduction)(updates)
+    # XLA leaves open which duplicate wins, so all but the last are sent past the end.
+    positions = jnp.arange(indices.shape[0])
+    last = jnp.zeros(x.shape[0], positions.dtype).at[indices].max(positions)
+    targets = jnp.where(last[indices] == positions, indices, x.shape[0])
+    return x.at[targets].set(updates, mode="drop")

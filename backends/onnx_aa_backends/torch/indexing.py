@@ -1,0 +1,55 @@
+"""Padding and writing by index, without changing any tensor in place."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from onnx_aa.context import Context
+from onnx_aa.primitives.indexing import pad, scatter
+from onnx_aa.value_types import Array
+from onnx_aa_backends._overrides import override
+
+_REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
+
+
+@override(pad)
+def torch_pad(
+    ctx: Context,
+    x: Array,
+    pads: Sequence[tuple[int, int]],
+    *,
+    mode: str = "constant",
+    value: Array | float = 0,
+) -> Array:
+    amounts = [amount for pair in reversed(pads) for amount in pair]
+    if not any(amounts):
+        return x
+    # torch takes the value as a double.
+    is_exact = isinstance(value, float) or (isinstance(value, int) and abs(value) <= 2**53)
+    if mode != "constant" or not is_exact or min(amounts) < 0:
+        return NotImplemented
+    return torch.nn.functional.pad(x, amounts, value=value)
+
+
+@override(scatter)
+def torch_scatter(
+    ctx: Context, x: Array, indices: Array, updates: Array, *, reduction: str = "none"
+) -> Array:
+    if indices.shape[0] == 0:
+        return x
+    indices = indices.long()
+    by_row = (-1, *(1,) * (x.ndim - 1))
+    if reduction == "add":
+        return x.index_add(0, indices, updates)
+    if reduction == "none":
+        # torch leaves open which duplicate wins, and would pass a gradient to each of them.
+        positions = torch.arange(indices.shape[0], device=x.device)
+        nobody = torch.full(x.shape[:1], -1, device=x.device)
+        last = nobody.scatter_reduce(0, indices, positions, "amax")
+        return torch.where(last.view(by_row) < 0, x, updates.index_select(0, last.clamp(min=0)))
+    if x.is_complex():
+        return NotImplemented
+    targets = indices.reshape(by_row).expand(updates.shape)
+    return x.scatter_reduce(0, targets, updates, _REDUCTIONS[reduction])

@@ -1,0 +1,126 @@
+"""Reading, padding and writing by index."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnx_aa.context import Context, primitive
+from onnx_aa.value_types import Array, HostArray
+
+
+def slice_axis(x: Array, axis: int, start: int, stop: int) -> Array:
+    """`x[start:stop]` along a non-negative axis, for bounds that lie within it."""
+    if stop - start == x.shape[axis]:
+        return x
+    span = slice(start, stop) if start < stop else slice(0, 0)
+    return x[(*(slice(None),) * axis, span, ...)]
+
+
+@primitive
+def take(ctx: Context, x: Array, indices: Array, *, axis: int) -> Array:
+    """Replace `axis` by the axes of `indices`, which are in range and may be negative."""
+    xp, axis = ctx.xp, axis % x.ndim
+    if indices.ndim == 1:
+        return xp.take(x, indices, axis=axis)
+    taken = xp.take(x, xp.reshape(indices, (-1,)), axis=axis)
+    return xp.reshape(taken, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+@primitive
+def pad(
+    ctx: Context,
+    x: Array,
+    pads: Sequence[tuple[int, int]],
+    *,
+    mode: str = "constant",
+    value: Array | float = 0,
+) -> Array:
+    """Add (before, after) elements to each axis. Negative amounts remove some, and do so first.
+
+    `mode` is constant, edge, reflect or wrap. `value` is a Python scalar, or a 0-d array of the
+    dtype of `x`.
+    """
+    for axis, (before, after) in enumerate(pads):
+        size = x.shape[axis]
+        total = before + size + after
+        x = slice_axis(x, axis, min(max(-before, 0), size), max(size + min(after, 0), 0))
+        if total == x.shape[axis]:
+            continue
+        before = min(max(before, 0), total)
+        after = total - before - x.shape[axis]
+        if mode == "constant":
+            parts = [_border(ctx, x, axis, before, value), x, _border(ctx, x, axis, after, value)]
+            x = ctx.xp.concat([part for part in parts if part.shape[axis]], axis=axis)
+        else:
+            sources = _sources(x.shape[axis], before, after, mode)
+            x = ctx.primitives.take(x, ctx.asarray(sources), axis=axis)
+    return x
+
+
+def _border(ctx: Context, x: Array, axis: int, width: int, value: Array | float) -> Array:
+    shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
+    if hasattr(value, "shape"):
+        return ctx.xp.broadcast_to(value, shape)
+    return ctx.xp.full(shape, value, dtype=x.dtype, device=ctx.device)
+
+
+def _sources(size: int, before: int, after: int, mode: str) -> HostArray:
+    """For each position of a padded axis, the one that it copies."""
+    positions = np.arange(-before, size + after)
+    if mode == "wrap":
+        return positions % size
+    if mode == "edge" or size == 1:
+        return np.clip(positions, 0, size - 1)
+    period = 2 * (size - 1)
+    return np.minimum(positions % period, -positions % period)
+
+
+@primitive
+def scatter(
+    ctx: Context, x: Array, indices: Array, updates: Array, *, reduction: str = "none"
+) -> Array:
+    """A copy of `x` with row `updates[i]` written at row `indices[i]`, which is not negative.
+
+    The reductions add, mul, max and min combine a row with all its updates, in the dtype of `x`
+    (not bool), and pass NaN on. Under none, the last update wins.
+    """
+    xp, take = ctx.xp, ctx.primitives.take
+    if indices.shape[0] == 0:
+        return x
+    # The standard cannot write by index. So the updates are sorted, and each row looks up its own.
+    order = xp.argsort(indices, stable=True)
+    targets = take(indices, order, axis=0)
+    rows = xp.arange(x.shape[0], dtype=indices.dtype, device=ctx.device)
+    last = xp.searchsorted(targets, rows, side="right") - 1
+    is_hit = _by_row(ctx, take(targets, last, axis=0) == rows, x)
+    if reduction == "none":
+        return xp.where(is_hit, take(updates, take(order, last, axis=0), axis=0), x)
+    totals = _running_totals(ctx, targets, take(updates, order, axis=0), reduction)
+    return xp.where(is_hit, _combine(ctx, x, take(totals, last, axis=0), is_hit, reduction), x)
+
+
+def _running_totals(ctx: Context, targets: Array, updates: Array, reduction: str) -> Array:
+    """Combine each update with all before it that have its target, doubling the reach each pass."""
+    xp, take, count = ctx.xp, ctx.primitives.take, targets.shape[0]
+    positions = xp.arange(count, dtype=ctx.index_dtype, device=ctx.device)
+    for step in range((count - 1).bit_length()):
+        earlier = positions - 2**step
+        is_same = _by_row(
+            ctx, (earlier >= 0) & (take(targets, earlier, axis=0) == targets), updates
+        )
+        combined = _combine(ctx, take(updates, earlier, axis=0), updates, is_same, reduction)
+        updates = xp.where(is_same, combined, updates)
+    return updates
+
+
+def _combine(ctx: Context, first: Array, second: Array, is_used: Array, reduction: str) -> Array:
+    xp = ctx.xp
+    if reduction == "mul":  # An infinite factor of an unused product would make gradients NaN.
+        return xp.where(is_used, first, 1) * xp.where(is_used, second, 1)
+    return {"add": xp.add, "max": xp.maximum, "min": xp.minimum}[reduction](first, second)
+
+
+def _by_row(ctx: Context, mask: Array, like: Array) -> Array:
+    return ctx.xp.reshape(mask, (mask.shape[0], *(1,) * (like.ndim - 1)))
