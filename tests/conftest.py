@@ -2,18 +2,16 @@
 
 import os
 from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support import LIBRARY_MODULES, Runner
+from tests.support import CACHE, LIBRARY_MODULES, Runner
 
 # A second CPU device lets placement be tested without an accelerator.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 # JAX compiles each new operation and shape. Keeping the results makes a second run much shorter.
-_CACHE = Path(os.environ.get("ONNX_AA_CACHE", "~/.cache/onnx_aa")).expanduser()
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(_CACHE / "jax"))
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(CACHE / "jax"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
@@ -56,6 +54,10 @@ def pytest_collection_modifyitems(config, items):
     def is_for_this_run(item):
         only = item.get_closest_marker("only")
         if only and not set(only.args) & set(chosen_libraries(config)):
+            return False
+        # A test that depends on no library runs once, with NumPy's.
+        has_library = only or {"backend", "library"} & set(item.fixturenames)
+        if not has_library and "numpy" not in chosen_libraries(config):
             return False
         return config.getoption("full") or not item.get_closest_marker("full")
 

@@ -1,5 +1,6 @@
 """The node cases that the onnx package generates."""
 
+import pickle
 import warnings
 from functools import cache
 
@@ -7,14 +8,19 @@ import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
 
-from tests.support import assert_matches
+from onnx_aa.files import replacing
+from tests.support import CACHE, assert_matches
 
 
 @cache
 def node_cases():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return {case.name: case for case in load_model_tests(kind="node")}
+    """By name. Generating them takes seconds, so they are kept for later runs."""
+    file = CACHE / f"node_cases-onnx{onnx.__version__}-numpy{np.__version__}.pickle"
+    if not file.exists():
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with warnings.catch_warnings(action="ignore"), replacing(file) as scratch:
+            scratch.write_bytes(pickle.dumps(load_model_tests(kind="node")))
+    return {case.name: case for case in pickle.loads(file.read_bytes())}
 
 
 def why_unmatchable(name):

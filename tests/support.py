@@ -1,7 +1,9 @@
 """Runs operators and models on a backend, NumPy in and out, and compares the results."""
 
+import os
 from contextlib import ExitStack
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,6 +13,7 @@ import pytest
 import onnx_aa as aa
 from onnx_aa import transfer
 
+CACHE = Path(os.environ.get("ONNX_AA_CACHE") or "~/.cache/onnx_aa").expanduser()
 LIBRARY_MODULES = {"numpy": "numpy", "torch": "torch", "jax": "jax", "strict": "array_api_strict"}
 
 

@@ -84,7 +84,8 @@ def bind(call: Call, backend: Backend, limits: Limits) -> Bound:
     if call.num_outputs is not None:
         signature.check_output_count(call.num_outputs)
     count = signature.default_output_count if call.num_outputs is None else call.num_outputs
-    attributes = operator.check_attributes({**call.attributes, **call.bodies})
+    graphs = {} if operator.from_function_body else call.bodies
+    attributes = operator.check_attributes({**call.attributes, **graphs})
     output_types = _output_types(call, attributes, count)
 
     roles = tuple(

@@ -15,6 +15,7 @@ from onnx_aa.dispatcher.registry import Kernels
 from onnx_aa.errors import Error, InvalidArgumentError
 from onnx_aa.graph.feeds import ValueInfo, admit_feed
 from onnx_aa.graph.load import ModelSource
+from onnx_aa.graph.placement import Placement, placements
 from onnx_aa.graph.program import Options, Program
 from onnx_aa.libraries import backend_of, first_that_starts, get_backend, host, library_of
 from onnx_aa.limits import Limits
@@ -84,6 +85,10 @@ class Session:
 
     def get_outputs(self) -> list[ValueInfo]:
         return [ValueInfo.of(value) for value in self._program.outputs]
+
+    def placement(self) -> list[Placement]:
+        """Where each node runs on `backend`, and why."""
+        return placements(self._program.survey(self._backend))
 
     def __call__(self, feeds: Mapping[str, Value] | None = None) -> dict[str, Value]:
         """Run the model, and return its outputs by name."""

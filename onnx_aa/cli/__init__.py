@@ -1,0 +1,47 @@
+"""The `onnx-aa` command. Each subcommand is a module with `add_arguments` and `main`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from onnx_aa.cli._text import plain
+from onnx_aa.errors import Error
+
+COMMANDS = ("demo", "run", "check", "backends")
+FAILED = 2
+"""The exit status after an error. 1 is left to a command's own finding, such as a divergence."""
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="onnx-aa", description="Run ONNX models in NumPy, torch or JAX."
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {version('onnx-aa')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in COMMANDS:
+        module = import_module(f"{__name__}.{name}")
+        summary = str(module.__doc__).partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(command=module.main)
+    arguments = parser.parse_args(argv)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *where, **more: _complain("warning", message)
+            return int(arguments.command(arguments))
+    except Error as error:
+        _complain("error", error)
+        return FAILED
+    except KeyboardInterrupt:
+        return INTERRUPTED
+
+
+def _complain(kind: str, message: object) -> None:
+    lines = map(plain, str(message).split("\n"))
+    print(f"onnx-aa: {kind}:", "\n  ".join(lines), file=sys.stderr)

@@ -1,0 +1,135 @@
+"""A model's feeds from the command line: .npy and .npz files, or seeded random values."""
+
+from __future__ import annotations
+
+import zipfile
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Mapping, Sequence
+from math import prod
+from pathlib import Path
+
+import numpy as np
+from onnx_ir import DataType
+
+from onnx_aa.errors import InvalidArgumentError, LimitError
+from onnx_aa.graph.feeds import ValueInfo
+from onnx_aa.limits import Limits
+from onnx_aa.value_types import HostArray, parse_type
+
+
+def add_inputs(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "inputs",
+        nargs="*",
+        metavar="INPUT",
+        help="an .npz file of inputs by name, NAME=FILE.npy, or .npy files in the model's order; "
+        "without any, inputs are random",
+    )
+    parser.add_argument("--seed", type=_whole, default=0, help="of random inputs (default: 0)")
+    parser.add_argument(
+        "--dim",
+        type=_dimension,
+        action="append",
+        default=[],
+        metavar="NAME=SIZE",
+        help="the size of a named dimension of random inputs (default: 1); may be repeated",
+    )
+
+
+def feeds_from(arguments: Namespace, inputs: Sequence[ValueInfo]) -> dict[str, HostArray]:
+    """The feeds that the options of `add_inputs` stand for."""
+    if arguments.inputs:
+        return _read_all(arguments.inputs, inputs)
+    sizes = dict(arguments.dim)
+    named = {size for info in inputs for size in info.shape or () if isinstance(size, str)}
+    for name in sizes.keys() - named:
+        raise InvalidArgumentError(
+            f'no input has a dimension named "{name}". Those with a name are: '
+            f"{', '.join(sorted(named)) or 'none'}."
+        )
+    generator = np.random.default_rng(arguments.seed)
+    return {info.name: _draw(generator, info, sizes) for info in inputs}
+
+
+def _whole(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def _dimension(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name:
+        raise ArgumentTypeError(f"{text!r} is not like batch=8")
+    return name, _whole(size)
+
+
+def _element_type(info: ValueInfo) -> DataType | None:
+    type_ = None if info.type is None else parse_type(info.type)
+    return type_ if isinstance(type_, DataType) else None
+
+
+def _draw(generator: np.random.Generator, info: ValueInfo, sizes: Mapping[str, int]) -> HostArray:
+    type_ = _element_type(info)
+    if type_ is None or info.shape is None:
+        raise InvalidArgumentError(
+            f'cannot make up the input "{info.name}": the model does not declare it as a tensor '
+            "with a type and a shape. Give the inputs in .npy or .npz files."
+        )
+    shape = [d if isinstance(d, int) and d >= 0 else sizes.get(str(d), 1) for d in info.shape]
+    if prod(shape) * np.dtype(float).itemsize > Limits().max_tensor_bytes:
+        raise LimitError(f'a random "{info.name}" of shape {shape} is past the size limit.')
+    if type_.is_floating_point():
+        return generator.standard_normal(shape).astype(type_.numpy())
+    # 0 and 1 are valid as token ids, masks and indices alike.
+    bits = generator.integers(0, 2, shape)
+    return bits.astype(str if type_ == DataType.STRING else type_.numpy())
+
+
+def _read_all(specs: Sequence[str], inputs: Sequence[ValueInfo]) -> dict[str, HostArray]:
+    declared = {info.name: _element_type(info) for info in inputs}
+    arrays = [item for spec in specs for item in _read(spec)]
+    unnamed = iter([name for name in declared if name not in dict(arrays)])
+    feeds = {}
+    for name, array in arrays:
+        if name is None or (name not in declared and name.startswith("arr_")):
+            name = next(unnamed, None)  # `np.savez` calls its positional arguments arr_0, arr_1.
+        if name is None or name in feeds:
+            raise InvalidArgumentError(
+                f"the files hold {len(arrays)} arrays, and they do not go one to an input. Give "
+                f"one for each of: {', '.join(declared) or 'none'}."
+            )
+        feeds[name] = _restore_type(array, declared.get(name))
+    return feeds
+
+
+def _read(spec: str) -> list[tuple[str | None, HostArray]]:
+    name, _, path = (
+        ("", "", spec) if "=" not in spec or Path(spec).exists() else spec.partition("=")
+    )
+    try:
+        content = np.load(path, allow_pickle=False)
+        if isinstance(content, np.ndarray):
+            return [(name or None, content)]
+        with content:
+            return [(name or key, array) for key, array in content.items()]
+    except OSError as error:
+        raise InvalidArgumentError(f'cannot read "{path}": {error.strerror or error}.') from error
+    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
+        raise InvalidArgumentError(
+            f'"{path}" is no whole .npy or .npz file of numbers or strings; pickled objects are '
+            "never loaded. Write it with `np.save` or `np.savez`, strings as `astype(str)`."
+        ) from error
+
+
+def _restore_type(array: HostArray, type_: DataType | None) -> HostArray:
+    """.npy has no bfloat16, float8 or int4: they come as wider numbers, or as raw bytes."""
+    if type_ is None or type_.numpy().isbuiltin != 2:
+        return array
+    if array.dtype.kind == "V" and array.itemsize == type_.numpy().itemsize:
+        return array.view(type_.numpy())
+    if array.dtype.kind == "f" and type_.is_floating_point():
+        return array.astype(type_.numpy())
+    is_whole = array.dtype.kind in "iu" and type_.is_integer()
+    fits = is_whole and np.all((array >= type_.min) & (array <= type_.max))
+    return array.astype(type_.numpy()) if fits else array

@@ -1,0 +1,38 @@
+"""Where each node of a model runs, and why."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnx_aa.graph.lower import Lowering
+from onnx_aa.graph.nodes import node_name
+from onnx_aa.graph.plan import Kind
+from onnx_aa.libraries import host
+
+
+@dataclass(frozen=True)
+class Placement:
+    node: str
+    op_type: str
+    backend: str
+    """The library and device that compute it, such as "torch:cuda:0" or "numpy"."""
+    reason: str
+    is_fallback: bool
+    """It runs in NumPy because the chosen backend cannot run it."""
+
+
+def placements(lowering: Lowering) -> list[Placement]:
+    """One for each node that the outputs need, those of subgraphs included."""
+    backend, found = lowering.backend, []
+    for step in lowering.steps:
+        assert step.node is not None
+        if step.kind is Kind.FALLBACK:
+            assert step.bound is not None
+            where, reason = host(), str(step.bound.fallback)
+        elif step.kind is Kind.SHAPE and not backend.is_host:
+            where, reason = host(), "shape arithmetic stays on the host"
+        else:
+            where, reason = backend, "the chosen backend runs it"
+        name, op_type = node_name(step.node), step.node.op_type
+        found.append(Placement(name, op_type, str(where), reason, step.kind is Kind.FALLBACK))
+    return found
