@@ -1,15 +1,128 @@
-"""Elementwise arithmetic."""
+"""Elementwise arithmetic on two or more tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
 
 from onnx_aa.context import Context
+from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.kernels import _integers
+from onnx_aa.kernels._elementwise import binary_kernel, is_integer, narrowest_type, through_floats
 from onnx_aa.kernels._kernel import kernel
+from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.value_types import Array
 
 
-@kernel("Add", since=7, halves=True)
+@binary_kernel("Add", halves=True)
 def add(ctx: Context, a: Array, b: Array) -> Array:
     return a + b
 
 
-@kernel("Mul", since=7, halves=True)
+@binary_kernel("Sub", halves=True)
+def sub(ctx: Context, a: Array, b: Array) -> Array:
+    return a - b
+
+
+@binary_kernel("Mul", halves=True)
 def mul(ctx: Context, a: Array, b: Array) -> Array:
     return a * b
+
+
+@binary_kernel("Div", halves=True)
+def div(ctx: Context, a: Array, b: Array) -> Array:
+    return _integers.truncated_quotient(ctx, a, b) if is_integer(ctx, a) else a / b
+
+
+@kernel("Mod")
+def mod(ctx: Context, a: Array, b: Array, fmod: int) -> Array:
+    xp = ctx.xp
+    if fmod not in (0, 1):
+        raise InvalidArgumentError(
+            f"fmod is {fmod}. Choose 0 for the sign of the divisor, or 1 for that of the dividend."
+        )
+    if is_integer(ctx, a):
+        return (_integers.truncated_remainder if fmod else _integers.floored_remainder)(ctx, a, b)
+    if fmod:
+        sign = xp.where(xp.signbit(a), -1.0, xp.ones_like(a))
+        return a * sign % xp.abs(b) * sign
+    remainder = a % b
+    # Only NumPy gives a zero the sign of the divisor.
+    return xp.where((remainder == 0) & (xp.signbit(remainder) != (b < 0)), -remainder, remainder)
+
+
+@binary_kernel("Pow")
+def pow_(ctx: Context, x: Array, y: Array) -> Array:
+    xp = ctx.xp
+    if not is_integer(ctx, x):
+        return ctx.primitives.power(x, y)
+    if is_integer(ctx, y):
+        return _integers.integer_power(ctx, x, y)
+    is_whole = (y == xp.trunc(y)) & (xp.abs(y) < 2.0**31)
+    exact = _integers.integer_power(ctx, x, xp.astype(xp.where(is_whole, y, 0.0), xp.int32))
+    rounded = through_floats(ctx, lambda base: ctx.primitives.power(base, y), x)
+    return xp.where(is_whole, exact, xp.astype(rounded, x.dtype))
+
+
+def _variadic_kernel(
+    op_type: str, *, halves: bool = False
+) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
+    """Register a kernel from opset 8 on, and without broadcasting for earlier opsets."""
+
+    def register(function: Callable[..., Array]) -> Callable[..., Array]:
+        @kernel(op_type, since=1, halves=halves)
+        def legacy(ctx: Context, data: Sequence[Array]) -> Array:
+            for index, x in enumerate(data):
+                check_shape(f"data_{index}", x, data[0].shape)
+            return function(ctx, data)
+
+        return kernel(op_type, since=8, halves=halves)(function)
+
+    return register
+
+
+@_variadic_kernel("Min", halves=True)
+def min_(ctx: Context, data: Sequence[Array]) -> Array:
+    return reduce(ctx.xp.minimum, data)
+
+
+@_variadic_kernel("Max", halves=True)
+def max_(ctx: Context, data: Sequence[Array]) -> Array:
+    return reduce(ctx.xp.maximum, data)
+
+
+@_variadic_kernel("Sum")
+def sum_(ctx: Context, data: Sequence[Array]) -> Array:
+    return sum(data[1:], start=data[0])
+
+
+@_variadic_kernel("Mean")
+def mean(ctx: Context, data: Sequence[Array]) -> Array:
+    return sum_(ctx, data) / len(data)
+
+
+@kernel("Clip", since=11, halves=True)
+def clip(ctx: Context, input: Array, min: Array | None = None, max: Array | None = None) -> Array:
+    return _clip(ctx, input, _scalar(ctx, "min", min), _scalar(ctx, "max", max))
+
+
+@kernel("Clip", since=1)
+def clip_1(ctx: Context, input: Array, min: float | None = None, max: float | None = None) -> Array:
+    return _clip(ctx, input, min, max)
+
+
+def _scalar(ctx: Context, name: str, bound: Array | None) -> Array | None:
+    if bound is None or not bound.ndim:
+        return bound
+    check_shape(name, bound, (), (1,))  # Exporters write both, and onnxruntime takes both.
+    return ctx.xp.reshape(bound, ())
+
+
+def _clip(ctx: Context, x: Array, low: Array | None, high: Array | None) -> Array:
+    if low is None and high is None:
+        return x
+    if low is None or high is None:  # The default is the type's finite limit.
+        type_ = narrowest_type(ctx, x)
+        number = int if type_.is_integer() else float
+        low, high = (number(type_.min), high) if low is None else (low, number(type_.max))
+    return ctx.primitives.clip(x, low, high)

@@ -1,0 +1,53 @@
+"""Elementwise functions and softmax, each compiled as one XLA computation."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from onnx_aa.context import Context
+from onnx_aa.primitives.activations import erf, gelu, power, relu, sigmoid
+from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.softmax import softmax
+from onnx_aa.value_types import Array
+from onnx_aa_backends._overrides import override
+
+_relu = jax.jit(lambda x: jnp.where(x <= 0, 0, x))
+_gelu = jax.jit(jax.nn.gelu, static_argnames="approximate")
+_softmax = jax.jit(jax.nn.softmax, static_argnames="axis")
+
+
+@override(relu)
+def jax_relu(ctx: Context, x: Array) -> Array:
+    return _relu(x)
+
+
+@override(sigmoid)
+def jax_sigmoid(ctx: Context, x: Array) -> Array:
+    return jax.lax.logistic(widen(ctx, x)).astype(x.dtype)
+
+
+@override(erf)
+def jax_erf(ctx: Context, x: Array) -> Array:
+    return jax.lax.erf(widen(ctx, x)).astype(x.dtype)
+
+
+@override(gelu)
+def jax_gelu(ctx: Context, x: Array, *, approximate: bool) -> Array:
+    return _gelu(widen(ctx, x), approximate=approximate).astype(x.dtype)
+
+
+@override(softmax)
+def jax_softmax(ctx: Context, x: Array, *, axis: int) -> Array:
+    return _softmax(widen(ctx, x), axis=axis).astype(x.dtype)
+
+
+@override(power)
+def jax_power(ctx: Context, x: Array, exponent: Array) -> Array:
+    if exponent.size != 1 or exponent.ndim > x.ndim or not ctx.may_check(exponent):
+        return NotImplemented
+    number = np.asarray(exponent).item()
+    if number == 0.5:
+        return jnp.sqrt(x)
+    return x ** int(number) if number in (2, 3) else NotImplemented

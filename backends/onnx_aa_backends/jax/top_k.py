@@ -1,0 +1,25 @@
+"""Selection without sorting the whole axis."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+from onnx_aa.context import Context
+from onnx_aa.primitives.top_k import top_k
+from onnx_aa.value_types import Array
+from onnx_aa_backends._overrides import override
+
+
+@override(top_k)
+def jax_top_k(ctx: Context, x: Array, k: int, *, largest: bool) -> Array:
+    return _largest(x, k) if largest and x.dtype == jnp.float32 and x.size else NotImplemented
+
+
+@partial(jax.jit, static_argnums=1)
+def _largest(x: Array, k: int) -> Array:
+    # XLA puts the lower index first, but tells zeros, and NaNs, apart by their signs.
+    plain = jnp.where(jnp.isnan(x), jnp.nan, jnp.where(x == 0, 0, x))
+    return jax.lax.top_k(plain, k)[1]

@@ -1,0 +1,68 @@
+"""Elementwise functions and softmax as single torch calls."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from onnx_aa.context import Context
+from onnx_aa.primitives.activations import clip, erf, gelu, power, relu, sigmoid
+from onnx_aa.primitives.softmax import softmax
+from onnx_aa.value_types import Array
+from onnx_aa_backends._overrides import override
+
+
+@override(relu)
+def torch_relu(ctx: Context, x: Array) -> Array:
+    return torch.relu(x)
+
+
+@override(sigmoid)
+def torch_sigmoid(ctx: Context, x: Array) -> Array:
+    return torch.sigmoid(x)
+
+
+@override(erf)
+def torch_erf(ctx: Context, x: Array) -> Array:
+    return torch.erf(x)
+
+
+@override(gelu)
+def torch_gelu(ctx: Context, x: Array, *, approximate: bool) -> Array:
+    return torch.nn.functional.gelu(x, approximate="tanh" if approximate else "none")
+
+
+@override(softmax)
+def torch_softmax(ctx: Context, x: Array, *, axis: int) -> Array:
+    return torch.softmax(x, dim=axis)
+
+
+@override(clip)
+def torch_clip(ctx: Context, x: Array, low: Array | float, high: Array | float) -> Array:
+    low, high = _as_number(ctx, low), _as_number(ctx, high)
+    if isinstance(low, torch.Tensor) or isinstance(high, torch.Tensor):
+        return x.clamp(min=low).clamp(max=high)
+    return x.clamp(low, high)
+
+
+@override(power)
+def torch_power(ctx: Context, x: Array, exponent: Array) -> Array:
+    # Only for a Python number does torch turn a power into products or a root.
+    number = _as_number(ctx, exponent) if exponent.ndim <= x.ndim else exponent
+    if isinstance(number, torch.Tensor) or number not in (2, 3, 0.5):
+        return NotImplemented
+    return x**number
+
+
+def _as_number(ctx: Context, x: Array | float) -> Any:
+    """A tensor's one value, if reading it stalls no device and escapes no trace or gradient."""
+    if not isinstance(x, torch.Tensor) or not x.is_cpu or x.numel() != 1:
+        return x
+    is_differentiated = (
+        x.requires_grad
+        or torch._C._functorch.is_functorch_wrapped_tensor(x)
+        or forward_ad.unpack_dual(x).tangent is not None
+    )
+    return x if is_differentiated or ctx.is_traced(x) else x.item()

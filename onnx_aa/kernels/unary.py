@@ -1,0 +1,46 @@
+"""Mathematical functions of one tensor, element by element."""
+
+from __future__ import annotations
+
+from onnx_aa.context import Context
+from onnx_aa.kernels._elementwise import is_integer, through_floats
+from onnx_aa.kernels._kernel import kernel
+from onnx_aa.value_types import Array
+
+
+def _from_standard(op_type: str, *, halves: bool = False) -> None:
+    """Register an operator that the array API standard has under the same name."""
+    name = op_type.lower()
+
+    @kernel(op_type, halves=halves)
+    def function(ctx: Context, x: Array) -> Array:
+        return getattr(ctx.xp, name)(x)
+
+
+for _op_type in ("Abs", "Ceil", "Floor"):
+    _from_standard(_op_type, halves=True)
+
+for _op_type in (
+    *("Round", "Reciprocal", "Sqrt", "Exp", "Expm1", "Log", "Log1p"),
+    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan"),
+    *("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
+):
+    _from_standard(_op_type)
+
+
+@kernel("Neg", halves=True)
+def neg(ctx: Context, x: Array) -> Array:
+    return -x
+
+
+@kernel("Sign", halves=True)
+def sign(ctx: Context, input: Array) -> Array:
+    # Not xp.sign, which array-api-compat writes for torch in a way that vmap cannot run.
+    xp = ctx.xp
+    y = xp.astype(input > 0, input.dtype) - xp.astype(input < 0, input.dtype)
+    return y if is_integer(ctx, input) else xp.where(xp.isnan(input), input, y)
+
+
+@kernel("Erf", halves=True)
+def erf(ctx: Context, input: Array) -> Array:
+    return through_floats(ctx, ctx.primitives.erf, input)
