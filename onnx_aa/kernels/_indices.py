@@ -1,6 +1,8 @@
-"""Checks on indices, which some libraries would silently clamp or drop."""
+"""Index arithmetic, and checks on indices, which some libraries would silently clamp or drop."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,23 +13,45 @@ from onnx_aa.value_types import Array
 
 def check_indices(ctx: Context, indices: Array, size: int, *, negative: bool = True) -> None:
     """Refuse indices outside an axis of this size, wherever their values may be read."""
-    if 0 in indices.shape:
-        return
-    if size == 0:
+    if size == 0 and 0 not in indices.shape:
         raise InvalidArgumentError(
-            f"indices of shape {list(indices.shape)} point into an axis of size 0, which has no "
-            "elements. Give it some, or give no indices."
+            "the indices point into an axis of size 0, where every index is out of range. Give "
+            "that axis elements, or give no indices."
         )
-    if not ctx.may_check(indices):
-        return
-    # On the host, because under `jit` even arithmetic on constants has no value.
-    values = indices if type(indices) is np.ndarray else ctx.to_host(indices)
-    low, high = (values.min(), values.max()) if values.size > 1 else (values.item(),) * 2
     first = -size if negative else 0
-    if low < first or high >= size:
+    if (index := _outlier(ctx, indices, first, size - 1)) is not None:
         raise InvalidArgumentError(
-            f"index {low if low < first else high} is out of range for an axis of size {size}. "
-            f"Give indices from {first} to {size - 1}."
+            f"index {index} is out of range for an axis of size {size}. Give indices from {first} "
+            f"to {size - 1}."
+        )
+
+
+def check_range(ctx: Context, name: str, x: Array, first: int, last: int) -> None:
+    """Refuse integers outside a range, wherever their values may be read."""
+    if (value := _outlier(ctx, x, first, last)) is not None:
+        raise InvalidArgumentError(
+            f'"{name}" holds {value}, which is out of range. Give values from {first} to {last}.'
+        )
+
+
+def _outlier(ctx: Context, x: Array, first: int, last: int) -> int | None:
+    if 0 in x.shape or not ctx.may_check(x):
+        return None
+    # On the host, because under `jit` even arithmetic on constants has no value.
+    values = x if type(x) is np.ndarray else ctx.to_host(x)
+    low, high = (values.min(), values.max()) if values.size > 1 else (values.item(),) * 2
+    return int(low) if low < first else int(high) if high > last else None
+
+
+def check_element_indices(data: Array, indices: Array, axis: int) -> None:
+    """The shape rule of GatherElements and ScatterElements."""
+    pairs = enumerate(zip(indices.shape, data.shape, strict=False))
+    if indices.ndim != data.ndim or any(
+        own > size for other, (own, size) in pairs if other != axis
+    ):
+        raise InvalidArgumentError(
+            f"indices of shape {list(indices.shape)} do not fit data of shape {list(data.shape)}. "
+            f"Give them the same rank, and no larger size except on axis {axis}."
         )
 
 
@@ -36,3 +60,31 @@ def normalize_indices(ctx: Context, indices: Array, size: int) -> Array:
     check_indices(ctx, indices, size)
     indices = ctx.xp.astype(indices, ctx.index_dtype, copy=False)
     return ctx.xp.where(indices < 0, indices + size, indices)
+
+
+def flat_positions(ctx: Context, coordinates: Array, sizes: Sequence[int]) -> Array:
+    """Check the coordinates along the last axis, and make row-major positions of them."""
+    if not sizes:
+        return ctx.xp.zeros(coordinates.shape[:-1], dtype=ctx.index_dtype, device=ctx.device)
+    positions = normalize_indices(ctx, coordinates[..., 0], sizes[0])
+    for axis, size in enumerate(sizes[1:], 1):
+        positions = positions * size + normalize_indices(ctx, coordinates[..., axis], size)
+    return positions
+
+
+def reshape_along(ctx: Context, vector: Array, axis: int, rank: int) -> Array:
+    """A vector that broadcasts along one non-negative axis of an array of this rank."""
+    shape = [1] * rank
+    shape[axis] = vector.shape[0]
+    return ctx.xp.reshape(vector, tuple(shape))
+
+
+def positions_along(ctx: Context, size: int, axis: int, rank: int) -> Array:
+    """0, 1, ... along one axis of an array of this rank."""
+    positions = ctx.xp.arange(size, dtype=ctx.index_dtype, device=ctx.device)
+    return reshape_along(ctx, positions, axis, rank)
+
+
+def diagonals(ctx: Context, rows: int, columns: int) -> Array:
+    """For each element of a matrix, how far above the main diagonal it lies."""
+    return positions_along(ctx, columns, 1, 2) - positions_along(ctx, rows, 0, 2)
