@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from math import prod
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -12,9 +11,8 @@ from onnx_ir import DataType
 
 from onnx_aa import transfer
 from onnx_aa.backend import Backend
-from onnx_aa.errors import LimitError
 from onnx_aa.libraries import host
-from onnx_aa.limits import Limits
+from onnx_aa.limits import Limits, check_tensor_size
 from onnx_aa.value_types import NUMPY_DTYPES, UNKNOWN, Array, DType, HostArray, Type, element_type
 
 T = TypeVar("T")
@@ -61,6 +59,7 @@ class Context:
         input_types: Sequence[Type | None] = (),
         output_types: Sequence[Type] = (),
         num_outputs: int = 1,
+        omitted_outputs: frozenset[int] = frozenset(),
     ) -> None:
         self.xp: Any = backend.xp
         self.device: Any = backend.device
@@ -71,8 +70,13 @@ class Context:
         self.output_types = tuple(map(element_type, output_types))
         self.num_outputs = num_outputs
         """How many outputs are wanted. 0 leaves a variadic operator's count to its arguments."""
+        self._omitted_outputs = omitted_outputs
         self._backend = backend
         self._kept: dict[Hashable, Any] = {}
+
+    def wants(self, output: int) -> bool:
+        """Whether an optional output is asked for. A kernel may return None for one that is not."""
+        return output < self.num_outputs and output not in self._omitted_outputs
 
     def dtype(self, type_: DataType) -> DType:
         """The dtype that carries an ONNX element type here: float32 for float8, int8 for int4."""
@@ -81,6 +85,14 @@ class Context:
     def has(self, type_: DataType) -> bool:
         """Whether the device computes in exactly this type."""
         return type_ in self._backend.dtypes
+
+    def require(self, type_: DataType, purpose: str) -> None:
+        """Refuse work for which no narrower type can stand in."""
+        if not self.has(type_):
+            raise InvalidArgumentError(
+                f"{purpose} takes {type_.name.lower()}, which {self._backend} lacks. "
+                f"{self._backend.narrowing_advice or 'Run it on another backend.'}"
+            )
 
     def type_of(self, x: Array) -> DataType:
         """The element type of an array's own dtype."""
@@ -132,14 +144,7 @@ class Context:
 
     def reserve(self, shape: Sequence[int], dtype: DType) -> None:
         """Refuse a tensor past the size limit, before it is made."""
-        type_ = self._backend.element_types[dtype]
-        size = prod(shape) * NUMPY_DTYPES[type_].itemsize
-        if size > self.limits.max_tensor_bytes:
-            raise LimitError(
-                f"a {type_.name.lower()} tensor of shape {list(shape)} takes {size:,} bytes, and "
-                f"the limit is {self.limits.max_tensor_bytes:,}. If that size is intended, pass "
-                "`limits=aa.Limits(max_tensor_bytes=...)`."
-            )
+        check_tensor_size(self.limits, shape, self._backend.element_types[dtype])
 
     def once(self, key: Hashable, build: Callable[[], T]) -> T:
         """Keep what `build` makes from the call's attributes, such as tables on the device.

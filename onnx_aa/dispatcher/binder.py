@@ -47,6 +47,8 @@ class Call:
     """The host parameters whose values are known already, by input position."""
     bodies: Mapping[str, Any] = field(default_factory=dict)
     """The subgraph attributes, as `BodyTypes`."""
+    omitted_outputs: frozenset[int] = frozenset()
+    """The positions that a node leaves without a name."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,7 @@ def bind(call: Call, backend: Backend, limits: Limits) -> Bound:
         backend = host_for(backend)
         roles = tuple(Role.HOST if role is Role.DEVICE else role for role in roles)
 
-    ctx = Context(backend, limits, call.input_types, output_types, count)
+    ctx = Context(backend, limits, call.input_types, output_types, count, call.omitted_outputs)
     fixed = _attribute_arguments(call, attributes, backend)
     wiring = _wire_inputs(call, fixed, backend)
     finish = [None if operator.has_bodies else _conformer(backend, t) for t in output_types]

@@ -267,7 +267,8 @@ class _Builder:
         if operator.from_function_body:
             graph = function_body.expand(operator, types, attributes, count)
             bodies = {"body": _standalone(replace(lowering, opsets=graph.opset_imports), graph)}
-        return Call(operator, types, attributes, count, constants, bodies)
+        omitted = frozenset(index for index, value in enumerate(node.outputs) if not value.name)
+        return Call(operator, types, attributes, count, constants, bodies, omitted)
 
     def _is_shape_arithmetic(self, node: ir.Node, bound: Bound) -> bool:
         if bound.call.operator.reads_shape_only:
