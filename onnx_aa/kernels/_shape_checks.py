@@ -20,7 +20,9 @@ def check_shape(name: str, x: Array | None, *shapes: Sequence[int | str]) -> Non
         ):
             return
     wanted = " or ".join(f"[{', '.join(map(str, shape))}]" for shape in shapes)
-    raise InvalidArgumentError(f'"{name}" has the shape {list(actual)}. Give it the shape {wanted}.')
+    raise InvalidArgumentError(
+        f'"{name}" has the shape {list(actual)}. Give it the shape {wanted}.'
+    )
 
 
 def check_broadcasts(name: str, x: Array | None, shape: Sequence[int]) -> None:
@@ -32,4 +34,11 @@ def check_broadcasts(name: str, x: Array | None, shape: Sequence[int]) -> None:
         raise InvalidArgumentError(
             f'"{name}" has the shape {list(x.shape)}, which does not broadcast to {list(shape)}. '
             "Counting from the last axis, give each that size or 1."
+        )
+
+
+def check_rank(name: str, x: Array, least: int) -> None:
+    if x.ndim < least:
+        raise InvalidArgumentError(
+            f'"{name}" has the shape {list(x.shape)}. Give it a rank of at least {least}.'
         )

@@ -1,12 +1,13 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from onnx_aa.context import Context
+from onnx_aa.kernels._indices import check_indices
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
-from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape
+from onnx_aa.kernels._shape_checks import check_broadcasts, check_rank, check_shape
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.value_types import FLOATS, INTEGERS, Array
 
@@ -16,6 +17,164 @@ def matmul(ctx: Context, a: Array, b: Array) -> Array:
     return ctx.primitives.matmul(a, b)
 
 
+@kernel("Gemm", since=1, halves=True)
+def gemm_1(
+    ctx: Context,
+    a: Array,
+    b: Array,
+    c: Array,
+    alpha: float,
+    beta: float,
+    transa: bool,
+    transb: bool,
+    broadcast: bool,
+) -> Array:
+    y = gemm_7(ctx, a, b, c, alpha, beta, transa, transb)
+    if beta and not broadcast:
+        check_shape("C", c, y.shape)
+    return y
+
+
+@kernel("Gemm", since=7, halves=True)
+def gemm_7(
+    ctx: Context,
+    a: Array,
+    b: Array,
+    c: Array | None,
+    alpha: float,
+    beta: float,
+    transa: bool,
+    transb: bool,
+) -> Array:
+    check_shape("A", a, ("rows", "columns"))
+    return gemm(ctx, a, b, c, alpha, beta, transa, transb)
+
+
+@kernel("Gemm", since=29, halves=True)
+def gemm(
+    ctx: Context,
+    a: Array,
+    b: Array,
+    c: Array | None,
+    alpha: float,
+    beta: float,
+    transa: bool,
+    transb: bool,
+) -> Array:
+    check_shape("B", b, ("rows", "columns"))
+    a, b = _transposed(ctx, a, transa), _transposed(ctx, b, transb)
+    c = c if beta else None  # Not even a NaN in it counts.
+    check_broadcasts("C", c, (*a.shape[:-1], b.shape[1]))
+    if alpha == 1 and (c is None or beta == 1):
+        return ctx.primitives.linear(a, b, c)
+
+    terms = [(alpha, ctx.primitives.matmul(widen(ctx, a), widen(ctx, b)))]
+    terms += [] if c is None else [(beta, widen(ctx, c))]
+    if ctx.type_of(a) not in INTEGERS:
+        scaled = [factor * x for factor, x in terms]
+    elif all(factor.is_integer() and abs(factor) < 2**63 for factor, _ in terms):
+        scaled = [ctx.asarray(int(factor), x.dtype) * x for factor, x in terms]
+    else:  # The sum is truncated on its way back to an integer.
+        scaled = [factor * ctx.xp.astype(x, ctx.widest_float) for factor, x in terms]
+    return sum(scaled[1:], scaled[0])
+
+
+@kernel(
+    "FusedMatMul",
+    domain=MICROSOFT,
+    signature="A: T, B: T -> Y: T",
+    constraints={"T": FLOATS},
+    halves=True,
+)
+def fused_matmul(
+    ctx: Context,
+    a: Array,
+    b: Array,
+    alpha: float = 1.0,
+    transa: bool = False,
+    transb: bool = False,
+    transbatcha: bool = False,
+    transbatchb: bool = False,
+) -> Array:
+    if transbatcha or transbatchb:
+        check_rank("A", a, 3)
+        check_shape("B", b, ("any",) * a.ndim)
+        a = ctx.xp.moveaxis(a, 0, -2) if transbatcha else a
+        b = ctx.xp.moveaxis(b, 0, -2) if transbatchb else b
+    a, b = _transposed(ctx, a, transa), _transposed(ctx, b, transb)
+    if alpha == 1:
+        return ctx.primitives.matmul(a, b)
+    return alpha * ctx.primitives.matmul(widen(ctx, a), widen(ctx, b))
+
+
+def _transposed(ctx: Context, x: Array, is_asked: bool) -> Array:
+    return ctx.xp.matrix_transpose(x) if is_asked and x.ndim > 1 else x
+
+
+@kernel("GroupedMatMul", since=29, halves=True)
+def grouped_matmul(
+    ctx: Context,
+    input: Array,
+    weights: Array,
+    group_indices: Array,
+    bias: Array | None,
+    transb: bool,
+) -> Array:
+    xp, take = ctx.xp, ctx.primitives.take
+    check_shape("weights", weights, ("groups", "rows", "columns"))
+    weights = _transposed(ctx, weights, transb)
+    num_groups, depth, width = weights.shape
+    check_shape("input", input, ("tokens", depth))
+    check_shape("group_indices", group_indices, (input.shape[0], "selections"))
+    check_shape("bias", bias, (num_groups, width))
+    check_indices(ctx, group_indices, num_groups, negative=False)
+    tokens, selections = group_indices.shape
+    if 0 in (tokens, selections):
+        return xp.zeros((tokens, selections, width), dtype=input.dtype, device=ctx.device)
+
+    # Rows are gathered into equal blocks that each belong to one group. So no shape depends on the
+    # indices, and the work is at most twice the least, however the rows are spread.
+    groups = xp.astype(xp.reshape(group_indices, (-1,)), ctx.index_dtype)
+    block_size = -(-groups.shape[0] // num_groups)
+    slots, owners = _assign_blocks(ctx, groups, num_groups, block_size)
+    num_blocks = owners.shape[0]
+    rows = xp.broadcast_to(input[:, None, :], (tokens, selections, depth))
+    rows = xp.reshape(rows, (tokens * selections, depth))
+    blank = xp.zeros((num_blocks * block_size, depth), dtype=input.dtype, device=ctx.device)
+    blocks = xp.reshape(ctx.primitives.scatter(blank, slots, rows), (num_blocks, block_size, depth))
+    y = ctx.primitives.linear(
+        blocks,
+        take(weights, owners, axis=0),
+        None if bias is None else take(bias, owners[:, None], axis=0),
+    )
+    y = xp.reshape(y, (num_blocks * block_size, width))
+    return take(y, xp.reshape(slots, (tokens, selections)), axis=0)
+
+
+def _assign_blocks(
+    ctx: Context, groups: Array, num_groups: int, block_size: int
+) -> tuple[Array, Array]:
+    """Each row's position among the blocks, and each block's group."""
+    xp, dtype, count = ctx.xp, groups.dtype, groups.shape[0]
+    is_member = groups[:, None] == xp.arange(num_groups, dtype=dtype, device=ctx.device)
+    members = xp.astype(is_member, dtype)
+    so_far = xp.cumulative_sum(members, axis=0)
+    lengths = (so_far[-1, :] + (block_size - 1)) // block_size
+    ends = xp.cumulative_sum(lengths)
+    slots = xp.sum(members * ((ends - lengths) * block_size + so_far - 1), axis=1)
+    blocks = xp.arange(min(count, count // block_size + num_groups), dtype=dtype, device=ctx.device)
+    return slots, xp.sum(xp.astype(blocks[:, None] >= ends[: num_groups - 1], dtype), axis=1)
+
+
 @kernel("Einsum", since=12, halves=True)
 def einsum(ctx: Context, inputs: Sequence[Array], equation: str) -> Array:
     return ctx.primitives.einsum(equation, *inputs)
+
+
+@kernel("Det", since=11)
+def det(ctx: Context, x: Array) -> Array:
+    check_rank("X", x, 2)
+    check_shape("X", x, (*x.shape[:-1], x.shape[-2]))
+    if 0 in x.shape:  # The product of no pivots.
+        return ctx.xp.ones(x.shape[:-2], dtype=x.dtype, device=ctx.device)
+    return ctx.xp.linalg.det(x)

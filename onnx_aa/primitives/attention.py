@@ -26,13 +26,23 @@ def attention(
     the scores; a boolean one is true where a key is seen. With `is_causal`, query i sees no key
     after key i. A query that sees no key gives zeros.
     """
-    xp = ctx.xp
-    scores = grouped_matmul(ctx, widen(ctx, q) * scale, xp.matrix_transpose(widen(ctx, k)))
-    if is_causal:
-        ones = xp.ones(scores.shape[-2:], dtype=xp.bool, device=ctx.device)
-        mask = both_masks(ctx, mask, xp.tril(ones))
-    weights = masked_softmax(ctx, scores, None if mask is None else as_bias(ctx, mask, scores))
-    return xp.astype(grouped_matmul(ctx, weights, widen(ctx, v)), q.dtype, copy=False)
+    scores = scores_of(ctx, q, k, scale)
+    mask = both_masks(ctx, mask, causal_mask(ctx, q, k)) if is_causal else mask
+    bias = None if mask is None else as_bias(ctx, mask, scores)
+    weights = masked_softmax(ctx, scores if bias is None else scores + bias, bias)
+    return ctx.xp.astype(grouped_matmul(ctx, weights, widen(ctx, v)), q.dtype, copy=False)
+
+
+def scores_of(ctx: Context, q: Array, k: Array, scale: float) -> Array:
+    """`scale * q @ k.mT`, in float32 for halves."""
+    q = widen(ctx, q) * scale
+    ctx.reserve((*q.shape[:3], k.shape[2]), q.dtype)
+    return grouped_matmul(ctx, q, ctx.xp.matrix_transpose(widen(ctx, k)))
+
+
+def causal_mask(ctx: Context, q: Array, k: Array) -> Array:
+    queries, keys = (ctx.xp.arange(x.shape[2], device=ctx.device) for x in (q, k))
+    return keys <= queries[:, None]
 
 
 def grouped_matmul(ctx: Context, a: Array, b: Array) -> Array:
@@ -61,11 +71,13 @@ def as_bias(ctx: Context, mask: Array, scores: Array) -> Array:
 
 
 def masked_softmax(ctx: Context, scores: Array, bias: Array | None) -> Array:
-    """The softmax of `scores + bias` over the keys; zeros where the bias hides them all."""
+    """The softmax of scores that include `bias`; zeros where the bias hides every key."""
     if bias is None:
         return ctx.primitives.softmax(scores, axis=-1)
     xp = ctx.xp
     is_blind = xp.all(bias == -inf, axis=-1 if bias.ndim else None, keepdims=True)
-    # Such rows are unmasked first: a NaN in them would reach the gradient.
-    weights = ctx.primitives.softmax(scores + xp.where(is_blind, 0.0, bias), axis=-1)
+    if ctx.may_check(is_blind) and not ctx.to_host(is_blind).any():
+        return ctx.primitives.softmax(scores, axis=-1)
+    # Such rows are cleared first: a NaN in them would reach the gradient.
+    weights = ctx.primitives.softmax(xp.where(is_blind, 0.0, scores), axis=-1)
     return xp.where(is_blind, 0.0, weights)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 from functools import lru_cache
+from itertools import chain
 from math import prod
+from typing import Any
 
 from onnx_aa.context import Context, primitive
 from onnx_aa.errors import InvalidArgumentError
@@ -40,6 +42,24 @@ def einsum(ctx: Context, equation: str, *operands: Array) -> Array:
     sizes = dict(zip(labels, y.shape, strict=True))
     y = _grouped(ctx, y, labels, *([label] if label in sizes else [] for label in output))
     return xp.astype(y, operands[0].dtype, copy=False)
+
+
+def as_sublists(ctx: Context, equation: str, operands: Sequence[Array]) -> list[Any] | None:
+    """Checked arguments for a library's `einsum`: each operand and its axes, then the output's.
+
+    None for more than two operands, whose intermediate products may pass the size limit.
+    """
+    if len(operands) > 2 or any(0 in x.shape for x in operands):
+        return None
+    terms, output = read_equation(equation, tuple(tuple(x.shape) for x in operands))
+    sizes: dict[str, int] = {}
+    for x, term in zip(operands, terms, strict=True):
+        for label, size in zip(term, x.shape, strict=True):
+            sizes[label] = max(size, sizes.get(label, 1))
+    ctx.reserve([sizes[label] for label in output], operands[0].dtype)
+    number = list(sizes).index
+    pairs = zip(operands, ([*map(number, term)] for term in terms), strict=True)
+    return [*chain.from_iterable(pairs), [*map(number, output)]]
 
 
 @lru_cache(maxsize=1024)
@@ -132,6 +152,9 @@ def _contract(
     labels = (*batch, *rows, *columns)
     shape = tuple(sizes[label] for label in labels)
     ctx.reserve(shape, a.dtype)
-    a, b = _grouped(ctx, a, left, batch, rows, inner), _grouped(ctx, b, right, batch, inner, columns)
+    a, b = (
+        _grouped(ctx, a, left, batch, rows, inner),
+        _grouped(ctx, b, right, batch, inner, columns),
+    )
     y = ctx.primitives.matmul(a, b) if inner else a * b
     return ctx.xp.reshape(y, shape), labels

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from functools import reduce
 from operator import add
 
-import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.context import Context, primitive
@@ -20,6 +19,11 @@ def widen(ctx: Context, x: Array) -> Array:
     return ctx.xp.astype(x, ctx.dtype(DataType.FLOAT)) if is_half else x
 
 
+def can_multiply(a: Array, b: Array) -> bool:
+    """Whether the first has as many columns as the second has rows."""
+    return bool(a.ndim and b.ndim and a.shape[-1] == b.shape[-min(b.ndim, 2)])
+
+
 @primitive
 def matmul(ctx: Context, a: Array, b: Array, *, bound: int | None = None) -> Array:
     """NumPy's `matmul` of two arrays of one dtype, which the result keeps.
@@ -28,7 +32,7 @@ def matmul(ctx: Context, a: Array, b: Array, *, bound: int | None = None) -> Arr
     element of either operand has a larger magnitude: 255 for bytes less their zero point.
     """
     xp = ctx.xp
-    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+    if not can_multiply(a, b):
         raise InvalidArgumentError(
             f"cannot multiply matrices of the shapes {list(a.shape)} and {list(b.shape)}. The "
             "first must have as many columns as the second has rows."
@@ -91,5 +95,4 @@ def _small_matmul(ctx: Context, a: Array, b: Array, bound: int) -> Array:
 
 
 def _wrapping_sum(ctx: Context, parts: Sequence[Array], dtype: object) -> Array:
-    with np.errstate(over="ignore"):  # NumPy warns when its scalars wrap.
-        return ctx.xp.astype(reduce(add, parts), dtype, copy=False)
+    return ctx.xp.astype(reduce(add, parts), dtype, copy=False)

@@ -1,0 +1,57 @@
+"""Attention as one compiled call.
+
+`jax.nn.dot_product_attention` takes its softmax in float32, and averages where all is masked.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+
+from onnx_aa.context import Context
+from onnx_aa.primitives.attention import attention
+from onnx_aa.value_types import Array
+from onnx_aa_backends._overrides import override
+from onnx_aa_backends.jax.matmul import HIGHEST, accumulator
+
+
+@partial(jax.jit, static_argnums=(4, 5))
+def _attention(
+    q: Array, k: Array, v: Array, mask: Array | None, scale: float, is_causal: bool
+) -> Array:
+    wide, (batch, groups, keys, _) = accumulator(q), k.shape
+
+    def product(a: Array, b: Array) -> Array:
+        stacked = a.reshape(batch, groups, -1, a.shape[-1])
+        return jnp.matmul(stacked, b.astype(wide), precision=HIGHEST).reshape(*q.shape[:3], -1)
+
+    scores = product(q.astype(wide) * scale, k.mT)
+    if mask is None and not is_causal:
+        return product(jax.nn.softmax(scores), v).astype(q.dtype)
+    bias = jnp.zeros(keys, wide)
+    if mask is not None:
+        bias = jnp.where(mask, bias, -jnp.inf) if mask.dtype == bool else bias + mask.astype(wide)
+    if is_causal:
+        bias = jnp.where(jnp.tri(q.shape[2], keys, dtype=bool), bias, -jnp.inf)
+    is_blind = jnp.all(bias == -jnp.inf, axis=-1, keepdims=True)
+    y = product(jax.nn.softmax(scores + jnp.where(is_blind, 0, bias)), v)
+    return jnp.where(is_blind, 0, y).astype(q.dtype)
+
+
+@override(attention)
+def jax_attention(
+    ctx: Context,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None = None,
+    *,
+    scale: float,
+    is_causal: bool = False,
+) -> Array:
+    if q.size == 0 or v.size == 0:
+        return NotImplemented
+    ctx.reserve((*q.shape[:3], k.shape[2]), accumulator(q))
+    return _attention(q, k, v, mask, scale, is_causal)

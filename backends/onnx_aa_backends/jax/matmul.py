@@ -1,0 +1,42 @@
+"""Products at full precision. By default, accelerators round float32 operands."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+
+from onnx_aa.context import Context
+from onnx_aa.primitives.einsum import as_sublists, einsum
+from onnx_aa.primitives.matmul import can_multiply, linear, matmul
+from onnx_aa.value_types import Array, DType
+from onnx_aa_backends._overrides import override
+
+HIGHEST = jax.lax.Precision.HIGHEST
+
+
+def accumulator(x: Array) -> DType:
+    return jnp.promote_types(x.dtype, jnp.float32)
+
+
+@jax.jit
+def _product(a: Array, b: Array, bias: Array | None) -> Array:
+    y = jnp.matmul(a, b, precision=HIGHEST, preferred_element_type=accumulator(a))
+    return (y if bias is None else y + bias).astype(a.dtype)
+
+
+@override(linear)
+def jax_linear(ctx: Context, x: Array, weight: Array, bias: Array | None = None) -> Array:
+    is_suitable = jnp.issubdtype(x.dtype, jnp.floating) and can_multiply(x, weight)
+    return _product(x, weight, bias) if is_suitable else NotImplemented
+
+
+@override(matmul)
+def jax_matmul(ctx: Context, a: Array, b: Array, *, bound: int | None = None) -> Array:
+    return jax_linear(ctx, a, b)
+
+
+@override(einsum)
+def jax_einsum(ctx: Context, equation: str, *operands: Array) -> Array:
+    is_wide_float = operands[0].dtype in (jnp.float32, jnp.float64)
+    arguments = as_sublists(ctx, equation, operands) if is_wide_float else None
+    return NotImplemented if arguments is None else jnp.einsum(*arguments, precision=HIGHEST)

@@ -1,0 +1,38 @@
+"""Normalisation as one compiled call, where the portable version makes ten."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import jax
+
+from onnx_aa.context import Context
+from onnx_aa.primitives.normalization import layer_norm, rms_norm
+from onnx_aa.value_types import Array
+from onnx_aa_backends._overrides import override
+from onnx_aa_backends.jax.matmul import accumulator
+
+
+@partial(jax.jit, static_argnums=(3, 4, 5))
+def _normalize(
+    x: Array, scale: Array | None, bias: Array | None, axis: int, epsilon: float, center: bool
+) -> Array:
+    y, axes = x.astype(accumulator(x)), tuple(range(axis % x.ndim, x.ndim))
+    y = y - y.mean(axes, keepdims=True) if center else y
+    y = y * jax.lax.rsqrt((y * y).mean(axes, keepdims=True) + epsilon)
+    y = y if scale is None else y * scale
+    return (y if bias is None else y + bias).astype(x.dtype)
+
+
+@override(layer_norm)
+def jax_layer_norm(
+    ctx: Context, x: Array, scale: Array | None, bias: Array | None, *, axis: int, epsilon: float
+) -> Array:
+    return _normalize(x, scale, bias, axis, epsilon, True)
+
+
+@override(rms_norm)
+def jax_rms_norm(
+    ctx: Context, x: Array, scale: Array | None, *, axis: int, epsilon: float
+) -> Array:
+    return _normalize(x, scale, None, axis, epsilon, False)

@@ -1,0 +1,61 @@
+"""Fused attention."""
+
+from __future__ import annotations
+
+from math import inf
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from onnx_aa.context import Context
+from onnx_aa.primitives.attention import attention, both_masks, causal_mask
+from onnx_aa.value_types import Array
+from onnx_aa_backends._overrides import override
+from onnx_aa_backends.torch.matmul import multiplies_natively
+
+_IS_RECENT = torch.__version__ >= "2.5"
+"""Since then query heads can share keys, and a query that sees no key gives zeros on a CPU."""
+
+
+@override(attention)
+def torch_attention(
+    ctx: Context,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None = None,
+    *,
+    scale: float,
+    is_causal: bool = False,
+) -> Array:
+    if not _can_fuse(q, k, v, mask) or scale <= 0:  # A hidden key's -inf may be scaled too.
+        return NotImplemented
+    options = {}
+    if q.shape[1] != k.shape[1] and _IS_RECENT:
+        options["enable_gqa"] = True
+    elif q.shape[1] != k.shape[1]:
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
+    if mask is None:
+        return scaled_dot_product_attention(q, k, v, is_causal=is_causal, scale=scale, **options)
+
+    seen: Array = both_masks(ctx, mask, causal_mask(ctx, q, k)) if is_causal else mask
+    seen = seen.expand(*(1,) * (4 - max(seen.ndim, 1)), *seen.shape[:-1], k.shape[2])
+    if _IS_RECENT and q.is_cpu:
+        return scaled_dot_product_attention(q, k, v, seen, scale=scale, **options)
+    is_boolean = seen.dtype is torch.bool
+    is_blind = (~seen if is_boolean else seen == -inf).all(dim=-1, keepdim=True)
+    seen = seen.masked_fill(is_blind, is_boolean)
+    y = scaled_dot_product_attention(q, k, v, seen, scale=scale, **options)
+    return y.masked_fill(is_blind, 0)
+
+
+def _can_fuse(q: Array, k: Array, v: Array, mask: Array | None) -> bool:
+    if not multiplies_natively(q) or q.numel() == 0 or v.numel() == 0:
+        return False
+    if mask is not None and mask.dtype not in (torch.bool, q.dtype):
+        return False
+    # The fused kernels have no rule for `vmap`, forward derivatives or second derivatives. On an
+    # accelerator, the memory that they save in training is worth the last of these.
+    if torch._C._functorch.peek_interpreter_stack() is not None:
+        return False
+    return not (q.is_cpu and (q.requires_grad or k.requires_grad or v.requires_grad))

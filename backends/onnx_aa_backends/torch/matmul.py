@@ -1,0 +1,38 @@
+"""Products of floats. Integers take the portable way, because CUDA cannot multiply them."""
+
+from __future__ import annotations
+
+import torch
+
+from onnx_aa.context import Context
+from onnx_aa.primitives.einsum import as_sublists, einsum
+from onnx_aa.primitives.matmul import can_multiply, linear, matmul
+from onnx_aa.value_types import Array
+from onnx_aa_backends._overrides import override
+
+
+def multiplies_natively(x: Array) -> bool:
+    # Few processors multiply float16, and torch's emulation is far slower than widening.
+    return bool(x.is_floating_point() and not (x.dtype is torch.float16 and x.is_cpu))
+
+
+@override(matmul)
+def torch_matmul(ctx: Context, a: Array, b: Array, *, bound: int | None = None) -> Array:
+    return torch.matmul(a, b) if multiplies_natively(a) and can_multiply(a, b) else NotImplemented
+
+
+@override(linear)
+def torch_linear(ctx: Context, x: Array, weight: Array, bias: Array | None = None) -> Array:
+    if weight.ndim != 2 or not multiplies_natively(x) or not can_multiply(x, weight):
+        return NotImplemented
+    if bias is not None and bias.shape != weight.shape[1:]:
+        return NotImplemented
+    return torch.nn.functional.linear(x, weight.T, bias)
+
+
+@override(einsum)
+def torch_einsum(ctx: Context, equation: str, *operands: Array) -> Array:
+    # In halves, torch would round the sums that it takes before multiplying.
+    is_wide_float = operands[0].dtype in (torch.float32, torch.float64)
+    arguments = as_sublists(ctx, equation, operands) if is_wide_float else None
+    return NotImplemented if arguments is None else torch.einsum(*arguments)
