@@ -3,16 +3,27 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cache
 from importlib.metadata import entry_points
-from typing import Any
+from typing import Any, TypeAlias
 
 import array_api_compat
 
 from onnx_aa.backend import Backend, Library
 from onnx_aa.errors import DeviceInitError, FallbackWarning, InvalidArgumentError
 from onnx_aa.value_types import Array
+
+Provider: TypeAlias = str | Backend | tuple[str, Mapping[str, Any]]
+"""A backend, its name, or onnxruntime's name for it. Of a name's options, `device_id` counts."""
+
+CPU_PROVIDER = "CPUExecutionProvider"
+EXECUTION_PROVIDERS = {
+    "CUDAExecutionProvider": ("torch:cuda", "jax:gpu"),
+    "DmlExecutionProvider": ("directml",),
+    CPU_PROVIDER: ("numpy",),
+}
+"""The backends that stand for each provider of onnxruntime, in the order they are tried."""
 
 _started: dict[tuple[Library, Hashable, Hashable], Backend] = {}
 _library_by_class: dict[type, Library | None] = {}
@@ -53,21 +64,45 @@ def available_backends() -> list[str]:
     return names
 
 
-def first_that_starts(providers: Sequence[str | Backend]) -> str | Backend:
+def first_that_starts(providers: Sequence[Provider]) -> str | Backend:
     """The first of the providers that starts, or else NumPy. Warns once about those passed over."""
     chosen: str | Backend = "numpy"
     reasons = []
     for provider in providers:
         try:
-            get_backend(provider)
+            chosen = start_provider(provider)
         except DeviceInitError as error:
             reasons.append(str(error))
         else:
-            chosen = provider
             break
     if reasons:
         warnings.warn(f"Running on {chosen}: {' '.join(reasons)}", FallbackWarning, stacklevel=3)
     return chosen
+
+
+def start_provider(provider: Provider) -> str | Backend:
+    """Start the backend that a provider stands for, and return it as `get_backend` takes it."""
+    match provider:
+        case (str(name), Mapping() as options):
+            index = f":{options['device_id']}" if "device_id" in options else ""
+        case str(name):
+            index = ""
+        case Backend():
+            return provider
+        case _:
+            raise InvalidArgumentError(
+                f"{provider!r:.80} is no provider. Give a name, or a pair of a name and a dict."
+            )
+    if not name.endswith("ExecutionProvider"):
+        get_backend(name + index)
+        return name + index
+    reasons = []
+    for backend in EXECUTION_PROVIDERS.get(name, ()):
+        try:
+            return start_provider(backend if name == CPU_PROVIDER else backend + index)
+        except DeviceInitError as error:
+            reasons.append(str(error))
+    raise DeviceInitError(f"{name}: {' '.join(reasons) or 'no backend stands for it.'}")
 
 
 @cache

@@ -14,7 +14,9 @@ from onnx_aa.backend import Backend
 from onnx_aa.errors import Error, InvalidArgumentError
 from onnx_aa.libraries import library_of
 from onnx_aa.value_types import (
+    NUMPY_DTYPES,
     UNKNOWN,
+    HostArray,
     MapOf,
     SequenceOf,
     Type,
@@ -36,12 +38,27 @@ class ValueInfo:
     @classmethod
     def of(cls, value: ir.Value) -> ValueInfo:
         type_ = declared_type(value)
-        text = None if type_ == UNKNOWN else type_name(type_)
+        text = None if type_ == UNKNOWN else _spelling(type_)
         if isinstance(value.type, ir.OptionalType):
             text = f"optional({text})"
         dims = value.shape
-        shape = None if dims is None else [d if isinstance(d, int) else d.value for d in dims]
+        shape = None if dims is None else list(map(_dimension, dims))
         return cls(value.name or "", text, shape)
+
+
+def _spelling(type_: Type) -> str:
+    if isinstance(type_, SequenceOf):
+        return f"seq({_spelling(type_.element)})"
+    if isinstance(type_, MapOf):
+        return f"map({type_.key.name.lower()},{_spelling(type_.value)})"
+    return type_name(type_)
+
+
+def _dimension(size: int | ir.SymbolicDim) -> int | str | None:
+    """Some exporters write an unknown size as -1."""
+    if isinstance(size, int):
+        return size if size >= 0 else None
+    return size.value or None
 
 
 def declared_type(value: ir.Value) -> Type:
@@ -57,6 +74,10 @@ def admit_feed(backend: Backend, declared: ir.Value, feed: Value) -> tuple[Type,
     except Error as error:
         error.locate(f'feed "{declared.name}"')
         raise
+    except UnicodeError as error:
+        raise InvalidArgumentError(
+            f'feed "{declared.name}": its bytes are not UTF-8 text: {error}. Give `str` items.'
+        ) from error
 
 
 def _check(backend: Backend, type_: Type, feed: Value, declared: ir.Value) -> tuple[Type, Value]:
@@ -69,24 +90,37 @@ def _check(backend: Backend, type_: Type, feed: Value, declared: ir.Value) -> tu
     if isinstance(type_, MapOf) or isinstance(feed, Mapping):
         if not isinstance(feed, Mapping) or not (isinstance(type_, MapOf) or type_ == UNKNOWN):
             raise _mismatch(type_, type(feed).__name__)
+        if isinstance(type_, MapOf):  # These refuse keys and values of another type.
+            transfer.from_python(list(feed), type_.key)
+            transfer.from_python(list(feed.values()), element_type(type_))
         return type_ or transfer.type_of(feed), feed
     if type_ == UNKNOWN and transfer.is_sequence(feed):
         type_ = transfer.type_of(feed)
     if isinstance(type_, SequenceOf):
         if not isinstance(feed, list | tuple):
             raise _mismatch(type_, type(feed).__name__)
+        if any(item is None for item in feed):
+            raise _mismatch(type_, "list with None in it")
         anything = ir.Value(name=declared.name)
         return type_, [_check(backend, type_.element, item, anything)[1] for item in feed]
 
     assert isinstance(type_, DataType)
     if library_of(feed) is None:
-        feed = transfer.from_python(feed, type_)
+        feed = _from_python(feed, type_, declared.shape)
     actual = transfer.type_of(feed)
     if type_ not in (actual, UNKNOWN) and backend.narrowed.get(type_) != actual:
         raise _mismatch(type_, type_name(actual))
     if declared.shape is not None:
         _check_shape(declared.shape, feed.shape)
     return type_ or actual, np.asarray(feed) if isinstance(feed, np.generic) else feed
+
+
+def _from_python(feed: Value, type_: DataType, shape: ir.Shape | None) -> HostArray:
+    """An empty list is an empty batch, whose other sizes are those that the model declares."""
+    array = transfer.from_python(feed, type_)
+    if shape is not None and array.shape == (0,):
+        return array.reshape(0, *(max(d, 0) if isinstance(d, int) else 0 for d in shape[1:]))
+    return array
 
 
 def _check_shape(declared: ir.Shape, actual: tuple[int, ...]) -> None:
@@ -106,7 +140,7 @@ def _check_shape(declared: ir.Shape, actual: tuple[int, ...]) -> None:
 
 def _mismatch(type_: Type, actual: str) -> Error:
     advice = {SequenceOf: "Give a list of arrays", MapOf: "Give a dict"}.get(
-        type(type_), f"Convert it to {element_type(type_).numpy()}"
+        type(type_), f"Convert it to {NUMPY_DTYPES.get(element_type(type_), 'an array')}"
     )
     return InvalidArgumentError(
         f"it is a {actual}, but the model declares {type_name(type_)}. {advice}."

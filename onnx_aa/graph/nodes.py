@@ -11,8 +11,13 @@ from onnx_aa.dispatcher.operator import Operator, qualified_name
 from onnx_aa.errors import Error, InvalidModelError
 
 
+def opset_of(node: ir.Node, opsets: Mapping[str, int]) -> int | None:
+    """A node from a function has a `version` if the function imports another than the model."""
+    return node.version or opsets.get(node.domain)
+
+
 def operator_of(node: ir.Node, opsets: Mapping[str, int], kernels: registry.Kernels) -> Operator:
-    opset = opsets.get(node.domain)
+    opset = opset_of(node, opsets)
     try:
         operator = registry.resolve(
             node.op_type, node.domain, opset or registry.newest_opset(node.domain), kernels
@@ -35,7 +40,8 @@ def node_name(node: ir.Node) -> str:
 
 def describe(node: ir.Node, opsets: Mapping[str, int]) -> str:
     """How messages name a node: `Reshape (opset 21), node "flatten"`."""
-    opset = f" (opset {opsets[node.domain]})" if node.domain in opsets else ""
+    version = opset_of(node, opsets)
+    opset = "" if version is None else f" (opset {version})"
     return f'{qualified_name(node.domain, node.op_type)}{opset}, node "{node_name(node)}"'
 
 

@@ -14,10 +14,10 @@ from onnx_aa.dispatcher.operator import did_you_mean
 from onnx_aa.dispatcher.registry import Kernels
 from onnx_aa.errors import Error, InvalidArgumentError
 from onnx_aa.graph.feeds import ValueInfo, admit_feed
-from onnx_aa.graph.load import ModelSource
+from onnx_aa.graph.load import ModelSource, naming_file
 from onnx_aa.graph.placement import Placement, placements
 from onnx_aa.graph.program import Options, Program
-from onnx_aa.libraries import backend_of, first_that_starts, get_backend, host, library_of
+from onnx_aa.libraries import Provider, backend_of, first_that_starts, get_backend, host, library_of
 from onnx_aa.limits import Limits
 from onnx_aa.value_types import Array, Value
 
@@ -29,7 +29,8 @@ class Session:
         model: A path, bytes, a ModelProto, an onnx_ir model, or a GraphProto (at the newest opset).
         backend: A backend or its name. None follows the feeds of each run.
         device: The device of `backend`, as its library names it.
-        providers: In place of `backend`: those to try in order. NumPy comes last.
+        providers: In place of `backend`: those to try in order, by our names or onnxruntime's.
+            NumPy comes last.
         weights: Arrays by name, which add to or replace the initializers.
         optimize: False runs the graph node for node.
         native: False uses the portable primitives only.
@@ -43,7 +44,7 @@ class Session:
         model: ModelSource,
         backend: str | Backend | None = None,
         device: Any = None,
-        providers: Sequence[str | Backend] | None = None,
+        providers: Sequence[Provider] | None = None,
         weights: Mapping[str, Any] | None = None,
         optimize: bool = True,
         native: bool = True,
@@ -72,7 +73,9 @@ class Session:
         self._inputs = {value.name or "": value for value in program.model.graph.inputs}
         self._required = {value.name for value in program.inputs}
         self._output_names = [value.name or "" for value in program.outputs]
-        program.report_fallbacks(program.survey(self._backend))
+        with naming_file(model):
+            survey = program.survey(self._backend)
+        program.report_fallbacks(survey)
 
     @property
     def backend(self) -> Backend:

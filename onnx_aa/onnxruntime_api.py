@@ -1,0 +1,278 @@
+"""onnxruntime's common names, so that a program switches with `import onnx_aa as onnxruntime`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+from onnx_ir import DataType
+
+from onnx_aa import transfer
+from onnx_aa.errors import DeviceInitError, InvalidArgumentError
+from onnx_aa.graph.feeds import ValueInfo, declared_type
+from onnx_aa.graph.load import ModelSource
+from onnx_aa.graph.session import Session
+from onnx_aa.libraries import (
+    CPU_PROVIDER,
+    EXECUTION_PROVIDERS,
+    Provider,
+    first_that_starts,
+    start_provider,
+)
+from onnx_aa.limits import Limits
+from onnx_aa.value_types import NUMPY_DTYPES, Value
+
+NodeArg = ValueInfo
+
+
+class GraphOptimizationLevel(IntEnum):
+    """ORT_DISABLE_ALL runs the graph node for node. The others all mean `optimize=True`."""
+
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    """Nodes run one after another in either mode."""
+
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(IntEnum):
+    """Nodes run in the model's order under each of these."""
+
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+@dataclass(kw_only=True)
+class SessionOptions:
+    """Only `graph_optimization_level` has an effect."""
+
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    intra_op_num_threads: int = 0
+    inter_op_num_threads: int = 0
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_profiling: bool = False
+    profile_file_prefix: str = "onnxruntime_profile_"
+    optimized_model_filepath: str = ""
+    use_deterministic_compute: bool = False
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        if key not in self._entries:
+            raise InvalidArgumentError(
+                f'there is no entry "{key}". Add it with `add_session_config_entry`.'
+            )
+        return self._entries[key]
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        """No effect: sizes come from the feeds."""
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
+        """No effect: sizes come from the feeds."""
+
+
+@dataclass(kw_only=True)
+class RunOptions:
+    """None of these has an effect."""
+
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    only_execute_path_to_fetches: bool = False
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        """No effect."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class InferenceSession:
+    """A `Session` with onnxruntime's calling convention: NumPy in and out, on any provider.
+
+    Further keywords, such as `disabled_optimizers`, have no effect.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: ModelSource,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        limits: Limits | None = None,
+        **ignored: Any,
+    ) -> None:
+        self._source, self._limits = path_or_bytes, limits
+        self._options = sess_options or SessionOptions()
+        self.set_providers(providers, provider_options)
+
+    def set_providers(
+        self,
+        providers: Sequence[Provider] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        """Load the model again, for the first of these providers that starts."""
+        chosen = first_that_starts(_with_options(providers or [], provider_options))
+        optimize = int(self._options.graph_optimization_level) != 0
+        self._session = Session(self._source, chosen, optimize=optimize, limits=self._limits)
+        self._model = self._session._program.model
+        self._types = {value.name: declared_type(value) for value in self._model.graph.outputs}
+        self._provider = _provider_name(str(self._session.backend))
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Value],
+        run_options: RunOptions | None = None,
+    ) -> list[Value]:
+        results = self._session.run(output_names, input_feed)
+        if self._session.backend.is_host:
+            return results
+        names = output_names or [value.name for value in self._model.graph.outputs]
+        return [self._to_numpy(name, result) for name, result in zip(names, results, strict=True)]
+
+    def get_inputs(self) -> list[ValueInfo]:
+        return list(map(_node_arg, self._session.get_inputs()))
+
+    def get_outputs(self) -> list[ValueInfo]:
+        return list(map(_node_arg, self._session.get_outputs()))
+
+    def get_overridable_initializers(self) -> list[ValueInfo]:
+        """The weights that are listed as inputs, and may be fed."""
+        inputs = self._model.graph.inputs
+        return [_node_arg(ValueInfo.of(value)) for value in inputs if value.is_initializer()]
+
+    def get_providers(self) -> list[str]:
+        """The provider in use, and then the CPU's, which runs what that one cannot."""
+        return list(dict.fromkeys([self._provider, CPU_PROVIDER]))
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {provider: {} for provider in self.get_providers()}
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
+    def get_modelmeta(self) -> ModelMetadata:
+        model = self._model
+        return ModelMetadata(
+            producer_name=model.producer_name or "",
+            graph_name=model.graph.name or "",
+            graph_description=model.graph.doc_string or "",
+            domain=model.domain or "",
+            description=model.doc_string or "",
+            # onnxruntime reports a missing version as the largest int64.
+            version=2**63 - 1 if model.model_version is None else model.model_version,
+            custom_metadata_map=dict(model.metadata_props),
+        )
+
+    def disable_fallback(self) -> None:
+        """No effect: a failed run is never repeated on another provider."""
+
+    def enable_fallback(self) -> None:
+        """No effect: a failed run is never repeated on another provider."""
+
+    def _to_numpy(self, name: str | None, result: Value) -> Value:
+        """A writable array of the declared type, which the backend may have narrowed."""
+        value, type_ = transfer.to_numpy(result), self._types.get(name)
+        if not isinstance(value, np.ndarray):
+            return value
+        is_narrowed = isinstance(type_, DataType) and type_ in self._session.backend.narrowed
+        return np.require(value, NUMPY_DTYPES[type_] if is_narrowed else None, "W")  # type: ignore[index]
+
+
+def get_available_providers() -> list[str]:
+    """onnxruntime's names for the backends that start here. This imports their libraries."""
+    available = []
+    for provider in EXECUTION_PROVIDERS:
+        try:
+            start_provider(provider)
+        except DeviceInitError:
+            continue
+        available.append(provider)
+    return available
+
+
+def get_all_providers() -> list[str]:
+    """The providers of onnxruntime that a backend stands for."""
+    return list(EXECUTION_PROVIDERS)
+
+
+def get_device() -> str:
+    """Gives "GPU" if a provider for one starts, and otherwise "CPU"."""
+    return "CPU" if get_available_providers() == [CPU_PROVIDER] else "GPU"
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """No effect: onnx_aa keeps no log."""
+
+
+def set_default_logger_verbosity(verbosity: int) -> None:
+    """No effect: onnx_aa keeps no log."""
+
+
+def disable_telemetry_events() -> None:
+    """No effect: onnx_aa sends no telemetry."""
+
+
+def enable_telemetry_events() -> None:
+    """No effect: onnx_aa sends no telemetry."""
+
+
+def preload_dlls(*arguments: Any, **keywords: Any) -> None:
+    """No effect: each array library loads its own."""
+
+
+def _with_options(
+    providers: Sequence[Provider], options: Sequence[Mapping[str, Any]] | None
+) -> Sequence[Provider]:
+    providers = [providers] if isinstance(providers, str) else providers
+    if not options:
+        return providers
+    names = [provider for provider in providers if isinstance(provider, str)]
+    if not len(names) == len(providers) == len(options):
+        raise InvalidArgumentError(
+            f"provider_options={options!r} does not match providers={providers!r}. Give one dict "
+            "for each name, or give (name, options) pairs as the providers."
+        )
+    return list(zip(names, options, strict=True))
+
+
+def _provider_name(backend: str) -> str:
+    """onnxruntime's name for a backend such as "torch:cuda:0", or else our own."""
+    spelling = backend.replace("jax:cuda", "jax:gpu")  # JAX names its devices by their vendor.
+    matches = (name for name, ours in EXECUTION_PROVIDERS.items() if spelling.startswith(ours))
+    return next(matches, backend)
+
+
+def _node_arg(info: ValueInfo) -> ValueInfo:
+    """onnxruntime shows an unknown rank as an empty shape."""
+    return replace(info, shape=info.shape or [])
