@@ -9,7 +9,7 @@ from typing import TypeAlias
 from onnx_ir import DataType
 
 from onnx_aa.context import Context
-from onnx_aa.kernels._axes import normalize_axes
+from onnx_aa.kernels._axes import normalize_axis
 from onnx_aa.kernels._elementwise import is_integer, narrowest_type, through_floats
 from onnx_aa.kernels._integers import truncated_quotient
 from onnx_aa.kernels._kernel import kernel
@@ -31,8 +31,9 @@ def _reduction(op_type: str) -> Callable[[Reduction], Reduction]:
             axes: tuple[int, ...] = (),
             noop_with_empty_axes: bool = False,
         ) -> Array:
-            if axes:
-                return function(ctx, data, normalize_axes(axes, data.ndim), keepdims)
+            if axes:  # A repeated axis counts once, as in onnxruntime.
+                distinct = {normalize_axis(axis, data.ndim) for axis in axes}
+                return function(ctx, data, tuple(sorted(distinct)), keepdims)
             if data.ndim and not noop_with_empty_axes:
                 return function(ctx, data, tuple(range(data.ndim)), keepdims)
             # Each element is reduced alone, so steps such as squaring still apply.

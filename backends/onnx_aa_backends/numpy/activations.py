@@ -1,0 +1,121 @@
+"""Elementwise functions and softmax in few passes, each in place on the result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from onnx_aa.context import Context
+from onnx_aa.primitives import activations
+from onnx_aa.primitives.activations import GELU_CUBIC, GELU_SCALE
+from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.softmax import softmax
+from onnx_aa.value_types import Array, HostArray
+from onnx_aa_backends._overrides import override
+
+_BLOCK = 2**15
+"""Elements to work on at a time: three float32 blocks fit a second-level cache."""
+
+_ATANH_OF_ERF = (
+    1.12837927,
+    0.102769056,
+    -1.91830563e-4,
+    -6.19784859e-4,
+    8.76374006e-5,
+    -5.66848725e-6,
+    1.41852873e-7,
+)
+"""erf(x) = tanh(x P(x²)) within a relative 1e-7: a minimax fit up to 4.2, past which P grows."""
+
+# As (1 + tanh(t)) / 2 = 1 / (1 + exp(-2t)), both forms of GELU are x / (1 + exp(x Q(x²))).
+_EXACT_GELU = tuple(-math.sqrt(2) * c / 2**n for n, c in enumerate(_ATANH_OF_ERF))
+_TANH_GELU = (-2 * GELU_SCALE, -2 * GELU_SCALE * GELU_CUBIC)
+
+
+@override(activations.relu)
+def numpy_relu(ctx: Context, x: Array) -> Array:
+    if x.dtype in (np.float32, np.float64):
+        return x.clip(0, np.inf)  # Against a scalar, this is twice as fast as maximum.
+    return np.maximum(x, x.dtype.type(0))
+
+
+@override(activations.clip)
+def numpy_clip(ctx: Context, x: Array, low: Array | float, high: Array | float) -> Array:
+    return x.clip(low, high).astype(x.dtype, copy=False)
+
+
+@override(activations.power)
+def numpy_power(ctx: Context, x: Array, exponent: Array) -> Array:
+    number = exponent.item() if exponent.size == 1 and exponent.ndim <= x.ndim else None
+    if number == 0.5:
+        return np.sqrt(x)
+    if number not in (2, 3):
+        return NotImplemented
+    y = np.square(x)
+    if number == 3:
+        y *= x
+    return y
+
+
+@override(activations.sigmoid)
+def numpy_sigmoid(ctx: Context, x: Array) -> Array:
+    y = np.asarray(-widen(ctx, x))
+    np.exp(y, out=y)
+    y += 1
+    return np.divide(1, y, out=y).astype(x.dtype, copy=False)
+
+
+@override(activations.erf)
+def numpy_erf(ctx: Context, x: Array) -> Array:
+    if x.dtype == np.float64:
+        return NotImplemented
+    y = np.empty_like(x, dtype=np.float32)
+    for _, block in _odd_polynomial(_ATANH_OF_ERF, widen(ctx, x), y):
+        np.tanh(block, out=block)
+    return y.astype(x.dtype, copy=False)
+
+
+@override(activations.gelu)
+def numpy_gelu(ctx: Context, x: Array, *, approximate: bool) -> Array:
+    if x.dtype == np.float64:
+        return NotImplemented
+    y = np.empty_like(x, dtype=np.float32)
+    coefficients = _TANH_GELU if approximate else _EXACT_GELU
+    for source, block in _odd_polynomial(coefficients, widen(ctx, x), y):
+        np.exp(block, out=block)
+        block += 1
+        np.divide(source, block, out=block)
+    return y.astype(x.dtype, copy=False)
+
+
+@override(softmax)
+def numpy_softmax(ctx: Context, x: Array, *, axis: int) -> Array:
+    wide = widen(ctx, x)
+    y = wide - wide.max(axis, keepdims=True, initial=-np.inf)
+    np.exp(y, out=y)
+    y /= y.sum(axis, keepdims=True)
+    return y.astype(x.dtype, copy=False)
+
+
+def _odd_polynomial(
+    coefficients: Sequence[float], x: HostArray, y: HostArray
+) -> Iterator[tuple[HostArray, HostArray]]:
+    """Write x P(x²) to `y`, and yield each block of both while it is still in the cache."""
+    scratch = np.empty(min(x.size, _BLOCK), dtype=y.dtype)
+    with np.nditer(
+        (x, y),
+        flags=("external_loop", "buffered", "zerosize_ok"),
+        op_flags=(("readonly",), ("writeonly",)),
+        buffersize=_BLOCK,
+    ) as blocks:
+        for source, block in blocks:
+            square = np.square(source, out=scratch[: source.size])
+            np.multiply(square, coefficients[-1], out=block)
+            for coefficient in coefficients[-2:0:-1]:
+                block += coefficient
+                block *= square
+            block += coefficients[0]
+            block *= source
+            yield source, block
