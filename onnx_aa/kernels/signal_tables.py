@@ -64,11 +64,11 @@ def mel_weight_matrix(
             f"cannot make {num_mel_bins} bands for a transform of length {dft_length} at a sample "
             f"rate of {sample_rate}. Give positive numbers."
         )
-    bins, bins_per_hertz = dft_length // 2 + 1, (dft_length + 1) / sample_rate
-    if not 0 <= lower_edge_hertz <= upper_edge_hertz < bins / bins_per_hertz:
+    bins = dft_length // 2 + 1
+    if not 0 <= lower_edge_hertz <= upper_edge_hertz <= bins * sample_rate / (dft_length + 1):
         raise InvalidArgumentError(
             f"the bands run from {lower_edge_hertz} to {upper_edge_hertz} Hz, which is no range "
-            f"within the spectrum. Give rising edges from 0 to {(sample_rate - 1) // 2} Hz."
+            f"within the spectrum. Give rising edges from 0 to {sample_rate / 2:g} Hz."
         )
     ctx.reserve([bins, num_mel_bins + 2], ctx.widest_float)
 
