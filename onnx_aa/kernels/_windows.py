@@ -141,3 +141,34 @@ def conv_windows(
         raise refuse_small_input(sizes, windows)
     ctx.reserve((batch, maps, *counts), x.dtype)
     return windows
+
+
+def pool_windows(
+    ctx: Context,
+    x: Array,
+    kernel_shape: Ints,
+    auto_pad: str,
+    ceil_mode: bool,
+    dilations: Ints | None,
+    pads: Ints | None,
+    strides: Ints | None,
+) -> tuple[Windows, Windows]:
+    """A pool's windows, with and without the end padding that `ceil_mode` adds."""
+    sizes = spatial_sizes(x)
+    if auto_pad in ("VALID", *SAME):
+        pads = None  # onnxruntime ignores them in a pool, and refuses them in a convolution.
+    declared = place_windows(sizes, kernel_shape, auto_pad, dilations, pads, strides)
+    axes = zip(sizes, declared.pads, declared.spans, declared.strides, strict=True)
+    extended = []
+    for size, (before, after), span, stride in axes:
+        room = before + size + after - span
+        last_start = room + -room % stride if ceil_mode else room - room % stride
+        if last_start < -stride and size:
+            raise refuse_small_input(sizes, declared)
+        if ceil_mode:
+            last_start -= stride * (last_start >= before + size)
+            after = max(last_start + span - before - size, 0)
+        extended.append((before, after))
+    windows = declared._replace(pads=tuple(extended))
+    ctx.reserve((*x.shape[:2], *windows.counts(sizes)), x.dtype)
+    return windows, declared

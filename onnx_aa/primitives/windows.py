@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from onnx_ir import DataType
 
 from onnx_aa.context import Context, primitive
 from onnx_aa.value_types import Array, HostArray
@@ -37,6 +38,11 @@ class Windows(NamedTuple):
     def is_pointwise(self) -> bool:
         """Whether each element is a window of its own."""
         return prod(self.kernel) == prod(self.strides) == 1 and not any(map(any, self.pads))
+
+    @property
+    def placement(self) -> dict[str, Any]:
+        """The keywords of the convolution primitives, which take the kernel from the weight."""
+        return {"strides": self.strides, "pads": self.pads, "dilations": self.dilations}
 
     def counts(self, sizes: Sequence[int]) -> tuple[int, ...]:
         """How many windows fit along each axis."""
@@ -68,7 +74,7 @@ class Windows(NamedTuple):
 
 
 def gather_blocks(
-    ctx: Context, x: Array, tables: Sequence[HostArray], fill: float = 0
+    ctx: Context, x: Array, tables: Sequence[HostArray], fill: float | str = 0
 ) -> Iterator[tuple[Array, HostArray]]:
     """Gather [batch, channels, taps, windows] from x, for a run of windows at a time.
 
@@ -98,7 +104,7 @@ def join_blocks(ctx: Context, blocks: Sequence[Array], shape: Sequence[int]) -> 
 
 def sum_gathered(ctx: Context, x: Array, tables: Sequence[HostArray]) -> Array:
     """Add up the taps of each column of the tables."""
-    blocks = gather_blocks(ctx, x, tables)
+    blocks = gather_blocks(ctx, x, tables, fill="" if ctx.type_of(x) == DataType.STRING else 0)
     sums = [ctx.xp.sum(block, axis=2, dtype=x.dtype) for block, _ in blocks]
     return join_blocks(ctx, sums, (*x.shape[:2], *(table.shape[1] for table in tables)))
 

@@ -1,0 +1,124 @@
+"""torch's convolutions and pools, which cover one to three spatial axes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import inf
+from operator import gt
+
+import torch
+from torch.nn import functional
+
+from onnx_aa.context import Context
+from onnx_aa.primitives.conv import add_bias, conv, conv_transpose
+from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.pooling import max_pool, sum_pool
+from onnx_aa.primitives.windows import Windows
+from onnx_aa.value_types import Array
+from onnx_aa_backends._overrides import override
+
+_CONVS = {3: torch.conv1d, 4: torch.conv2d, 5: torch.conv3d}
+_CONV_TRANSPOSES = {3: torch.conv_transpose1d, 4: torch.conv_transpose2d, 5: torch.conv_transpose3d}
+_MAX_POOLS = {4: torch.max_pool2d, 5: torch.max_pool3d}
+_AVERAGE_POOLS = {4: functional.avg_pool2d, 5: functional.avg_pool3d}
+
+
+@override(conv)
+def torch_conv(
+    ctx: Context,
+    x: Array,
+    w: Array,
+    bias: Array | None,
+    *,
+    strides: Sequence[int],
+    pads: Sequence[tuple[int, int]],
+    dilations: Sequence[int],
+    group: int,
+    bound: int | None = None,
+) -> Array:
+    if not _is_supported(x) or 0 in w.shape:
+        return NotImplemented
+    padding = [before for before, _ in pads]
+    if padding != [after for _, after in pads]:
+        x, padding = _pad(ctx, x, pads, 0), [0] * len(pads)
+    return _CONVS[x.ndim](x, w, bias, strides, padding, dilations, group)
+
+
+@override(conv_transpose)
+def torch_conv_transpose(
+    ctx: Context,
+    x: Array,
+    w: Array,
+    bias: Array | None,
+    *,
+    strides: Sequence[int],
+    pads: Sequence[tuple[int, int]],
+    dilations: Sequence[int],
+    group: int,
+) -> Array:
+    sizes = Windows(w.shape[2:], strides, dilations, pads).covered(x.shape[2:])
+    if not _is_supported(x) or 0 in w.shape or 0 in sizes:
+        return NotImplemented
+    dtype, native = x.dtype, _CONV_TRANSPOSES[x.ndim]
+    if x.is_cpu:  # Without oneDNN, overlapping windows would be added up as halves.
+        x, w, bias = widen(ctx, x), widen(ctx, w), None if bias is None else widen(ctx, bias)
+    if all(before == after >= 0 for before, after in pads):
+        padding = [before for before, _ in pads]
+        return native(x, w, bias, strides, padding, 0, group, dilations).to(dtype)
+    whole = native(x, w, None, strides, 0, 0, group, dilations)
+    # Some devices cannot pad and cut in one call.
+    margins = [(max(-before, 0), max(-after, 0)) for before, after in pads]
+    starts = [max(before, 0) for before, _ in pads]
+    kept = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
+    return add_bias(ctx, _pad(ctx, whole, margins, 0)[(..., *kept)], bias).to(dtype)
+
+
+@override(max_pool)
+def torch_max_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
+    if not _is_supported(x) or 0 in windows.counts(x.shape[2:]):
+        return NotImplemented
+    if x.ndim == 3:
+        return torch_max_pool(ctx, x[:, :, None], windows=_as_row(windows))[:, :, 0]
+    x, padding = _pool_padding(ctx, x, windows, -inf)
+    native = _MAX_POOLS[x.ndim]
+    return native(x, windows.kernel, windows.strides, padding, windows.dilations)
+
+
+@override(sum_pool)
+def torch_sum_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
+    if not _is_supported(x) or 0 in windows.counts(x.shape[2:]) or max(windows.dilations) > 1:
+        return NotImplemented
+    if x.ndim == 3:
+        return torch_sum_pool(ctx, x[:, :, None], windows=_as_row(windows))[:, :, 0]
+    x, padding = _pool_padding(ctx, x, windows, 0)
+    native = _AVERAGE_POOLS[x.ndim]
+    return native(x, windows.kernel, windows.strides, padding, divisor_override=1)
+
+
+def _is_supported(x: Array) -> bool:
+    return x.ndim in _CONVS and x.is_floating_point() and 0 not in x.shape
+
+
+def _as_row(windows: Windows) -> Windows:
+    """Windows along one axis, in an image of height 1. torch's 1-D pools lack some options."""
+    kernel, strides, dilations, pads = windows
+    return Windows((1, *kernel), (1, *strides), (1, *dilations), ((0, 0), *pads))
+
+
+def _pool_padding(ctx: Context, x: Array, windows: Windows, fill: float) -> tuple[Array, list[int]]:
+    """The input and the padding for torch's pools, which pad both ends alike, and only a little."""
+    sizes, padding = x.shape[2:], [before for before, _ in windows.pads]
+    is_allowed = not any(map(gt, [2 * pad for pad in padding], windows.kernel))
+    if is_allowed and not any(map(gt, windows.spans, sizes)):
+        even = windows._replace(pads=[(pad, pad) for pad in padding])
+        if even.counts(sizes) == windows.counts(sizes):
+            return x, padding
+    return _pad(ctx, x, windows.pads, fill), [0] * len(sizes)
+
+
+def _pad(ctx: Context, x: Array, pads: Sequence[tuple[int, int]], fill: float) -> Array:
+    if not any(map(any, pads)):
+        return x
+    sizes = [size + sum(pair) for size, pair in zip(x.shape[2:], pads, strict=True)]
+    ctx.reserve((*x.shape[:2], *sizes), x.dtype)
+    return functional.pad(x, [pad for pair in reversed(pads) for pad in pair], value=fill)
