@@ -15,7 +15,7 @@ from onnx_aa.dispatcher.attributes import coerce, to_data_type
 from onnx_aa.dispatcher.parameters import Parameter, Parameters, Role, parameters_of
 from onnx_aa.dispatcher.signature import Attribute, Formal, Signature
 from onnx_aa.errors import InvalidArgumentError
-from onnx_aa.kernels._kernel import Kernel
+from onnx_aa.kernels._kernel import KERNELS, Kernel
 
 _MEMORY_HINT = "consumed_inputs"
 """An attribute of many opset 1 operators that never had an effect on results."""
@@ -33,6 +33,10 @@ class Operator:
 
     def __str__(self) -> str:
         return f"{qualified_name(self.domain, self.op_type)} (opset {self.opset})"
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.kernel in KERNELS.get((self.domain, self.op_type), {}).values()
 
     @cached_property
     def parameters(self) -> Parameters:

@@ -117,7 +117,9 @@ def _resolve(op_type: str, domain: str, opset: int, own: Callable[..., Value] | 
     users = [k for k in _registered if (k.domain, k.op_type) == (domain, op_type)]
     built_in = list(KERNELS.get((domain, op_type), {}).values())
     oldest = schema.since_version if schema is not None and is_draft else 1
-    for candidates in (users[::-1], [] if is_draft else built_in):
+    # A built-in kernel needs the schema that it was written for, or a signature of its own.
+    fitting = [kernel for kernel in built_in if (kernel.signature or schema) and not is_draft]
+    for candidates in (users[::-1], fitting):
         if usable := [kernel for kernel in candidates if oldest <= kernel.since <= opset]:
             kernel = max(usable, key=lambda kernel: kernel.since)
             return Operator(op_type, domain, opset, None if kernel.signature else schema, kernel)
@@ -132,6 +134,8 @@ def _resolve(op_type: str, domain: str, opset: int, own: Callable[..., Value] | 
         )
     if users or built_in:
         first = min(kernel.since for kernel in [*users, *built_in])
+        later = range(first, newest_opset(domain) + 1)
+        first = next((version for version in later if _schema(op_type, domain, version)), first)
         raise refusal(f"at opset {opset}: it begins at opset {first}. Use that or a later one.")
     elsewhere = [qualified_name(d, name) for d, name in KERNELS if name == op_type]
     hint = f' Did you mean "{elsewhere[0]}"?' if elsewhere else ""

@@ -27,7 +27,7 @@ from onnx_aa.errors import Error, InvalidModelError, TracedValueError
 from onnx_aa.graph import nodes
 from onnx_aa.graph.constants import Constants
 from onnx_aa.graph.host_values import wanted_on_host
-from onnx_aa.graph.plan import NOTHING, Kind, Plan, Step
+from onnx_aa.graph.plan import NOTHING, Kind, Plan, Schedule, Step, step_by_step, with_frees
 from onnx_aa.limits import Limits
 from onnx_aa.value_types import UNKNOWN, Type, Value, element_type
 
@@ -52,6 +52,7 @@ class Lowering:
     """The step of every node, those of subgraphs included."""
     problems: list[Error] | None = None
     """If given, errors are collected here and lowering goes on past them."""
+    schedule: Schedule = step_by_step
 
     def lower(
         self, graph: ir.Graph, inputs: Mapping[ir.Value, Type], outputs: Sequence[ir.Value]
@@ -194,9 +195,9 @@ class _Builder:
             raise
         # A result that is on the host stays there: whoever takes it moves it if need be.
         slots = tuple(self._slot(value, Role.SHAPE, None) for value in outputs)
-        return Plan(
-            self._backend, self._steps, self._size, self._inputs, slots, types, self._constants
-        )
+        backend, size, constants = self._backend, self._size, self._constants
+        steps = with_frees(self._steps, set(range(size)) - {NOTHING, *slots, *constants})
+        return Plan(backend, steps, size, self._inputs, slots, types, constants, lowering.schedule)
 
     def _add_node(self, node: ir.Node) -> None:
         lowering, backend = self._lowering, self._backend

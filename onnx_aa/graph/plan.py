@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum, auto
-from functools import cached_property
+from functools import cached_property, partial
+from typing import TypeAlias
 
 import onnx_ir as ir
 
@@ -29,7 +30,7 @@ class Kind(Enum):
     DOWNLOAD = auto()
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Step:
     kind: Kind
     run: Callable[..., Sequence[Value]]
@@ -44,9 +45,19 @@ class Step:
     """The slots that no later step reads."""
 
 
+Stage: TypeAlias = Callable[[list[Value]], None]
+"""Runs some consecutive steps on the slots."""
+Schedule: TypeAlias = Callable[["Plan"], Sequence[Stage]]
+"""A way to run a plan's steps: one by one, skipping what is known, or compiled."""
+
+
+def step_by_step(plan: Plan) -> Sequence[Stage]:
+    return [partial(run_steps, plan.steps, plan.backend)]
+
+
 @dataclass(frozen=True)
 class Plan:
-    """Steps over numbered slots. It keeps nothing from a run, so threads may share it."""
+    """Steps over numbered slots. Each run has slots of its own, so threads may share it."""
 
     backend: Backend
     steps: Sequence[Step]
@@ -56,12 +67,11 @@ class Plan:
     output_types: tuple[Type, ...]
     constants: Mapping[int, Callable[[], Value]]
     """How to get each constant. None is read or uploaded before the first run."""
+    schedule: Schedule = step_by_step
 
-    def __post_init__(self) -> None:
-        seen = {NOTHING, *self.outputs, *self.constants}
-        for step in reversed(self.steps):
-            step.frees = tuple({*step.inputs, *step.outputs} - seen)
-            seen.update(step.frees)
+    @cached_property
+    def stages(self) -> Sequence[Stage]:
+        return self.schedule(self)
 
     @cached_property
     def initial_slots(self) -> list[Value]:
@@ -72,11 +82,22 @@ class Plan:
         slots = self.initial_slots.copy()
         for slot, value in zip(self.inputs, inputs, strict=True):
             slots[slot] = value
-        run_steps(self.steps, slots, self.backend)
+        for stage in self.stages:
+            stage(slots)
         return [slots[slot] for slot in self.outputs]
 
 
-def run_steps(steps: Sequence[Step], slots: list[Value], backend: Backend) -> None:
+def with_frees(steps: Sequence[Step], disposable: Collection[int]) -> list[Step]:
+    """Copies of the steps that free each disposable slot after its last use among them."""
+    pending, copies = set(disposable), []
+    for step in reversed(steps):
+        frees = pending.intersection([*step.inputs, *step.outputs])
+        pending -= frees
+        copies.append(replace(step, frees=tuple(frees)))
+    return copies[::-1]
+
+
+def run_steps(steps: Sequence[Step], backend: Backend, slots: list[Value]) -> None:
     read = slots.__getitem__
     for step in steps:
         try:

@@ -20,7 +20,8 @@ from onnx_aa.graph.constants import Constants
 from onnx_aa.graph.feeds import declared_type
 from onnx_aa.graph.load import ModelSource, load
 from onnx_aa.graph.lower import Lowering
-from onnx_aa.graph.plan import Kind, Plan
+from onnx_aa.graph.plan import Kind, Plan, step_by_step
+from onnx_aa.graph.shape_memory import remembering_shapes
 from onnx_aa.limits import Limits
 from onnx_aa.value_types import Type
 
@@ -102,7 +103,13 @@ class Program:
         backend = backend if self.options.native else backend.portable
         opsets = self.model.opset_imports
         return Lowering(
-            backend, opsets, self.limits, self.kernels, self._constants, problems=problems
+            backend,
+            opsets,
+            self.limits,
+            self.kernels,
+            self._constants,
+            problems=problems,
+            schedule=remembering_shapes if self.options.optimize else step_by_step,
         )
 
     def _lower(self, backend: Backend, inputs: Mapping[str, Type], outputs: Sequence[str]) -> Plan:

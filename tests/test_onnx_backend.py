@@ -1,0 +1,64 @@
+"""ONNX's own test runner, driving the product through `onnx_aa.onnx_backend`."""
+
+from functools import cache
+
+import numpy as np
+import onnx.backend.test
+import pytest
+from onnx.backend.test.loader import load_model_tests
+
+import onnx_aa as aa
+from onnx_aa import onnx_backend
+from tests.support import assert_matches, parse
+
+SIMPLE = sorted(case.name for case in load_model_tests(kind="simple"))
+LIGHT = sorted(case.name for case in load_model_tests(kind="real"))
+SAMPLED_LIGHT = ("test_squeezenet", "test_shufflenet")
+X = np.float32([-1, 2])
+
+
+@cache
+def suite():
+    return onnx.backend.test.BackendTest(onnx_backend, __name__).tests
+
+
+def drive(name, backend):
+    test = getattr(suite(), f"{name}_cpu")
+    test(None, backend=backend.backend, native=backend.native, fallback="allow")
+
+
+@pytest.mark.parametrize("name", [*SIMPLE, "test_add", "test_sequence_insert_at_back"])
+def test_simple_model(library, name):
+    if "gradient" in name:
+        pytest.skip("Gradient needs a backend that differentiates")
+    drive(name, library)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[] if name in SAMPLED_LIGHT else pytest.mark.full) for name in LIGHT],
+)
+def test_light_model(library, name, tmp_path, monkeypatch):
+    monkeypatch.setenv("ONNX_MODELS", str(tmp_path))
+    drive(name, library)
+
+
+def test_inputs_and_results_go_by_position_or_name():
+    prepared = onnx_backend.prepare(parse("g (float[2] x) => (float[2] y) { y = Neg(x) }"))
+    for inputs in (X, [X], {"x": X}):
+        results = prepared.run(inputs)
+        assert_matches([results[0], results["y"], results.y], [-X] * 3)
+    with pytest.raises(aa.InvalidArgumentError, match="got 2 inputs"):
+        prepared.run([X, X])
+
+
+def test_run_node():
+    square = onnx.helper.make_node("Mul", ["x", "x"], ["y"])
+    assert_matches(onnx_backend.run_node(square, [X, X]), (X * X,))
+    unsqueeze = onnx.helper.make_node("Unsqueeze", ["x"], ["y"], axes=[0])
+    assert_matches(onnx_backend.run_node(unsqueeze, [X], opset_version=11), (X[None],))
+
+
+def test_supported_devices():
+    assert onnx_backend.supports_device("CPU")
+    assert not onnx_backend.supports_device("CUDA:99")
