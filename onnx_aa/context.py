@@ -11,6 +11,7 @@ from onnx_ir import DataType
 
 from onnx_aa import transfer
 from onnx_aa.backend import Backend
+from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.libraries import host
 from onnx_aa.limits import Limits, check_tensor_size
 from onnx_aa.value_types import NUMPY_DTYPES, UNKNOWN, Array, DType, HostArray, Type, element_type

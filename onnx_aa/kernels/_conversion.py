@@ -47,6 +47,19 @@ def look_up(ctx: Context, table: Array, indices: Array) -> Array:
     return xp.reshape(xp.take(table, flat), indices.shape)
 
 
+def values_by_code(type_: DataType) -> HostArray:
+    """What each bit pattern of a float type of up to 16 bits stands for, as float32."""
+    dtype = NUMPY_DTYPES[type_]
+    codes = np.arange(2**type_.bitwidth, dtype=f"u{dtype.itemsize}")
+    return codes.view(dtype).astype(np.float32)
+
+
+def from_codes(ctx: Context, codes: Array, type_: DataType) -> Array:
+    """Read unsigned integers as the bits of such a type."""
+    table = ctx.once((from_codes, type_), lambda: ctx.asarray(values_by_code(type_)))
+    return look_up(ctx, table, codes)
+
+
 def magnitude_bits(ctx: Context, x: Array) -> Array:
     """Integers in the order of |x|. Unlike floats, they tell subnormals apart on XLA."""
     bits = ctx.primitives.bitcast(x, to=SIGNED[ctx.type_of(x).bitwidth])

@@ -1,0 +1,74 @@
+"""Quantisation in place, and products of bytes on the processor's own instructions."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import torch
+from onnx_ir import DataType
+
+from onnx_aa.context import Context
+from onnx_aa.primitives.quantization import quantize, quantized_matmul
+from onnx_aa.value_types import Array
+from onnx_aa_backends._overrides import override
+
+
+@override(quantize)
+def torch_quantize(ctx: Context, x: Array, zero_point: Array | None, *, to: DataType) -> Array:
+    if _is_transformed(x, zero_point):
+        return NotImplemented
+    y = x.detach().round()
+    if zero_point is not None:
+        y.add_(zero_point.detach())
+    y.nan_to_num_(float(to.min)).clamp_(int(to.min), int(to.max))
+    # The direct conversion to bytes is not vectorised, and takes four times as long.
+    return (y.to(torch.int16) if to.bitwidth <= 8 else y).to(ctx.dtype(to))
+
+
+@override(quantized_matmul)
+def torch_quantized_matmul(
+    ctx: Context, a: Array, b: Array, a_zero_point: Array | None, b_zero_point: Array | None
+) -> Array:
+    is_plain = b.ndim == 2 and min(b.shape) > 1 and a.shape[-1] == b.shape[0]
+    if not is_plain or a.device.type != "cpu" or not _has_byte_products():
+        return NotImplemented
+    if _is_transformed(a, b, a_zero_point, b_zero_point):
+        return NotImplemented
+
+    # (a - p) @ (b - q) = a @ b - p * (the column sums of b) - q * (the row sums of a - p)
+    depth, columns = b.shape
+    a, p = _signed(a, a_zero_point)
+    b, q = _signed(b, b_zero_point)
+    # A row of ones yields the column sums without another pass over the weights.
+    rows = torch.cat([a.reshape(-1, depth), a.new_ones(1, depth)])
+    product = torch._int_mm(rows.contiguous(), b.contiguous())
+    y = product[:-1].view(*a.shape[:-1], columns)
+    if p is not None:
+        y.sub_(p * product[-1])
+    # Weights are mostly symmetric, with zero points of 0.
+    if q is not None and (ctx.is_traced(q) or q.any()):
+        sums = a.sum(-1, keepdim=True, dtype=torch.int32)
+        y.addcmul_(sums if p is None else sums - depth * p, q, value=-1)
+    return y
+
+
+def _signed(x: Array, zero_point: Array | None) -> tuple[Array, Array | None]:
+    """The same differences, between int8 values and an int32 zero point."""
+    if x.dtype == torch.int8:
+        return x, None if zero_point is None else zero_point.int()
+    zero_point = x.new_zeros(()) if zero_point is None else zero_point
+    return x.view(torch.int8) ^ -128, zero_point.int() - 128
+
+
+def _is_transformed(*tensors: Array | None) -> bool:
+    """Whether `torch.func` is at work, under which writing in place can fail."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+    return any(x is not None and is_wrapped(x) for x in tensors)
+
+
+@cache
+def _has_byte_products() -> bool:
+    # Without AVX-512 VNNI, `_int_mm` overflows or is a plain loop:
+    # https://github.com/pytorch/pytorch/pull/136942
+    has_vnni = getattr(torch.cpu, "_is_vnni_supported", lambda: False)
+    return bool(torch.backends.mkldnn.is_available() and has_vnni())  # type: ignore[no-untyped-call]

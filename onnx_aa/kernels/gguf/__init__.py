@@ -1,0 +1,1 @@
+"""DequantizePacked, and the block formats of GGUF files that it decodes."""

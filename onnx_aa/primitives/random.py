@@ -1,0 +1,56 @@
+"""Random numbers. NumPy draws them, so that a seed gives the same ones on every backend."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import Literal, NamedTuple
+
+import numpy as np
+from onnx_ir import DataType
+
+from onnx_aa.context import Context, primitive
+from onnx_aa.value_types import NUMPY_DTYPES, Array, HostArray
+
+unseeded_source: ContextVar[np.random.Generator | None] = ContextVar("unseeded", default=None)
+"""Where draws without a seed of their own come from. None stands for fresh entropy."""
+
+
+class Draw(NamedTuple):
+    """All that decides a draw. No tensor does, so it can be made outside a compiled function."""
+
+    distribution: Literal["uniform", "normal"]
+    parameters: tuple[float, float]
+    """The lower and upper bound, or the mean and standard deviation."""
+    shape: tuple[int, ...]
+    type: DataType
+    seed: float | None
+
+    def sample(self) -> HostArray:
+        source, dtype = _source(self.seed), NUMPY_DTYPES[self.type]
+        first, second = self.parameters
+        if self.distribution == "normal":
+            return np.asarray(first + second * source.standard_normal(self.shape)).astype(dtype)
+        exact = np.asarray(first + (second - first) * source.random(self.shape))
+        # Rounding toward the lower bound never reaches the upper one, which is excluded.
+        rounded = exact.astype(dtype)
+        is_past = rounded > exact if second >= first else rounded < exact
+        return np.where(is_past, np.nextafter(rounded, np.asarray(first, dtype)), rounded)
+
+
+@primitive
+def draw(ctx: Context, request: Draw) -> Array:
+    """The one source of randomness for all kernels."""
+    dtype = ctx.dtype(request.type)
+    ctx.reserve(request.shape, dtype)
+    return ctx.asarray(request.sample(), dtype)
+
+
+def _source(seed: float | None) -> np.random.Generator | np.random.RandomState:
+    if seed is None:
+        return unseeded_source.get() or np.random.default_rng()
+    # RandomState's stream never changes, and ONNX's Dropout cases were made with it.
+    if isinstance(seed, float):
+        seed = float(np.float32(seed))  # As a model stores it.
+    if 0 <= seed < 2**32 and seed == int(seed):
+        return np.random.RandomState(int(seed))
+    return np.random.RandomState(list(repr(seed).encode()))
