@@ -77,7 +77,8 @@ def _box_table(ctx: Context, boxes: Array, is_centred: bool) -> Array:
     """
     xp = ctx.xp
     empty = xp.zeros((1, 4), dtype=boxes.dtype, device=ctx.device)
-    columns = xp.concat([xp.reshape(boxes, (-1, 4)), empty]).T
+    rows = xp.concat([xp.reshape(boxes, (-1, 4)), empty])
+    columns = xp.stack(xp.unstack(rows, axis=1))  # Not a transposed view, which gathers slowly.
     first, second = columns[:2, :], columns[2:, :]
     if is_centred:
         low, high = first - second / 2, first + second / 2
@@ -133,12 +134,16 @@ def _overlaps(ctx: Context, table: Array, numbers: HostArray, size: int, thresho
     xp = ctx.xp
     boxes = ctx.primitives.take(table, ctx.asarray(numbers), axis=1)
     one, other = boxes[:, :, :size, None], boxes[:, :, None, :]
-    sides = xp.minimum(one[2:4, ...], other[2:4, ...]) - xp.maximum(one[:2, ...], other[:2, ...])
-    height, width = sides[0, ...], sides[1, ...]
+    height, width = (
+        xp.minimum(one[low + 2, ...], other[low + 2, ...])
+        - xp.maximum(one[low, ...], other[low, ...])
+        for low in (0, 1)
+    )
     intersection = height * width
     union = one[4, ...] + other[4, ...] - intersection
     meet = (height > 0) & (width > 0) & (union > 0)
-    return meet & (intersection / xp.where(meet, union, 1.0) > threshold)
+    with np.errstate(divide="ignore", invalid="ignore"):  # NumPy warns of the empty boxes.
+        return meet & (intersection / union > threshold)
 
 
 def _padded(rows: Sequence[HostArray]) -> HostArray:

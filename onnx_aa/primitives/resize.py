@@ -65,10 +65,10 @@ def resize(ctx: Context, x: Array, stretches: Mapping[int, Stretch], method: Met
     Unless the mode is nearest, `x` is float32, float64 or complex.
     """
 
-    def urgency(axis: int) -> tuple[float, int]:
+    def urgency(axis: int) -> tuple[bool, int]:
         # Shrink first and grow last. Inner axes gather slowly, so they meet the smallest tensor.
-        growth = stretches[axis].resized / stretches[axis].length
-        return growth, -axis if growth > 1 else axis
+        grows = stretches[axis].resized > stretches[axis].length
+        return grows, -axis if grows else axis
 
     for axis in sorted(stretches, key=urgency):
         if method.mode == "nearest":
@@ -92,12 +92,10 @@ def source_coordinates(stretch: Stretch, transformation: str, dtype: Any = np.fl
         return x * (length - 1) / (resized - 1)
     if transformation == "asymmetric":
         return x * below / above
+    if transformation == "half_pixel_symmetric":  # It scales about the middle.
+        return (x - (resized - 1) / 2) * below / above + (length - 1) / 2
     centres = (x + 0.5) * below / above
-    if transformation == "tf_half_pixel_for_nn":
-        return centres
-    if transformation == "half_pixel_symmetric":
-        centres += (length - resized * below / above) / 2
-    return centres - 0.5
+    return centres if transformation == "tf_half_pixel_for_nn" else centres - 0.5
 
 
 def nearest_indices(stretch: Stretch, method: Method) -> HostArray:

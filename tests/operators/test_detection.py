@@ -156,3 +156,14 @@ def test_suppression_refuses_bad_arguments(library):
         library.run("NonMaxSuppression", boxes, scores, 5, 1.5)
     with pytest.raises(aa.InvalidArgumentError, match=r"\[1, num_classes, 3\]"):
         library.run("NonMaxSuppression", boxes, scores[..., :2], 5)
+
+
+@pytest.mark.x32
+@pytest.mark.only("jax")
+def test_max_roi_pool_compiles(library):
+    import jax
+
+    rois = floats(*([i % 2, -i, 0, 11, i] for i in range(40)))
+    pool = jax.jit(lambda x, rois: library.call("MaxRoiPool", x, rois, pooled_shape=[7, 3]))
+    expected = runtime("MaxRoiPool", FEATURES, rois, pooled_shape=[7, 3], opset=21)
+    assert_matches(pool(library.array(FEATURES), library.array(rois)), expected)

@@ -123,3 +123,15 @@ def test_affine_grid_agrees_with_onnxruntime(library, lengths, align_corners):
 def test_affine_grid_refuses_a_size_that_does_not_fit_theta(library, size):
     with pytest.raises(aa.InvalidArgumentError, match="Give"):
         library.run("AffineGrid", np.zeros((2, 2, 3), np.float32), size)
+
+
+@pytest.mark.only("torch")
+def test_forward_derivative_on_torch(backend):
+    import torch
+
+    def sample(x):
+        return backend.call("GridSample", x, GRID)
+
+    x = backend.array(IMAGES)
+    _, tangent = torch.func.jvp(sample, (x,), (x,))  # Sampling is linear in the image.
+    assert_matches(tangent, runtime("GridSample", IMAGES, GRID, opset=20), atol=1e-5)

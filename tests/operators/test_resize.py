@@ -130,6 +130,15 @@ def test_images_agree_with_onnxruntime(backend, mode, transformation, scales):
     assert_matches(backend.run("Resize", *inputs, **attributes), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("transformation", TRANSFORMATIONS)
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+def test_whole_factors_agree_with_the_reference(backend, transformation, rounding):
+    inputs = (IMAGE, None, floats(1, 1, 2, 4))
+    attributes = {"coordinate_transformation_mode": transformation, "nearest_mode": rounding}
+    expected = reference("Resize", *inputs, opset=19, **attributes)
+    assert_matches(backend.run("Resize", *inputs, **attributes), expected)
+
+
 def test_one_node_meets_changing_sizes(library):
     session = library.session(
         """g (float[n] x, int64[1] sizes) => (float[m] y) {
