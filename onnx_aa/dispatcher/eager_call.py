@@ -120,7 +120,9 @@ class EagerCall:
         try:
             with np.errstate(all="ignore"):
                 if self._is_direct:
-                    results = [backend.release(y, ()) for y in bound.run(*inputs)]
+                    results = [
+                        y if y is None else backend.release(y, ()) for y in bound.run(*inputs)
+                    ]
                 else:
                     results = self._convert_and_run(inputs, keywords)
         except Exception as error:
