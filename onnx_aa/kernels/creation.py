@@ -26,7 +26,7 @@ _LITERALS = {"float": DataType.FLOAT, "int": DataType.INT64, "string": DataType.
 def _constant_type(attributes: Mapping[str, Any], input_types: Sequence[Type]) -> Type:
     if len(attributes) != 1:
         raise InvalidArgumentError(
-            f"it has the attributes {sorted(attributes)}. Give exactly one, such as `value`."
+            f"it has the attributes {sorted(attributes)}. Give it one attribute, such as `value`."
         )
     [(name, value)] = attributes.items()
     if name == "sparse_value":
@@ -56,9 +56,10 @@ def constant_of_shape(ctx: Context, input: tuple[int, ...], value: Array | None 
         raise InvalidArgumentError(f"the shape {list(input)} is negative. Give sizes of 0 or more.")
     if value is not None and any(size != 1 for size in value.shape):
         raise InvalidArgumentError(f'"value" has the shape {list(value.shape)}. Give one element.')
-    ctx.reserve(input, xp.float32 if value is None else value.dtype)
+    dtype = ctx.dtype(ctx.output_types[0])
+    ctx.reserve(input, dtype)
     if value is None:
-        return xp.zeros(input, dtype=xp.float32, device=ctx.device)
+        return xp.zeros(input, dtype=dtype, device=ctx.device)
     return xp.broadcast_to(xp.reshape(value, ()), input)
 
 

@@ -56,7 +56,7 @@ def gather_nd(ctx: Context, data: Array, indices: Array, batch_dims: int = 0) ->
     indexed = shape[batch_dims : batch_dims + indices.shape[-1]]
     rows = flat_positions(ctx, indices, indexed)
     if batch:
-        items = xp.reshape(positions_along(ctx, prod(batch), 0, 1), batch)
+        items = xp.arange(prod(batch), dtype=ctx.index_dtype, device=ctx.device)
         rows = rows + xp.reshape(items, batch + (1,) * (rows.ndim - batch_dims)) * prod(indexed)
     table = xp.reshape(data, (prod(batch + indexed), *shape[len(batch + indexed) :]))
     return ctx.primitives.take(table, rows, axis=0)

@@ -3,6 +3,7 @@
 from onnx_aa.context import Context
 from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.kernels._axes import normalize_axis
+from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.value_types import Array
@@ -88,8 +89,7 @@ def _check_blocks(input: Array, blocksize: int, mode: str) -> None:
     check_shape("input", input, ("N", "C", "H", "W"))
     if blocksize < 1:
         raise InvalidArgumentError(f"blocksize is {blocksize}. Give 1 or more.")
-    if mode not in ("DCR", "CRD"):
-        raise InvalidArgumentError(f'mode "{mode}" is unknown. Choose "DCR" or "CRD".')
+    check_choice("mode", mode, ("DCR", "CRD"))
 
 
 def _divide(size: int, block: int, what: str) -> int:

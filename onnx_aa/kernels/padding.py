@@ -8,12 +8,12 @@ from onnx_ir import DataType
 from onnx_aa.context import Context
 from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.kernels._axes import normalize_axes
+from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels._indices import diagonals
 from onnx_aa.kernels._kernel import kernel
-from onnx_aa.kernels._shape_checks import check_shape
+from onnx_aa.kernels._shape_checks import check_rank, check_shape
 from onnx_aa.value_types import Array
 
-_MODES = ("constant", "edge", "reflect", "wrap")
 # float8e8m0 has no zero. This is its smallest value, whose bits are all zero.
 _ZEROS = {DataType.STRING: "", DataType.BOOL: False, DataType.FLOAT8E8M0: 2.0**-127}
 
@@ -61,10 +61,7 @@ def center_crop_pad(
 
 @kernel("Trilu", since=14, halves=True)
 def trilu(ctx: Context, input: Array, upper: bool, k: Array | None = None) -> Array:
-    if input.ndim < 2:
-        raise InvalidArgumentError(
-            f'"input" has the shape {list(input.shape)}. Give a matrix, or a batch of them.'
-        )
+    check_rank("input", input, 2)
     offsets = diagonals(ctx, *input.shape[-2:])
     edge = 0 if k is None else _scalar(ctx, "k", k)
     return ctx.xp.where(offsets >= edge if upper else offsets <= edge, input, _zero(ctx))
@@ -85,8 +82,7 @@ def _pairs(pads: Sequence[int], axes: Sequence[int] | None, rank: int) -> list[t
 
 
 def _pad(ctx: Context, x: Array, pairs: Sequence[tuple[int, int]], mode: str, value: Any) -> Array:
-    if mode not in _MODES:
-        raise InvalidArgumentError(f'mode "{mode}" is unknown. Choose from: {", ".join(_MODES)}.')
+    check_choice("mode", mode, ("constant", "edge", "reflect", "wrap"))
     shape = []
     for axis, (size, (before, after)) in enumerate(zip(x.shape, pairs, strict=True)):
         total, kept = before + size + after, min(before, 0) + size + min(after, 0)
@@ -97,8 +93,8 @@ def _pad(ctx: Context, x: Array, pairs: Sequence[tuple[int, int]], mode: str, va
             )
         if mode != "constant" and kept <= 0 < total:
             raise InvalidArgumentError(
-                f'with pads of {before} and {after}, axis {axis} of size {size} has nothing for "'
-                f'{mode}" to copy. Keep an element, or use the mode "constant".'
+                f"with pads of {before} and {after}, axis {axis} of size {size} has nothing for "
+                f'"{mode}" to copy. Keep an element, or use the mode "constant".'
             )
         shape.append(total)
     ctx.reserve(shape, x.dtype)

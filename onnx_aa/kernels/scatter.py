@@ -7,6 +7,7 @@ from onnx_ir import DataType
 from onnx_aa.context import Context
 from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.kernels._axes import normalize_axis
+from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels._indices import (
     check_element_indices,
     check_range,
@@ -34,7 +35,7 @@ _REDUCTIONS = {
 def scatter_elements(
     ctx: Context, data: Array, indices: Array, updates: Array, axis: int, reduction: str = "none"
 ) -> Array:
-    xp, axis = ctx.xp, normalize_axis(axis, data.ndim)
+    axis = normalize_axis(axis, data.ndim)
     check_element_indices(data, indices, axis)
     check_shape("updates", updates, indices.shape)
     targets = normalize_indices(ctx, indices, data.shape[axis]) * prod(data.shape[axis + 1 :])
@@ -119,8 +120,7 @@ def tensor_scatter(
     axis = normalize_axis(axis, rank)
     if axis == 0:
         raise InvalidArgumentError("axis 0 is the batch. Give the axis of the sequence.")
-    if mode not in ("linear", "circular"):
-        raise InvalidArgumentError(f'mode "{mode}" is unknown. Choose "linear" or "circular".')
+    check_choice("mode", mode, ("linear", "circular"))
     check_shape("update", update, (*shape[:axis], "length", *shape[axis + 1 :]))
     check_shape("write_indices", write_indices, shape[:1])
     capacity, length = shape[axis], update.shape[axis]
