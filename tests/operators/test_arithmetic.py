@@ -220,9 +220,9 @@ def test_clip_treats_infinity_and_nan_as_onnxruntime_does(backend, low, high):
     bounds = [None if bound is None else f32(bound) for bound in (low, high)]
     expected = runtime("Clip", x, *bounds, opset=13)
     assert_matches(backend.run("Clip", x, *bounds), expected)
-    given = {name: bound for name, bound in [("min", low), ("max", high)] if bound is not None}
+    named = {name: bound for name, bound in [("min", low), ("max", high)] if bound is not None}
     for opset in (1, 6):
-        assert_matches(backend.run("Clip", x, opset=opset, **given), expected)
+        assert_matches(backend.run("Clip", x, opset=opset, **named), expected)
 
 
 def test_clip_to_a_nan_bound_is_nan(backend):

@@ -13,6 +13,10 @@ from onnx_aa.primitives.softmax import softmax
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 
+_FUSED_GELU_FROM = 2**12
+"""torch's exact GELU is off by up to 1e-6 on a CPU, which is much for small negative results. It
+is three times faster than the spelt-out form on large tensors, but saves little below this size."""
+
 
 @override(relu)
 def torch_relu(ctx: Context, x: Array) -> Array:
@@ -31,6 +35,8 @@ def torch_erf(ctx: Context, x: Array) -> Array:
 
 @override(gelu)
 def torch_gelu(ctx: Context, x: Array, *, approximate: bool) -> Array:
+    if not approximate and x.is_cpu and x.numel() < _FUSED_GELU_FROM:
+        return NotImplemented
     return torch.nn.functional.gelu(x, approximate="tanh" if approximate else "none")
 
 
