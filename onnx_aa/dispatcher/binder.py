@@ -148,7 +148,7 @@ def _why_not_on(
     backend: Backend, call: Call, roles: Sequence[Role], output_types: Sequence[Type]
 ) -> str | None:
     operator = call.operator
-    if backend.is_host or operator.reads_shape_only or operator.has_bodies:
+    if backend.is_host or operator.reads_shape_only or call.bodies:
         return None
     if operator.kernel.host_only:
         return operator.kernel.host_only
