@@ -8,7 +8,7 @@ from onnx_ir import DataType
 
 from onnx_aa.context import Context
 from onnx_aa.errors import InvalidArgumentError
-from onnx_aa.kernels._shape_checks import check_shape
+from onnx_aa.kernels._shape_checks import check_shape, check_together
 from onnx_aa.primitives.attention import (
     as_bias,
     both_masks,
@@ -61,10 +61,7 @@ def check_heads(q: Array, k: Array, v: Array) -> None:
 
 
 def check_past(past_key: Array | None, past_value: Array | None, k: Array, v: Array) -> None:
-    if (past_key is None) != (past_value is None):
-        raise InvalidArgumentError(
-            'only one of "past_key" and "past_value" is given. Give both or neither.'
-        )
+    check_together(past_key=past_key, past_value=past_value)
     if past_key is not None:
         check_shape("past_key", past_key, (*k.shape[:2], "length", k.shape[3]))
         check_shape("past_value", past_value, (*past_key.shape[:3], v.shape[3]))

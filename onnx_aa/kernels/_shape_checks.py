@@ -42,3 +42,12 @@ def check_rank(name: str, x: Array, least: int) -> None:
         raise InvalidArgumentError(
             f'"{name}" has the shape {list(x.shape)}. Give it a rank of at least {least}.'
         )
+
+
+def check_together(**pair: Array | None) -> None:
+    """Of two optional inputs, neither may be given without the other."""
+    (first, a), (second, b) = pair.items()
+    if (a is None) != (b is None):
+        raise InvalidArgumentError(
+            f'only one of "{first}" and "{second}" is given. Give both or neither.'
+        )

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from onnx_aa.context import Context
-from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.kernels._indices import check_indices
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
-from onnx_aa.kernels._shape_checks import check_broadcasts, check_rank, check_shape
+from onnx_aa.kernels._shape_checks import check_broadcasts, check_rank, check_shape, check_together
 from onnx_aa.kernels.normalization import inverse_rms, mean_and_inverse_deviation
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.value_types import FLOATS, Array
@@ -98,10 +97,7 @@ def embed_layer_normalization(
     check_shape("position_ids", position_ids, (batch, length), (1, length))
     check_shape("gamma", gamma, ("hidden",))
     check_shape("beta", beta, gamma.shape)
-    if (segment_ids is None) != (segment_embedding is None):
-        raise InvalidArgumentError(
-            'only one of "segment_ids" and "segment_embedding" is given. Give both or neither.'
-        )
+    check_together(segment_ids=segment_ids, segment_embedding=segment_embedding)
 
     def look_up(name: str, table: Array, ids: Array) -> Array:
         check_shape(name, table, ("rows", gamma.shape[0]))

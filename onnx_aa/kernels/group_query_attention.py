@@ -18,7 +18,7 @@ from onnx_aa.kernels._attention import (
 )
 from onnx_aa.kernels._indices import check_indices
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
-from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape
+from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape, check_together
 from onnx_aa.kernels.rotary import angles_at, rotate
 from onnx_aa.primitives.attention import both_masks
 from onnx_aa.value_types import FLOATS, Array
@@ -90,11 +90,15 @@ def group_query_attention(
     queries = q.shape[2]
     starts, ends = _spans(ctx, seqlens_k, query_seqlens, q, keys)
 
+    check_together(q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight)
     q = _normalized(ctx, "q_norm_weight", q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
     k = _normalized(ctx, "k_norm_weight", k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
     if do_rotary:
         if position_ids is None:  # Padding stays at the last real position, within the caches.
             position_ids = xp.minimum(starts + positions(ctx, queries), ends - 1)[:, 0, 0, :]
+        elif keys == queries and query_seqlens is None:  # A first prompt uses only the first.
+            first = xp.astype(xp.reshape(position_ids, (-1,))[:1], ctx.index_dtype)
+            position_ids = first + positions(ctx, queries)[None, :]
         cos, sin = _angles(ctx, cos_cache, sin_cache, position_ids, q)
         q = rotate(ctx, q, cos, sin, rotary_interleaved)
         k = rotate(ctx, k, cos, sin, rotary_interleaved) if k.shape[2] else k
@@ -140,10 +144,10 @@ def _check_attributes(ctx: Context, causal: bool, local_window_size: int, qk_out
 def _unpack(
     ctx: Context, query: Array, key: Array | None, value: Array | None, heads: int, groups: int
 ) -> tuple[Array, Array, Array]:
-    if (key is None) != (value is None) or min(heads, groups) < 1:
+    check_together(key=key, value=value)
+    if min(heads, groups) < 1:
         raise InvalidArgumentError(
-            f"cannot make {heads} query heads and {groups} key heads. Give positive numbers, and "
-            'both "key" and "value", or neither where they are packed into "query".'
+            f"num_heads is {heads} and kv_num_heads is {groups}. Give positive numbers."
         )
     if key is None:
         packed = split_heads(ctx, "query", query, heads + 2 * groups)

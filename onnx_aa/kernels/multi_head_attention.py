@@ -129,11 +129,18 @@ def multi_head_attention(
         v,
         _additive_mask(ctx, seen, mask_filter_value, attention_bias, q, k),
         scale=scale or None,
-        # A single query sees every key, also where they come from another sequence.
-        causal_offset=offset if unidirectional and q.shape[2] > 1 else None,
+        causal_offset=_causal_offset(ctx, offset, q, k) if unidirectional else None,
         stage=Stage.MASKED if ctx.wants(3) else None,
     )
     return merge_heads(ctx, y), k, v, scores
+
+
+def _causal_offset(ctx: Context, past: int, q: Array, k: Array) -> int | Array:
+    """In onnxruntime the last query sees every key, also of another, longer sequence."""
+    queries, keys = q.shape[2], k.shape[2]
+    if keys <= past + queries:
+        return past
+    return ctx.asarray([*[past] * (queries - 1), keys][:queries])[:, None]
 
 
 def _unpack(

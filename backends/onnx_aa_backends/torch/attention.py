@@ -15,6 +15,8 @@ from onnx_aa_backends.torch.matmul import multiplies_natively
 
 _IS_RECENT = torch.__version__ >= "2.5"
 """Since then query heads can share keys, and a query that sees no key gives zeros on a CPU."""
+_VECTOR_WIDTH = 16
+"""With fewer keys and no mask, the CPU kernel turns a row of NaN scores into zeros."""
 
 
 @override(attention)
@@ -35,6 +37,8 @@ def torch_attention(
         options["enable_gqa"] = True
     elif q.shape[1] != k.shape[1]:
         k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
+    if mask is None and q.is_cpu and k.shape[2] < _VECTOR_WIDTH:
+        mask = q.new_zeros(k.shape[2])
     if mask is None:
         return scaled_dot_product_attention(q, k, v, is_causal=is_causal, scale=scale, **options)
 
