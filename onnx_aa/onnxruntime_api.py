@@ -274,5 +274,6 @@ def _provider_name(backend: str) -> str:
 
 
 def _node_arg(info: ValueInfo) -> ValueInfo:
-    """onnxruntime shows an unknown rank as an empty shape."""
-    return replace(info, shape=info.shape or [])
+    """onnxruntime shows an empty shape for an unknown rank, and for a sequence."""
+    is_sequence = "seq(" in (info.type or "")
+    return replace(info, shape=[] if is_sequence or info.shape is None else info.shape)

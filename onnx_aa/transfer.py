@@ -90,7 +90,8 @@ def from_python(value: object, type_: DataType | None = None) -> HostArray:
         )
     if type_ is None or type_ == UNKNOWN:
         type_ = python_type(array)
-    if array.size and (type_ == DataType.STRING) != (array.dtype.kind in "USO"):
+    is_too_complex = array.dtype.kind == "c" and NUMPY_DTYPES[type_].kind != "c"
+    if is_too_complex or (array.size and (type_ == DataType.STRING) != (array.dtype.kind in "USO")):
         raise InvalidArgumentError(f"{value!r:.80} is not of type {type_.name.lower()}.")
     with np.errstate(all="ignore"):
         converted = array.astype(NUMPY_DTYPES[type_])

@@ -113,6 +113,8 @@ def _as_our_errors() -> Iterator[None]:
         cause: BaseException = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
+        if "'base_path'" in str(cause):  # onnx_ir fails while it describes a bad tensor's error.
+            cause = cause.__context__ or cause
         if isinstance(cause, RecursionError):
             raise LimitError(
                 "the model nests more deeply than Python's stack allows. If that is intended, "

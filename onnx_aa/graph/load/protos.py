@@ -31,6 +31,7 @@ def deserialize(proto: onnx.ModelProto, reader: TensorReader, limits: Limits) ->
     for function in proto.functions:
         function.domain = canonical_domain(function.domain)
         _merge_opsets(function)
+    _keep_input_types(proto.graph)
     maps = {info.name: _map_type(info.type) for info in [*proto.graph.input, *proto.graph.output]}
     for scope, depth in _scopes(proto, limits):
         _drop_map_types(scope)
@@ -72,6 +73,14 @@ def _merge_opsets(proto: onnx.ModelProto | onnx.FunctionProto) -> None:
     for opset in proto.opset_import:
         opset.domain = canonical_domain(opset.domain)
         opset.version = highest[opset.domain]
+
+
+def _keep_input_types(graph: onnx.GraphProto) -> None:
+    """onnx_ir gives an input that is also an output the type that the output declares."""
+    inputs = {info.name: info for info in graph.input if info.HasField("type")}
+    for output in graph.output:
+        if output.name in inputs:
+            output.type.CopyFrom(inputs[output.name].type)
 
 
 def _scopes(proto: onnx.ModelProto, limits: Limits) -> Iterator[tuple[Scope, int]]:

@@ -57,7 +57,7 @@ def read_tensors(model: ir.Model, reader: TensorReader) -> None:
 
 
 def add_weights(graph: ir.Graph, weights: Mapping[str, Any]) -> None:
-    """Make the user's arrays initializers: in place of others, of inputs, or of undefined values."""
+    """Make the user's arrays initializers, in place of others, inputs or undefined values."""
     if not isinstance(weights, Mapping):
         raise InvalidArgumentError(
             f"`weights` is a {type(weights).__name__}. Give a dict of arrays by name."
@@ -98,8 +98,7 @@ def mark_constants(root: ir.Graph) -> None:
     for graph, _ in structure.graphs(root):
         for node in graph:
             if node.op_type == "Constant" and node.domain == "":
-                tensor = _constant_of(node)
-                node.outputs[0].const_value = tensor
+                node.outputs[0].const_value = _constant_of(node)
 
 
 def _constant_of(node: ir.Node) -> ir.TensorProtocol:
@@ -109,7 +108,7 @@ def _constant_of(node: ir.Node) -> ir.TensorProtocol:
         if form in _CONSTANT_FORMS:
             return from_array(np.array(attribute.value, dtype=_CONSTANT_FORMS[form]), name)
         if form == ("value", AttributeType.TENSOR):
-            tensor = attribute.as_tensor()
+            tensor: ir.TensorProtocol = attribute.value
             tensor.name = tensor.name or name
             return tensor
     given = [f"{name} ({a.type.name.lower()})" for name, a in node.attributes.items()]

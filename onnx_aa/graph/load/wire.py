@@ -24,6 +24,9 @@ _ALIGNMENT = 64
 """JAX shares the memory of an array that is aligned to this, and copies any other."""
 _MAX_NESTING = 100
 """protobuf's own limit."""
+_MAX_FIELDS = {"GraphProto": 1_000_000, "FunctionProto": 1_000_000}
+_FEW_FIELDS = 256
+"""A message with more fields, such as a forest's list of thresholds, is left to protobuf."""
 _RAW_DATA = onnx.TensorProto.DESCRIPTOR.fields_by_name["raw_data"]
 _VARINT, _LENGTH_DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
@@ -37,40 +40,42 @@ def parse(file: io.BufferedIOBase) -> tuple[onnx.ModelProto, Payloads]:
     size = file.seek(0, io.SEEK_END)
     file.seek(0)
     payloads: Payloads = {}
-    message = _without_payloads(file, size, onnx.ModelProto.DESCRIPTOR, payloads, 0)
+    message = b"".join(_without_payloads(file, size, onnx.ModelProto.DESCRIPTOR, payloads, 0))
     return onnx.ModelProto.FromString(message), payloads
 
 
 def _without_payloads(
     file: io.BufferedIOBase, end: int, descriptor: Any, payloads: Payloads, depth: int
-) -> bytes:
-    """The message from here to `end`."""
-    message = bytearray()
-    while file.tell() < end:
+) -> list[bytes]:
+    """The message from here to `end`, in pieces."""
+    message: list[bytes] = []
+    for _ in range(_MAX_FIELDS.get(descriptor.name, _FEW_FIELDS)):
+        if file.tell() >= end:
+            return message
         key = _read_varint(file)
         number, wire_type = divmod(key, 8)
         if number == 0 or wire_type not in (_VARINT, _LENGTH_DELIMITED, *_FIXED_SIZES):
             raise ValueError(f"no field can begin at byte {file.tell() - 1:,}")
-        message += _varint(key)
+        message.append(_varint(key))
         if wire_type == _VARINT:
-            message += _varint(_read_varint(file))
+            message.append(_varint(_read_varint(file)))
             continue
         size = _FIXED_SIZES.get(wire_type) or _read_varint(file)
         if file.tell() + size > end:
             raise CutOffError(f"it ends at byte {end:,}, inside a field of {size:,} bytes")
         field = descriptor.fields_by_number.get(number) if size >= _LARGE else None
         if field is _RAW_DATA:
-            content = uuid4().bytes
-            payloads[content] = _read_aligned(file, size)
+            content = [uuid4().bytes]
+            payloads[content[0]] = _read_aligned(file, size)
         elif field is not None and field.message_type is not None and depth < _MAX_NESTING:
             stop = file.tell() + size
             content = _without_payloads(file, stop, field.message_type, payloads, depth + 1)
         else:
-            content = file.read(size)
+            content = [file.read(size)]
         if wire_type == _LENGTH_DELIMITED:
-            message += _varint(len(content))
+            message.append(_varint(sum(map(len, content))))
         message += content
-    return bytes(message)
+    return [*message, file.read(max(end - file.tell(), 0))]
 
 
 def _read_aligned(file: io.BufferedIOBase, size: int) -> HostArray:
@@ -94,10 +99,10 @@ def _read_varint(file: io.BufferedIOBase) -> int:
     raise ValueError(f"the number before byte {file.tell():,} has no end")
 
 
-def _varint(value: int) -> bytearray:
+def _varint(value: int) -> bytes:
     encoded = bytearray()
     while value >= 0x80:
         encoded.append(value & 0x7F | 0x80)
         value >>= 7
     encoded.append(value)
-    return encoded
+    return bytes(encoded)
