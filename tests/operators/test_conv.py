@@ -35,6 +35,19 @@ def test_conv_transpose_agrees_with_onnxruntime(backend, placed, grouping, is_ex
     )
 
 
+def test_depthwise_conv_agrees_with_onnxruntime(backend):
+    inputs = noise(2, 3, 7, 6), noise(3, 1, 3, 2), noise(3)
+    assert_agrees(
+        backend, "Conv", *inputs, group=3, strides=[2, 1], dilations=[1, 2], pads=[1, 0, 2, 1]
+    )
+
+
+def test_conv_transpose_with_whole_strides_in_its_kernel_agrees_with_onnxruntime(backend):
+    inputs = noise(2, 4, 3, 2), noise(4, 3, 4, 3), noise(6)
+    attributes = {"strides": [2, 3], "pads": [1, 0, 2, 0], "output_padding": [0, 2]}
+    assert_agrees(backend, "ConvTranspose", *inputs, group=2, **attributes)
+
+
 def test_conv_takes_four_spatial_axes_and_strided_views(backend):
     x, w = noise(1, 1, 3, 6, 3, 4).swapaxes(2, 5)[..., ::-2, :, :], noise(1, 1, 2, 2, 2, 2)
     assert_matches(backend.run("Conv", x, w), signal.correlate(x, w, "valid", "direct"))
@@ -124,6 +137,7 @@ def test_conv_transpose_cuts_or_extends_to_the_output_shape(backend, attributes,
         ("Relu", None),
         ("Tanh", None),
         ("Sigmoid", None),
+        ("HardSwish", None),
         ("LeakyRelu", [0.3]),
         ("HardSigmoid", [0.4, 0.3]),
         ("Clip", [-0.2, 0.6]),

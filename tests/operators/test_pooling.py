@@ -30,6 +30,8 @@ def test_max_pool_indices_agree_with_onnxruntime_at_ties(library, placed, ceil_m
 @given(windows(), st.integers(0, 1), st.integers(0, 1))
 def test_average_pool_agrees_with_onnxruntime(backend, placed, ceil_mode, include):
     sizes, attributes = placed
+    if ceil_mode and include:  # Here a dilated pool follows ONNX's conformance suite instead.
+        del attributes["dilations"]
     x = noise(2, 2, *sizes)
     assert_agrees(
         backend, "AveragePool", x, ceil_mode=ceil_mode, count_include_pad=include, **attributes
@@ -62,6 +64,13 @@ def test_windows_at_the_edges(backend, op_type, attributes, expected):
     assert_matches(y, row(*expected))
 
 
+def test_only_a_dilated_average_counts_the_overhang(library):
+    attributes = {"kernel_shape": [2], "strides": [3], "ceil_mode": 1, "count_include_pad": 1}
+    assert_matches(library.run("AveragePool", row(1, 2, 3, 4), **attributes), row(1.5, 4))
+    dilated = library.run("AveragePool", row(1, 2, 3, 4), dilations=[2], **attributes)
+    assert_matches(dilated, row(2, 2))
+
+
 @pytest.mark.x32
 def test_max_pool_passes_nan_on_and_points_at_it(backend):
     x, expected = row(1, np.nan, 3, 2, np.nan), row(np.nan, np.nan, 3, np.nan)
@@ -90,6 +99,13 @@ def test_pools_in_several_blocks_equal_the_whole(backend, monkeypatch):
 @pytest.mark.parametrize(("shape", "pooled"), [((0, 2, 4), (0, 2, 2)), ((1, 2, 2), (1, 2, 0))])
 def test_pools_may_have_no_windows(library, op_type, shape, pooled):
     assert_matches(library.run(op_type, noise(*shape), kernel_shape=[3]), noise(*pooled))
+
+
+def test_max_pool_of_many_channels(backend):
+    x = noise(2, 17, 4, 6)
+    x[0, 3, 1, 1] = np.nan
+    y = backend.run("MaxPool", x, kernel_shape=[2, 3], strides=[2, 3])
+    assert_matches(y, x.reshape(2, 17, 2, 2, 2, 3).max(axis=(3, 5)))
 
 
 def test_pools_take_four_spatial_axes(backend):
@@ -125,10 +141,13 @@ def gradient(backend, op_type, x, **attributes):
     [(1, [[4, 2], [2, 1]]), (2, [[1, 1], [1, 1]])],
     ids=["dense", "dilated"],
 )
-def test_max_pool_gives_the_gradient_to_the_first_of_a_tie(backend, dilation, expected):
-    x = np.ones((1, 1, 2, 2), np.float32)
+@pytest.mark.parametrize("channels", [1, 16])
+def test_max_pool_gives_the_gradient_to_the_first_of_a_tie(backend, channels, dilation, expected):
+    x = np.ones((1, channels, 2, 2), np.float32)
     attributes = {"kernel_shape": [2, 2], "dilations": [dilation] * 2, "pads": [1] * 4}
-    assert_matches(gradient(backend, "MaxPool", x, **attributes), np.float32([[expected]]))
+    assert_matches(
+        gradient(backend, "MaxPool", x, **attributes), np.float32([[expected] * channels])
+    )
 
 
 @pytest.mark.only("torch", "jax")

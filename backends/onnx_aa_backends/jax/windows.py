@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import chain
+from math import prod
+from operator import floordiv, mod, mul
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +14,14 @@ import numpy as np
 from jax import lax
 
 from onnx_aa.context import Context
-from onnx_aa.primitives.conv import conv
+from onnx_aa.primitives.conv import add_bias, conv, conv_transpose
+from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.pooling import lowest, max_pool, sum_pool
 from onnx_aa.primitives.windows import Windows
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
+
+_MOST_UNROLLED_TAPS = 49
 
 
 @override(conv)
@@ -31,34 +37,92 @@ def jax_conv(
     group: int,
     bound: int | None = None,
 ) -> Array:
-    if x.ndim > 5 or not jnp.issubdtype(x.dtype, jnp.floating) or not x.size or not w.size:
+    windows = Windows(w.shape[2:], tuple(strides), tuple(dilations), tuple(pads))
+    if not _is_supported(x, w) or 0 in windows.counts(x.shape[2:]):
         return NotImplemented
-    return _conv(x, w, bias, tuple(strides), tuple(map(tuple, pads)), tuple(dilations), group)
+    is_depthwise = group == x.shape[1] == w.shape[0] > 1
+    if is_depthwise and prod(windows.kernel) <= _MOST_UNROLLED_TAPS:
+        y = _depthwise_conv(widen(ctx, x), widen(ctx, w), bias, windows)
+    else:
+        y = _conv(widen(ctx, x), widen(ctx, w), bias, windows, group)
+    return y.astype(x.dtype)
 
 
-@partial(jax.jit, static_argnames=("strides", "pads", "dilations", "group"))
-def _conv(
+@override(conv_transpose)
+def jax_conv_transpose(
+    ctx: Context,
     x: Array,
     w: Array,
     bias: Array | None,
+    *,
     strides: Sequence[int],
     pads: Sequence[tuple[int, int]],
     dilations: Sequence[int],
     group: int,
 ) -> Array:
+    if not _is_supported(x, w) or max(dilations) > 1 or any(map(mod, w.shape[2:], strides)):
+        return NotImplemented
+    ctx.reserve((len(x), group * w.shape[1], *map(mul, x.shape[2:], strides)), x.dtype)
+    y = _conv_by_phases(widen(ctx, x), widen(ctx, w), tuple(strides), tuple(pads), group)
+    return add_bias(ctx, y, bias).astype(x.dtype)
+
+
+def _is_supported(x: Array, w: Array) -> bool:
+    return bool(x.ndim <= 5 and jnp.issubdtype(x.dtype, jnp.floating) and x.size and w.size)
+
+
+@partial(jax.jit, static_argnames=("windows", "group"))
+def _conv(x: Array, w: Array, bias: Array | None, windows: Windows, group: int) -> Array:
     # With the channels last, a CPU convolves twice as fast.
-    wide, spatial = jnp.promote_types(x.dtype, jnp.float32), "DHW"[5 - x.ndim :]
+    spatial = "DHW"[5 - x.ndim :]
     y = lax.conv_general_dilated(
-        jnp.moveaxis(x, 1, -1).astype(wide),
-        jnp.moveaxis(w, (0, 1), (-1, -2)).astype(wide),
-        strides,
-        pads,
-        rhs_dilation=dilations,
+        jnp.moveaxis(x, 1, -1),
+        jnp.moveaxis(w, (0, 1), (-1, -2)),
+        windows.strides,
+        windows.pads,
+        rhs_dilation=windows.dilations,
         dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
         feature_group_count=group,
         precision=lax.Precision.HIGHEST,
     )
-    return jnp.moveaxis(y if bias is None else y + bias, -1, 1).astype(x.dtype)
+    return jnp.moveaxis(y if bias is None else y + bias, -1, 1)
+
+
+@partial(jax.jit, static_argnames="windows")
+def _depthwise_conv(x: Array, w: Array, bias: Array | None, windows: Windows) -> Array:
+    """A sum over the taps, which XLA fuses. On a CPU, its own version is many times slower."""
+    counts, per_channel = windows.counts(x.shape[2:]), (-1, *[1] * (x.ndim - 2))
+    padded = jnp.pad(x, ((0, 0), (0, 0), *windows.pads))
+    y: Array = 0 if bias is None else bias.reshape(per_channel)
+    for tap in np.ndindex(*windows.kernel):
+        axes = zip(map(mul, tap, windows.dilations), counts, windows.strides, strict=True)
+        spans = [slice(start, start + (count - 1) * step + 1, step) for start, count, step in axes]
+        y = y + padded[:, :, *spans] * w[:, 0, *tap].reshape(per_channel)
+    return y
+
+
+@partial(jax.jit, static_argnames=("strides", "pads", "group"))
+def _conv_by_phases(
+    x: Array, w: Array, strides: Sequence[int], pads: Sequence[tuple[int, int]], group: int
+) -> Array:
+    """A transposed convolution, as a plain one with a channel for each position within a stride.
+
+    XLA's own version multiplies the zeros that it puts between the elements.
+    """
+    rank, takes, maps = len(strides), x.shape[1] // group, group * w.shape[1]
+    kernel = tuple(map(floordiv, w.shape[2:], strides))
+    w = w.reshape(group, takes, -1, *chain(*zip(kernel, strides, strict=True)))
+    taps, phases = range(3, w.ndim, 2), range(4, w.ndim, 2)
+    filters = jnp.flip(w, taps).transpose(0, 2, *phases, 1, *taps).reshape(-1, takes, *kernel)
+    windows = Windows(kernel, (1,) * rank, (1,) * rank, tuple((k - 1, k - 1) for k in kernel))
+    y = _conv(x, filters, None, windows, group)
+
+    counts = y.shape[2:]
+    y = y.reshape(len(x), maps, *strides, *counts)
+    y = jnp.moveaxis(y, range(2, 2 + rank), range(3, y.ndim, 2))
+    y = y.reshape(len(x), maps, *map(mul, counts, strides))
+    cuts = [(-before, -after, 0) for before, after in ((0, 0), (0, 0), *pads)]
+    return lax.pad(y, jnp.zeros((), y.dtype), cuts)
 
 
 @override(max_pool)

@@ -21,6 +21,7 @@ _CONVS = {3: torch.conv1d, 4: torch.conv2d, 5: torch.conv3d}
 _CONV_TRANSPOSES = {3: torch.conv_transpose1d, 4: torch.conv_transpose2d, 5: torch.conv_transpose3d}
 _MAX_POOLS = {4: torch.max_pool2d, 5: torch.max_pool3d}
 _AVERAGE_POOLS = {4: functional.avg_pool2d, 5: functional.avg_pool3d}
+_VECTOR_LENGTH = 16
 
 
 @override(conv)
@@ -80,8 +81,14 @@ def torch_max_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
     if x.ndim == 3:
         return torch_max_pool(ctx, x[:, :, None], windows=_as_row(windows))[:, :, 0]
     x, padding = _pool_padding(ctx, x, windows, -inf)
-    native = _MAX_POOLS[x.ndim]
-    return native(x, windows.kernel, windows.strides, padding, windows.dilations)
+    pool, options = (
+        _MAX_POOLS[x.ndim],
+        (windows.kernel, windows.strides, padding, windows.dilations),
+    )
+    if x.is_cpu and x.ndim == 4 and x.shape[1] >= _VECTOR_LENGTH and x.is_contiguous():
+        # A CPU pools with vector instructions only across channels that lie side by side.
+        return pool(x.movedim(1, -1).contiguous().movedim(-1, 1), *options).contiguous()
+    return pool(x, *options)
 
 
 @override(sum_pool)
