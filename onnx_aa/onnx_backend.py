@@ -20,6 +20,8 @@ from onnx_aa.graph.session import Session
 from onnx_aa.libraries import get_backend
 from onnx_aa.transfer import to_numpy
 
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
 _RUNNER_KEYWORDS = ("rtol", "atol")
 """ONNX's runner hands a test's tolerances on to `prepare`."""
 

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx.backend.test.loader import load_model_tests
 
+import onnx_aa as aa
 from onnx_aa.files import replacing
 from tests.support import CACHE, assert_matches
 
@@ -26,9 +27,15 @@ def node_cases():
 def why_unmatchable(name):
     if name.startswith("test_bernoulli"):
         return "it expects particular random draws; Bernoulli is tested statistically"
-    if "logsoftmax_small_log_probability" in name and "expanded" in name:
+    if "logsoftmax_small_log_probability" in name and name.endswith(("expanded", "ver18")):
         return "it expects more precision than its expanded graph holds"
     return None
+
+
+def falls_back(backend, case):
+    """Whether any node of the case needs NumPy, because the backend cannot run it."""
+    session = aa.Session(case.model, backend, fallback="allow")
+    return any(place.is_fallback for place in session.placement())
 
 
 def data_sets(case):
