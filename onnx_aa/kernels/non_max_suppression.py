@@ -114,11 +114,10 @@ def _survivors(
     ctx: Context, table: Array, blocks: HostArray, chosen: Sequence[HostArray], threshold: float
 ) -> HostArray:
     """Which candidates in each row of `blocks` are chosen, given the row's earlier choices."""
-    size = blocks.shape[1]
     rivals = np.concatenate([blocks, _padded(chosen)], axis=1)
-    overlaps = ctx.to_host(_overlaps(ctx, table, rivals, size, threshold))
-    eligible = (blocks >= 0) & ~overlaps[:, :, size:].any(axis=2)
-    threats = overlaps[:, :, :size] & np.tri(size, k=-1, dtype=bool)
+    overlaps = ctx.to_host(_overlaps(ctx, table, rivals, threshold))
+    eligible = (blocks >= 0) & ~overlaps[:, :, _BLOCK:].any(axis=2)
+    threats = overlaps[:, :, :_BLOCK] & np.tri(_BLOCK, k=-1, dtype=bool)
 
     # A box falls only to a better one that itself survives. Each pass settles at least one more.
     survives: HostArray = eligible
@@ -129,11 +128,11 @@ def _survivors(
         survives = revised
 
 
-def _overlaps(ctx: Context, table: Array, numbers: HostArray, size: int, threshold: float) -> Array:
-    """Whether each of a row's first `size` boxes overlaps each box of that row too much."""
+def _overlaps(ctx: Context, table: Array, numbers: HostArray, threshold: float) -> Array:
+    """Whether each box of a row's first block overlaps each box of that row too much."""
     xp = ctx.xp
     boxes = ctx.primitives.take(table, ctx.asarray(numbers), axis=1)
-    one, other = boxes[:, :, :size, None], boxes[:, :, None, :]
+    one, other = boxes[:, :, :_BLOCK, None], boxes[:, :, None, :]
     height, width = (
         xp.minimum(one[low + 2, ...], other[low + 2, ...])
         - xp.maximum(one[low, ...], other[low, ...])
@@ -147,7 +146,8 @@ def _overlaps(ctx: Context, table: Array, numbers: HostArray, size: int, thresho
 
 
 def _padded(rows: Sequence[HostArray]) -> HostArray:
-    table = np.full((_power_of_two(len(rows)), _power_of_two(max(map(len, rows)))), -1)
+    width = max(_BLOCK, *map(len, rows))
+    table = np.full((_power_of_two(len(rows)), _power_of_two(width)), -1)
     for i, row in enumerate(rows):
         table[i, : len(row)] = row
     return table

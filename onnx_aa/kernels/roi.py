@@ -206,8 +206,9 @@ def _covering_blocks(
     """Along one axis: the two blocks that cover each bin, and whether the bin has any pixel."""
     xp = ctx.xp
     extent = xp.where(last > first, last - first + 1, 1.0)
-    # A compiler may multiply by the reciprocal instead. In float32 that would move a bin's edge.
-    size = xp.astype(xp.astype(extent, ctx.widest_float) / bins, extent.dtype)
+    # Given a divisor that it knows to be one number, XLA multiplies by the reciprocal instead. That
+    # rounds differently, and moves the edges of bins by a whole pixel.
+    size = extent / xp.where(extent > 0, float(bins), extent)
     edges = size[:, None] * ctx.asarray(np.arange(bins + 1), extent.dtype)
 
     def within(edge: Array) -> Array:

@@ -83,7 +83,7 @@ def test_roi_align_refuses_a_region_with_too_many_samples(library):
 
 
 @pytest.mark.x32
-@pytest.mark.parametrize("pooled_shape", [[1, 1], [7, 3]])
+@pytest.mark.parametrize("pooled_shape", [pytest.param([1, 1], marks=pytest.mark.full), [7, 3]])
 @given(scale=st.sampled_from([0.25, 0.5, 1.0]), seed=st.integers(0, 99))
 def test_max_roi_pool_agrees_with_onnxruntime(library, pooled_shape, scale, seed):
     rng = np.random.default_rng(seed)

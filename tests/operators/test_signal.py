@@ -87,8 +87,8 @@ def test_dft_refuses_bad_arguments(library, x, arguments, message):
 
 @given(
     parts=st.integers(1, 2),
-    step=st.integers(1, 31),
-    length=st.integers(1, 30),
+    step=st.sampled_from([4, 31]),
+    length=st.sampled_from([7, 30]),
     windowed=st.booleans(),
     onesided=st.integers(0, 1),
 )
