@@ -148,14 +148,17 @@ def _to_power_of_two(ctx: Context, x: Array, saturate: bool, round_mode: str) ->
 def _to_integer(ctx: Context, x: Array, to: DataType) -> Array:
     """Truncate to int32 or int64, from which the target keeps the low bits.
 
-    Results out of range are undefined. They follow onnxruntime on x86, on every backend: NaN and
-    what the intermediate type cannot hold become its minimum.
+    Results out of range are undefined, but the same on every backend. They follow onnxruntime on
+    x86: NaN and what the intermediate type cannot hold become its minimum. Types below a byte
+    follow ONNX's test cases, where all that is out of range becomes 0.
     """
     xp = ctx.xp
     if ctx.type_of(x) in HALVES:
         x = xp.astype(x, xp.float32)
     signed = ctx.index_dtype if to.bitwidth == 64 else xp.int32
+    if to.bitwidth < 8:
+        return xp.astype(xp.where((x > int(to.min) - 1) & (x < int(to.max) + 1), x, 0.0), signed)
     limit = -float(xp.iinfo(signed).min)
     if to in (DataType.UINT32, DataType.UINT64):
-        x = xp.where(x >= limit, xp.trunc(x) - 2 * limit, x)
+        x = xp.where(x < 2 * limit, xp.where(x >= limit, xp.trunc(x) - 2 * limit, x), 0.0)
     return xp.astype(xp.where(xp.abs(x) < limit, x, -limit), signed)

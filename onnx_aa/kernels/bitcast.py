@@ -59,7 +59,7 @@ def _to_codes(ctx: Context, x: Array, source: DataType) -> Array:
 
     def positive_values() -> Array:
         values = values_by_code(source)[1 : sign or None]
-        return ctx.asarray(values[~np.isnan(values)].view(np.int32), xp.int32)
+        return ctx.asarray(values[~np.isnan(values)].view(np.int32), ctx.dtype(DataType.INT32))
 
     thresholds = ctx.once((_to_codes, source), positive_values)
     codes = count_reached(ctx, thresholds, magnitude_bits(ctx, x))
