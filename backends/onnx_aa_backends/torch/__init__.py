@@ -81,7 +81,8 @@ def is_constant(x: torch.Tensor) -> bool:
 def _from_numpy(array: HostArray) -> torch.Tensor:
     if array.dtype in _AS_BITS:
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_AS_BITS[array.dtype])
-    return torch.from_numpy(array)
+    # NumPy has two uint64 types that compare equal, and torch refuses the one called ulonglong.
+    return torch.from_numpy(array.view(array.dtype.str))
 
 
 def _constant(array: HostArray, device: torch.device) -> torch.Tensor:
