@@ -51,6 +51,6 @@ def top_k(
             f"k is {k}, but axis {axis} of the shape {list(x.shape)} has {x.shape[axis]} elements. "
             f"Choose k from 0 to {x.shape[axis]}."
         )
-    indices = ctx.primitives.top_k(xp.moveaxis(x, axis, -1), k, largest=largest)
-    indices = xp.moveaxis(indices, -1, axis)
+    rows = xp.moveaxis(x, (axis,), (-1,))  # torch's vmap can move axes only if given tuples.
+    indices = xp.moveaxis(ctx.primitives.top_k(rows, k, largest=largest), (-1,), (axis,))
     return xp.take_along_axis(x, indices, axis=axis), indices

@@ -59,10 +59,15 @@ def gelu(ctx: Context, x: Array, *, approximate: bool) -> Array:
     """x times the normal distribution function of x, or times its tanh approximation."""
     xp, wide = ctx.xp, widen(ctx, x)
     if approximate:
-        odd = xp.tanh(wide * (wide * wide * (GELU_SCALE * GELU_CUBIC) + GELU_SCALE))
+        share = ctx.primitives.sigmoid(gelu_logit(wide))
     else:
-        odd = ctx.primitives.erf(wide * math.sqrt(0.5))
-    return xp.astype(wide * 0.5 * (odd + 1.0), x.dtype, copy=False)
+        share = (ctx.primitives.erf(wide * math.sqrt(0.5)) + 1.0) * 0.5
+    return xp.astype(wide * share, x.dtype, copy=False)
+
+
+def gelu_logit(x: Array) -> Array:
+    """Its sigmoid is the approximation's (1 + tanh(...)) / 2, without that sum's cancellation."""
+    return x * (x * x * (2 * GELU_SCALE * GELU_CUBIC) + 2 * GELU_SCALE)
 
 
 @primitive

@@ -75,9 +75,9 @@ def test_an_empty_axis_gives_the_identity(library, op_type, identity):
     ],
 )
 def test_the_extremes_of_nothing_are_the_limits_of_the_type(library, dtype, lowest, highest):
-    x = np.zeros(0, dtype)
-    assert_matches(library.run("ReduceMax", x, keepdims=0), np.array(lowest, dtype))
-    assert_matches(library.run("ReduceMin", x, keepdims=0), np.array(highest, dtype))
+    x = np.zeros((0, 2), dtype)
+    assert_matches(library.run("ReduceMax", x, [0]), np.full((1, 2), lowest, dtype))
+    assert_matches(library.run("ReduceMin", x, [0]), np.full((1, 2), highest, dtype))
 
 
 @pytest.mark.parametrize(
@@ -217,6 +217,16 @@ def test_top_k_along_the_first_axis(backend, k, columns, dtype, seed):
     x = sample(seed, (6, columns), dtype)
     expected = [part.T for part in ranked(x.T, k, True)]
     assert_matches(backend.run("TopK", x, np.array([k]), axis=0), expected)
+
+
+@pytest.mark.only("torch")
+def test_top_k_runs_under_vmap(backend):
+    from torch import vmap
+
+    x = sample(0, (2, 6), np.float32)
+    assert_matches(
+        vmap(lambda row: backend.call("TopK", row, 2))(backend.array(x)), ranked(x, 2, 1)
+    )
 
 
 def test_top_k_1_takes_k_as_an_attribute(library):

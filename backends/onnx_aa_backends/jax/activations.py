@@ -7,14 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx_aa.context import Context
-from onnx_aa.primitives.activations import erf, gelu, power, relu, sigmoid
+from onnx_aa.primitives.activations import erf, gelu, gelu_logit, power, relu, sigmoid
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.softmax import softmax
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 
 _relu = jax.jit(lambda x: jnp.where(x <= 0, 0, x))
-_gelu = jax.jit(jax.nn.gelu, static_argnames="approximate")
+_exact_gelu = jax.jit(lambda x: jax.nn.gelu(x, approximate=False))
+_tanh_gelu = jax.jit(lambda x: x * jax.lax.logistic(gelu_logit(x)))
 _softmax = jax.jit(jax.nn.softmax, static_argnames="axis")
 
 
@@ -35,7 +36,7 @@ def jax_erf(ctx: Context, x: Array) -> Array:
 
 @override(gelu)
 def jax_gelu(ctx: Context, x: Array, *, approximate: bool) -> Array:
-    return _gelu(widen(ctx, x), approximate=approximate).astype(x.dtype)
+    return (_tanh_gelu if approximate else _exact_gelu)(widen(ctx, x)).astype(x.dtype)
 
 
 @override(softmax)

@@ -69,6 +69,6 @@ def _as_number(ctx: Context, x: Array | float) -> Any:
     is_differentiated = (
         x.requires_grad
         or torch._C._functorch.is_functorch_wrapped_tensor(x)
-        or forward_ad.unpack_dual(x).tangent is not None
+        or forward_ad.unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
     )
     return x if is_differentiated or ctx.is_traced(x) else x.item()
