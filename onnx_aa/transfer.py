@@ -54,7 +54,7 @@ def type_of(value: Value) -> Type:
         return SequenceOf(type_of(value[0]) if value else UNKNOWN)
     if isinstance(value, Mapping):
         if not value:
-            return UNKNOWN
+            return MapOf(UNKNOWN, UNKNOWN)
         key, item = next(iter(value.items()))
         return MapOf(python_type(np.asarray(key)), python_type(np.asarray(item)))
     dtype = getattr(value, "dtype", None)
