@@ -33,7 +33,8 @@ def unique(ctx: Context, x: Array, sorted: bool, axis: int | None = None) -> tup
     if size == 0:
         return x, *(xp.zeros(0, dtype=ctx.index_dtype, device=ctx.device) for _ in range(3))
 
-    order, is_first = _sort(ctx, _slice_keys(ctx, xp.moveaxis(x, axis, 0)))
+    slices = xp.permute_dims(x, (axis, *range(axis), *range(axis + 1, x.ndim)))
+    order, is_first = _sort(ctx, _slice_keys(ctx, slices))
     count = _count(ctx, is_first)
     starts = xp.nonzero(is_first)[0]
     indices = take(order, starts, axis=0)
