@@ -59,7 +59,10 @@ def pytest_collection_modifyitems(config, items):
         has_library = only or {"backend", "library"} & set(item.fixturenames)
         if not has_library and "numpy" not in chosen_libraries(config):
             return False
-        return config.getoption("full") or not item.get_closest_marker("full")
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        is_on_jax = str(parameters.get("backend") or parameters.get("library")).startswith("jax")
+        is_slow = is_on_jax and item.get_closest_marker("full_on_jax")
+        return config.getoption("full") or not (is_slow or item.get_closest_marker("full"))
 
     config.hook.pytest_deselected(items=[item for item in items if not is_for_this_run(item)])
     items[:] = filter(is_for_this_run, items)
