@@ -163,7 +163,7 @@ def _unpack(
 def _check_cache(
     past_key: Array | None, past_value: Array | None, k: Array, total: int, is_upper_bound: bool
 ) -> None:
-    if past_key is not None and any(x.dtype != k.dtype for x in (past_key, past_value)):
+    if any(x is not None and x.dtype != k.dtype for x in (past_key, past_value)):
         raise InvalidArgumentError(
             '"past_key" and "past_value" must have the type of "query": a quantised cache is not '
             "supported. Cast them."

@@ -13,6 +13,7 @@ from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.value_types import Array, Type
 
 _NEEDS = {"linear": (), "gated": ("decay",), "delta": ("beta",), "gated_delta": ("decay", "beta")}
+_SWAP_FIRST_TWO = (1, 0, 2, 3, 4)
 
 
 def _state_type(attributes: Mapping[str, Any], input_types: Sequence[Type]) -> Type:
@@ -52,7 +53,7 @@ def linear_attention(
     def by_step(x: Array, count: int, rows: int = 1) -> Array:
         """[batch, length, hidden] as [length, batch, count, rows, size]."""
         size = x.shape[2] // (count * rows)
-        return xp.moveaxis(xp.reshape(x, (batch, length, count, rows, size)), 1, 0)
+        return xp.permute_dims(xp.reshape(x, (batch, length, count, rows, size)), _SWAP_FIRST_TWO)
 
     readers = q_num_heads // kv_num_heads
     q, k = by_step(query, kv_num_heads, readers), by_step(key, kv_num_heads)
@@ -79,7 +80,7 @@ def linear_attention(
     if length == 0:
         return zeros(output_shape), state, zeros(history_shape)
     (state,), stacked = ctx.primitives.scan(step, [state], list(steps.values()))
-    y, *history = (xp.moveaxis(x, 0, 1) for x in stacked)
+    y, *history = (xp.permute_dims(x, _SWAP_FIRST_TWO) for x in stacked)
     return xp.reshape(y, output_shape), state, *history
 
 

@@ -99,8 +99,9 @@ def fused_matmul(
     if transbatcha or transbatchb:
         check_rank("A", a, 3)
         check_shape("B", b, ("any",) * a.ndim)
-        a = ctx.xp.moveaxis(a, 0, -2) if transbatcha else a
-        b = ctx.xp.moveaxis(b, 0, -2) if transbatchb else b
+        first_as_rows = (*range(1, a.ndim - 1), 0, a.ndim - 1)
+        a = ctx.xp.permute_dims(a, first_as_rows) if transbatcha else a
+        b = ctx.xp.permute_dims(b, first_as_rows) if transbatchb else b
     a, b = _transposed(ctx, a, transa), _transposed(ctx, b, transb)
     if alpha == 1:
         return ctx.primitives.matmul(a, b)

@@ -112,6 +112,7 @@ def test_flex_attention_takes_python_callables(library):
 
 
 @given(st.sampled_from([0, 1]), st.sampled_from([0, 2, 4]), st.booleans())
+@pytest.mark.full_on_jax
 def test_rotary_embedding(backend, interleaved, width, is_merged):
     x = normal(2, 3, 12) if is_merged else normal(2, 2, 3, 6)
     cos, sin = (normal(5, (width or 6) // 2, seed=seed) for seed in (0, 1))
@@ -126,6 +127,7 @@ def test_rotary_embedding(backend, interleaved, width, is_merged):
     length=st.sampled_from([3, 1, 0]),
     is_fine=st.booleans(),
 )
+@pytest.mark.full_on_jax
 def test_linear_attention(backend, rule, heads, length, is_fine):
     options = dict(zip(["q_num_heads", "kv_num_heads", "v_num_heads"], heads, strict=True))
     states = heads[2] or heads[1]

@@ -1,4 +1,4 @@
-"""torch's fused attention gives way where it lacks a rule."""
+"""Attention under torch's transforms, for which some of its own functions lack a rule."""
 
 import numpy as np
 import pytest
@@ -27,4 +27,15 @@ def test_vmap_needs_no_loop(library):
     import torch
 
     x, function = library.array(normal(2, 1, 1, 3, 2)), self_attention(library)
+    assert_matches(torch.vmap(function)(x), function(x[:, 0])[:, None].numpy(force=True))
+
+
+def test_linear_attention_under_vmap(library):
+    import torch
+
+    def function(x):
+        options = {"q_num_heads": 1, "kv_num_heads": 1, "update_rule": "linear"}
+        return library.call("LinearAttention", x, x, x, **options)[0]
+
+    x = library.array(normal(2, 1, 3, 2))
     assert_matches(torch.vmap(function)(x), function(x[:, 0])[:, None].numpy(force=True))

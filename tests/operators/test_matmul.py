@@ -87,6 +87,7 @@ def test_fused_matmul(backend, a, b, options):
 
 
 @given(st.integers(0, 7), sizes, st.integers(1, 4), st.booleans())
+@pytest.mark.full_on_jax
 def test_grouped_matmul_multiplies_each_row_by_its_groups(backend, tokens, picks, groups, skewed):
     x, weights, bias = normal(tokens, 3), normal(groups, 3, 2), normal(groups, 2)
     chosen = np.random.default_rng(0).integers(groups, size=(tokens, picks))

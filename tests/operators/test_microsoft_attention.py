@@ -63,6 +63,7 @@ def test_multi_head_attention_gives_its_scores(backend):
 
 @pytest.mark.parametrize("queries", [1, 3])
 @pytest.mark.parametrize("is_cached", [True, False])
+@pytest.mark.full_on_jax
 def test_multi_head_cross_attention(backend, queries, is_cached):
     k, v = normal(2, 2, 2, 5, 4) if is_cached else normal(2, 2, 5, 8)
     inputs = (Q[:, :queries].copy(), k, v, normal(24))
@@ -88,6 +89,7 @@ def test_packed_inputs_mean_the_same_as_separate_ones(backend):
         ((1, 6, 8), [[0, 1, 2, 0, 1, 2]], 2, {"is_packed_batching": 1}),
     ],
 )
+@pytest.mark.full_on_jax
 def test_rotary_embedding(backend, shape, ids, pairs, options):
     inputs = (normal(*shape), np.array(ids), *normal(2, 5, pairs))
     assert_microsoft_agrees(backend, "RotaryEmbedding", *inputs, **options)
@@ -155,11 +157,13 @@ def assert_grouped_agrees(backend, lengths=None, **arguments):
     ],
     ids=["plain", "window", "sink", "bidirectional"],
 )
+@pytest.mark.full_on_jax
 def test_group_query_attention(backend, step, options):
     assert_grouped_agrees(backend, **STEPS[step], **options)
 
 
 @pytest.mark.parametrize("qk_output", [1, 2])
+@pytest.mark.full_on_jax
 def test_group_query_attention_gives_its_scores(backend, qk_output):
     options = {"attention_bias": normal(1, 4, 3, 5), "softcap": 1.5, "local_window_size": 3}
     step = STEPS["second prompt"]
@@ -169,29 +173,34 @@ def test_group_query_attention_gives_its_scores(backend, qk_output):
 @pytest.mark.parametrize(
     ("step", "ids"), [("token", [[7], [0]]), ("prompt", [[2, 5, 1], [0, 4, 4]])]
 )
+@pytest.mark.full_on_jax
 def test_group_query_attention_with_packed_inputs_and_positions(backend, step, ids):
     packed = {"query": normal(2, len(ids[0]), 128), "key": None, "value": None}
     assert_grouped_agrees(backend, **STEPS[step], **packed, **ROTARY, position_ids=np.array(ids))
 
 
+@pytest.mark.full_on_jax
 def test_group_query_attention_with_padding(backend):
     assert_grouped_agrees(backend, [3, 2], queries=3, stored=0, totals=[3, 2], **ROTARY)
     chunk = {"queries": 3, "stored": 7, "totals": [5, 3], "query_seqlens": int32(2, 1)}
     assert_grouped_agrees(backend, [2, 1], **chunk, **ROTARY)
 
 
+@pytest.mark.full_on_jax
 def test_group_query_attention_without_new_keys_reads_the_cache(backend):
     nothing = normal(2, 0, 32)
     step = {"queries": 1, "stored": 5, "totals": [5, 3], "key": nothing, "value": nothing}
     assert_grouped_agrees(backend, **step, **ROTARY)
 
 
+@pytest.mark.full_on_jax
 def test_the_unused_part_of_a_cache_may_hold_anything(backend):
     past = normal(2, 2, 7, 16)
     past[0, :, 4:] = past[1, :, 2:] = np.nan
     assert_grouped_agrees(backend, **STEPS["token in a buffer"], past_key=past, past_value=past)
 
 
+@pytest.mark.full_on_jax
 def test_group_query_attention_normalizes_heads_before_rotating_them(backend):
     # onnxruntime does this on GPUs only, so it gets heads that are normalised already.
     def normalized(x, weight, epsilon):
@@ -230,6 +239,7 @@ def test_group_query_attention_without_64_bits(library):
         ({"causal": 0, "local_window_size": 2}, "local_window_size is 2"),
     ],
 )
+@pytest.mark.full_on_jax
 def test_group_query_attention_refusals(library, options, message):
     inputs, keywords = grouped(**STEPS["token"] | options)
     with pytest.raises(aa.InvalidArgumentError, match=message):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from math import inf
+from typing import Any
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -32,7 +33,7 @@ def torch_attention(
 ) -> Array:
     if not _can_fuse(q, k, v, mask) or scale <= 0:  # A hidden key's -inf may be scaled too.
         return NotImplemented
-    options = {}
+    options: dict[str, Any] = {}
     if q.shape[1] != k.shape[1] and _IS_RECENT:
         options["enable_gqa"] = True
     elif q.shape[1] != k.shape[1]:
