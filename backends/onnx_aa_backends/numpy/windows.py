@@ -73,14 +73,14 @@ def numpy_fold(ctx: Context, columns: Array, *, windows: Windows, sizes: Sequenc
         return NotImplemented
     if any(before < 0 for before, _ in windows.pads):
         return NotImplemented
-    axes = list(zip(sizes, windows.pads, strict=True))
+    axes = zip(sizes, windows.pads, strict=True)
     shape = (*columns.shape[:2], *(before + size + max(after, 0) for size, (before, after) in axes))
     ctx.reserve(shape, columns.dtype)
     y = np.zeros(shape, columns.dtype)
     view = _window_view(y, windows)[(..., *map(slice, windows.counts(sizes)))]
     for tap in np.ndindex(*windows.kernel):
         view[:, :, *tap] += columns[:, :, *tap]
-    return y[(..., *(slice(before, before + size) for size, (before, _) in axes))]
+    return _interior(y, sizes, windows.pads)
 
 
 @override(max_pool)
@@ -113,12 +113,17 @@ def _pad(ctx: Context, x: Array, pads: Sequence[tuple[int, int]], fill: float) -
     # `np.pad` costs more than a small convolution.
     if not any(map(any, pads)):
         return x
-    axes = list(zip(x.shape[2:], pads, strict=True))
+    axes = zip(x.shape[2:], pads, strict=True)
     shape = (*x.shape[:2], *(before + size + after for size, (before, after) in axes))
     ctx.reserve(shape, x.dtype)
     padded = np.full(shape, fill, x.dtype)
-    padded[(..., *(slice(before, before + size) for size, (before, _) in axes))] = x
+    _interior(padded, x.shape[2:], pads)[...] = x
     return padded
+
+
+def _interior(padded: Array, sizes: Sequence[int], pads: Sequence[tuple[int, int]]) -> Array:
+    axes = zip(sizes, pads, strict=True)
+    return padded[..., *(slice(before, before + size) for size, (before, _) in axes)]
 
 
 def _window_view(padded: Array, windows: Windows) -> Array:

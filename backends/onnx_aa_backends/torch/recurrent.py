@@ -70,7 +70,7 @@ def _reorder(w: Array, r: Array, b: Array, gates: Sequence[int]) -> list[Array]:
     """The weights and biases with their gates in torch's order, in one buffer as cuDNN wants."""
     parts = [w, r, *b.chunk(2)]
     buffer = torch.cat([part.reshape(len(gates), -1)[gate] for part in parts for gate in gates])
-    pieces = buffer.split([part.numel() for part in parts])
+    pieces = torch.split(buffer, [part.numel() for part in parts])
     return [piece.view(part.shape) for piece, part in zip(pieces, parts, strict=True)]
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import inf
 from operator import gt
+from typing import TypeAlias
 
 import torch
 from torch.nn import functional
@@ -17,10 +18,12 @@ from onnx_aa.primitives.windows import Windows
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 
+_ByRank: TypeAlias = Mapping[int, Callable[..., Array]]
+
 _CONVS = {3: torch.conv1d, 4: torch.conv2d, 5: torch.conv3d}
 _CONV_TRANSPOSES = {3: torch.conv_transpose1d, 4: torch.conv_transpose2d, 5: torch.conv_transpose3d}
-_MAX_POOLS = {4: torch.max_pool2d, 5: torch.max_pool3d}
-_AVERAGE_POOLS = {4: functional.avg_pool2d, 5: functional.avg_pool3d}
+_MAX_POOLS: _ByRank = {4: torch.max_pool2d, 5: torch.max_pool3d}
+_AVERAGE_POOLS: _ByRank = {4: functional.avg_pool2d, 5: functional.avg_pool3d}
 _VECTOR_LENGTH = 16
 
 
