@@ -44,9 +44,7 @@ def dft(
         raise InvalidArgumentError(
             f'a transform of length {dft_length} is not defined. Give a positive "dft_length".'
         )
-    # In float32, each library's algorithm leaves its own noise in the bins that should be zero.
-    wide = ctx.xp.astype(input, ctx.widest_float, copy=False)
-    return _transform(ctx, wide, axis, dft_length, inverse, onesided)
+    return _transform(ctx, input, axis, dft_length, inverse, onesided)
 
 
 @kernel("STFT", since=17)

@@ -20,7 +20,7 @@ _CHUNK = 2**21
 """How many elements RoiAlign gathers at a time. A detector's regions would take gigabytes."""
 
 
-@kernel("RoiAlign", since=10)
+@kernel("RoiAlign", since=10, data_dependent=True)
 def roi_align(
     ctx: Context,
     x: Array,
@@ -34,7 +34,7 @@ def roi_align(
     spatial_scale: float,
     coordinate_transformation_mode: str = "output_half_pixel",  # All there was before opset 16.
 ) -> Array:
-    """It can be traced unless `sampling_ratio` is 0, which reads the regions' sizes."""
+    """Only a `sampling_ratio` of 0 reads the regions on the host. Any other can be traced."""
     xp, bins, transformation = ctx.xp, (output_height, output_width), coordinate_transformation_mode
     check_choice("mode", mode, ("avg", "max"))
     check_choice(
@@ -103,7 +103,8 @@ def _sample_counts(extents: HostArray, bins: tuple[int, int]) -> HostArray:
             f"region {np.argwhere(~np.isfinite(extents))[0, 0]} has no finite size, from which "
             'to choose a number of samples. Give finite "rois".'
         )
-    return np.maximum(np.ceil(extents[:, ::-1] / np.array(bins, extents.dtype)), 0)
+    counts: HostArray = np.ceil(extents[:, ::-1] / np.array(bins, extents.dtype))
+    return counts.clip(min=0)
 
 
 def _align(

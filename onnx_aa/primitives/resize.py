@@ -82,10 +82,10 @@ def resize(ctx: Context, x: Array, stretches: Mapping[int, Stretch], method: Met
 def source_coordinates(stretch: Stretch, transformation: str, dtype: Any = np.float64) -> HostArray:
     """Where along the input each element of the output lies."""
     length, resized, (above, below), (start, end) = stretch
-    x = np.arange(resized, dtype=dtype)
+    x: HostArray = np.arange(resized, dtype=dtype)
     if transformation == "tf_crop_and_resize":
-        span = np.array([start, end]) * (length - 1)
-        return np.linspace(*span, resized) if resized > 1 else span.mean(keepdims=True)
+        first, last = start * (length - 1), end * (length - 1)
+        return np.linspace(first, last, resized) if resized > 1 else np.array([(first + last) / 2])
     if transformation in ("align_corners", "pytorch_half_pixel") and resized == 1:
         return x
     if transformation == "align_corners":
@@ -171,6 +171,8 @@ def _tap_tables(
 
 def _filter(distance: HostArray, method: Method) -> HostArray:
     if method.mode == "linear":
-        return np.maximum(1 - distance, 0.0)
+        return (1 - distance).clip(min=0)
     a = method.cubic_coeff_a
-    return np.where(distance <= 1, cubic_near(distance, a), cubic_far(np.minimum(distance, 2), a))
+    near: HostArray = cubic_near(distance, a)
+    far: HostArray = cubic_far(distance.clip(max=2), a)
+    return np.where(distance <= 1, near, far)
