@@ -74,6 +74,6 @@ def _complex(ctx: Context, real: Array, imag: Array) -> Array:
     xp = ctx.xp
     rotated = xp.astype(xp.where(xp.isfinite(imag), imag, 0.0), xp.complex64) * 1j
     for value, found in ((np.inf, imag > 0), (-np.inf, imag < 0), (np.nan, xp.isnan(imag))):
-        special = ctx.asarray(complex(0, value), xp.complex64)
+        special = ctx.asarray(complex(0, value), rotated.dtype)
         rotated = xp.where(found & ~xp.isfinite(imag), special, rotated)
     return xp.astype(real, xp.complex64) + rotated

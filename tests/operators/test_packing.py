@@ -25,7 +25,11 @@ FORMATS = re.findall(
     output_type=st.sampled_from([2, 12]),
     axis=st.sampled_from([0, -1]),
 )
-def test_packing_matches_the_reference_and_unpacks(library, group, count, output_type, axis):
+def test_packing_matches_the_reference_and_unpacks(
+    library, pytestconfig, group, count, output_type, axis
+):
+    if library.name == "jax" and not pytestconfig.getoption("full"):
+        pytest.skip("JAX compiles for two seconds for each example; --full runs them")
     radix, size = group
     x = np.random.default_rng(count).integers(0, radix, (2, count), np.uint8)
     x = x if axis else x.T

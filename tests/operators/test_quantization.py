@@ -149,6 +149,24 @@ def test_long_sums_of_extreme_bytes_are_exact_or_wrap(backend, depth):
     assert_matches(backend.run("MatMulInteger", a, b, None, np.array(127, np.int8)), expected)
 
 
+@pytest.mark.only("torch")
+def test_a_quantized_layer_runs_under_torchs_transforms(library):
+    import torch
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    rng = np.random.default_rng(0)
+    weights = codes(rng, np.uint8, 5, 4), scales(rng, 4), codes(rng, np.uint8, 4)
+    batch = f32(rng.normal(size=(2, 3, 5)))
+    expected = [runtime("DynamicQuantizeMatMul", x, *weights, **MICROSOFT) for x in batch]
+    batch, *weights = map(library.array, (batch, *weights))
+
+    def layer(x):
+        return aa.ops.microsoft.DynamicQuantizeMatMul(x, *weights)
+
+    assert_matches(list(torch.vmap(layer)(batch)), expected)
+    assert_matches(make_fx(layer)(batch[0])(batch[1]), expected[1])
+
+
 @given(rng=RNGS, dtype=BYTES, columns=st.sampled_from([(), (4,)]))
 def test_qlinear_matmul_matches_the_reference(backend, rng, dtype, columns):
     a = codes(rng, dtype, 2, 3, 5), scales(rng), codes(rng, dtype)
@@ -200,7 +218,7 @@ def test_fused_products_match_onnxruntime(backend, rng, columns):
     [
         *[(bits, kind, False) for bits in (2, 4, 8) for kind in (None, "packed")],
         (4, "float", False),
-        (4, "packed", True),
+        (4, "float", True),
     ],
 )
 def test_matmul_nbits_matches_onnxruntime(backend, bits, zero_points, is_reordered):
@@ -217,6 +235,14 @@ def test_matmul_nbits_matches_onnxruntime(backend, bits, zero_points, is_reorder
     keywords = {"K": depth, "N": 5, "bits": bits, "block_size": 16, **MICROSOFT}
     expected = runtime("MatMulNBits", *inputs, **keywords)
     assert_matches(backend.run("MatMulNBits", *inputs, **keywords), expected, atol=1e-4)
+
+
+def test_g_idx_also_selects_packed_zero_points(library):
+    # onnxruntime ignores packed zero points when it is given g_idx, so it is no oracle here.
+    groups = np.arange(32, dtype=np.int32) % 2
+    inputs = np.eye(32, dtype=np.float32), np.full((1, 2, 8), 0x99, np.uint8), f32([1, 10])
+    y = library.run("MatMulNBits", *inputs, u8([0x52]), groups, **{**NBITS, "K": 32})
+    assert_matches(y, f32([[9 - 2], [(9 - 5) * 10]] * 16))
 
 
 def test_matmul_nbits_without_weights_gives_the_bias(library):
