@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.special import expit
+from scipy.special import expit, softmax
 
 import onnx_aa as aa
 from tests.operators.classical import (
@@ -138,12 +138,20 @@ def sets_ensemble(dtype, **changes):
 
 @pytest.mark.parametrize(
     ("aggregate", "transform", "dtype"),
-    [(0, 1, np.float32), (1, 2, np.float64), (2, 0, np.float32), (3, 3, np.float64)],
+    [(0, 0, np.float32), (1, 0, np.float64), (2, 0, np.float32), (3, 3, np.float64)],
 )
 def test_tree_ensemble_tests_membership(backend, aggregate, transform, dtype):
     rows = np.stack([[*range(9), np.nan], np.arange(10) % 5], axis=1).astype(dtype)
     trees = sets_ensemble(dtype, aggregate_function=aggregate, post_transform=transform)
     check(backend, "TreeEnsemble", rows, opset=5, **trees)
+
+
+def test_tree_ensemble_numbers_transforms_as_the_specification_does(library):
+    # onnxruntime has 1 and 2 the other way round.
+    scores = f32([[0, 0.6]])
+    for number, expected in [(1, softmax(scores, axis=1)), (2, expit(scores))]:
+        trees = sets_ensemble(np.float32, post_transform=number)
+        assert_matches(run(library, "TreeEnsemble", f32([[3, 4]]), opset=5, **trees), expected)
 
 
 @pytest.mark.only("numpy", "torch", "jax")
@@ -156,7 +164,9 @@ def test_tree_ensemble_keeps_float16(library):
 def test_no_rows_and_one_vector(library, boosted):
     trees = random_trees(np.random.default_rng(0), "class", boosted=boosted)
     trees["classlabels_int64s"] = [1, 2, 3]
-    check(library, "TreeEnsembleClassifier", f32([1, 0, 1]), outputs=2, **trees)
+    row = f32([[1, 0, 1]])
+    expected = runtime("TreeEnsembleClassifier", row, domain=ML, opset=3, outputs=2, **trees)
+    assert_matches(run(library, "TreeEnsembleClassifier", row[0], **trees), expected)
     y = run(library, "TreeEnsembleClassifier", np.zeros((0, 3), np.float32), **trees)
     assert_matches(y, (np.zeros(0, np.int64), np.zeros((0, 3), np.float32)))
 
