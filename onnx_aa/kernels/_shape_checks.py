@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from onnx_aa.context import Context
 from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.value_types import Array
 
@@ -23,6 +24,12 @@ def check_shape(name: str, x: Array | None, *shapes: Sequence[int | str]) -> Non
     raise InvalidArgumentError(
         f'"{name}" has the shape {list(actual)}. Give it the shape {wanted}.'
     )
+
+
+def as_scalar(ctx: Context, name: str, x: Array | None) -> Array | None:
+    """A single value, if given, at rank 0. Exporters write rank 1 too, and onnxruntime takes it."""
+    check_shape(name, x, (), (1,))
+    return x if x is None or not x.ndim else ctx.xp.reshape(x, ())
 
 
 def check_broadcasts(name: str, x: Array | None, shape: Sequence[int]) -> None:

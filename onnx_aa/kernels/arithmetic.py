@@ -10,7 +10,7 @@ from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.kernels import _integers
 from onnx_aa.kernels._elementwise import binary_kernel, is_integer, narrowest_type, through_floats
 from onnx_aa.kernels._kernel import kernel
-from onnx_aa.kernels._shape_checks import check_shape
+from onnx_aa.kernels._shape_checks import as_scalar, check_shape
 from onnx_aa.value_types import Array
 
 
@@ -103,19 +103,12 @@ def mean(ctx: Context, data: Sequence[Array]) -> Array:
 
 @kernel("Clip", since=11, halves=True)
 def clip(ctx: Context, input: Array, min: Array | None = None, max: Array | None = None) -> Array:
-    return _clip(ctx, input, _scalar(ctx, "min", min), _scalar(ctx, "max", max))
+    return _clip(ctx, input, as_scalar(ctx, "min", min), as_scalar(ctx, "max", max))
 
 
 @kernel("Clip", since=1)
 def clip_1(ctx: Context, input: Array, min: float | None = None, max: float | None = None) -> Array:
     return _clip(ctx, input, min, max)
-
-
-def _scalar(ctx: Context, name: str, bound: Array | None) -> Array | None:
-    if bound is None or not bound.ndim:
-        return bound
-    check_shape(name, bound, (), (1,))  # Exporters write both, and onnxruntime takes both.
-    return ctx.xp.reshape(bound, ())
 
 
 def _clip(ctx: Context, x: Array, low: Array | None, high: Array | None) -> Array:

@@ -11,7 +11,7 @@ from onnx_aa.kernels._axes import normalize_axes
 from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels._indices import diagonals
 from onnx_aa.kernels._kernel import kernel
-from onnx_aa.kernels._shape_checks import check_rank, check_shape
+from onnx_aa.kernels._shape_checks import as_scalar, check_rank
 from onnx_aa.value_types import Array
 
 # float8e8m0 has no zero. This is its smallest value, whose bits are all zero.
@@ -29,7 +29,7 @@ def pad(
 ) -> Array:
     value = _zero(ctx)
     if constant_value is not None and mode == "constant":
-        value = _scalar(ctx, "constant_value", constant_value)
+        value = as_scalar(ctx, "constant_value", constant_value)
     return _pad(ctx, data, _pairs(pads, axes, data.ndim), mode, value)
 
 
@@ -63,7 +63,7 @@ def center_crop_pad(
 def trilu(ctx: Context, input: Array, upper: bool, k: Array | None = None) -> Array:
     check_rank("input", input, 2)
     offsets = diagonals(ctx, *input.shape[-2:])
-    edge = 0 if k is None else _scalar(ctx, "k", k)
+    edge = 0 if k is None else as_scalar(ctx, "k", k)
     return ctx.xp.where(offsets >= edge if upper else offsets <= edge, input, _zero(ctx))
 
 
@@ -105,8 +105,3 @@ def _pad(ctx: Context, x: Array, pairs: Sequence[tuple[int, int]], mode: str, va
 
 def _zero(ctx: Context) -> Any:
     return _ZEROS.get(ctx.input_types[0], 0)
-
-
-def _scalar(ctx: Context, name: str, x: Array) -> Array:
-    check_shape(name, x, (), (1,))
-    return ctx.xp.reshape(x, ()) if x.ndim else x

@@ -5,15 +5,37 @@ from __future__ import annotations
 from collections.abc import Callable
 from math import prod
 
+from onnx_ir import DataType
+
 from onnx_aa.context import Context
 from onnx_aa.kernels._axes import normalize_axis
 from onnx_aa.kernels._kernel import kernel
+from onnx_aa.primitives.matmul import widen
 from onnx_aa.value_types import Array
 
 
 @kernel("Softmax", since=13, halves=True)
 def softmax(ctx: Context, input: Array, axis: int) -> Array:
-    return ctx.primitives.softmax(input, axis=normalize_axis(axis, input.ndim))
+    axis = normalize_axis(axis, input.ndim)
+    if ctx.type_of(input) == DataType.FLOAT16 and input.shape[axis]:
+        return _float16_softmax(ctx, input, axis)
+    return ctx.primitives.softmax(input, axis=axis)
+
+
+def _float16_softmax(ctx: Context, x: Array, axis: int) -> Array:
+    """Round the exponentials and their sum to float16, as the schema's function body does.
+
+    ONNX's expanded float16 Attention cases depend on it. A sum too large for float16 stays wide.
+    """
+    xp = ctx.xp
+
+    def rounded(y: Array) -> Array:
+        return widen(ctx, xp.astype(y, x.dtype))
+
+    wide = widen(ctx, x)
+    weights = rounded(xp.exp(wide - xp.max(wide, axis=axis, keepdims=True)))
+    total = xp.sum(weights, axis=axis, keepdims=True)
+    return weights / xp.where(xp.isinf(rounded(total)), total, rounded(total))
 
 
 @kernel("LogSoftmax", since=13, halves=True)

@@ -82,7 +82,6 @@ def test_scalars_and_empty_tensors(backend, op_type, attributes, function, shape
         ("Erf", special.erf),
         ("Sigmoid", special.expit),
         ("Gelu", lambda x: x * special.ndtr(x)),
-        ("Softmax", special.softmax),
         ("LogSoftmax", special.log_softmax),
     ],
 )
@@ -91,6 +90,20 @@ def test_halves_are_rounded_once(backend, op_type, function, dtype):
     x = np.linspace(-3, 3, 10).astype(dtype)
     expected = function(x.astype(np.float64)).astype(dtype)
     assert_matches(backend.run(op_type, x), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_softmax_of_halves(backend, dtype):
+    require(backend, dtype)
+    x = np.linspace(-3, 3, 10).astype(dtype)
+    weights = np.exp(x.astype(np.float64) - 3)
+    total = weights.sum()
+    if dtype == np.float16:  # It rounds where the schema's function body does.
+        weights = weights.astype(dtype).astype(np.float64)
+        total = weights.sum().astype(dtype)
+    assert_matches(backend.run("Softmax", x), (weights / total).astype(dtype), rtol=0, atol=0)
+    many = np.zeros(2**17, dtype=dtype)  # Their sum is too large for float16.
+    assert_matches(backend.run("Softmax", many), many + dtype(2**-17), rtol=0, atol=0)
 
 
 @pytest.mark.only("torch", "jax")
