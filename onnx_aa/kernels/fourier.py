@@ -95,8 +95,11 @@ def _transform(
     if not ctx.has(complex_type):
         return _by_matrices(ctx, x, axis, length, inverse, onesided)
 
-    if onesided and not inverse:
+    if x.shape[-1] == 1 and not inverse:
         y = xp.fft.rfft(x[..., 0], n=length, axis=axis)
+        if not onesided:  # Mirroring halves the work, and keeps the spectrum exactly symmetric.
+            inner = y[(*[slice(None)] * axis, slice(1, (length + 1) // 2), ...)]
+            y = xp.concat([y, xp.conj(xp.flip(inner, axis=axis))], axis=axis)
     else:
         values = xp.astype(x[..., 0], ctx.dtype(complex_type))
         if x.shape[-1] == 2:

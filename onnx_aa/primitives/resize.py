@@ -89,7 +89,7 @@ def source_coordinates(stretch: Stretch, transformation: str, dtype: Any = np.fl
     if transformation in ("align_corners", "pytorch_half_pixel") and resized == 1:
         return x
     if transformation == "align_corners":
-        return x * (length - 1) / (resized - 1)
+        return x * float(length - 1) / float(resized - 1)
     if transformation == "asymmetric":
         return x * below / above
     if transformation == "half_pixel_symmetric":  # It scales about the middle.

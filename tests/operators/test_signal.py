@@ -58,6 +58,14 @@ def test_the_default_axis_moved_at_opset_20(library, opset, axis):
     assert_matches(y, scipy_dft(SIGNALS, None, axis, 0, 0), atol=1e-5)
 
 
+@pytest.mark.parametrize("length", [1, 2, 5, 10])
+def test_the_spectrum_of_a_real_signal_is_exactly_symmetric(library, length):
+    x = SIGNALS[0, 0, :, :1]
+    y = library.run("DFT", x, length)
+    assert_matches(y, scipy_dft(x, length, 0, 0, 0))
+    np.testing.assert_array_equal(y[1:], y[:0:-1] * [1, -1])
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 def test_dft_of_halves(library, dtype):
     y = library.run("DFT", np.array([[0], [1], [2], [3]], dtype), onesided=1)
