@@ -13,6 +13,7 @@ from tests.support import Runner
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 BACKENDS = ("numpy", "torch", "jax", "strict")
+SPECIAL = {"RoiAlign": "with `sampling_ratio=0`, the regions decide how many points are sampled"}
 
 INTRODUCTION = """\
 # Operators
@@ -24,13 +25,13 @@ uint64 in torch, halves in array-api-strict), that node [falls back](devices.md)
 
 ## Node cases
 
-onnx {onnx} generates {total:,} node cases. `tests/test_node_cases.py` runs {matchable:,} of them on
-each backend, with native and with portable primitives and with JAX's x64 on. It compares dtype,
-shape and values at the suite's own tolerances, and all pass.
+onnx {onnx} generates {total:,} node cases. `tests/test_node_cases.py` runs them on each backend,
+with native and with portable primitives and with JAX's x64 on. It compares dtype, shape and values
+at the suite's own tolerances.
 
 {summary}
 
-The other {unmatchable} cannot be matched:
+The others cannot be matched:
 
 {reasons}
 
@@ -39,14 +40,14 @@ The other {unmatchable} cannot be matched:
 `jax.jit`, `vmap` and `make_fx` see no values. These operators need them, so `compile=True`
 interprets them between compiled stretches, and inside your own trace they raise an error. So does
 any node on strings, and any input that decides a shape (such as Reshape's) if it is traced.
-[Training and compiling](training.md) covers If and Loop.
+[Compiling](compiling.md) covers If and Loop.
 
 {untraceable}
 
 ## By operator
 
 "Versions" are those of the schema, with the ones that begin a new kernel in bold. "Cases" counts
-the passing node cases, an operator's expanded function bodies included. A backend's column counts
+the node cases that pass on NumPy, expanded function bodies included. A backend's column counts
 those that pass with `fallback="error"`. Operators with few cases or none are checked against
 onnxruntime in `tests/operators/`.
 """
@@ -76,29 +77,29 @@ def untraceable() -> Iterable[tuple[str, str]]:
         if kernel.host_only:
             yield op_type, kernel.host_only
         elif kernel.data_dependent and op_type not in ("If", "Loop"):
-            yield op_type, "the shape of its result depends on the values of its input"
+            yield op_type, SPECIAL.get(op_type, "its result's shape depends on its input's values")
 
 
 def render() -> str:
-    reasons = Counter(filter(None, map(why_unmatchable, node_cases())))
-    cases = {name: case for name, case in node_cases().items() if not why_unmatchable(name)}
+    cases = node_cases()
+    excuses = {(name, why_unmatchable(name, library)) for name in cases for library in BACKENDS}
+    reasons = Counter(why for _, why in excuses if why)
+    passing = {b: [name for name in cases if not why_unmatchable(name, b)] for b in BACKENDS}
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    counts["cases"].update(map(operator_of, cases))
+    counts["cases"].update(map(operator_of, passing["numpy"]))
     for library in BACKENDS:
         with Runner(library) as runner:
-            staying = (name for name, case in cases.items() if not falls_back(runner.backend, case))
+            staying = (n for n in passing[library] if not falls_back(runner.backend, cases[n]))
             counts[library].update(map(operator_of, staying))
 
     summary = [
-        ["pass", *[f"{len(cases):,}"] * len(BACKENDS)],
+        ["pass", *(f"{len(passing[name]):,}" for name in BACKENDS)],
         ['pass with `fallback="error"`', *(f"{counts[name].total():,}" for name in BACKENDS)],
     ]
     parts = [
         INTRODUCTION.format(
             onnx=onnx.__version__,
-            total=len(node_cases()),
-            matchable=len(cases),
-            unmatchable=reasons.total(),
+            total=len(cases),
             summary=table(["cases that", *BACKENDS], summary),
             reasons=table(["cases", "why"], ((n, why) for why, n in sorted(reasons.items()))),
             untraceable=table(["operator", "why"], untraceable()),

@@ -24,7 +24,15 @@ def node_cases():
     return {case.name: case for case in pickle.loads(file.read_bytes())}
 
 
-def why_unmatchable(name):
+INVERSE_DFT_CASES = ("test_dft_inverse", "test_dft_inverse_opset19")
+
+
+def why_unmatchable(name, library=None):
+    if name in INVERSE_DFT_CASES and library == "torch":
+        return (
+            "on torch only: it expects 1.9e-7, the rounding error of NumPy's FFT, to within 1e-7, "
+            "where the true value and torch's are 0; it is tested against the true values"
+        )
     if name.startswith("test_bernoulli"):
         return "it expects particular random draws; Bernoulli is tested statistically"
     if "logsoftmax_small_log_probability" in name and name.endswith(("expanded", "ver18")):

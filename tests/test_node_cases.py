@@ -1,21 +1,40 @@
 """Every node case of the onnx package, at its own tolerances."""
 
+import numpy as np
 import pytest
 from onnx_ir import DataType
 
 from scripts import operators_page
-from tests.node_cases import check_case, falls_back, node_cases, why_unmatchable
+from tests.node_cases import (
+    INVERSE_DFT_CASES,
+    check_case,
+    data_sets,
+    falls_back,
+    node_cases,
+    why_unmatchable,
+)
+from tests.support import assert_matches
 
 MATCHABLE = [case for name, case in node_cases().items() if not why_unmatchable(name)]
 
 
 @pytest.mark.parametrize("name", sorted(node_cases()))
 def test_node_case(backend, name):
-    if reason := why_unmatchable(name):
+    if reason := why_unmatchable(name, backend.name):
         pytest.skip(reason)
     case = node_cases()[name]
     # This makes the counts below, and those in docs/operators.md, counts of passing cases.
     check_case(backend, case, fallback="allow" if falls_back(backend.backend, case) else "error")
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("name", INVERSE_DFT_CASES)
+def test_inverse_dft_case_gives_the_true_values(backend, name):
+    case = node_cases()[name]
+    feeds, _ = next(data_sets(case))
+    exact = np.fft.ifft(feeds["x"].astype(np.float64) @ [1, 1j], axis=1)
+    expected = np.stack([exact.real, exact.imag], axis=-1).astype(np.float32)
+    assert_matches(backend.run_model(case.model, feeds), [expected], case.rtol, case.atol)
 
 
 def test_only_the_known_cases_are_unmatchable():
@@ -24,7 +43,8 @@ def test_only_the_known_cases_are_unmatchable():
 
 @pytest.mark.only("torch", "jax")
 def test_nearly_all_cases_need_no_fallback(library):
-    assert sum(not falls_back(library.backend, case) for case in MATCHABLE) >= 1880
+    passing = (case for case in MATCHABLE if not why_unmatchable(case.name, library.name))
+    assert sum(not falls_back(library.backend, case) for case in passing) >= 1880
 
 
 @pytest.mark.only("strict")
