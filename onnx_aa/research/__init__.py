@@ -1,0 +1,1 @@
+"""Tools for studying models and operators: tracing, comparing, explaining and testing."""
