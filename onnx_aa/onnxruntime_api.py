@@ -157,7 +157,7 @@ class InferenceSession:
         results = self._session.run(output_names, input_feed)
         if self._session.backend.is_host:
             return results
-        names = output_names or [value.name for value in self._model.graph.outputs]
+        names = output_names or [value.name or "" for value in self._model.graph.outputs]
         return [self._to_numpy(name, result) for name, result in zip(names, results, strict=True)]
 
     def get_inputs(self) -> list[ValueInfo]:

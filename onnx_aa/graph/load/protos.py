@@ -131,7 +131,7 @@ def _make_dense(scope: Scope, reader: TensorReader) -> None:
 
 def _copy_captured_outputs(graph: onnx.GraphProto) -> None:
     """In onnx_ir, a subgraph cannot return a value of an enclosing graph as it is."""
-    own = {value.name for value in [*graph.input, *graph.initializer]}  # type: ignore[attr-defined]
+    own = {value.name for value in [*graph.input, *graph.initializer]}
     own.update(name for node in graph.node for name in node.output)
     for index, output in enumerate(graph.output):
         if output.name not in own:

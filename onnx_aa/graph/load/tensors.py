@@ -69,7 +69,7 @@ class TensorReader:
         check_tensor_size(self._limits, shape, type_)
 
     def _read(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        type_, shape = tensor.dtype, tensor.shape.numpy()
+        type_, shape = tensor.dtype, tuple(tensor.shape.numpy())
         self._check_shape(shape, type_)
         if isinstance(tensor, ir.ExternalTensor):
             own = self._read_external(tensor)

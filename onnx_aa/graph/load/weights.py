@@ -77,8 +77,8 @@ def add_weights(graph: ir.Graph, weights: Mapping[str, Any]) -> None:
         value.const_value, value.dtype, value.shape = tensor, tensor.dtype, tensor.shape  # type: ignore[assignment]
         graph.initializers[name] = value
     for value in free:  # Each subgraph has a value of its own for an undefined name.
-        if value.name in weights and value is not known[value.name]:
-            value.replace_all_uses_with(known[value.name])
+        if (name := str(value.name)) in weights and value is not known[name]:
+            value.replace_all_uses_with(known[name])
 
 
 def _given_tensor(name: str, weight: Any, declared: DataType | None) -> ir.TensorProtocol:
