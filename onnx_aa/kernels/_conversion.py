@@ -87,7 +87,7 @@ def _to_single(ctx: Context, x: Array) -> Array:
 
 def _spacing(ctx: Context, x: Array, to: DataType) -> Array:
     """The distance between the values of a narrow float type around `x`."""
-    xp, info = ctx.xp, ml_dtypes.finfo(NUMPY_DTYPES[to])
+    xp, info = ctx.xp, ml_dtypes.finfo(NUMPY_DTYPES[to])  # type: ignore[no-untyped-call]
     steps = np.ldexp(1.0, np.arange(info.minexp, info.maxexp) - info.nmant)
     table = ctx.once((_spacing, to, x.dtype), lambda: ctx.asarray(steps, x.dtype))
     smallest = float(info.smallest_normal)

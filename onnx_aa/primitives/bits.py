@@ -32,7 +32,7 @@ def bitcast(ctx: Context, x: Array, *, to: DataType) -> Array:
 
 def _binades(ctx: Context, type_: DataType) -> Array:
     """For each finite exponent field, the power of two that scales the significand."""
-    info = ml_dtypes.finfo(NUMPY_DTYPES[type_])
+    info = ml_dtypes.finfo(NUMPY_DTYPES[type_])  # type: ignore[no-untyped-call]
     exponents = np.maximum(np.arange(info.minexp - 1, info.maxexp), info.minexp)
     dtype = ctx.dtype(DataType.DOUBLE if type_ == DataType.DOUBLE else DataType.FLOAT)
     return ctx.once((_binades, type_), lambda: ctx.asarray(np.ldexp(1.0, exponents), dtype))

@@ -14,4 +14,4 @@ from onnx_aa_backends._overrides import override
 @override(exact_divide)
 def jax_exact_divide(ctx: Context, x: Array, divisor: Array) -> Array:
     # XLA multiplies by the reciprocal of a divisor that it knows to be constant or broadcast.
-    return x / jax.lax.optimization_barrier(jnp.broadcast_to(divisor, x.shape))
+    return x / jax.lax.optimization_barrier(jnp.broadcast_to(divisor, x.shape))  # type: ignore[no-untyped-call]

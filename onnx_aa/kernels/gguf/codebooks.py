@@ -45,7 +45,7 @@ def _halved_powers() -> HostArray:
 def _halved_float8() -> HostArray:
     """The sign is ignored, and the positive NaN reads as 0."""
     finite = values_by_code(DataType.FLOAT8E4M3FN)[:127]
-    return np.concatenate([finite, [0], finite, [480]]) / 2
+    return np.asarray(np.concatenate([finite, [0], finite, [480]]) / 2)
 
 
 def _signs() -> HostArray:

@@ -112,7 +112,7 @@ def q8_k(b: Blocks) -> Array:
 
 def _ternary_digits() -> HostArray:
     """Each byte's first five digits as a fraction in base 3, less one."""
-    return np.arange(256)[:, None] * 3 ** np.arange(1, 6) // 256 % 3 - 1
+    return np.asarray(np.arange(256)[:, None] * 3 ** np.arange(1, 6) // 256 % 3 - 1)
 
 
 @layout(256, 54)
