@@ -23,6 +23,22 @@ def _is_argument_error(error: Exception) -> bool:
     return isinstance(error, ValueError | IndexError | TypeError)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Compiler:
+    """A library's compiler, for `Session(compile=True)`."""
+
+    compile: Callable[
+        [Callable[..., Sequence[Array]], Sequence[Array]],
+        Callable[[Sequence[Array]], Sequence[Array]],
+    ]
+    """Trace `function(*arrays)`, and return code that takes a list of arrays like them. Its results
+    share no memory with anything. The arrays that the function captures never change."""
+    accepts: Callable[[Sequence[Array]], bool]
+    """Whether compiled code may run now: not within the caller's own trace or gradient."""
+    describe: Callable[[Array], Hashable]
+    """All about an array that compiled code is specific to."""
+
+
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Backend:
     """An array library on one device: data and a few functions."""
@@ -53,8 +69,11 @@ class Backend:
     """A scope whose arrays are real, and safe to keep, even inside the caller's trace."""
     release: Callable[[Array, Sequence[Array]], Array] = _copy
     """Copy a result if it shares memory with a constant or with one of the borrowed arrays."""
+    mixes_floats: Callable[[], bool] = lambda: False
+    """Whether the library now picks a float type for each operation, as under `autocast`."""
     is_argument_error: Callable[[Exception], bool] = _is_argument_error
     """Whether the library's exception blames the arguments, as opposed to the device."""
+    compiler: Compiler | None = None
 
     def __repr__(self) -> str:
         return f"<Backend {self}>"
@@ -81,7 +100,10 @@ class Backend:
     @cached_property
     def element_types(self) -> Mapping[DType, DataType]:
         """The element type of each of the library's dtypes."""
-        return {dtype: t for t, dtype in {**self.holds, **self.dtypes}.items()}
+        dtypes = {**self.holds, **self.dtypes}
+        # In NumPy and JAX, `xp.int32` is not the same object as an array's dtype.
+        named = {getattr(self.xp, NUMPY_DTYPES[t].name, dtype): t for t, dtype in dtypes.items()}
+        return named | {dtype: t for t, dtype in dtypes.items()}
 
     def dtype(self, type_: DataType) -> DType:
         """The dtype that carries an element type on this device."""

@@ -88,7 +88,7 @@ def bind(call: Call, backend: Backend, limits: Limits) -> Bound:
     count = signature.default_output_count if call.num_outputs is None else call.num_outputs
     graphs = {} if operator.from_function_body else call.bodies
     attributes = operator.check_attributes({**call.attributes, **graphs})
-    output_types = _output_types(call, attributes, count)
+    output_types = infer_output_types(call, attributes, count)
 
     roles = tuple(
         Role.UNUSED if type_ is None or index in call.constants else operator.role(index)
@@ -103,7 +103,8 @@ def bind(call: Call, backend: Backend, limits: Limits) -> Bound:
     fixed = _attribute_arguments(call, attributes, backend)
     wiring = _wire_inputs(call, fixed, backend)
     finish = [None if operator.has_bodies else _conformer(backend, t) for t in output_types]
-    run = _runner(partial(operator.parameters.call, ctx), fixed, wiring, finish, count)
+    function = _wired(operator, ctx, fixed, wiring, len(roles) + len(call.bodies))
+    run = _finished(function, finish, count)
     return Bound(call, run, roles, output_types, backend, fallback)
 
 
@@ -114,7 +115,7 @@ def host_for(backend: Backend) -> Backend:
     return host() if backend.overrides else host().portable
 
 
-def _output_types(call: Call, attributes: Mapping[str, Any], count: int) -> tuple[Type, ...]:
+def infer_output_types(call: Call, attributes: Mapping[str, Any], count: int) -> tuple[Type, ...]:
     operator = call.operator
     signature = operator.signature
     variables = signature.bind_types(call.input_types)
@@ -261,20 +262,37 @@ def _conformer(backend: Backend, type_: Type) -> Convert | None:
     return lambda y: None if y is None else ((conform(y) - low) & mask) + low
 
 
-def _runner(
-    function: Callable[..., Value],
+def _wired(
+    operator: Operator,
+    ctx: Context,
     fixed: dict[str, Any],
     wiring: Sequence[tuple[str, int | slice, Convert | None]],
-    finish: Sequence[Convert | None],
-    count: int,
+    total: int,
+) -> Callable[..., Value]:
+    """The kernel as a function of a call's inputs, of which there are `total`."""
+    parameters = operator.parameters
+    function = partial(parameters.call, ctx, **fixed)
+    in_order = [(name, index, None) for index, name in enumerate(parameters.positional)]
+    if (used := len(wiring)) and list(wiring) == in_order[:used]:
+        return function if used == total else lambda *inputs: function(*inputs[:used])
+
+    def by_keyword(*inputs: Value) -> Value:
+        arguments = {}
+        for name, where, convert in wiring:
+            arguments[name] = inputs[where] if convert is None else convert(inputs[where])
+        return function(**arguments)
+
+    return by_keyword
+
+
+def _finished(
+    function: Callable[..., Value], finish: Sequence[Convert | None], count: int
 ) -> Callable[..., Sequence[Value]]:
+    """The function with `count` results, each in the dtype that carries its type."""
     first = finish[0] if finish else None
 
     def run(*inputs: Value) -> Sequence[Value]:
-        arguments = fixed.copy()
-        for name, where, convert in wiring:
-            arguments[name] = inputs[where] if convert is None else convert(inputs[where])
-        results = function(**arguments)
+        results = function(*inputs)
         if not isinstance(results, tuple):
             if count <= 1:
                 return (results if first is None else first(results),)

@@ -14,6 +14,7 @@ from onnx_aa.backend import Backend
 from onnx_aa.errors import Error, InvalidArgumentError
 from onnx_aa.libraries import library_of
 from onnx_aa.value_types import (
+    FLOATS,
     NUMPY_DTYPES,
     UNKNOWN,
     HostArray,
@@ -102,6 +103,7 @@ def _check(backend: Backend, type_: Type, feed: Value, declared: ir.Value) -> tu
         if any(item is None for item in feed):
             raise _mismatch(type_, "list with None in it")
         anything = ir.Value(name=declared.name)
+        anything.meta.update(declared.meta)
         return type_, [_check(backend, type_.element, item, anything)[1] for item in feed]
 
     assert isinstance(type_, DataType)
@@ -109,7 +111,9 @@ def _check(backend: Backend, type_: Type, feed: Value, declared: ir.Value) -> tu
         feed = _from_python(feed, type_, declared.shape)
     actual = transfer.type_of(feed)
     if type_ not in (actual, UNKNOWN) and backend.narrowed.get(type_) != actual:
-        raise _mismatch(type_, type_name(actual))
+        converts = declared.meta.get("takes_any_float") or backend.mixes_floats()
+        if not (converts and {type_, actual} <= FLOATS):
+            raise _mismatch(type_, type_name(actual))
     if declared.shape is not None:
         _check_shape(declared.shape, feed.shape)
     return type_ or actual, np.asarray(feed) if isinstance(feed, np.generic) else feed

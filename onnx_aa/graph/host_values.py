@@ -26,13 +26,13 @@ def wanted_on_host(
             if value is not None and (passes_on or operator.role(index) in _HOST_ROLES):
                 wanted.add(value)
         for body in subgraphs(node).values():
-            links = _links(node, body)
+            pairs = links(node, body)
             before = None
             while before != len(wanted):  # What a Loop carries goes round.
                 before = len(wanted)
                 if node.op_type == "Loop":
                     wanted.update(body.outputs[:1])
-                wanted.update([source for source, target in links if source and target in wanted])
+                wanted.update([source for source, target in pairs if source and target in wanted])
                 for inner in reversed(body):
                     visit(inner)
 
@@ -44,7 +44,7 @@ def wanted_on_host(
 _HOST_ROLES = (Role.HOST, Role.CONDITION)
 
 
-def _links(node: ir.Node, body: ir.Graph) -> list[tuple[ir.Value | None, ir.Value]]:
+def links(node: ir.Node, body: ir.Graph) -> list[tuple[ir.Value | None, ir.Value]]:
     """The pairs (source, target) along which If and Loop hand values on unchanged."""
     if node.op_type == "If":
         return list(zip(body.outputs, node.outputs, strict=False))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from threading import RLock
 from typing import Any
@@ -16,11 +16,14 @@ from onnx_aa.dispatcher import registry
 from onnx_aa.dispatcher.failures import Fallback, check_policy, report_fallback
 from onnx_aa.dispatcher.operator import did_you_mean
 from onnx_aa.errors import Error, InvalidArgumentError
+from onnx_aa.graph.compiling import Compilation, require_compiler
 from onnx_aa.graph.constants import Constants
 from onnx_aa.graph.feeds import declared_type
+from onnx_aa.graph.float_types import float_type
 from onnx_aa.graph.load import ModelSource, load
 from onnx_aa.graph.lower import Lowering
 from onnx_aa.graph.plan import Kind, Plan, step_by_step
+from onnx_aa.graph.retype import retype
 from onnx_aa.graph.shape_memory import remembering_shapes
 from onnx_aa.limits import Limits
 from onnx_aa.value_types import Type
@@ -34,6 +37,8 @@ class Options:
 
     optimize: bool = True
     native: bool = True
+    compile: bool = False
+    float_dtype: Any = None
     fallback: Fallback = "warn"
     kernels: registry.Kernels | None = None
     limits: Limits | None = None
@@ -49,9 +54,13 @@ class Program:
         self.limits = options.limits or Limits()
         self.model = load(source, weights or {}, self.kernels, self.limits)
         """Never changed: rewrites work on copies."""
+        if options.float_dtype is not None:
+            retype(self.model, float_type(options.float_dtype), self.kernels, self.limits)
         self.inputs = [value for value in self.model.graph.inputs if not value.is_initializer()]
         self.outputs = list(self.model.graph.outputs)
         self._constants = Constants()
+        self._interpret = remembering_shapes if options.optimize else step_by_step
+        self._compilation = Compilation(self._interpret) if options.compile else None
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._reported: set[str] = set()
         self._lock = RLock()
@@ -109,7 +118,7 @@ class Program:
             self.kernels,
             self._constants,
             problems=problems,
-            schedule=remembering_shapes if self.options.optimize else step_by_step,
+            schedule=self._compilation.subgraph if self._compilation else self._interpret,
         )
 
     def _lower(self, backend: Backend, inputs: Mapping[str, Type], outputs: Sequence[str]) -> Plan:
@@ -117,6 +126,9 @@ class Program:
         types = {self.value(name): type_ for name, type_ in inputs.items()}
         plan = lowering.lower(self.model.graph, types, [self.value(name) for name in outputs])
         self.report_fallbacks(lowering)
+        if self._compilation:
+            require_compiler(backend)
+            return replace(plan, schedule=self._compilation.main_graph)
         return plan
 
 

@@ -13,6 +13,7 @@ from onnx_aa.dispatcher.failures import Fallback
 from onnx_aa.dispatcher.operator import did_you_mean
 from onnx_aa.dispatcher.registry import Kernels
 from onnx_aa.errors import Error, InvalidArgumentError
+from onnx_aa.graph.compiling import require_compiler
 from onnx_aa.graph.feeds import ValueInfo, admit_feed
 from onnx_aa.graph.load import ModelSource, naming_file
 from onnx_aa.graph.placement import Placement, placements
@@ -34,6 +35,9 @@ class Session:
         weights: Arrays by name, which add to or replace the initializers.
         optimize: False runs the graph node for node.
         native: False uses the portable primitives only.
+        compile: True hands the graph to the compiler of torch or JAX.
+        float_dtype: Retype the model's floats to "float16", "bfloat16", "float32" or "float64".
+            Feeds of any of these are then converted.
         fallback: What to do about a node that only NumPy can run: "warn", "allow" or "error".
         kernels: Your own kernels for this session, by `Op` or `domain.Op`.
         limits: Bounds on what the model may ask for.
@@ -48,7 +52,8 @@ class Session:
         weights: Mapping[str, Any] | None = None,
         optimize: bool = True,
         native: bool = True,
-        *,
+        compile: bool = False,
+        float_dtype: Any = None,
         fallback: Fallback = "warn",
         kernels: Kernels | None = None,
         limits: Limits | None = None,
@@ -66,8 +71,15 @@ class Session:
             )
         self._choice = None if backend is None else (backend, device)
         self._backend = host() if self._choice is None else get_backend(*self._choice)
+        if compile and self._choice is not None:
+            require_compiler(self._backend)
         options = Options(
-            optimize=optimize, native=native, fallback=fallback, kernels=kernels, limits=limits
+            optimize=optimize,
+            native=native, compile=compile,
+            float_dtype=float_dtype,
+            fallback=fallback,
+            kernels=kernels,
+            limits=limits,
         )
         self._program = program = Program(model, weights, options)
         self._inputs = {value.name or "": value for value in program.model.graph.inputs}

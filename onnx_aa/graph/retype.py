@@ -1,0 +1,321 @@
+"""The rewrite that gives a model's floats another type.
+
+Every float value takes the new type under its old name, except sizes and what only a schema's fixed
+type reads. A node that cannot work in the new type gets Casts on both sides.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from onnx_aa.dispatcher import registry
+from onnx_aa.dispatcher.attributes import from_ir_attribute
+from onnx_aa.dispatcher.binder import Call, infer_output_types
+from onnx_aa.dispatcher.operator import Operator
+from onnx_aa.dispatcher.parameters import Role
+from onnx_aa.dispatcher.signature import Formal
+from onnx_aa.errors import Error
+from onnx_aa.graph import nodes
+from onnx_aa.graph.float_sizes import FloatSizes, all_nodes, survey_types
+from onnx_aa.graph.float_types import convert_floats
+from onnx_aa.graph.load import structure
+from onnx_aa.graph.lower import Lowering
+from onnx_aa.limits import Limits
+from onnx_aa.value_types import FLOATS, UNKNOWN, MapOf, SequenceOf, Type, element_type, to_ir_type
+
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+_READ_BITS = ("BitCast", "Pack", "Unpack")
+
+
+class _Need(NamedTuple):
+    """The type in which a node reads a float."""
+
+    type: DataType
+    is_fixed: bool = False
+    """It is the old type because the value must not be rounded."""
+
+
+def retype(model: ir.Model, target: DataType, kernels: registry.Kernels, limits: Limits) -> None:
+    """Change a loaded model in place."""
+    _Retyper(model, target, survey_types(model, kernels, limits)).run()
+
+
+class _Retyper:
+    def __init__(self, model: ir.Model, target: DataType, survey: Lowering) -> None:
+        self._model, self._target, self._survey = model, target, survey
+        self._sizes = FloatSizes(model.graph, survey)
+        self._needs: dict[tuple[ir.Node, int], _Need] = {}
+        self._types: dict[ir.Value, DataType] = {}
+        """The new element type of each float."""
+        self._forms: dict[tuple[ir.Value, DataType], ir.Value] = {}
+        """A value in another type than its own."""
+
+    def run(self) -> None:
+        graphs = [graph for graph, _ in structure.graphs(self._model.graph)]
+        every = list(all_nodes(self._model.graph))
+        constants = [n.outputs[0] for n in every if n.outputs and n.outputs[0].const_value]
+        computing = [n for n in every if not (n.outputs and n.outputs[0].const_value)]
+        operators = {node: self._plan_node(node) for node in computing}
+        weights = (value for graph in graphs for value in graph.initializers.values())
+        for value in dict.fromkeys([*self._model.graph.inputs, *weights, *constants]):
+            if self._is_float(value):
+                self._retype_source(value)
+        for node in computing:
+            for body in nodes.subgraphs(node).values():
+                for value in filter(self._is_float, body.inputs):
+                    if not value.is_initializer():
+                        self._set_type(value, self._carried_type(node, body, value))
+        for node in computing:
+            self._retype_node(node, operators[node])
+        for value in self._model.graph.outputs:
+            if self._sizes.type_of(value) == UNKNOWN and value.dtype in FLOATS:
+                value.dtype = self._target  # A user's kernel is taken to follow its inputs.
+
+    def _old(self, value: ir.Value) -> DataType:
+        return element_type(self._sizes.type_of(value))
+
+    def _is_float(self, value: ir.Value) -> bool:
+        type_ = self._sizes.type_of(value)
+        is_map = isinstance(getattr(type_, "element", type_), MapOf)
+        return self._old(value) in FLOATS and not is_map
+
+    def _is_container(self, value: ir.Value) -> bool:
+        maker = value.producer()
+        is_optional = isinstance(value.type, ir.OptionalType) or (
+            maker is not None and maker.op_type == "Optional"
+        )
+        return is_optional or isinstance(self._sizes.type_of(value), SequenceOf)
+
+    def _usual(self, *values: ir.Value | None) -> DataType:
+        """The new type, unless it is bfloat16 for a sequence or optional, which hold none."""
+        is_barred = self._target == DataType.BFLOAT16 and any(
+            value is not None and self._is_container(value) for value in values
+        )
+        return DataType.FLOAT if is_barred else self._target
+
+    def _set_type(self, value: ir.Value, type_: DataType) -> None:
+        self._types[value] = type_
+        value.type = value.type or to_ir_type(self._sizes.type_of(value))
+        value.dtype = type_
+
+    def _plan_node(self, node: ir.Node) -> Operator | None:
+        """Decide what a node reads, and give it its new opset and attributes."""
+        operator = self._survey.operator_of(node)
+        floats = {i: v for i, v in enumerate(node.inputs) if v and self._is_float(v)}
+        if operator is None:
+            return None
+        wanted = self._usual(*node.inputs, *node.outputs)
+        has_container = any(self._is_container(v) for v in [*floats.values(), *node.outputs])
+        if node.op_type in _READ_BITS or (node in self._sizes.nodes and not has_container):
+            self._needs.update({(node, i): _Need(self._old(v), True) for i, v in floats.items()})
+            return operator
+        operator = self._version_for(node, operator)
+        signature = operator.signature
+        for index, value in floats.items() if signature.inputs else ():
+            formal = signature.input(index)
+            alike = [i for i in floats if signature.input(i).variable == formal.variable]
+            if self._is_container(value) or operator.has_bodies:
+                need = _Need(self._usual(value))
+                if node.op_type == "Loop" and value in self._sizes.values:
+                    body = node.attributes["body"].as_graph()
+                    need = _Need(self._carried_type(node, body, body.inputs[index]), True)
+            elif all(operator.role(i) is Role.HOST for i in alike):
+                need = _Need(self._old(value), True)
+            elif _allows(formal, wanted):
+                need = _Need(wanted)
+            else:
+                need = _Need(self._old(value), not _allows(formal, DataType.FLOAT16))
+            self._needs[node, index] = need
+        # After a user's kernel, no type is known but the one that an attribute names.
+        named = {a.value for name, a in node.attributes.items() if name in _TYPE_ATTRIBUTES}
+        makes_floats = any(map(self._is_float, node.outputs)) or not FLOATS.isdisjoint(named)
+        if makes_floats and _allows(signature.output(0), wanted):
+            _retype_attributes(node, operator, wanted)
+        return operator
+
+    def _version_for(self, node: ir.Node, operator: Operator) -> Operator:
+        """Most operators gained bfloat16 in a later version that changed nothing else."""
+        if operator.schema is None:
+            return operator
+        signature = operator.signature
+        inputs = [i for i, v in enumerate(node.inputs) if v and self._is_float(v)]
+        outputs = [i for i, v in enumerate(node.outputs) if self._is_float(v)]
+
+        def refusals(other: Operator) -> int:
+            formals = [*map(other.signature.input, inputs), *map(other.signature.output, outputs)]
+            return sum(not _allows(formal, self._target) for formal in formals)
+
+        if not signature.inputs:
+            inputs = []
+        best = operator
+        for opset in range(operator.opset + 1, registry.newest_opset(node.domain) + 1):
+            if not refusals(best):
+                break
+            try:
+                later = registry.resolve(node.op_type, node.domain, opset, self._survey.kernels)
+            except Error:
+                break
+            if _means_the_same(operator, later) and refusals(later) < refusals(best):
+                best, node.version = later, opset
+        return best
+
+    def _carried_type(self, node: ir.Node, body: ir.Graph, value: ir.Value) -> DataType:
+        """The type of what enters or leaves a subgraph. A size that is handed on keeps its own."""
+        is_size = node.op_type in ("If", "Loop") and value in self._sizes.values
+        return self._old(value) if is_size and not self._is_container(value) else self._usual(value)
+
+    def _retype_source(self, value: ir.Value) -> None:
+        """An input or a constant."""
+        old, tensor = self._old(value), value.const_value
+        needs = [self._needs.get((node, index)) for node, index in value.uses()]
+        fixed = [need for need in needs if need is not None and need.is_fixed]
+        is_result = value.is_graph_output() and value not in self._sizes.values
+        keeps = not is_result and (value.is_graph_output() or needs) and len(fixed) == len(needs)
+        new = old if keeps else self._usual(value)
+        self._set_type(value, new)
+        if value.is_graph_input():
+            value.meta["takes_any_float"] = True
+        if tensor is None or new == old:
+            return
+        maker, graph = value.producer(), value.graph
+        assert graph is not None
+        if fixed and not value.is_graph_input():
+            name = _form_name(value, old)
+            self._forms[value, old] = unrounded = ir.Value(name=name, const_value=tensor)
+            graph.initializers[name] = unrounded
+        is_bound = all(node.op_type == "Clip" for node, _ in value.uses())
+        value.const_value = _converted(tensor, new, is_bound)
+        if maker is not None:
+            maker.attributes.clear()
+            maker.attributes["value"] = ir.AttrTensor("value", value.const_value)
+
+    def _retype_node(self, node: ir.Node, operator: Operator | None) -> None:
+        types: list[Type | None] = []
+        for index, value in enumerate(node.inputs):
+            type_ = None if value is None else self._sizes.type_of(value)
+            if value is not None and (need := self._needs.get((node, index))):
+                node.replace_input_with(index, self._in_type(value, need.type))
+                type_ = SequenceOf(need.type) if isinstance(type_, SequenceOf) else need.type
+            types.append(type_)
+        if operator is None:
+            return
+        if operator.has_bodies and not operator.from_function_body:
+            made = self._retype_results(node)
+        else:
+            made = _output_types(node, operator, types)
+        for index, value in enumerate(node.outputs):
+            if self._is_float(value):
+                type_ = element_type(made[min(index, len(made) - 1)]) or self._old(value)
+                is_size = value in self._sizes.values and value not in self._model.graph.outputs
+                if is_size or self._is_container(value) or type_ == self._target:
+                    self._set_type(value, type_)
+                else:
+                    self._cast_output(node, value, type_)
+
+    def _retype_results(self, node: ir.Node) -> list[Type]:
+        """Give the results of a node's subgraphs the types that it hands on, and return those."""
+        types: list[Type] = [self._usual(value) for value in node.outputs]
+        for body in nodes.subgraphs(node).values():
+            skip = int(node.op_type == "Loop")
+            for index, value in list(enumerate(body.outputs))[skip:]:
+                if not self._is_float(value):
+                    continue
+                handed_to = node.outputs if node.op_type == "If" else body.inputs[1:]
+                peer = handed_to[index] if index < len(handed_to) else None
+                type_ = self._carried_type(node, body, peer) if peer else self._target
+                if self._is_container(value) or node.op_type == "SequenceMap":
+                    type_ = self._usual(value, *node.outputs[:1] * (node.op_type == "SequenceMap"))
+                body.outputs[index] = self._in_type(value, type_)
+                if index - skip < len(types):
+                    types[index - skip] = type_
+        return types
+
+    def _in_type(self, value: ir.Value, type_: DataType) -> ir.Value:
+        if self._types.get(value, type_) == type_ or self._is_container(value):
+            return value
+        if (value, type_) not in self._forms:
+            cast = _cast(value, ir.Value(name=_form_name(value, type_)), type_)
+            maker, graph = value.producer(), value.graph
+            assert isinstance(graph, ir.Graph)
+            if maker is not None:
+                graph.insert_after(maker, cast)
+            elif len(graph):
+                graph.insert_before(graph[0], cast)
+            else:
+                graph.append(cast)
+            self._forms[value, type_] = cast.outputs[0]
+        return self._forms[value, type_]
+
+    def _cast_output(self, node: ir.Node, value: ir.Value, made: DataType) -> None:
+        """The value's name goes to a Cast of it, since users ask for values by name."""
+        name, graph = value.name, node.graph
+        assert graph is not None
+        self._set_type(value, made)
+        cast = self._in_type(value, self._target)
+        value.name, cast.name, cast.shape = _form_name(value, made), name, value.shape
+        if graph is self._model.graph and value.is_graph_output():
+            for index, output in enumerate(graph.outputs):
+                if output is value:
+                    graph.outputs[index] = cast
+
+
+def _allows(formal: Formal, type_: DataType) -> bool:
+    return formal.allowed is None or not formal.allowed.isdisjoint([type_, SequenceOf(type_)])
+
+
+def _means_the_same(first: Operator, second: Operator) -> bool:
+    one, other = first.signature, second.signature
+    return (
+        first.kernel.function is second.kernel.function
+        and [f.name for f in one.inputs] == [f.name for f in other.inputs]
+        and len(one.outputs) == len(other.outputs)
+        and one.attributes.items() <= other.attributes.items()
+    )
+
+
+def _retype_attributes(node: ir.Node, operator: Operator, target: DataType) -> None:
+    for name in _TYPE_ATTRIBUTES:
+        if operator.schema is not None and name in operator.signature.attributes:
+            node.attributes[name] = ir.AttrInt64(name, int(target))
+    if node.op_type == "ConstantOfShape":
+        given = node.attributes.get("value")
+        fill = given.as_tensor() if given else ir.Tensor(np.zeros(1, np.float32))
+        node.attributes["value"] = ir.AttrTensor("value", _converted(fill, target))
+
+
+def _output_types(node: ir.Node, operator: Operator, types: list[Type | None]) -> Sequence[Type]:
+    while types and types[-1] is None:
+        types.pop()
+    try:
+        attributes: dict[str, Any] = {n: from_ir_attribute(a) for n, a in node.attributes.items()}
+        call = Call(replace(operator, from_function_body=False), types, attributes)
+        checked = operator.check_attributes(attributes)
+        return infer_output_types(call, checked, nodes.wanted_outputs(node))
+    except Error:
+        return [UNKNOWN]  # It is reported when the node is bound.
+
+
+def _converted(
+    tensor: ir.TensorProtocol, type_: DataType, is_bound: bool = False
+) -> ir.TensorProtocol:
+    def convert() -> ir.TensorProtocol:
+        return ir.Tensor(convert_floats(tensor.numpy(), type_, is_bound), type_)
+
+    return ir.LazyTensor(convert, type_, ir.Shape(tensor.shape), cache=True, name=tensor.name)
+
+
+def _form_name(value: ir.Value, type_: DataType) -> str:
+    return f"{value.name} as {type_.name.lower()}"
+
+
+def _cast(source: ir.Value, result: ir.Value, type_: DataType) -> ir.Node:
+    result.dtype = type_
+    attributes = [ir.AttrInt64("to", int(type_))]
+    # Cast knows bfloat16 from opset 13 on, whatever the model imports.
+    return ir.Node("", "Cast", [source], attributes, outputs=[result], version=13, name=result.name)
