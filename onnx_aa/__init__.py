@@ -1,5 +1,7 @@
 """An ONNX interpreter that runs in your own array library."""
 
+from importlib.metadata import version as _version
+
 from onnx_aa import ops
 from onnx_aa.backend import Backend, Library
 from onnx_aa.context import Context
@@ -40,6 +42,8 @@ from onnx_aa.onnxruntime_api import (
 )
 from onnx_aa.transfer import to_numpy
 from onnx_aa.value_types import Array
+
+__version__ = _version("onnx-aa")
 
 __all__ = [
     "Array",

@@ -8,27 +8,34 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.errors import InvalidModelError
 from onnx_aa.limits import Limits, check_tensor_size
 from onnx_aa.value_types import HostArray, tensor_to_numpy
 
 
 def to_dense(sparse: onnx.SparseTensorProto, limits: Limits) -> HostArray:
-    """The whole tensor. Its indices are either flat positions or rows of coordinates."""
-    shape, tensor = tuple(sparse.dims), ir.tensor(sparse.values)
-    check_tensor_size(limits, shape, tensor.dtype)
-    values = tensor_to_numpy(tensor)
-    dense = np.full(shape, "", object) if values.dtype == object else np.zeros(shape, values.dtype)
-    if not values.size:
-        return dense
-    indices = tensor_to_numpy(ir.tensor(sparse.indices))
-    sizes = (prod(shape),) if indices.ndim == 1 else shape
-    try:
-        positions = np.ravel_multi_index(tuple(np.atleast_2d(indices.T)), sizes)
-        dense.reshape(-1)[positions.reshape(values.shape)] = values
-    except (ValueError, TypeError) as error:
-        raise InvalidArgumentError(
-            f"an index of the sparse tensor is missing, or out of range for the shape "
-            f"{list(shape)}. Give each of its {values.size} values one."
-        ) from error
-    return dense
+    shape, values, indices = tuple(sparse.dims), ir.tensor(sparse.values), ir.tensor(sparse.indices)
+    check_tensor_size(limits, shape, values.dtype)
+    return densify(tensor_to_numpy(values), tensor_to_numpy(indices), shape)
+
+
+def densify(values: HostArray, indices: HostArray, shape: tuple[int, ...]) -> HostArray:
+    """`indices` has a flat position, or a row of coordinates, for each value."""
+    forms = [(values.size,), (values.size, len(shape))]
+    if values.ndim != 1 or indices.shape not in forms or indices.dtype.kind != "i":
+        raise InvalidModelError(
+            f"its values have the shape {list(values.shape)} and its indices are "
+            f"{indices.dtype}{list(indices.shape)}. Give a list of values, and an integer "
+            "position or a row of coordinates for each."
+        )
+    bounds = (prod(shape),) if indices.ndim == 1 else shape
+    if (outside := (indices < 0) | (indices >= bounds)).any():
+        raise InvalidModelError(
+            f"its index {indices[outside][0]} is out of range for the shape {list(shape)}. Export "
+            "the model again."
+        )
+    dense = (
+        np.full(bounds, "", object) if values.dtype == object else np.zeros(bounds, values.dtype)
+    )
+    dense[tuple(np.atleast_2d(indices.T))] = values
+    return dense.reshape(shape)

@@ -7,8 +7,8 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.metadata import version
 
+from onnx_aa import __version__
 from onnx_aa.cli._text import plain
 from onnx_aa.errors import Error
 
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="onnx-aa", description="Run ONNX models in NumPy, torch or JAX."
     )
-    parser.add_argument("--version", action="version", version=f"%(prog)s {version('onnx-aa')}")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name in COMMANDS:
         module = import_module(f"{__name__}.{name}")

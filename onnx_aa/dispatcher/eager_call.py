@@ -113,18 +113,16 @@ class EagerCall:
             report_fallback(options.fallback, [reason])
             options.reported.add(reason)
 
+    @np.errstate(all="ignore")
     def run(self, inputs: Sequence[Value], keywords: Mapping[str, Any]) -> Any:
         backend, bound = self._backend, self._bound
         if self._named or len(inputs) != len(bound.roles):
             inputs = self._arrange(inputs, keywords)
         try:
-            with np.errstate(all="ignore"):
-                if self._is_direct:
-                    results = [
-                        y if y is None else backend.release(y, ()) for y in bound.run(*inputs)
-                    ]
-                else:
-                    results = self._convert_and_run(inputs, keywords)
+            if self._is_direct:
+                results = [y if y is None else backend.release(y, ()) for y in bound.run(*inputs)]
+            else:
+                results = self._convert_and_run(inputs, keywords)
         except Exception as error:
             where = str(self._operator)
             raise explain(error, where, backend, bound.call, inputs) from error.__cause__

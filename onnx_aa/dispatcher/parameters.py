@@ -81,6 +81,8 @@ class Parameters:
     by_name: dict[str, Parameter]
     call: Callable[..., Any]
     takes_any_attribute: bool
+    positional: tuple[str, ...]
+    """The leading parameters that `call` takes by position too."""
 
 
 _SCALARS = (int, float, bool, str)
@@ -100,7 +102,9 @@ def parameters_of(function: Callable[..., Any]) -> Parameters:
             by_name[parameter.name] = Parameter(
                 parameter.name, kind, _role(kind), default, variadic
             )
-    return Parameters(by_name, _by_keyword(function, declared), len(by_name) < len(declared))
+    call = _by_keyword(function, declared)
+    positional = (p.name for p in declared if call is function and p.kind < p.KEYWORD_ONLY)
+    return Parameters(by_name, call, len(by_name) < len(declared), tuple(positional))
 
 
 def _without_none(annotation: Any) -> Any:

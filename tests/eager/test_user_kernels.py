@@ -129,3 +129,11 @@ def test_operator_without_a_kernel_runs_its_function_body(
         assert_matches(library.run(op_type, X, opset=22, **attributes), expected)
         model, feeds = one_node_model(op_type, X, opset=22, **attributes)
         assert_matches(library.run_model(model, feeds), [expected])
+
+
+def test_kernel_may_name_dtypes_as_its_namespace_does(library):
+    def ones(ctx, x):
+        return ctx.asarray([1, 1], ctx.xp.int32)
+
+    with aa.register_kernel("Ones", ones, domain="my"):
+        assert_matches(library.run("Ones", X, domain="my"), np.int32([1, 1]))

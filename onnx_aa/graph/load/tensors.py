@@ -17,6 +17,7 @@ from onnx_aa.errors import Error, InvalidModelError
 from onnx_aa.graph.load.external import ExternalData
 from onnx_aa.graph.load.wire import Payloads
 from onnx_aa.limits import Limits, check_tensor_size
+from onnx_aa.sparse import densify
 from onnx_aa.value_types import NUMPY_DTYPES, UNKNOWN, HostArray, tensor_to_numpy
 
 
@@ -49,7 +50,7 @@ class TensorReader:
         type_, shape = DataType(sparse.values.data_type), tuple(sparse.dims)
         try:
             self._check_shape(shape, type_)
-            dense = _scatter(values, indices, shape)
+            dense = densify(values, indices, shape)
         except Error as error:
             error.locate(label)
             raise
@@ -139,25 +140,3 @@ def _decode(data: HostArray, type_: DataType, shape: tuple[int, ...]) -> HostArr
     dtype = NUMPY_DTYPES[type_]
     stored = data.view(dtype if np.little_endian else dtype.newbyteorder("<"))
     return np.require(stored, dtype, "A").reshape(shape)
-
-
-def _scatter(values: HostArray, indices: HostArray, shape: tuple[int, ...]) -> HostArray:
-    """`indices` has a flat position, or a row of coordinates, for each value."""
-    forms = [(values.size,), (values.size, len(shape))]
-    if values.ndim != 1 or indices.shape not in forms or indices.dtype.kind != "i":
-        raise InvalidModelError(
-            f"its values have the shape {list(values.shape)} and its indices are "
-            f"{indices.dtype}{list(indices.shape)}. Give a list of values, and an integer "
-            "position or a row of coordinates for each."
-        )
-    bounds = (prod(shape),) if indices.ndim == 1 else shape
-    if (outside := (indices < 0) | (indices >= bounds)).any():
-        raise InvalidModelError(
-            f"its index {indices[outside][0]} is out of range for the shape {list(shape)}. Export "
-            "the model again."
-        )
-    dense = (
-        np.full(bounds, "", object) if values.dtype == object else np.zeros(bounds, values.dtype)
-    )
-    dense[tuple(np.atleast_2d(indices.T))] = values
-    return dense.reshape(shape)
