@@ -19,4 +19,4 @@ def start(device: Any) -> Backend:
         ) from error
     from onnx_aa_backends import torch
 
-    return replace(torch.start(torch_directml.device(device)), name="directml")
+    return replace(torch.start(torch_directml.device(device)), name="directml", compiler=None)

@@ -75,7 +75,8 @@ class Session:
             require_compiler(self._backend)
         options = Options(
             optimize=optimize,
-            native=native, compile=compile,
+            native=native,
+            compile=compile,
             float_dtype=float_dtype,
             fallback=fallback,
             kernels=kernels,

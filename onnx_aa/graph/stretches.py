@@ -29,8 +29,8 @@ class Stretch:
     """The slots that nothing after it reads."""
 
     def signature(self, slots: Sequence[Value]) -> Hashable:
-        shapes = [_shape(slots[slot]) for slot in self.by_shape]
-        return *shapes, *[_content(slots[slot]) for slot in self.by_value]
+        shapes = [shape_of(slots[slot]) for slot in self.by_shape]
+        return *shapes, *[content_of(slots[slot]) for slot in self.by_value]
 
 
 def has_dynamic_shapes(step: Step) -> bool:
@@ -62,7 +62,7 @@ def split(plan: Plan, stands_alone: Callable[[Step], bool] = has_dynamic_shapes)
     return [_stretch(plan, steps, is_static, shape_steps) for is_static, steps in groups]
 
 
-def _reads_shape_only(step: Step) -> bool:
+def reads_shape_only(step: Step) -> bool:
     return step.bound is not None and step.bound.call.operator.reads_shape_only
 
 
@@ -85,22 +85,22 @@ def _stretch(plan: Plan, steps: list[Step], is_static: bool, all_shape_steps: se
     read = {slot for step in steps for slot in step.inputs} - made
     inputs = {slot for slot in read if slot != NOTHING and slot not in plan.constants}
     deciding = {slot for step in steps for slot in _host_parameters(step)}
-    deciding.update(s for step in shape_steps if not _reads_shape_only(step) for s in step.inputs)
+    deciding.update(s for step in shape_steps if not reads_shape_only(step) for s in step.inputs)
     frees = frozenset(slot for step in steps for slot in step.frees)
     by_shape, by_value = tuple(sorted(inputs - deciding)), tuple(sorted(inputs & deciding))
     outputs = tuple(sorted(made - frees))
     return Stretch(steps, is_static, shape_steps, by_shape, by_value, outputs, frees)
 
 
-def _shape(value: Value) -> Hashable:
+def shape_of(value: Value) -> Hashable:
     if isinstance(value, list):
-        return list, *map(_shape, value)
+        return list, *map(shape_of, value)
     return getattr(value, "shape", None)
 
 
-def _content(value: Value) -> Hashable:
+def content_of(value: Value) -> Hashable:
     if isinstance(value, list):
-        return list, *map(_content, value)
+        return list, *map(content_of, value)
     if not isinstance(value, np.ndarray | np.generic):
         # Only a host array can be compared. Anything else makes the signature one of a kind.
         return None if value is None else object()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Literal, NamedTuple
 
@@ -37,11 +38,17 @@ class Draw(NamedTuple):
         return np.where(is_past, np.nextafter(rounded, np.asarray(first, dtype)), rounded)
 
 
+deferred_draws: ContextVar[Callable[[Draw], Array] | None] = ContextVar("deferred", default=None)
+"""While a session compiles: turns a draw into an argument of the compiled function."""
+
+
 @primitive
 def draw(ctx: Context, request: Draw) -> Array:
     """The one source of randomness for all kernels."""
     dtype = ctx.dtype(request.type)
     ctx.reserve(request.shape, dtype)
+    if (defer := deferred_draws.get()) is not None:
+        return defer(request)
     return ctx.asarray(request.sample(), dtype)
 
 

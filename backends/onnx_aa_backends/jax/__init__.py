@@ -12,6 +12,7 @@ from onnx_ir import DataType
 from onnx_aa.backend import Backend
 from onnx_aa.value_types import NUMPY_DTYPES, WIDER, HostArray
 from onnx_aa_backends._overrides import overrides_in
+from onnx_aa_backends.jax.compiler import COMPILER
 
 _NARROWED = {
     DataType.INT64: DataType.INT32,
@@ -52,4 +53,5 @@ def start(device: Any) -> Backend:
         is_traced=lambda x: isinstance(x, jax.core.Tracer),
         untraced=jax.ensure_compile_time_eval,
         release=lambda x, borrowed: x,  # JAX's arrays never change.
+        compiler=COMPILER,
     )

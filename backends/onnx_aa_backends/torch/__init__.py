@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from onnx_aa.backend import Backend
 from onnx_aa.value_types import NUMPY_DTYPES, SMALL_FLOATS, HostArray
 from onnx_aa_backends._overrides import overrides_in
+from onnx_aa_backends.torch.compiler import COMPILER
 
 _CONSTANT = "_onnx_aa_constant"
 """Marks a tensor that later runs read again."""
@@ -58,6 +59,7 @@ def start(device: Any) -> Backend:
         untraced=_untraced,
         release=_release,
         is_argument_error=_is_argument_error,
+        compiler=COMPILER,
     )
 
 

@@ -1,0 +1,100 @@
+"""`compile=True` through `make_fx` and Inductor, the compiler behind `torch.compile`.
+
+The recorded graph goes to Inductor directly. Dynamo, the other half of `torch.compile`, would only
+trace it a second time, and would bring a recompile limit and a cache that we could not bound.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from onnx_aa.backend import Compiler
+from onnx_aa.value_types import Array
+from onnx_aa_backends.torch import graph_passes
+
+
+def _compile(
+    function: Callable[..., Sequence[Array]], arguments: Sequence[Array]
+) -> Callable[[Sequence[Array]], Sequence[Array]]:
+    # Importing Inductor takes seconds.
+    from torch._inductor import compile as inductor_compile
+    from torch._inductor.codecache import PyCodeCache
+
+    with torch.inference_mode(False), torch.no_grad():
+        # Copies, because one tensor that is fed twice would be recorded as one input.
+        examples = [_plain(x).detach().clone() for x in arguments]
+        record = make_fx(
+            lambda *arrays: list(function(*arrays)),
+            tracing_mode="fake",
+            _allow_non_fake_inputs=True,
+        )
+        module = record(*examples)
+        graph_passes.prepare(module)
+        modules: list[ModuleType] = getattr(PyCodeCache, "modules", [])
+        before = len(modules)
+        try:
+            code = inductor_compile(module, examples, graph_passes.inductor_options())
+        finally:
+            _disown(modules, before)
+        shared = _shared_results(code, examples)
+
+    def run(arrays: Sequence[Array]) -> Sequence[Array]:
+        with torch.no_grad():
+            results = code(*map(_plain, arrays))
+            return [y.clone() if index in shared else y for index, y in enumerate(results)]
+
+    return run
+
+
+def _plain(x: Array) -> Array:
+    return x.resolve_conj().resolve_neg().contiguous()
+
+
+def _disown(modules: list[ModuleType], start: int) -> None:
+    """Inductor keeps each module that it generates, and so the frozen weights in it, for ever."""
+    for module in modules[start:]:
+        if sys.modules.get(module.__name__) is module:
+            del sys.modules[module.__name__]
+    del modules[start:]
+
+
+def _shared_results(code: Any, examples: Sequence[Array]) -> set[int]:
+    """The results that share memory with an input, a frozen constant or an earlier result.
+
+    Two runs tell: only memory of its own is new in the second.
+    """
+    first, second = code(*examples), code(*examples)
+    seen, shared = {y.untyped_storage().data_ptr() for y in first}, set()
+    for index, y in enumerate(second):
+        address = y.untyped_storage().data_ptr()
+        if address in seen or 0 in y.stride():
+            shared.add(index)
+        seen.add(address)
+    return shared
+
+
+def _accepts(arrays: Sequence[Array]) -> bool:
+    is_transformed = (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._functorch.peek_interpreter_stack() is not None
+        or torch._C._is_any_autocast_enabled()
+        or forward_ad._current_level >= 0
+    )
+    wants_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in arrays)
+    return not (is_transformed or wants_gradients or any(x.is_meta for x in arrays))
+
+
+def _describe(x: Array) -> Hashable:
+    return x.shape, x.dtype
+
+
+COMPILER = Compiler(compile=_compile, accepts=_accepts, describe=_describe)

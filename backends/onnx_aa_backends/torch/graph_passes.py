@@ -1,0 +1,99 @@
+"""What a recorded graph needs before Inductor gets it."""
+
+from __future__ import annotations
+
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._python_dispatch import _disable_current_modes
+
+aten = torch.ops.aten
+
+_WITH_NUMBER = {
+    aten.add.Tensor: aten.add.Tensor,
+    aten.sub.Tensor: aten.sub.Tensor,
+    aten.mul.Tensor: aten.mul.Tensor,
+    aten.div.Tensor: aten.div.Tensor,
+    aten.pow.Tensor_Tensor: aten.pow.Tensor_Scalar,
+}
+"""For each operation on two tensors, its form whose second operand is a Python number."""
+_INDEXED_ALONG_AXIS = {
+    aten.index_select,
+    aten.gather,
+    aten.index_add,
+    aten.index_copy,
+    aten.index_fill,
+    aten.index_reduce,
+    aten.scatter,
+    aten.scatter_add,
+    aten.scatter_reduce,
+}
+"""These take a tensor, an axis and indices first."""
+
+
+def prepare(module: GraphModule) -> None:
+    for node in list(module.graph.nodes):
+        if node.target in _WITH_NUMBER:
+            _inline_scalar(module, node)
+        elif node.op == "call_function":
+            _clamp_indices(module.graph, node)
+    module.graph.eliminate_dead_code()
+    module.recompile()
+
+
+def inductor_options() -> dict[str, Any]:
+    return {"freezing": True, "post_grad_custom_pre_pass": _multiply_in_onednn}
+
+
+def _inline_scalar(module: GraphModule, node: Node) -> None:
+    """Inductor turns powers into products, and finds its patterns, only with Python numbers."""
+    x, operand = node.args[:2]
+    if not (isinstance(x, Node) and isinstance(operand, Node) and operand.op == "get_attr"):
+        return
+    value, other = attrgetter(str(operand.target))(module), x.meta["val"]
+    is_scalar = value.numel() == 1 and value.ndim <= other.ndim
+    if is_scalar and value.dtype == other.dtype and value.dtype in (torch.float32, torch.float64):
+        node.target = _WITH_NUMBER[node.target]
+        node.update_arg(1, value.item())
+
+
+def _clamp_indices(graph: Graph, node: Node) -> None:
+    """Inductor's own bounds check throws from its worker threads, which aborts the process."""
+    operation = getattr(node.target, "overloadpacket", None)
+    if operation not in (*_INDEXED_ALONG_AXIS, aten.index, aten.index_put, aten.embedding):
+        return
+    arguments: tuple[Any, ...] = node.args
+    sizes = arguments[0].meta["val"].shape or (1,)
+
+    def clamped(indices: Node | None, size: int, first: int = 0) -> Node | None:
+        if indices is None or indices.meta["val"].dtype == torch.bool:
+            return indices
+        with graph.inserting_before(node):
+            return graph.call_function(aten.clamp.default, (indices, first, size - 1))
+
+    if operation in _INDEXED_ALONG_AXIS:
+        node.update_arg(2, clamped(arguments[2], sizes[arguments[1]]))
+    elif operation is aten.embedding:
+        node.update_arg(1, clamped(arguments[1], sizes[0]))
+    else:
+        pairs = zip(arguments[1], sizes, strict=False)
+        node.update_arg(1, [clamped(indices, size, -size) for indices, size in pairs])
+
+
+def _multiply_in_onednn(graph: Graph) -> None:
+    """Freezing packs float32 weights for MKL, which is up to three times slower on AMD's CPUs."""
+    module, mkldnn = graph.owning_module, torch.ops.mkldnn
+    assert module is not None
+    for node in list(graph.nodes):
+        if not str(node.target).startswith("mkl._mkl_linear"):
+            continue
+        x, packed, weight, bias, rows = node.args
+        with _disable_current_modes():
+            dense = attrgetter(weight.target)(module).contiguous()
+            setattr(module, packed.target, mkldnn._reorder_linear_weight(dense, rows))
+        packed.meta["val"] = node.meta["val"].fake_mode.from_tensor(getattr(module, packed.target))
+        node.target, node.args = mkldnn._linear_pointwise.default, (x, packed, bias, "none", [], "")
+        if not weight.users:
+            graph.erase_node(weight)
