@@ -14,10 +14,20 @@ from onnx_aa.value_types import Value, element_type
 Fallback = Literal["warn", "allow", "error"]
 
 
+class ExplainedError(Error):
+    """Carries an error that names its node already out through a fused node."""
+
+    def __init__(self, error: Error) -> None:
+        super().__init__(*error.args)
+        self.error, self.__cause__ = error, error.__cause__
+
+
 def explain(
     error: Exception, where: str, backend: Backend, call: Call | None, inputs: Sequence[Value]
 ) -> Error:
     """The error to raise for an exception from a kernel or from its array library."""
+    if isinstance(error, ExplainedError):
+        return error.error
     if not isinstance(error, Error):
         cause, given = error, "" if call is None else f" ({_describe_inputs(call, inputs)})"
         message = str(cause).strip().rstrip(".") or type(cause).__name__

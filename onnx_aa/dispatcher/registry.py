@@ -13,7 +13,7 @@ import onnx
 from onnx_aa.context import Context
 from onnx_aa.dispatcher.operator import Operator, did_you_mean, qualified_name
 from onnx_aa.errors import InvalidArgumentError, NoKernelError
-from onnx_aa.kernels._kernel import KERNELS, MICROSOFT, ML, Anywhere, Body, Kernel
+from onnx_aa.kernels._kernel import FUSED, KERNELS, MICROSOFT, ML, Anywhere, Body, Kernel
 from onnx_aa.value_types import Value
 
 KNOWN_OPSETS = {"": 29, ML: 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1, MICROSOFT: 1}
@@ -137,7 +137,7 @@ def _resolve(op_type: str, domain: str, opset: int, own: Callable[..., Value] | 
         later = range(first, newest_opset(domain) + 1)
         first = next((version for version in later if _schema(op_type, domain, version)), first)
         raise refusal(f"at opset {opset}: it begins at opset {first}. Use that or a later one.")
-    elsewhere = [qualified_name(d, name) for d, name in KERNELS if name == op_type]
+    elsewhere = [qualified_name(d, name) for d, name in KERNELS if name == op_type and d != FUSED]
     hint = f' Did you mean "{elsewhere[0]}"?' if elsewhere else ""
     raise refusal(
         f"at opset {opset}: the operator is unknown."

@@ -7,6 +7,7 @@ fills one of the last two just before the first node that needs it.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
@@ -20,7 +21,7 @@ from onnx_aa.dispatcher import function_body, registry
 from onnx_aa.dispatcher.attributes import from_ir_attribute
 from onnx_aa.dispatcher.binder import Bound, Call, bind, host_for
 from onnx_aa.dispatcher.eager_call import Options, restore_narrowed
-from onnx_aa.dispatcher.failures import explain
+from onnx_aa.dispatcher.failures import ExplainedError, explain
 from onnx_aa.dispatcher.operator import Operator
 from onnx_aa.dispatcher.parameters import Role
 from onnx_aa.errors import Error, InvalidModelError, TracedValueError
@@ -231,6 +232,8 @@ class _Builder:
             run, made_on = bound.run, None if call.bodies else bound.backend
 
         inputs = [self._slot(value, role, node) for value, role in zip(values, roles, strict=True)]
+        if fusion := nodes.fusion_of(node):
+            run = _or_spelt_out(run, fusion, call, replace(lowering, backend=made_on or backend))
         if call.bodies:
             run = _with_closures(run, len(inputs), list(call.bodies.values()))
             captured = (value for body in call.bodies.values() for value in body.captures)
@@ -390,6 +393,29 @@ def _host_if_possible(on_host: Bound, bound: Bound, backend: Backend) -> Callabl
         return bound.run(*bound.place(backend, inputs, shape=True))
 
     return run
+
+
+def _or_spelt_out(
+    run: Callable[..., Any], fusion: nodes.Fusion, call: Call, outer: Lowering
+) -> Callable[..., Any]:
+    """Run a fused kernel or, where it refuses its inputs, the nodes that it stands for."""
+    backend, types = outer.backend, [type_ for type_ in call.input_types if type_ is not None]
+    lowering = Lowering(backend, outer.opsets, outer.limits, outer.kernels, outer.constants)
+
+    @cache
+    def spelt_out() -> Plan:
+        graph = fusion.spell_out()
+        return lowering.lower(graph, dict(zip(graph.inputs, types, strict=True)), graph.outputs)
+
+    def run_either(*inputs: Value) -> Any:
+        with suppress(Error):
+            return run(*inputs)
+        try:
+            return spelt_out().run([x for x in inputs if x is not None])
+        except Error as error:
+            raise ExplainedError(error) from error.__cause__
+
+    return run_either
 
 
 def _with_closures(

@@ -2,13 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnx_aa.dispatcher import registry
 from onnx_aa.dispatcher.operator import Operator, qualified_name
 from onnx_aa.errors import Error, InvalidModelError
+from onnx_aa.kernels._kernel import FUSED
+
+
+class Fusion(NamedTuple):
+    """What a node that a rewrite made stands for."""
+
+    named_after: ir.Node
+    spell_out: Callable[[], ir.Graph]
+    """The user's nodes, as a graph that takes the inputs that the fused node is given."""
+
+
+def fusion_of(node: ir.Node) -> Fusion | None:
+    return node.meta.get(FUSED) if node.domain == FUSED else None
 
 
 def opset_of(node: ir.Node, opsets: Mapping[str, int]) -> int | None:
@@ -18,6 +32,7 @@ def opset_of(node: ir.Node, opsets: Mapping[str, int]) -> int | None:
 
 def operator_of(node: ir.Node, opsets: Mapping[str, int], kernels: registry.Kernels) -> Operator:
     opset = opset_of(node, opsets)
+    kernels = {} if fusion_of(node) else kernels  # A user's "Conv" stands for any domain's.
     try:
         operator = registry.resolve(
             node.op_type, node.domain, opset or registry.newest_opset(node.domain), kernels
@@ -40,6 +55,8 @@ def node_name(node: ir.Node) -> str:
 
 def describe(node: ir.Node, opsets: Mapping[str, int]) -> str:
     """How messages name a node: `Reshape (opset 21), node "flatten"`."""
+    if fusion := fusion_of(node):
+        node = fusion.named_after
     version = opset_of(node, opsets)
     opset = "" if version is None else f" (opset {version})"
     return f'{qualified_name(node.domain, node.op_type)}{opset}, node "{node_name(node)}"'

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from threading import RLock
@@ -24,7 +25,9 @@ from onnx_aa.graph.load import ModelSource, load
 from onnx_aa.graph.lower import Lowering
 from onnx_aa.graph.plan import Kind, Plan, step_by_step
 from onnx_aa.graph.retype import retype
+from onnx_aa.graph.rewrites import Folder, rewrite
 from onnx_aa.graph.shape_memory import remembering_shapes
+from onnx_aa.libraries import host
 from onnx_aa.limits import Limits
 from onnx_aa.value_types import Type
 
@@ -59,6 +62,10 @@ class Program:
         self.inputs = [value for value in self.model.graph.inputs if not value.is_initializer()]
         self.outputs = list(self.model.graph.outputs)
         self._constants = Constants()
+        folding_backend = host() if options.native else host().portable
+        self._folder = Folder(folding_backend, self._constants, self.limits)
+        self._surveyed: dict[Hashable, tuple[Lowering, Plan]] = {}
+        """The latest survey. The first plan mostly starts with the same work, and takes it over."""
         self._interpret = remembering_shapes if options.optimize else step_by_step
         self._compilation = Compilation(self._interpret) if options.compile else None
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
@@ -91,7 +98,9 @@ class Program:
         """Bind the model node for node, as it declares itself, without reading its weights."""
         lowering = self._lowering(backend, problems)
         types = {value: declared_type(value) for value in self.inputs}
-        lowering.lower(self.model.graph, types, self.outputs)
+        plan = lowering.lower(self.model.graph, types, self.outputs)
+        if problems is None and not self._plans:
+            self._surveyed = {(backend, *types.items(), *self.outputs): (lowering, plan)}
         return lowering
 
     def report_fallbacks(self, lowering: Lowering) -> None:
@@ -103,6 +112,7 @@ class Program:
     def clear_cache(self) -> None:
         with self._lock:
             self._plans.clear()
+            self._surveyed.clear()
 
     @cached_property
     def _values(self) -> dict[str, ir.Value]:
@@ -122,14 +132,30 @@ class Program:
         )
 
     def _lower(self, backend: Backend, inputs: Mapping[str, Type], outputs: Sequence[str]) -> Plan:
-        lowering = self._lowering(backend)
         types = {self.value(name): type_ for name, type_ in inputs.items()}
-        plan = lowering.lower(self.model.graph, types, [self.value(name) for name in outputs])
+        results = [self.value(name) for name in outputs]
+        # The user's own nodes are bound first, so no rewrite can hide an error or a fallback.
+        lowering, plan = self._as_written(backend, types, results)
         self.report_fallbacks(lowering)
+        if self.options.optimize:
+            graph = rewrite(lowering, self.model.graph, list(types), results, self._folder)
+            new_types = dict(zip(graph.inputs, types.values(), strict=True))
+            # Binding may refuse a folded value, though its node is in a branch that never runs.
+            with suppress(InvalidArgumentError):
+                plan = self._lowering(backend).lower(graph, new_types, graph.outputs)
         if self._compilation:
             require_compiler(backend)
             return replace(plan, schedule=self._compilation.main_graph)
         return plan
+
+    def _as_written(
+        self, backend: Backend, types: Mapping[ir.Value, Type], outputs: Sequence[ir.Value]
+    ) -> tuple[Lowering, Plan]:
+        surveyed, self._surveyed = self._surveyed, {}
+        if (key := (backend, *types.items(), *outputs)) in surveyed:
+            return surveyed[key]
+        lowering = self._lowering(backend)
+        return lowering, lowering.lower(self.model.graph, types, outputs)
 
 
 def _values_by_name(graph: ir.Graph) -> dict[str, ir.Value]:

@@ -27,6 +27,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 ML = "ai.onnx.ml"
 MICROSOFT = "com.microsoft"
+FUSED = "onnx_aa"
+"""The domain of the nodes that graph rewrites make. It is no part of the public interface."""
 
 Number: TypeAlias = int | float
 """A host scalar that keeps the kind of its tensor."""

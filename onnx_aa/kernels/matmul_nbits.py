@@ -39,20 +39,37 @@ def matmul_nbits(
     accuracy_level: int = 0,  # The least that is acceptable. We always give float32's.
     weight_prepacked: int = 0,
 ) -> Array:
-    xp = ctx.xp
     _check_layout(k, n, block_size, bits, weight_prepacked)
     check_shape("A", a, (*a.shape[:-1], k))
     check_shape("bias", bias, (n,))
     ctx.reserve((*a.shape[:-1], n), a.dtype)
-    blocks = -(-k // block_size)
-    packed = (n, blocks, block_size * bits // 8)
     if 0 in b.shape:  # An omitted projection.
+        packed = (n, -(-k // block_size), block_size * bits // 8)
         check_shape("B", b, [size and full for size, full in zip(b.shape, packed, strict=False)])
-        y = xp.zeros((*a.shape[:-1], n), dtype=a.dtype, device=ctx.device)
+        y = ctx.xp.zeros((*a.shape[:-1], n), dtype=a.dtype, device=ctx.device)
         return y if bias is None else y + bias
 
-    check_shape("B", b, packed)
-    codes = xp.astype(split_fields(ctx, b, bits), a.dtype)
+    weight = unpack_weight(ctx, b, scales, zero_points, g_idx, k, n, block_size, bits)
+    return ctx.primitives.linear(a, weight, bias)
+
+
+def unpack_weight(
+    ctx: Context,
+    b: Array,
+    scales: Array,
+    zero_points: Array | None,
+    g_idx: Array | None,
+    k: int,
+    n: int,
+    block_size: int,
+    bits: int = 4,
+    weight_prepacked: int = 0,
+) -> Array:
+    """The weight as [k, n] floats."""
+    _check_layout(k, n, block_size, bits, weight_prepacked)
+    xp, blocks = ctx.xp, -(-k // block_size)
+    check_shape("B", b, (n, blocks, block_size * bits // 8))
+    codes = xp.astype(split_fields(ctx, b, bits), scales.dtype)
     scales = _per_block(ctx, "scales", scales, n, blocks)
     zero_points = _zero_points(ctx, zero_points, scales, bits)
     if g_idx is None:
@@ -64,7 +81,7 @@ def matmul_nbits(
         take = ctx.primitives.take
         zero_points, scales = (take(x, g_idx[:k], axis=1) for x in (zero_points, scales))
         weight = (xp.reshape(codes, (n, -1))[:, :k] - zero_points) * scales
-    return ctx.primitives.linear(a, xp.matrix_transpose(weight), bias)
+    return xp.matrix_transpose(weight)
 
 
 def _check_layout(k: int, n: int, block_size: int, bits: int, weight_prepacked: int) -> None:

@@ -59,6 +59,7 @@ def start(device: Any) -> Backend:
         untraced=_untraced,
         release=_release,
         is_argument_error=_is_argument_error,
+        wait=lambda results: _synchronize(device),
         compiler=COMPILER,
     )
 
@@ -91,7 +92,9 @@ def _constant(array: HostArray, device: torch.device) -> torch.Tensor:
     with warnings.catch_warnings():
         # Sharing is safe: no kernel writes to an input, and `_release` copies what users get.
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        tensor = _from_numpy(np.require(array, requirements=["C", "A"])).to(device)
+        # A transposed view of another weight stays a view.
+        order = "F" if array.ndim == 2 and array.flags.fnc else "C"
+        tensor = _from_numpy(np.require(array, requirements=[order, "A"])).to(device)
     setattr(tensor if tensor._base is None else tensor._base, _CONSTANT, True)
     return tensor
 
@@ -122,6 +125,13 @@ def _release(x: torch.Tensor, borrowed: Sequence[Any]) -> torch.Tensor:
     for other in borrowed:
         is_shared = is_shared or other is base or getattr(other, "_base", None) is base
     return x.clone(memory_format=torch.contiguous_format) if is_shared else x
+
+
+def _synchronize(device: torch.device) -> None:
+    if device.type in ("cuda", "xpu"):
+        getattr(torch, device.type).synchronize(device)
+    elif device.type == "mps":
+        torch.mps.synchronize()
 
 
 def _is_argument_error(error: Exception) -> bool:

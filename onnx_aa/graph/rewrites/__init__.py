@@ -1,0 +1,71 @@
+"""Rewrites a graph into one that gives the same results sooner, on any backend.
+
+`copier` makes a draft of what is needed, and on the way folds constants and drops no-ops and
+repeated nodes. Sweeps over the draft then fuse patterns, and `emit` makes it a graph again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import onnx_ir as ir
+
+from onnx_aa.graph.lower import Lowering
+from onnx_aa.graph.rewrites import activations, attention, layers, normalization, weights
+from onnx_aa.graph.rewrites.copier import Copier
+from onnx_aa.graph.rewrites.draft import Node, fused
+from onnx_aa.graph.rewrites.emit import emit
+from onnx_aa.graph.rewrites.folding import Folder
+from onnx_aa.kernels._kernel import MICROSOFT
+from onnx_aa.value_types import FLOATS
+
+__all__ = ["Folder", "rewrite"]
+
+Rule = tuple[Sequence[str], Callable[[Node], None]]
+"""A rewrite, and the operators at which its pattern ends."""
+
+
+def rewrite(
+    lowering: Lowering,
+    graph: ir.Graph,
+    inputs: Sequence[ir.Value],
+    outputs: Sequence[ir.Value],
+    folder: Folder,
+) -> ir.Graph:
+    """A new graph between the values, which `lowering` has just bound node for node."""
+    draft = Copier(lowering, folder).copy(graph, inputs, outputs)
+    draft.prune()
+    for rules in _sweeps(folder):
+        for node in draft.all_nodes():
+            for ops, rule in rules:
+                if node.op in ops and node.outputs[0].type in FLOATS:
+                    rule(node)
+        draft.prune()
+    return emit(draft)
+
+
+def _sweeps(folder: Folder) -> list[list[Rule]]:
+    """Larger patterns come first, or smaller ones would take their nodes."""
+    weights_and_formulas: list[Rule] = [
+        (["BatchNormalization"], partial(weights.batch_norm_into_conv, folder)),
+        (["Add", "Mul"], partial(weights.channel_constant_into_conv, folder)),
+        (["Gemm"], partial(weights.transpose_gemm_weight, folder)),
+        (["Mul", "Div"], activations.gelu),
+        (["Mul"], activations.silu),
+        (["Mul", "Div"], normalization.rms_norm),
+        ([fused("RMSNorm")], normalization.layer_norm),
+        (["Add", "Mul"], normalization.scale_and_bias),
+        (["MatMul"], attention.attention),
+    ]
+    layers_and_powers: list[Rule] = [
+        (["MatMul"], layers.linear_from_matmul),
+        (["Gemm"], layers.linear_from_gemm),
+        ([f"{MICROSOFT}.MatMulNBits"], partial(weights.unpack_matmul_nbits, folder)),
+        (["Mul"], layers.quantized_linear),
+        (["Add"], layers.quantized_bias),
+        (["Add"], layers.absorb_sum),
+        (layers.ACTIVATIONS, layers.absorb_activation),
+        (["Pow"], activations.whole_power),
+    ]
+    return [weights_and_formulas, layers_and_powers]
