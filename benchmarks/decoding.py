@@ -10,7 +10,8 @@ import numpy as np
 from benchmarks import engines
 from benchmarks.engines import BASELINE, Engine
 from benchmarks.models import VARIANTS
-from benchmarks.timing import interleave, print_header, print_row
+from benchmarks.tables import print_header, print_row
+from onnx_aa.research.timing import interleave
 
 MODEL = VARIANTS["distilgpt2_kv"]
 TOKENS = 64

@@ -6,8 +6,9 @@ import numpy as np
 import onnx.parser
 import onnxruntime
 
-from benchmarks.timing import ROUNDS, interleave, print_header, print_row
+from benchmarks.tables import print_header, print_row
 from onnx_aa import ops
+from onnx_aa.research.timing import ROUNDS, interleave
 
 CALLS = 1000
 MODEL = """

@@ -51,8 +51,13 @@ def start(name: str, model: Path, device: str | None = None) -> Engine:
     options = {"compile": True} if compiled else {}
     device = None if library == "numpy" else device
     session = import_module("onnx_aa").Session(model, library, device, **options)
-    wait = _waiter(library, session.backend.device)
-    return Engine(lambda feeds: wait(session.run(None, feeds)), session.backend.upload)
+
+    def run(feeds: Mapping[str, Any]) -> Sequence[Any]:
+        results = session.run(None, feeds)
+        session.backend.wait(results)
+        return results
+
+    return Engine(run, session.backend.upload)
 
 
 def _onnxruntime(model: Path, device: str | None) -> Engine:
@@ -66,16 +71,3 @@ def _onnxruntime(model: Path, device: str | None) -> Engine:
         raise SystemExit(f"Install an onnxruntime that has the {provider}, to compare with.")
     session = onnxruntime.InferenceSession(model, options, providers=[provider])
     return Engine(lambda feeds: session.run(None, feeds))
-
-
-def _waiter(library: str, device: Any) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    if library == "jax":
-        return import_module("jax").block_until_ready
-    if library == "numpy" or device.type == "cpu":
-        return lambda results: results
-
-    def wait(results: Sequence[Any]) -> Sequence[Any]:
-        import_module("torch").get_device_module(device).synchronize()
-        return results
-
-    return wait

@@ -9,7 +9,8 @@ import onnx.parser
 
 import onnx_aa as aa
 from benchmarks.models import MODELS
-from benchmarks.timing import interleave, print_header, print_row
+from benchmarks.tables import print_header, print_row
+from onnx_aa.research.timing import interleave
 
 HEADER = '<ir_version: 10, opset_import: ["" : 21]>'
 X = {"x0": np.ones(16, dtype=np.float32)}

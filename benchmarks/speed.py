@@ -10,7 +10,8 @@ import onnx_aa as aa
 from benchmarks import engines
 from benchmarks.engines import BASELINE
 from benchmarks.models import MODELS, OTHERS, VARIANTS, Model, relative_error
-from benchmarks.timing import ROUNDS, interleave, print_header, print_row
+from benchmarks.tables import print_header, print_row
+from onnx_aa.research.timing import ROUNDS, interleave
 
 KNOWN = MODELS | VARIANTS | OTHERS
 FIRST_FOUR = ["minilm", "resnet50", "distilgpt2", "whisper_encoder"]

@@ -14,7 +14,7 @@ from pathlib import Path
 from benchmarks import engines
 from benchmarks.engines import BASELINE
 from benchmarks.models import MODELS
-from benchmarks.timing import print_header, print_row
+from benchmarks.tables import print_header, print_row
 
 DEFAULT_MODELS = ["minilm", "resnet50", "distilgpt2", "whisper_encoder", "piper"]
 

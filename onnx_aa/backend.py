@@ -73,6 +73,8 @@ class Backend:
     """Whether the library now picks a float type for each operation, as under `autocast`."""
     is_argument_error: Callable[[Exception], bool] = _is_argument_error
     """Whether the library's exception blames the arguments, as opposed to the device."""
+    wait: Callable[[Sequence[Any]], object] = lambda results: None
+    """Return once these results are computed, on a device that works in the background."""
     compiler: Compiler | None = None
 
     def __repr__(self) -> str:

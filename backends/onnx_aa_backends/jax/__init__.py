@@ -53,5 +53,6 @@ def start(device: Any) -> Backend:
         is_traced=lambda x: isinstance(x, jax.core.Tracer),
         untraced=jax.ensure_compile_time_eval,
         release=lambda x, borrowed: x,  # JAX's arrays never change.
+        wait=jax.block_until_ready,
         compiler=COMPILER,
     )

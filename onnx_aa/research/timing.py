@@ -1,7 +1,9 @@
 """Times several functions in turn, so that a noisy machine slows them all alike."""
 
+from __future__ import annotations
+
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from statistics import median
 
 ROUNDS = 7
@@ -25,18 +27,8 @@ def interleave(functions: Mapping[str, Callable[[], object]], rounds: int) -> di
 
 def _burst(function: Callable[[], object]) -> float:
     samples: list[float] = []
-    while sum(samples) < _BURST_SECONDS:
-        start = time.perf_counter()
+    end = time.perf_counter() + _BURST_SECONDS
+    while (start := time.perf_counter()) < end or not samples:
         function()
         samples.append(time.perf_counter() - start)
     return min(samples)
-
-
-def print_row(cells: Iterable[object]) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
-def print_header(names: Sequence[str]) -> None:
-    """Start a Markdown table."""
-    print_row(names)
-    print_row(["---"] * len(names))
