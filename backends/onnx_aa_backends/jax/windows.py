@@ -71,7 +71,7 @@ def _is_supported(x: Array, w: Array) -> bool:
     return bool(x.ndim <= 5 and jnp.issubdtype(x.dtype, jnp.floating) and x.size and w.size)
 
 
-@partial(jax.jit, static_argnames=("windows", "group"))
+@partial(jax.jit, static_argnames=("windows", "group"), inline=True)
 def _conv(x: Array, w: Array, bias: Array | None, windows: Windows, group: int) -> Array:
     # With the channels last, a CPU convolves twice as fast.
     spatial = "DHW"[5 - x.ndim :]
@@ -101,7 +101,7 @@ def _depthwise_conv(x: Array, w: Array, bias: Array | None, windows: Windows) ->
     return y
 
 
-@partial(jax.jit, static_argnames=("strides", "pads", "group"))
+@partial(jax.jit, static_argnames=("strides", "pads", "group"), inline=True)
 def _conv_by_phases(
     x: Array, w: Array, strides: Sequence[int], pads: Sequence[tuple[int, int]], group: int
 ) -> Array:
