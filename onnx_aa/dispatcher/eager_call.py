@@ -66,10 +66,12 @@ class PythonBody:
 
     def __call__(self, *inputs: Value) -> Sequence[Value]:
         backend = self._backend
-        arrays = (transfer.to_device(backend, x, transfer.type_of(x)) for x in inputs)
+        arrays = [transfer.to_device(backend, x, transfer.type_of(x)) for x in inputs]
         results = self._function(*arrays)
+        # What is only handed on, such as a condition, stays known on the host under a trace.
+        given = {id(array): x for array, x in zip(arrays, inputs, strict=True)}
         return [
-            transfer.from_python(y) if isinstance(y, int | float) else y
+            transfer.from_python(y) if isinstance(y, int | float) else given.get(id(y), y)
             for y in (results if isinstance(results, tuple) else (results,))
         ]
 

@@ -152,6 +152,18 @@ def _choose(
         )
     if clip is None and list(names) == [*usual] * count:
         return [None] * count
+    # The same functions on every run let a backend keep what it compiles from them.
+    return ctx.once("activations", partial(_make, ctx, each, names, alphas, betas, clip))
+
+
+def _make(
+    ctx: Context,
+    each: int,
+    names: Sequence[str],
+    alphas: Sequence[float],
+    betas: Sequence[float],
+    clip: float | None,
+) -> list[Sequence[Activation] | None]:
     functions = recurrent_activations(ctx, names, alphas, betas)
     if clip is not None:
         if not clip > 0:
@@ -161,7 +173,7 @@ def _choose(
             function if index % each == 2 else _clipped(ctx, function, clip)
             for index, function in enumerate(functions)
         ]
-    return [functions[start : start + each] for start in range(0, each * count, each)]
+    return [tuple(functions[start : start + each]) for start in range(0, len(names), each)]
 
 
 def _clipped(ctx: Context, function: Activation, bound: float) -> Activation:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from math import prod
 
 import numpy as np
 
 from onnx_aa.context import Context, primitive
-from onnx_aa.errors import InvalidArgumentError, LimitError
+from onnx_aa.errors import InvalidArgumentError, LimitError, TracedValueError
 from onnx_aa.value_types import Array, Value
 
 Values = Sequence[Value]
@@ -30,17 +32,10 @@ def loop(
     Returns the last state, and each output stacked along a new first axis (None without a trip).
     """
     most = None if trips is None else _scalar(ctx, trips, "the trip count")
-    rows: list[Values] = []
-    while (most is None or len(rows) < most) and _scalar(ctx, condition, "the condition"):
-        if len(rows) == ctx.limits.max_loop_trips:
-            raise LimitError(
-                f"the loop has not ended after {len(rows):,} trips, which is the limit. If it "
-                "needs more, pass `limits=aa.Limits(max_loop_trips=...)`."
-            )
-        condition, *results = body(np.asarray(len(rows), dtype=np.int64), condition, *state)
-        state, outputs = results[: len(state)], tuple(results[len(state) :])
-        rows.append(outputs)
-    return state, _stack(ctx, rows)
+    run = LoopRun(ctx, body, most, condition, state)
+    while run.goes_on():
+        run.take_trip()
+    return run.state, stack_rows(ctx, run.rows)
 
 
 @primitive
@@ -56,19 +51,63 @@ def scan(
         results = body(*state, *(x[step, ...] for x in inputs))
         state = results[: len(state)]
         rows.append(results[len(state) :])
-    return state, _stack(ctx, rows)
+    return state, stack_rows(ctx, rows)
+
+
+@dataclass
+class LoopRun:
+    """A loop between two trips. An override may take over from any trip on."""
+
+    ctx: Context
+    body: Callable[..., Values]
+    most: int | None
+    condition: Array
+    state: Values
+    rows: list[Values] = field(default_factory=list)
+    """The scan outputs of each trip so far."""
+
+    def has_trips_left(self) -> bool:
+        return self.most is None or len(self.rows) < self.most
+
+    def goes_on(self) -> bool:
+        return self.has_trips_left() and bool(_scalar(self.ctx, self.condition, "the condition"))
+
+    def take_trip(self) -> None:
+        trip, count = len(self.rows), len(self.state)
+        if trip >= self.ctx.limits.max_loop_trips:
+            raise too_many_trips(trip)
+        results = self.body(np.asarray(trip, dtype=np.int64), self.condition, *self.state)
+        self.condition, self.state = results[0], results[1 : 1 + count]
+        self.rows.append(results[1 + count :])
+
+
+def too_many_trips(limit: int) -> LimitError:
+    return LimitError(
+        f"the loop has not ended after {limit:,} trips, which is the limit. If it needs more, "
+        "pass `limits=aa.Limits(max_loop_trips=...)`."
+    )
+
+
+def check_single(x: Array, what: str) -> None:
+    if prod(x.shape) != 1:
+        raise InvalidArgumentError(
+            f"{what} must be a single value, but has shape {list(x.shape)}. Reduce it to one."
+        )
 
 
 def _scalar(ctx: Context, x: Array, what: str) -> int:
-    value = ctx.to_host(x)
-    if value.size != 1:
-        raise InvalidArgumentError(
-            f"{what} must be a single value, but has shape {list(value.shape)}. Reduce it to one."
+    check_single(x, what)
+    if ctx.is_traced(x):
+        raise TracedValueError(
+            f"{what} decides what runs, but has no value while tracing. Give it as a NumPy array "
+            "or an initializer, run without tracing, or use JAX with `native=True`, which can "
+            "branch inside a trace."
         )
-    return int(value.item())
+    return int(ctx.to_host(x).item())
 
 
-def _stack(ctx: Context, rows: Sequence[Values]) -> Sequence[Array] | None:
+def stack_rows(ctx: Context, rows: Sequence[Values]) -> Sequence[Array] | None:
+    """Each scan output, from its values in all iterations."""
     if not rows:
         return None
     stacked = []

@@ -1,0 +1,103 @@
+"""Traces the bodies of control flow, whose values may be on the host or on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from onnx_aa import transfer
+from onnx_aa.context import Context
+from onnx_aa.errors import TracedValueError
+from onnx_aa.primitives.random import Draw, deferred_draws
+from onnx_aa.value_types import Array, Value
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class OnHost:
+    """A host value that passes through JAX as it is. Two are equal if their contents are."""
+
+    key: object
+    value: Value = field(compare=False)
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded, as under `jit`, and not run one by one."""
+    return isinstance(lax.iota(np.int32, 1), jax.core.Tracer)
+
+
+def hide(values: Any) -> Any:
+    """Keep JAX from tracing the host values in nested lists."""
+
+    def wrap(x: Value) -> Value:
+        if not transfer.is_on_host(x):
+            return x
+        if isinstance(x, dict):
+            return OnHost(repr(x), x)
+        content = tuple(x.flat) if x.dtype == object else x.tobytes()
+        return OnHost((x.dtype, x.shape, content), x)
+
+    return jax.tree.map(wrap, values, is_leaf=lambda x: isinstance(x, dict))
+
+
+def reveal(values: Any) -> Any:
+    """Undo `hide`."""
+    return jax.tree.map(
+        lambda x: x.value if isinstance(x, OnHost) else x,
+        values,
+        is_leaf=lambda x: isinstance(x, OnHost),
+    )
+
+
+def has_host_part(hidden: Value) -> bool:
+    leaves = jax.tree.leaves(hidden, is_leaf=lambda x: isinstance(x, OnHost))
+    return any(isinstance(leaf, OnHost) for leaf in leaves)
+
+
+def upload(ctx: Context, hidden: Value) -> Value:
+    """Bring a hidden value to the device, as far as the device has its type."""
+    return hide(ctx.to_device(reveal(hidden))) if has_host_part(hidden) else hidden
+
+
+def layout(hidden: Value) -> object:
+    """What lax needs to be the same in both branches, or before and after a trip."""
+    leaves, structure = jax.tree.flatten(hidden)
+    return structure, [(x.shape, x.dtype) for x in leaves]
+
+
+def describe(hidden: Value) -> str:
+    value = reveal(hidden)
+    if isinstance(value, list):
+        return f"a sequence of ({', '.join(map(describe, value))})"
+    return f"{value.dtype}{list(value.shape)}" if hasattr(value, "shape") else repr(value)
+
+
+def traced_once(function: Callable[..., Any]) -> Any:
+    """The function with an `eval_shape`, whose trace a later call uses again."""
+    return jax.jit(function, inline=True)
+
+
+def repeatable(ctx: Context, body: Callable[..., Any]) -> Callable[..., Any]:
+    """The body, refusing fresh random numbers: one trace stands for all its iterations."""
+
+    def draw(request: Draw) -> Array:
+        if request.seed is None:
+            raise TracedValueError(
+                "it draws new random numbers on each trip of a loop whose end is not known while "
+                "tracing. Draw them before the loop, or run without tracing."
+            )
+        return ctx.asarray(request.sample(), ctx.dtype(request.type))
+
+    def guarded(*inputs: Value) -> Any:
+        token = deferred_draws.set(draw)
+        try:
+            return body(*inputs)
+        finally:
+            deferred_draws.reset(token)
+
+    return guarded

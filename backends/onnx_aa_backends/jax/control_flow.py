@@ -1,0 +1,247 @@
+"""Branches and loops in lax. They run in Python wherever that knows more, or is quicker."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from onnx_aa.context import Context
+from onnx_aa.errors import Error, TracedValueError
+from onnx_aa.primitives.control_flow import (
+    LoopRun,
+    Values,
+    check_single,
+    cond,
+    loop,
+    scan,
+    stack_rows,
+    too_many_trips,
+)
+from onnx_aa.value_types import Array
+from onnx_aa_backends._overrides import override
+from onnx_aa_backends.jax._staging import (
+    OnHost,
+    describe,
+    has_host_part,
+    hide,
+    is_staging,
+    layout,
+    repeatable,
+    reveal,
+    traced_once,
+    upload,
+)
+from onnx_aa_backends.jax._trip_limit import unless_stopped
+
+Results = tuple[Values, Sequence[Array] | None]
+
+_LONG = 100
+"""Under `grad` or `vmap` alone, lax compiles on every call. That pays from this many steps on."""
+_NEEDS_VALUES = (Error, TypeError)
+"""What a body raises, itself or through JAX, when it needs values that only unrolling gives."""
+_ADVICE = "Give what decides it as a NumPy array or an initializer, or run without tracing."
+
+
+@override(cond)
+def jax_cond(
+    ctx: Context, condition: Array, if_true: Callable[[], Values], if_false: Callable[[], Values]
+) -> Any:
+    if not ctx.is_traced(condition):
+        return NotImplemented
+    check_single(condition, "the condition")
+    branches = [traced_once(lambda run=run: hide(list(run()))) for run in (if_true, if_false)]
+    first, second = (branch.eval_shape() for branch in branches)
+    # A host value that both branches give stays on the host.
+    differs = [layout(a) != layout(b) for a, b in zip(first, second, strict=True)]
+
+    def placed(branch: Callable[[], Values]) -> Callable[[], Values]:
+        return lambda: [upload(ctx, y) if differs[i] else y for i, y in enumerate(branch())]
+
+    branches = [traced_once(placed(branch)) for branch in branches]
+    for index, (a, b) in enumerate(zip(*(branch.eval_shape() for branch in branches), strict=True)):
+        if layout(a) != layout(b):
+            raise TracedValueError(
+                f"output {index} is {describe(a)} in one branch and {describe(b)} in the other, "
+                f"and the condition has no value while tracing. {_ADVICE}"
+            )
+    return reveal(lax.cond(jnp.reshape(condition, ()), *branches))
+
+
+@override(scan)
+def jax_scan(
+    ctx: Context, body: Callable[..., Values], state: Values, inputs: Sequence[Array]
+) -> Any:
+    length = len(inputs[0])
+    if not length or not _pays(length, [state, inputs]) or has_host_part(hide(list(inputs))):
+        return NotImplemented
+    body, first = repeatable(ctx, body), hide(list(state))
+
+    @traced_once
+    def step(old: Values, slices: Values) -> tuple[Values, Values]:
+        return _split(ctx, hide(list(body(*reveal(old), *slices))), old)
+
+    slices = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in inputs]
+    try:
+        new, outputs = step.eval_shape(first, slices)
+    except _NEEDS_VALUES:
+        return NotImplemented
+    if layout(new) != layout(first) or not _are_arrays(outputs):
+        return NotImplemented
+    last, stacked = lax.scan(step, first, list(inputs))
+    return reveal(last), stacked
+
+
+@override(loop)
+def jax_loop(
+    ctx: Context, body: Callable[..., Values], trips: Array | None, condition: Array, state: Values
+) -> Results:
+    most = None
+    if trips is not None:
+        check_single(trips, "the trip count")
+        if not ctx.is_traced(trips):
+            most, trips = int(ctx.to_host(trips).item()), None
+    run = LoopRun(ctx, body, most, condition, state)
+    while run.has_trips_left():
+        if ctx.is_traced(run.condition):
+            return _until_traced_end(run, trips), None
+        if not run.goes_on():
+            break
+        if trips is not None:
+            return _until_traced_end(run, trips), None
+        # A first trip often settles the state: it broadcasts it, or moves it to the device.
+        if len(run.rows) < 2 and (results := _roll(run)) is not None:
+            return results
+        run.take_trip()
+    return run.state, stack_rows(ctx, run.rows)
+
+
+class _Trip:
+    """One trace of a loop's body, which stands for every trip that starts from such a state."""
+
+    def __init__(self, run: LoopRun, state: Values) -> None:
+        ctx, body = run.ctx, repeatable(run.ctx, run.body)
+        is_true = np.ones(run.condition.shape, dtype=bool)  # Or the body would not run.
+
+        @traced_once
+        def step(trip: Array, old: Values) -> tuple[Array, Values, Values]:
+            going, *results = hide(list(body(trip, is_true, *reveal(old))))
+            check_single(reveal(going), "the condition")
+            return going, *_split(ctx, results, old)
+
+        self.step, self.state = step, state
+        trip = jax.ShapeDtypeStruct((), ctx.index_dtype)
+        going, self.new_state, self.outputs = step.eval_shape(trip, state)
+        self.always_goes_on = isinstance(going, OnHost) and bool(going.value.item())
+        self.changes = [layout(a) != layout(b) for a, b in zip(state, self.new_state, strict=True)]
+
+    def advance(self, trip: Array, state: Values) -> tuple[Array, Values]:
+        going, state, _ = self.step(trip, state)
+        return jnp.reshape(reveal(going), ()), state
+
+
+def _roll(run: LoopRun) -> Results | None:
+    """The remaining trips as one `lax.scan`, or None if the next one must run in Python."""
+    ctx, left = run.ctx, _trips_left(run)
+    if not _pays(left or 0, run.state):
+        return None
+    try:
+        trip = _Trip(run, hide(list(run.state)))
+    except _NEEDS_VALUES:
+        return None
+    if any(trip.changes) or not _are_arrays(trip.outputs):
+        return None
+    if left is None:
+        if trip.always_goes_on:
+            raise too_many_trips(ctx.limits.max_loop_trips)
+        return None
+    if not trip.always_goes_on:
+        # Python may yet know the condition, and with it the length of the scan outputs.
+        may_mask = is_staging() and not trip.outputs
+        return (_masked_scan(run, trip), None) if may_mask else None
+    last, stacked = lax.scan(lambda old, i: trip.step(i, old)[1:], trip.state, _numbers(run))
+    if run.rows:
+        if layout(hide(list(map(ctx.to_device, run.rows[0])))) != layout(trip.outputs):
+            return None  # Stacking them in Python says what is wrong.
+        stacked = [jnp.insert(y, 0, row, 0) for y, row in zip(stacked, run.rows[0], strict=True)]
+    return reveal(last), stacked
+
+
+def _until_traced_end(run: LoopRun, traced_trips: Array | None) -> Values:
+    """The last state of a loop whose condition or trip count is traced."""
+    ctx = run.ctx
+    check_single(run.condition, "the condition")
+    trip = _Trip(run, hide(list(run.state)))
+    if trip.outputs:
+        raise TracedValueError(
+            "the length of its scan outputs is the number of trips, which is not known while "
+            f"tracing. {_ADVICE}"
+        )
+    while any(trip.changes):
+        state = [upload(ctx, x) if trip.changes[i] else x for i, x in enumerate(trip.state)]
+        if layout(state) == layout(trip.state):
+            index = trip.changes.index(True)
+            raise TracedValueError(
+                f"carried value {index} changes from {describe(state[index])} to "
+                f"{describe(trip.new_state[index])}, and the number of trips is not known while "
+                f"tracing. {_ADVICE}"
+            )
+        trip = _Trip(run, state)
+    is_bounded = _trips_left(run) is not None
+    return _masked_scan(run, trip) if is_bounded else _while_loop(run, trip, traced_trips)
+
+
+def _masked_scan(run: LoopRun, trip: _Trip) -> Values:
+    """Idle from the end to the trip count: unlike `lax.while_loop`, that has a gradient."""
+
+    def step(carry: tuple[Array, Values], number: Array) -> tuple[Any, None]:
+        going, state = carry
+        return lax.cond(going, lambda: trip.advance(number, state), lambda: carry), None
+
+    (_, last), _ = lax.scan(step, (jnp.reshape(run.condition, ()), trip.state), _numbers(run))
+    return list(reveal(last))
+
+
+def _while_loop(run: LoopRun, trip: _Trip, traced_trips: Array | None) -> Values:
+    ctx = run.ctx
+    limit = int(min(ctx.limits.max_loop_trips, jnp.iinfo(ctx.index_dtype).max))
+
+    def wants_more(number: Array, going: Array) -> Array:
+        return going if traced_trips is None else going & (number < jnp.reshape(traced_trips, ()))
+
+    number, going, last = lax.while_loop(
+        lambda carry: wants_more(*carry[:2]) & (carry[0] < limit),
+        lambda carry: (carry[0] + 1, *trip.advance(carry[0], carry[2])),
+        (ctx.asarray(len(run.rows)), jnp.reshape(run.condition, ()), trip.state),
+    )
+    return list(reveal(unless_stopped(last, wants_more(number, going), limit)))
+
+
+def _trips_left(run: LoopRun) -> int | None:
+    """None without a trip count, or with one so high that it only means "until the condition"."""
+    limit = min(run.ctx.limits.max_loop_trips, jnp.iinfo(np.int32).max)
+    return None if run.most is None or run.most > limit else run.most - len(run.rows)
+
+
+def _numbers(run: LoopRun) -> Array:
+    return jnp.arange(len(run.rows), run.most, dtype=run.ctx.index_dtype)
+
+
+def _pays(steps: int, values: Any) -> bool:
+    is_transformed = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(values))
+    return (is_transformed and steps >= _LONG) or is_staging()
+
+
+def _split(ctx: Context, results: Values, old: Values) -> tuple[Values, Values]:
+    """A body's new state, on the device where the old one is, and its scan outputs."""
+    pairs = zip(old, results, strict=False)
+    state = [new if has_host_part(before) else upload(ctx, new) for before, new in pairs]
+    return state, [upload(ctx, y) for y in results[len(old) :]]
+
+
+def _are_arrays(outputs: Values) -> bool:
+    return all(isinstance(y, jax.ShapeDtypeStruct) for y in outputs)
