@@ -1,8 +1,10 @@
 """Checks on axes, shared by all families."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.value_types import Array
 
 
 def normalize_axis(axis: int, rank: int) -> int:
@@ -21,3 +23,8 @@ def normalize_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
             f"axes {list(axes)} name the same axis twice at rank {rank}. List each axis once."
         )
     return normalized
+
+
+def move_axis(xp: Any, x: Array, source: int, destination: int) -> Array:
+    """`xp.moveaxis` for one axis, which `torch.vmap` can batch only if it is given tuples."""
+    return xp.moveaxis(x, (source,), (destination,))

@@ -10,7 +10,7 @@ from onnx_ir import DataType
 
 from onnx_aa.context import Context
 from onnx_aa.errors import InvalidArgumentError, InvalidModelError
-from onnx_aa.kernels._axes import normalize_axis
+from onnx_aa.kernels._axes import move_axis, normalize_axis
 from onnx_aa.kernels._kernel import Anywhere, Body, Condition, kernel
 from onnx_aa.value_types import UNKNOWN, Array, HostArray, Type, Value, element_type, type_name
 
@@ -107,7 +107,7 @@ def scan(
     inputs = []
     for index, x in enumerate(initial_state_and_scan_inputs[-num_scan_inputs:]):
         xp = ctx.namespace_of(x)
-        x = xp.moveaxis(x, normalize_axis(_entry(scan_input_axes, index), x.ndim), 0)
+        x = move_axis(xp, x, normalize_axis(_entry(scan_input_axes, index), x.ndim), 0)
         inputs.append(xp.flip(x, axis=0) if _entry(scan_input_directions, index) else x)
     if len(lengths := {x.shape[0] for x in inputs}) > 1:
         raise InvalidArgumentError(
@@ -121,7 +121,7 @@ def scan(
     for index, y in enumerate(stacked):
         xp = ctx.namespace_of(y)
         y = xp.flip(y, axis=0) if _entry(scan_output_directions, index) else y
-        outputs.append(xp.moveaxis(y, 0, normalize_axis(_entry(scan_output_axes, index), y.ndim)))
+        outputs.append(move_axis(xp, y, 0, normalize_axis(_entry(scan_output_axes, index), y.ndim)))
     return *state, *outputs
 
 

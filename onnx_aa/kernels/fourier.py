@@ -7,7 +7,7 @@ from onnx_ir import DataType
 
 from onnx_aa.context import Context
 from onnx_aa.errors import InvalidArgumentError
-from onnx_aa.kernels._axes import normalize_axis
+from onnx_aa.kernels._axes import move_axis, normalize_axis
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.value_types import Array
@@ -127,6 +127,6 @@ def _by_matrices(
     results = [by_part.real] if onesided and inverse else [by_part.real, by_part.imag]
     matrix = ctx.asarray(np.stack(results, axis=-1).reshape(used * parts, -1), x.dtype)
 
-    signals = xp.moveaxis(x, axis, -2)[..., :used, :]
+    signals = move_axis(xp, x, axis, -2)[..., :used, :]
     y = ctx.primitives.matmul(xp.reshape(signals, (-1, used * parts)), matrix)
-    return xp.moveaxis(xp.reshape(y, (*signals.shape[:-2], bins, len(results))), -2, axis)
+    return move_axis(xp, xp.reshape(y, (*signals.shape[:-2], bins, len(results))), -2, axis)

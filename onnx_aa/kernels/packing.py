@@ -13,7 +13,7 @@ from onnx_ir import DataType
 
 from onnx_aa.context import Context
 from onnx_aa.errors import InvalidArgumentError
-from onnx_aa.kernels._axes import normalize_axis
+from onnx_aa.kernels._axes import move_axis, normalize_axis
 from onnx_aa.kernels._kernel import kernel, type_from
 from onnx_aa.value_types import Array, DType
 
@@ -45,11 +45,11 @@ def pack(
         raise InvalidArgumentError(
             f'"X" holds the code {largest}. Give codes from 0 to {groups.radix - 1}, or allow more.'
         )
-    indices = _join(ctx, xp.moveaxis(x, axis, -1), groups.radix, groups.size, groups.dtype)
+    indices = _join(ctx, move_axis(xp, x, axis, -1), groups.radix, groups.size, groups.dtype)
     fields = _split(ctx, indices, 2**groups.field, groups.width // groups.field)
     per_word = output_type.bitwidth // groups.field
     words = _join(ctx, fields, 2**groups.field, per_word, ctx.dtype(output_type))
-    return xp.moveaxis(words, -1, axis)
+    return move_axis(xp, words, -1, axis)
 
 
 @kernel("Unpack", since=29)
@@ -72,11 +72,11 @@ def unpack(
             f'{count} codes take {words} words, but "X" has {x.shape[axis]} along axis {axis}. '
             'Give the "count" and the attributes that it was packed with.'
         )
-    fields = _split(ctx, xp.moveaxis(x, axis, -1), 2**groups.field, word_bits // groups.field)
+    fields = _split(ctx, move_axis(xp, x, axis, -1), 2**groups.field, word_bits // groups.field)
     fields = fields[..., : used_bits // groups.field]
     indices = _join(ctx, fields, 2**groups.field, groups.width // groups.field, groups.dtype)
     codes = _split(ctx, indices, groups.radix, groups.size)
-    return xp.moveaxis(codes[..., :count], -1, axis)
+    return move_axis(xp, codes[..., :count], -1, axis)
 
 
 def _groups(ctx: Context, bits: int | None, radix: int | None, size: int | None) -> _Groups:

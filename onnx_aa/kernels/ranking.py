@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from onnx_aa.context import Context
 from onnx_aa.errors import InvalidArgumentError
-from onnx_aa.kernels._axes import normalize_axis
+from onnx_aa.kernels._axes import move_axis, normalize_axis
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.value_types import Array
 
@@ -51,6 +51,6 @@ def top_k(
             f"k is {k}, but axis {axis} of the shape {list(x.shape)} has {x.shape[axis]} elements. "
             f"Choose k from 0 to {x.shape[axis]}."
         )
-    rows = xp.moveaxis(x, (axis,), (-1,))  # torch's vmap can move axes only if given tuples.
-    indices = xp.moveaxis(ctx.primitives.top_k(rows, k, largest=largest), (-1,), (axis,))
+    rows = move_axis(xp, x, axis, -1)
+    indices = move_axis(xp, ctx.primitives.top_k(rows, k, largest=largest), -1, axis)
     return xp.take_along_axis(x, indices, axis=axis), indices
