@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -20,6 +21,9 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 PRIMITIVES: dict[str, Callable[..., Any]] = {}
+
+deferred_faults: ContextVar[list[Array] | None] = ContextVar("faults", default=None)
+"""While a session compiles: the flags that the compiled function returns for failed checks."""
 
 
 def primitive(function: F) -> F:
@@ -66,6 +70,7 @@ class Context:
         self.device: Any = backend.device
         self.primitives = Primitives(self, backend)
         self.limits = limits
+        self.full_precision = backend.full_precision
         self.input_types = tuple(UNKNOWN if t is None else element_type(t) for t in input_types)
         """Each input's ONNX element type, whatever dtype carries it. UNKNOWN where omitted."""
         self.output_types = tuple(map(element_type, output_types))
@@ -89,11 +94,12 @@ class Context:
 
     def require(self, type_: DataType, purpose: str) -> None:
         """Refuse work for which no narrower type can stand in."""
-        if not self.has(type_):
-            raise InvalidArgumentError(
-                f"{purpose} takes {type_.name.lower()}, which {self._backend} lacks. "
-                f"{self._backend.narrowing_advice or 'Run it on another backend.'}"
-            )
+        if self.has(type_):
+            return
+        problem = f"{purpose} takes {type_.name.lower()}, which {self._backend} lacks."
+        if type_ in self._backend.narrowed:
+            raise InvalidArgumentError(f"{problem} {self._backend.narrowing_advice}")
+        raise NotImplementedError(problem)  # The node falls back.
 
     def type_of(self, x: Array) -> DataType:
         """The element type of an array's own dtype."""
@@ -140,8 +146,16 @@ class Context:
 
     def may_check(self, x: Array) -> bool:
         """Whether to read an array's values only in order to validate them."""
+        return self._wants_checks() and not self.is_traced(x)
+
+    def check_later(self, find_faults: Callable[[], Array]) -> None:
+        """In compiled code: have the run repeated by the interpreter if any element is true."""
+        if (faults := deferred_faults.get()) is not None and self._wants_checks():
+            faults.append(self.xp.any(find_faults()))
+
+    def _wants_checks(self) -> bool:
         wanted = self.limits.check_indices
-        return (self._backend.on_cpu if wanted is None else wanted) and not self.is_traced(x)
+        return self._backend.on_cpu if wanted is None else wanted
 
     def reserve(self, shape: Sequence[int], dtype: DType) -> None:
         """Refuse a tensor past the size limit, before it is made."""

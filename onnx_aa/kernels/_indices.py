@@ -35,7 +35,10 @@ def check_range(ctx: Context, name: str, x: Array, first: int, last: int) -> Non
 
 
 def _outlier(ctx: Context, x: Array, first: int, last: int) -> int | None:
-    if 0 in x.shape or not ctx.may_check(x):
+    if 0 in x.shape:
+        return None
+    if not ctx.may_check(x):
+        ctx.check_later(lambda: (x < first) | (x > last))
         return None
     # On the host, because under `jit` even arithmetic on constants has no value.
     values = x if type(x) is np.ndarray else ctx.to_host(x)

@@ -12,6 +12,10 @@ from jax.extend.core import Jaxpr, Var
 
 from onnx_aa.backend import Compiler
 from onnx_aa.value_types import Array
+from onnx_aa_backends.jax._staging import is_staging
+
+_OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}
+"""Otherwise a Cast to a half and back may round nothing."""
 
 
 def _compile(
@@ -28,10 +32,9 @@ def _compile(
         constants = [w if x is None else x for x, w in zip(scalars, weights, strict=True)]
         return jax.core.eval_jaxpr(jaxpr, constants, *arrays)
 
-    executable = jax.jit(run).lower(weights, list(arguments)).compile()
+    executable = jax.jit(run).lower(weights, list(arguments)).compile(_OPTIONS)
     # Beside a sharded feed, each device gets its copy of the weights once.
-    with jax.ensure_compile_time_eval():  # The caller may be tracing.
-        placed = jax.device_put(weights, executable.input_shardings[0][0])
+    placed = jax.device_put(weights, executable.input_shardings[0][0])
     return lambda arrays: executable(placed, list(arrays))
 
 
@@ -53,7 +56,7 @@ def _fold_weights(jaxpr: Jaxpr, values: Sequence[Array]) -> tuple[Jaxpr, list[Ar
     folded = [x for x in read if x in made]
     if folded:
         first = jaxpr.replace(invars=[], outvars=folded, eqns=early)
-        fold = jax.jit(partial(jax.core.eval_jaxpr, first)).lower(values).compile()
+        fold = jax.jit(partial(jax.core.eval_jaxpr, first)).lower(values).compile(_OPTIONS)
         known.update(zip(folded, fold(values), strict=True))
     needed = [x for x in read if x in known]
     return jaxpr.replace(constvars=needed, eqns=late), [known[x] for x in needed]
@@ -68,7 +71,7 @@ def _size(atoms: Sequence[Any]) -> int:
 
 
 def _accepts(arrays: Sequence[Array]) -> bool:
-    return not any(isinstance(x, jax.core.Tracer) for x in arrays)
+    return not (any(isinstance(x, jax.core.Tracer) for x in arrays) or is_staging())
 
 
 def _describe(x: Array) -> Hashable:

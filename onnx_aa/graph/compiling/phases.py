@@ -75,7 +75,7 @@ class _Order:
             phase = ready
         elif step.kind is Kind.DEVICE:
             phase = _traced(ready) if self._can_trace(step, ready) else _interpreted(ready)
-        elif self._known.issuperset(step.inputs) and not _is_random(step):
+        elif self._known.issuperset(step.inputs):
             phase, is_known = _traced(ready), True
         else:
             phase = ready if self._can_join(step, ready) else _interpreted(ready)
@@ -130,7 +130,7 @@ class _Order:
         """Whether host work that depends on a tensor's values fits into the phase of its inputs."""
         if step.bound is not None and step.bound.call.operator.kernel.data_dependent:
             return False
-        if _is_random(step) or self._on_host.issuperset(step.inputs):
+        if self._on_host.issuperset(step.inputs):
             return False
         return not (self._decides(step) and any(self._is_unreadable(s, ready) for s in step.inputs))
 
@@ -148,6 +148,16 @@ class _Order:
 
 def has_bodies(step: Step) -> bool:
     return step.bound is not None and bool(step.bound.call.bodies)
+
+
+def is_users(step: Step) -> bool:
+    """Whether it may be anything but a built-in kernel."""
+    return step.bound is not None and not step.bound.call.operator.is_built_in
+
+
+def draws_by_itself(step: Step) -> bool:
+    """Whether its random numbers cannot become arguments of a compiled function."""
+    return _is_random(step) and (step.kind is not Kind.DEVICE or is_users(step))
 
 
 def _deciding_slots(steps: Sequence[Step]) -> set[int]:
@@ -168,11 +178,8 @@ def _passes_on(step: Step) -> bool:
 
 
 def _stands_alone(step: Step) -> bool:
-    if step.bound is None:
-        return step.kind is Kind.DEVICE
-    operator = step.bound.call.operator
-    # A user's kernel draws its numbers in its own way, which a trace would freeze.
-    return step.kind is Kind.FALLBACK or (operator.kernel.random and not operator.is_built_in)
+    is_unbound = step.bound is None and step.kind is Kind.DEVICE
+    return is_unbound or step.kind is Kind.FALLBACK or draws_by_itself(step)
 
 
 def _is_random(step: Step) -> bool:

@@ -4,19 +4,26 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from threading import RLock
+from typing import TypeVar
 
 import numpy as np
 
 from onnx_aa import transfer
 from onnx_aa.backend import Backend
+from onnx_aa.context import deferred_faults
 from onnx_aa.errors import DispatchError, Error, TracedValueError
-from onnx_aa.graph.compiling.phases import Phase, has_bodies
-from onnx_aa.graph.plan import Step, run_steps
+from onnx_aa.graph.compiling.phases import Phase, draws_by_itself, has_bodies, is_users
+from onnx_aa.graph.plan import Plan, Step, run_steps
 from onnx_aa.primitives.random import Draw, deferred_draws
 from onnx_aa.value_types import NUMPY_DTYPES, Array, Value, read_only
+
+T = TypeVar("T")
 
 _MAX_UNROLLED = 8
 """A loop with more trips than this, which the library cannot express, is left out of a trace."""
@@ -47,9 +54,11 @@ class Compiled:
     outputs: Sequence[Value]
     """What the signature decides about the outputs: host values, and where the arrays go."""
 
-    def __call__(self, arrays: Sequence[Array]) -> list[Value]:
+    def __call__(self, arrays: Sequence[Array]) -> list[Value] | None:
+        """The outputs, or None if an index was out of range."""
         results = iter(self.function([*arrays, *_sample(self.backend, self.draws)]))
-        return [_replace_arrays(value, results) for value in self.outputs]
+        outputs = [_replace_arrays(value, results) for value in self.outputs]
+        return None if any(map(self.backend.download, results)) else outputs
 
 
 def compile_phase(phase: Phase, backend: Backend, slots: Sequence[Value]) -> Compiled:
@@ -67,14 +76,18 @@ def compile_phase(phase: Phase, backend: Backend, slots: Sequence[Value]) -> Com
     except (Error, UntraceableError):
         raise
     except Exception as error:
-        raise DispatchError(
-            f"{backend} failed to compile the nodes from {phase.steps[0].where} on: "
-            f"{str(error).strip().rstrip('.') or type(error).__name__}. Set up its compiler, or "
-            "leave out `compile=True`."
-        ) from error
+        raise failure(phase, backend, "compile", error) from error
     finally:
         recording.close()
     return Compiled(backend, function, recording.draws, recording.outputs)
+
+
+def failure(phase: Phase, backend: Backend, action: str, error: Exception) -> DispatchError:
+    message = str(error).strip().rstrip(".") or type(error).__name__
+    return DispatchError(
+        f"{backend} failed to {action} the nodes from {phase.steps[0].where} on: {message}. "
+        "Leave out `compile=True` to run without a compiler."
+    )
 
 
 class Recording:
@@ -85,54 +98,69 @@ class Recording:
         self._backend = backend
         self._slots = list(slots)
         self._arguments: Iterator[Array] = iter(())
-        self._body_runs: Counter[object] = Counter()
-        self._step: Step | None = None
+        self._body_runs: Counter[int] = Counter()
 
     def close(self) -> None:
         """The library may hold on to `run`, which must then keep no feed alive."""
         self._slots, self._arguments = [], iter(())
-        self._body_runs.clear()
 
     def run(self, *arguments: Array) -> list[Array]:
+        """The arrays among the phase's outputs, then a flag if anything is to be checked."""
         phase, slots, known_draws = self._phase, self._slots.copy(), len(self.draws)
         self._arguments = iter(arguments)
+        self._body_runs.clear()
         for slot in phase.tensors:
             slots[slot] = _replace_arrays(slots[slot], self._arguments)
-        scope, draw_scope = current_recording.set(self), deferred_draws.set(self._draw)
-        try:
+        faults: list[Array] = []
+        with (
+            _setting(current_recording, self),
+            _setting(deferred_draws, self._draw),
+            _setting(deferred_faults, faults),
+        ):
             for step in phase.steps:
-                self._run_step(step, slots)
-        finally:
-            current_recording.reset(scope)
-            deferred_draws.reset(draw_scope)
+                self._try_step(step, slots)
         if len(self.draws) > known_draws:
             raise _NewDrawsError
         outputs = [slots[slot] for slot in phase.outputs]
         self.outputs = list(map(_without_arrays, outputs))
-        return list(device_arrays(outputs))
+        flags = [reduce(or_, faults)] if faults else []
+        return [*device_arrays(outputs), *flags]
 
-    def enter_body(self, body: object) -> None:
-        """Note that a subgraph is run once more within this trace."""
-        self._body_runs[body] += 1
-        if self._body_runs[body] > _MAX_UNROLLED:
+    def run_body(self, body: Plan, slots: list[Value]) -> None:
+        """Run a subgraph as a part of this trace."""
+        self._body_runs[id(body)] += 1
+        if self._body_runs[id(body)] > _MAX_UNROLLED:
             raise TracedValueError("the loop has too many trips to unroll.")
+        for step in body.steps:
+            self._run_step(step, slots)
 
-    def _run_step(self, step: Step, slots: list[Value]) -> None:
-        self._step = step
+    def _try_step(self, step: Step, slots: list[Value]) -> None:
         try:
-            run_steps([step], self._backend, slots)
+            self._run_step(step, slots)
         except Error as error:
             # A trace may fail where a run would not: in a branch that is never taken, or in a
             # user's kernel. If the error is real, the interpreter raises it again.
-            is_own = step.bound is None or step.bound.call.operator.is_built_in
-            if isinstance(error, TracedValueError) or has_bodies(step) or not is_own:
+            if isinstance(error, TracedValueError) or has_bodies(step) or is_users(step):
                 raise UntraceableError(step) from None
             raise
 
+    def _run_step(self, step: Step, slots: list[Value]) -> None:
+        if draws_by_itself(step):
+            raise TracedValueError("a trace would freeze its random numbers.")
+        if not self._may_trace_apart(step, slots):
+            return run_steps([step], self._backend, slots)
+        # No array can leave a trace of its own, and one draw would serve for every trip.
+        with _setting(deferred_faults, None), _setting(deferred_draws, _refuse_draw):
+            return run_steps([step], self._backend, slots)
+
+    def _may_trace_apart(self, step: Step, slots: Sequence[Value]) -> bool:
+        """Whether the library's own control flow may trace the step's subgraphs."""
+        if not has_bodies(step) or "scan" not in self._backend.overrides:
+            return False
+        assert step.node is not None
+        return step.node.op_type != "If" or not transfer.is_on_host(slots[step.inputs[0]])
+
     def _draw(self, request: Draw) -> Array:
-        assert self._step is not None
-        if has_bodies(self._step):
-            raise TracedValueError("a body that is traced once would repeat its random numbers.")
         argument = next(self._arguments, None)
         if argument is not None:
             return argument
@@ -151,6 +179,19 @@ def device_arrays(values: Sequence[Value]) -> Iterator[Array]:
             yield from device_arrays(value)
         elif not transfer.is_on_host(value):
             yield value
+
+
+@contextmanager
+def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def _refuse_draw(request: Draw) -> Array:
+    raise TracedValueError("a body that is traced once would repeat its random numbers.")
 
 
 def _sample(backend: Backend, draws: Sequence[Draw]) -> list[Array]:

@@ -19,9 +19,11 @@ from onnx_aa.graph.compiling.recording import (
     compile_phase,
     current_recording,
     device_arrays,
+    failure,
 )
-from onnx_aa.graph.plan import Kind, Plan, Schedule, Stage, Step, run_steps
+from onnx_aa.graph.plan import Kind, Plan, Schedule, Stage, Step
 from onnx_aa.graph.stretches import content_of, shape_of
+from onnx_aa.primitives.random import deferred_draws
 from onnx_aa.value_types import Value
 
 MAX_SIGNATURES = 8
@@ -88,8 +90,7 @@ def _run_body(plan: Plan, stages: Sequence[Stage], slots: list[Value]) -> None:
     if (recording := current_recording.get()) is None:
         _run_stages(stages, slots)
     else:
-        recording.enter_body(id(plan))
-        run_steps(plan.steps, plan.backend, slots)
+        recording.run_body(plan, slots)
 
 
 def _run_stages(stages: Sequence[Stage], slots: list[Value]) -> None:
@@ -133,7 +134,14 @@ class _CompiledStage:
         compiled = self._find(signature) or self._compile(signature, inputs)
         if compiled is None:
             return _run_stages(self._parts or self._interpreted, slots)
-        results = compiled(list(device_arrays(tensors)))
+        try:
+            results = compiled(list(device_arrays(tensors)))
+        except Exception as error:
+            # Where the model is at fault, as with a loop past its limit, this names the node.
+            _run_stages(self._interpreted, slots)
+            raise failure(phase, self._plan.backend, "run the code compiled for", error) from error
+        if results is None:  # The interpreter says which index it was.
+            return _run_stages(self._interpreted, slots)
         for slot, value in zip(phase.outputs, results, strict=True):
             slots[slot] = value
         for slot in phase.frees:
@@ -147,6 +155,8 @@ class _CompiledStage:
     def _placed(self, slots: Sequence[Value]) -> list[Value] | None:
         """The slots as a trace needs them, or None within the caller's own trace."""
         backend, phase, inputs = self._plan.backend, self._phase, list(slots)
+        if deferred_draws.get() is not None:  # The caller's trace decides what a draw is.
+            return None
         if any(map(backend.is_traced, device_arrays([slots[slot] for slot in phase.by_value]))):
             return None
         for slot, type_ in phase.by_value.items():
