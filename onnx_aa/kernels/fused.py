@@ -151,13 +151,14 @@ def quantized_linear(
     return ctx.primitives.quantized_linear(a, b, a_zero_point, b_zero_point, scale, bias)
 
 
-@_fused("Attention", "Q: T, K: T, V: T, mask?: M, divisor?: T -> Y: T")
+@_fused("Attention", "Q: T, K: T, V: T, mask?: M, bias?: T, divisor?: T -> Y: T")
 def attention(
     ctx: Context,
     q: Array,
     k: Array,
     v: Array,
     mask: Array | None = None,
+    bias: Array | None = None,
     divisor: Array | None = None,
     *,
     scale: float,
@@ -172,7 +173,9 @@ def attention(
     _require(q.shape[:-2] == k.shape[:-2] == v.shape[:-2] and 0 not in (*q.shape, *v.shape))
     _require(q.shape[-1] == k.shape[-2] and k.shape[-1] == v.shape[-2])
     _require(_has_shape(divisor, (), (1,)))
-    check_broadcasts("mask", mask, (*q.shape[:-1], k.shape[-1]))
+    for addend in (mask, bias):
+        check_broadcasts("mask", addend, (*q.shape[:-1], k.shape[-1]))
+    mask = mask if bias is None else mask + bias
     q = q if divisor is None else q / divisor
     if missing:
         q, k, v = (xp.reshape(x, (*(1,) * missing, *x.shape)) for x in (q, k, v))

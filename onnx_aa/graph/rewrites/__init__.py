@@ -15,7 +15,7 @@ from onnx_aa.graph.lower import Lowering
 from onnx_aa.graph.rewrites import activations, attention, layers, normalization, weights
 from onnx_aa.graph.rewrites.copier import Copier
 from onnx_aa.graph.rewrites.draft import Node, fused
-from onnx_aa.graph.rewrites.emit import emit
+from onnx_aa.graph.rewrites.emit import to_graph
 from onnx_aa.graph.rewrites.folding import Folder
 from onnx_aa.kernels._kernel import MICROSOFT
 from onnx_aa.value_types import FLOATS
@@ -42,7 +42,7 @@ def rewrite(
                 if node.op in ops and node.outputs[0].type in FLOATS:
                     rule(node)
         draft.prune()
-    return emit(draft)
+    return to_graph(draft)
 
 
 def _sweeps(folder: Folder) -> list[list[Rule]]:

@@ -33,7 +33,7 @@ def gelu(node: Node) -> None:
         return
     for x, share in permutations(whole.factors):
         add = share.made_by("Add")
-        shifted = add and with_scalar(add)
+        shifted = with_scalar(add) if add else None
         curve = shifted[0].made_by(*_GELUS) if shifted and shifted[1] == 1 else None
         if add is None or curve is None:
             continue

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from onnx_ir import DataType
 
 from onnx_aa.graph.rewrites.draft import Node, Value, fuse
@@ -18,7 +20,7 @@ def attention(node: Node) -> None:
     softmax = weights.made_by("Softmax")
     if softmax is None or softmax.attribute("axis") < -1:
         return
-    for scores, mask, masking in _maskings(softmax.inputs[0]):
+    for scores, mask, bias, masking in _maskings(softmax.inputs[0]):
         after = Product.of(scores, scalars_only=True)
         scores, divisor, dividing = _without_divisor(after.factors[0])
         if (matmul := scores.made_by("MatMul")) is None:
@@ -33,7 +35,7 @@ def attention(node: Node) -> None:
             "clears_nan": bool(guard),
         }
         parts = [*scaling, matmul, *dividing, *masking, softmax, *guard]
-        inputs = [q.factors[0], k.factors[0], v, mask, divisor]
+        inputs = [q.factors[0], k.factors[0], v, mask, bias, divisor]
         if fuse(node, parts, "Attention", inputs, attributes, softmax):
             return
 
@@ -48,15 +50,21 @@ def _without_nan_guard(weights: Value) -> tuple[Value, list[Node]]:
     return weights, []
 
 
-def _maskings(masked: Value) -> list[tuple[Value, Value | None, list[Node]]]:
-    """Each way to read Softmax's input: the scores, the mask, and the node that joins them."""
+def _maskings(masked: Value) -> Iterator[tuple[Value, Value | None, Value | None, list[Node]]]:
+    """Each way to read Softmax's input: scores, a mask, a bias, and the nodes that join them."""
     if (add := masked.made_by("Add")) is not None:
-        return [(scores, mask, [add]) for scores, mask in either_way(add)]
-    if (where := masked.made_by("Where")) is not None:
+        for biased, mask in either_way(add):
+            yield biased, mask, None, [add]
+            if (inner := biased.made_by("Add")) is not None:
+                yield from (
+                    (scores, mask, bias, [add, inner]) for scores, bias in either_way(inner)
+                )
+    elif (where := masked.made_by("Where")) is not None:
         condition, first, second = where.inputs
         pairs = [(first, second), (second, first)]
-        return [(scores, condition, [where]) for scores, fill in pairs if _hides(fill)]
-    return [(masked, None, [])]
+        yield from ((scores, condition, None, [where]) for scores, fill in pairs if _hides(fill))
+    else:
+        yield masked, None, None, []
 
 
 def _hides(fill: Value) -> bool:

@@ -23,12 +23,18 @@ class Copier:
     def __init__(self, lowering: Lowering, folder: Folder) -> None:
         self._lowering = lowering
         self._folder = folder
-        self._calls = {step.node: step.bound and step.bound.call for step in lowering.steps}
+        self._calls = {
+            step.node: step.bound.call if step.bound else None for step in lowering.steps
+        }
         self._values: dict[ir.Value, Value] = {}
         self._constants: dict[int, Value] = {}
 
     def copy(
-        self, graph: ir.Graph, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value]
+        self,
+        graph: ir.Graph,
+        inputs: Sequence[ir.Value],
+        outputs: Sequence[ir.Value],
+        is_body: bool = False,
     ) -> Draft:
         draft, results = Draft(graph), set(outputs)
         for source in inputs:
@@ -36,7 +42,8 @@ class Copier:
             draft.inputs.append(self._values[source])
         done: dict[Hashable, Node] = {}
         for node in graph:
-            if node in self._calls:
+            # A user's kernel may have a subgraph that it never asked to be lowered.
+            if node in self._calls or (is_body and node.op_type != "Constant"):
                 self._add(self._node(node, draft, results), done)
         for source in outputs:
             value = self._value(source)
@@ -75,10 +82,10 @@ class Copier:
     def _body(self, graph: ir.Graph) -> Draft:
         # Old models list their weights as inputs. Those that lowering gave no type are constants.
         inputs = [value for value in graph.inputs if self._lowering.constant(value) is None]
-        return self.copy(graph, inputs, list(graph.outputs))
+        return self.copy(graph, inputs, list(graph.outputs), is_body=True)
 
     def _known_call(self, source: ir.Node) -> Call | None:
-        call, kernels = self._calls[source], self._lowering.kernels
+        call, kernels = self._calls.get(source), self._lowering.kernels
         if call is None or call.bodies or not call.operator.is_built_in:
             return None
         return None if registry.is_replaced(source.domain, source.op_type, kernels) else call

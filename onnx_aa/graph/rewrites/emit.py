@@ -13,7 +13,7 @@ from onnx_aa.graph.rewrites.draft import Draft, Node, Value
 from onnx_aa.kernels._kernel import FUSED
 
 
-def emit(draft: Draft) -> ir.Graph:
+def to_graph(draft: Draft) -> ir.Graph:
     return _Emitter().graph(draft.inputs, draft.nodes, draft.outputs)
 
 

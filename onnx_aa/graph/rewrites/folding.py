@@ -26,6 +26,7 @@ _SMALL = 64
 """Constants of up to this many elements are compared by content."""
 _FREE_ELEMENTS = 2**16
 """A result may have this many elements, or as many as its inputs together."""
+_WIDEST_ELEMENT = 16
 _FREE_BYTES, _GROWTH, _MAX_BYTES = 2**26, 16, 2**31
 """All results may take 64 MiB plus 16 times the model's constants, but no more than 2 GiB."""
 
@@ -41,15 +42,14 @@ def work_of(node: Node) -> Hashable:
     attributes = {**node.call.attributes, **node.changed}
     outputs = tuple(bool(value.name) for value in node.outputs)
     # Tree ensembles have millions of attribute values, which are not worth comparing.
-    if any(
-        np.size(v) > _SMALL if isinstance(v, np.ndarray) else _is_long(v)
-        for v in attributes.values()
-    ):
+    if any(map(_is_long, attributes.values())):
         return node.source
     return node.call.operator.kernel, freeze(sorted(attributes.items())), outputs
 
 
 def _is_long(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.size > _SMALL
     return isinstance(value, tuple) and len(value) > _SMALL
 
 
@@ -99,7 +99,7 @@ class Folder:
 
         None if that fails or takes too much memory. The nodes then stay, to run and to report.
         """
-        tensors = [value and value.tensor for value in inputs]
+        tensors = [value.tensor if value else None for value in inputs]
         key = (purpose, *map(id, tensors))
         if key not in self._results:
             try:
@@ -119,10 +119,10 @@ class Folder:
         assert node.call is not None
         given = list({id(x): x for x in inputs if x is not None}.values())
         most = max(sum(x.size for x in given), _FREE_ELEMENTS)
-        if _broadcast_size(given) > most:
-            return None
         # Kernels check this limit before they make a tensor whose size comes from a value.
-        limit = min(self._limits.max_tensor_bytes, 16 * most)
+        limit = min(self._limits.max_tensor_bytes, _WIDEST_ELEMENT * most)
+        if _broadcast_size(given) > limit:
+            return None
         call = replace(node.call, attributes={**node.call.attributes, **node.changed}, constants={})
         bound = bind(call, self._host, replace(self._limits, max_tensor_bytes=limit))
         results = bound.run(*inputs[: len(call.input_types)])

@@ -16,7 +16,7 @@ def rms_norm(node: Node) -> None:
     """x / sqrt(mean(x²) + epsilon)."""
     for x, variance, parts in _divisions_by_root(node):
         add = variance.made_by("Add")
-        shifted = add and with_scalar(add)
+        shifted = with_scalar(add) if add else None
         mean = shifted[0].made_by("ReduceMean") if shifted else None
         if add is None or shifted is None or mean is None:
             continue
@@ -70,9 +70,10 @@ def _divisions_by_root(node: Node) -> list[tuple[Value, Value, list[Node]]]:
         if inverse.op == "Pow":
             if scalar(inverse.inputs[1]) == -0.5:
                 found.append((x, inverse.inputs[0], [inverse]))
-        elif inverse.op == "Reciprocal" or scalar(inverse.inputs[0]) == 1:
-            if (root := inverse.inputs[-1].made_by("Sqrt")) is not None:
-                found.append((x, root.inputs[0], [inverse, root]))
+            continue
+        root = inverse.inputs[-1].made_by("Sqrt")
+        if root is not None and (inverse.op == "Reciprocal" or scalar(inverse.inputs[0]) == 1):
+            found.append((x, root.inputs[0], [inverse, root]))
     return found
 
 

@@ -43,10 +43,11 @@ def channel_constant_into_conv(folder: Folder, node: Node) -> None:
 def transpose_gemm_weight(folder: Folder, node: Node) -> None:
     """Give Gemm a constant B as a transposed view, so that no run has to transpose it."""
     weight = node.inputs[1]
-    if node.attribute("transB") and weight.tensor is not None and len(weight.tensor.shape) == 2:
-        if tensors := folder.derive("transposed", [weight], lambda b: [b.T], [weight]):
-            node.read([node.inputs[0], *_constants(tensors), *node.inputs[2:]])
-            node.changed = {"transB": 0}
+    if not node.attribute("transB") or weight.tensor is None or len(weight.tensor.shape) != 2:
+        return
+    if tensors := folder.derive("transposed", [weight], lambda b: [b.T], [weight]):
+        node.read([node.inputs[0], *_constants(tensors), *node.inputs[2:]])
+        node.changed = {"transB": 0}
 
 
 def unpack_matmul_nbits(folder: Folder, node: Node) -> None:
@@ -59,10 +60,12 @@ def unpack_matmul_nbits(folder: Folder, node: Node) -> None:
     given = {name.lower(): value for name, value in node.call.attributes.items()}
     layout = {name: value for name, value in given.items() if name != "accuracy_level"}
 
-    def unpack(*arrays: HostArray) -> Arrays:
+    def unpack(
+        b: HostArray, scales: HostArray, zeros: HostArray | None, g_idx: HostArray | None
+    ) -> Arrays:
         if not folder.has_room(layout["k"] * layout["n"] * 4):
             return None
-        return [matmul_nbits.unpack_weight(folder.context, *arrays, **layout)]
+        return [matmul_nbits.unpack_weight(folder.context, b, scales, zeros, g_idx, **layout)]
 
     like = [Value(node.inputs[1].name, x.type)]
     if tensors := folder.derive(tuple(layout.items()), packed, unpack, like):
