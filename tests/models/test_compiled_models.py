@@ -1,0 +1,68 @@
+"""Real models with `compile=True`, and decoding with a growing key-value cache."""
+
+from functools import cache
+
+import pytest
+
+import onnx_aa as aa
+from benchmarks import engines
+from benchmarks.decoding import MODEL, decode
+from benchmarks.models import MODELS, relative_error
+from tests.oracles import run_onnxruntime
+
+pytestmark = [pytest.mark.models, pytest.mark.x32]
+QUICK_ON_TORCH = ("resnet50", "distilgpt2", "silero")
+
+
+def check(library, name):
+    model = MODELS[name]
+    session = library.session(model.path(), compile=True, fallback="error")
+    expected = run_onnxruntime(model.path(), model.feeds())
+    feeds = {key: library.array(feed) for key, feed in model.feeds().items()}
+    for _ in range(2):
+        results = aa.to_numpy(session.run(None, feeds))
+        errors = [relative_error(*pair) for pair in zip(results, expected, strict=True)]
+        assert max(errors) <= model.bound
+
+
+@pytest.mark.only("jax")
+@pytest.mark.parametrize("name", MODELS)
+def test_model_meets_its_bound_on_jax(library, name):
+    check(library, name)
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if n in QUICK_ON_TORCH else pytest.mark.full) for n in MODELS]
+)
+def test_model_meets_its_bound_on_torch(library, name):
+    check(library, name)
+
+
+@cache
+def expected_tokens():
+    return decode(engines.start(engines.BASELINE, MODEL.path()), MODEL.feeds())
+
+
+def check_decoding(library, **options):
+    session = library.session(MODEL.path(), fallback="error", **options)
+    array_class = type(library.array(next(iter(MODEL.feeds().values()))))
+
+    def run(feeds):
+        results = session.run(None, feeds)
+        assert all(isinstance(y, array_class) for y in results)
+        return results
+
+    assert decode(engines.Engine(run, library.array), MODEL.feeds()) == expected_tokens()
+
+
+@pytest.mark.only("numpy", "torch")
+def test_greedy_tokens_are_onnxruntimes(library):
+    check_decoding(library)
+
+
+@pytest.mark.only("torch")
+def test_a_growing_cache_stops_the_compiler_and_keeps_the_tokens(library):
+    with pytest.warns(aa.FallbackWarning, match="stopped compiling") as caught:
+        check_decoding(library, compile=True)
+    assert sum(warning.category is aa.FallbackWarning for warning in caught) == 1
