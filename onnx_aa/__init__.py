@@ -4,6 +4,7 @@ from importlib.metadata import version as _version
 
 from onnx_aa import ops
 from onnx_aa.backend import Backend, Library
+from onnx_aa.batches import map_batches
 from onnx_aa.context import Context
 from onnx_aa.dispatcher.eager import EagerContext, dispatch
 from onnx_aa.dispatcher.registry import register_kernel
@@ -20,6 +21,8 @@ from onnx_aa.errors import (
     NoKernelError,
 )
 from onnx_aa.graph.session import Session
+from onnx_aa.graph.training.function import to_function, to_torch
+from onnx_aa.graph.training.save import save
 from onnx_aa.libraries import available_backends, get_backend
 from onnx_aa.limits import Limits
 from onnx_aa.onnxruntime_api import (
@@ -78,12 +81,16 @@ __all__ = [
     "get_available_providers",
     "get_backend",
     "get_device",
+    "map_batches",
     "ops",
     "opset",
     "preload_dlls",
     "register_kernel",
+    "save",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "to_function",
     "to_numpy",
+    "to_torch",
     "use",
 ]

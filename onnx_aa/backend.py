@@ -71,8 +71,24 @@ class Backend:
     """Copy a result if it shares memory with a constant or with one of the borrowed arrays."""
     mixes_floats: Callable[[], bool] = lambda: False
     """Whether the library now picks a float type for each operation, as under `autocast`."""
+    guard_gradient: Callable[..., Array] = lambda function, arrays, is_steep: function(*arrays)
+    """What `Context.guard_gradient` does in a library that has gradients."""
+    unmixed: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
+    """Wrap a kernel so that it runs as if the library mixed no floats."""
+    gradient: Callable[[Callable[..., Array], Sequence[Array]], Sequence[Array]] | None = None
+    """The gradient of a scalar function with respect to each of its arguments."""
+    key_data: Callable[[Array], Array] = lambda seed: seed
+    """The integers in one of the library's own random keys. Any other array is handed back."""
+    make_module: Callable[..., Any] | None = None
+    """Make what `to_torch` returns, from a model's function, parameters and statistics."""
     is_argument_error: Callable[[Exception], bool] = _is_argument_error
     """Whether the library's exception blames the arguments, as opposed to the device."""
+    is_unsupported: Callable[[Exception], bool] = lambda e: isinstance(e, NotImplementedError)
+    """Whether the library's exception says that it lacks an operation, so NumPy may step in."""
+    needs_gradient: Callable[[Array], bool] = lambda x: False
+    """Whether a gradient is being taken through an array whose values can be read."""
+    full_precision: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """A scope in which `xp.matmul` does not round float32 operands, unless the user asks."""
     wait: Callable[[Sequence[Any]], object] = lambda results: None
     """Return once these results are computed, on a device that works in the background."""
     compiler: Compiler | None = None

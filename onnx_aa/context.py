@@ -12,7 +12,7 @@ from onnx_ir import DataType
 
 from onnx_aa import transfer
 from onnx_aa.backend import Backend
-from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.errors import DispatchError, InvalidArgumentError
 from onnx_aa.libraries import host
 from onnx_aa.limits import Limits, check_tensor_size
 from onnx_aa.value_types import NUMPY_DTYPES, UNKNOWN, Array, DType, HostArray, Type, element_type
@@ -157,9 +157,32 @@ class Context:
         wanted = self.limits.check_indices
         return self._backend.on_cpu if wanted is None else wanted
 
+    def guard_gradient(
+        self,
+        function: Callable[..., Array],
+        *arrays: Array,
+        is_steep: Callable[..., Array] | None = None,
+    ) -> Array:
+        """`function(*arrays)`, passing no gradient through results that are NaN or infinite.
+
+        A later Where gives such elements a gradient of 0, but 0 times their derivative is NaN.
+        `is_steep(*arrays)` marks finite results whose derivative is not. The arrays must
+        broadcast to the result's shape.
+        """
+        return self._backend.guard_gradient(function, arrays, is_steep)
+
     def reserve(self, shape: Sequence[int], dtype: DType) -> None:
         """Refuse a tensor past the size limit, before it is made."""
         check_tensor_size(self.limits, shape, self._backend.element_types[dtype])
+
+    def gradient(self, function: Callable[..., Array], xs: Sequence[Array]) -> Sequence[Array]:
+        """The gradient of the scalar `function(*xs)` with respect to each argument."""
+        if self._backend.gradient is None:
+            raise DispatchError(
+                f'{self._backend.name} cannot differentiate. Run the model with backend="torch" '
+                'or backend="jax".'
+            )
+        return self._backend.gradient(function, xs)
 
     def once(self, key: Hashable, build: Callable[[], T]) -> T:
         """Keep what `build` makes from the call's attributes, such as tables on the device.

@@ -29,7 +29,7 @@ def drive(name, backend):
 
 @pytest.mark.parametrize("name", [*SIMPLE, "test_add", "test_sequence_insert_at_back"])
 def test_simple_model(library, name):
-    if "gradient" in name:
+    if "gradient" in name and library.backend.gradient is None:
         pytest.skip("Gradient needs a backend that differentiates")
     drive(name, library)
 

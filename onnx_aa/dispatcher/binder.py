@@ -19,6 +19,7 @@ from onnx_aa.errors import InvalidArgumentError, InvalidOutputCountError
 from onnx_aa.libraries import host
 from onnx_aa.limits import Limits
 from onnx_aa.value_types import (
+    FLOATS,
     HALVES,
     UNKNOWN,
     Array,
@@ -32,6 +33,10 @@ from onnx_aa.value_types import (
 )
 
 Convert = Callable[[Any], Any]
+_PRODUCTS = {
+    *("MatMul", "Gemm", "Einsum", "FusedMatMul", "Linear", "Conv", "ConvTranspose"),
+    *("Attention", "MultiHeadAttention", "GroupQueryAttention"),
+}
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,11 @@ class Call:
     """The subgraph attributes, as `BodyTypes`."""
     omitted_outputs: frozenset[int] = frozenset()
     """The positions that a node leaves without a name."""
+
+    @property
+    def is_data_dependent(self) -> bool:
+        kernel = self.operator.kernel
+        return kernel.data_dependent and not kernel.traceable_if(self.attributes)
 
 
 @dataclass(frozen=True)
@@ -104,8 +114,16 @@ def bind(call: Call, backend: Backend, limits: Limits) -> Bound:
     wiring = _wire_inputs(call, fixed, backend)
     finish = [None if operator.has_bodies else _conformer(backend, t) for t in output_types]
     function = _wired(operator, ctx, fixed, wiring, len(roles) + len(call.bodies))
+    if backend.unmixed is not None and not _may_mix_floats(call):
+        function = backend.unmixed(function)
     run = _finished(function, finish, count)
     return Bound(call, run, roles, output_types, backend, fallback)
+
+
+def _may_mix_floats(call: Call) -> bool:
+    """Under `autocast`, only a network's products round to halves: no integer product or DFT."""
+    is_product = call.operator.op_type in _PRODUCTS and call.input_types[0] in FLOATS
+    return is_product or bool(call.bodies) or not call.operator.is_built_in
 
 
 def host_for(backend: Backend) -> Backend:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,22 +15,21 @@ from onnx_aa import transfer
 from onnx_aa.backend import Backend
 from onnx_aa.dispatcher import function_body, scopes
 from onnx_aa.dispatcher.binder import Call, bind
-from onnx_aa.dispatcher.failures import Fallback, explain, report_fallback
+from onnx_aa.dispatcher.failures import explain
+from onnx_aa.dispatcher.fallback import Fallbacks, Rescue, check_gradients, cuts_gradients
 from onnx_aa.dispatcher.operator import Operator
 from onnx_aa.dispatcher.parameters import Role
 from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.libraries import backend_of, host, library_of
 from onnx_aa.limits import Limits
-from onnx_aa.value_types import UNKNOWN, SequenceOf, Type, Value, element_type
+from onnx_aa.value_types import FLOATS, HALVES, UNKNOWN, SequenceOf, Type, Value, element_type
 
 
 @dataclass(frozen=True)
 class Options:
     native: bool
-    fallback: Fallback
+    fallbacks: Fallbacks
     limits: Limits
-    reported: set[str] = field(default_factory=set)
-    """The fallbacks that have been warned about."""
 
 
 def describe_value(value: Value) -> Hashable:
@@ -56,6 +55,7 @@ class PythonBody:
     """A Python callable in the place of a subgraph."""
 
     output_shapes = ()
+    fallback_reasons = ()
 
     def __init__(self, function: Callable[..., Value], backend: Backend) -> None:
         self._function = function
@@ -103,6 +103,9 @@ class EagerCall:
                 if name not in self._named and value is not None
             }
             types = _input_types(operator, values, backend)
+            self._mixed = None
+            if backend.mixes_floats() and (widest := _widest_floats(operator, types)) != types:
+                self._mixed, types = types, widest
             bodies = self._bodies(types, attributes, outputs, options)
             call = Call(operator, types, attributes, outputs, bodies=bodies)
             self._bound = bind(call, self._backend, options.limits)
@@ -110,10 +113,10 @@ class EagerCall:
             raise explain(error, str(operator), self._backend, None, ()) from error.__cause__
         self._calls_python = any(isinstance(body, PythonBody) for body in bodies.values())
         self._is_direct = not bodies and self._needs_no_conversion(values)
-        reason = f"{operator}: {self._bound.fallback}"
-        if self._bound.fallback and reason not in options.reported:
-            report_fallback(options.fallback, [reason])
-            options.reported.add(reason)
+        where, bound, fallbacks = str(operator), self._bound, options.fallbacks
+        self._rescue = Rescue(bound, self._backend, where, options.limits, fallbacks)
+        reasons = [bound.fallback, *(r for body in bodies.values() for r in body.fallback_reasons)]
+        fallbacks.report([f"{where}: {reason}" for reason in reasons if reason])
 
     @np.errstate(all="ignore")
     def run(self, inputs: Sequence[Value], keywords: Mapping[str, Any]) -> Any:
@@ -126,11 +129,19 @@ class EagerCall:
             else:
                 results = self._convert_and_run(inputs, keywords)
         except Exception as error:
-            where = str(self._operator)
-            raise explain(error, where, backend, bound.call, inputs) from error.__cause__
+            results = self._after_failure(error, inputs)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _convert_and_run(self, inputs: Sequence[Value], keywords: Mapping[str, Any]) -> list[Value]:
+    def _after_failure(self, error: Exception, inputs: Sequence[Value]) -> list[Value]:
+        try:
+            if not self._rescue.applies(error):
+                raise error
+            return self._publish(self._rescue(error, self._admit(inputs)))
+        except Exception as final:
+            explained = explain(final, str(self._operator), self._backend, self._bound.call, inputs)
+            raise explained from explained.__cause__
+
+    def _admit(self, inputs: Sequence[Value]) -> list[Value]:
         backend, bound = self._backend, self._bound
         admitted = []
         for value, type_ in zip(inputs, bound.call.input_types, strict=True):
@@ -139,11 +150,23 @@ class EagerCall:
             # Python callables get the user's own arrays.
             keep = type_ is None or self._calls_python
             admitted.append(value if keep else transfer.admit(backend, value, type_))  # type: ignore[arg-type]
+        return admitted
+
+    def _convert_and_run(self, inputs: Sequence[Value], keywords: Mapping[str, Any]) -> list[Value]:
+        backend, bound = self._backend, self._bound
+        if self._mixed and not backend.mixes_floats():
+            self._operator.signature.bind_types(self._mixed)  # Outside `autocast`, it refuses.
+        admitted = self._admit(inputs)
+        if bound.fallback and cuts_gradients(bound):
+            check_gradients(backend, admitted, bound.fallback)
         bodies = [
             PythonBody(keywords[name], backend) if isinstance(body, PythonBody) else body
             for name, body in bound.call.bodies.items()
         ]
-        results = bound.run(*bound.place(backend, admitted), *bodies)
+        return self._publish(bound.run(*bound.place(backend, admitted), *bodies))
+
+    def _publish(self, results: Sequence[Value]) -> list[Value]:
+        backend, bound = self._backend, self._bound
         return [transfer.publish(backend, y, bound.output_type(i)) for i, y in enumerate(results)]
 
     def _arrange(self, inputs: Sequence[Value], keywords: Mapping[str, Any]) -> list[Value]:
@@ -221,6 +244,19 @@ def restore_narrowed(
             if type_ not in formal.allowed or has_wide_sibling:
                 restored[index] = wider[type_]
     return restored
+
+
+def _widest_floats(operator: Operator, types: Sequence[Type | None]) -> list[Type | None]:
+    """Give the floats that must have one type, or a type that their schema takes, a wider one."""
+    formals = [operator.signature.input(index) for index in range(len(types))]
+    widest = list(types)
+    for index, formal in enumerate(formals):
+        peers = {t for f, t in zip(formals, types, strict=True) if f.variable == formal.variable}
+        is_mixed = formal.variable and len(peers & FLOATS) > 1
+        is_refused = formal.allowed and types[index] not in formal.allowed
+        if types[index] in HALVES and (is_mixed or is_refused):
+            widest[index] = DataType.DOUBLE if DataType.DOUBLE in peers else DataType.FLOAT
+    return widest
 
 
 def _named_inputs(operator: Operator, given: int, keywords: Mapping[str, Any]) -> dict[str, int]:

@@ -90,6 +90,7 @@ class Signature:
             fixed = DataType.__members__.get(variable.upper())
             types = constraints.get(variable, None if fixed is None else [fixed])
             allowed: frozenset[Type] | None = None if types is None else frozenset(types)
+            variable = "" if variable == "any" else variable  # Each has a type of its own.
             return Formal(name, variable, allowed, mark == "?", mark == "...")
 
         inputs, _, outputs = text.partition("->")

@@ -26,8 +26,18 @@ from onnx_aa.graph.float_sizes import FloatSizes, all_nodes, survey_types
 from onnx_aa.graph.float_types import convert_floats
 from onnx_aa.graph.load import structure
 from onnx_aa.graph.lower import Lowering
+from onnx_aa.kernels._kernel import ML
 from onnx_aa.limits import Limits
-from onnx_aa.value_types import FLOATS, UNKNOWN, MapOf, SequenceOf, Type, element_type, to_ir_type
+from onnx_aa.value_types import (
+    FLOATS,
+    HALVES,
+    UNKNOWN,
+    MapOf,
+    SequenceOf,
+    Type,
+    element_type,
+    to_ir_type,
+)
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _READ_BITS = ("BitCast", "Pack", "Unpack")
@@ -127,6 +137,9 @@ class _Retyper:
                     need = _Need(self._carried_type(node, body, body.inputs[index]), True)
             elif all(operator.role(i) is Role.HOST for i in alike):
                 need = _Need(self._old(value), True)
+            elif node.domain == ML and signature.output(0).allowed == {DataType.FLOAT}:
+                # It gives float32 whatever it reads, and trees have thresholds fitted to that.
+                need = _Need(self._old(value), self._target in HALVES)
             elif _allows(formal, wanted):
                 need = _Need(wanted)
             else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 from onnx_ir import DataType
@@ -12,7 +12,10 @@ from onnx_ir import DataType
 from onnx_aa.context import Context, primitive
 from onnx_aa.value_types import NUMPY_DTYPES, Array, HostArray
 
-unseeded_source: ContextVar[np.random.Generator | None] = ContextVar("unseeded", default=None)
+if TYPE_CHECKING:
+    from onnx_aa.primitives.seeds import Stream
+
+current_stream: ContextVar[Stream | None] = ContextVar("stream", default=None)
 """Where draws without a seed of their own come from. None stands for fresh entropy."""
 
 
@@ -27,6 +30,8 @@ class Draw(NamedTuple):
     seed: float | None
 
     def sample(self) -> HostArray:
+        if self.seed is None and (stream := current_stream.get()) is not None:
+            return np.asarray(stream.sample(self))
         source, dtype = _source(self.seed), NUMPY_DTYPES[self.type]
         first, second = self.parameters
         if self.distribution == "normal":
@@ -49,12 +54,19 @@ def draw(ctx: Context, request: Draw) -> Array:
     ctx.reserve(request.shape, dtype)
     if (defer := deferred_draws.get()) is not None:
         return defer(request)
-    return ctx.asarray(request.sample(), dtype)
+    if request.seed is not None or (stream := current_stream.get()) is None:
+        return ctx.asarray(request.sample(), dtype)
+    numbers = stream.sample(request)
+    if not stream.is_traced:
+        numbers = ctx.asarray(numbers, dtype)
+    if ctx.is_traced(numbers):
+        stream.refuse_freezing()
+    return numbers
 
 
 def _source(seed: float | None) -> np.random.Generator | np.random.RandomState:
     if seed is None:
-        return unseeded_source.get() or np.random.default_rng()
+        return np.random.default_rng()
     # RandomState's stream never changes, and ONNX's Dropout cases were made with it.
     if isinstance(seed, float):
         seed = float(np.float32(seed))  # As a model stores it.

@@ -7,7 +7,6 @@ from onnx_ir import DataType
 from scipy import special, stats
 
 import onnx_aa as aa
-from onnx_aa.primitives.random import unseeded_source
 from tests.oracles import reference, runtime
 from tests.support import assert_matches
 
@@ -35,15 +34,6 @@ def test_a_seed_gives_the_same_numbers_on_every_run_and_backend(library, op_type
     assert_matches(again, first, rtol=0, atol=0)
     assert (first != other).any()
     assert (fresh != fresher).any()
-
-
-def test_unseeded_draws_come_from_the_source_in_force(library):
-    token = unseeded_source.set(np.random.default_rng(3))
-    try:
-        draws = [library.run("RandomNormal", shape=[4]) for _ in range(2)]
-    finally:
-        unseeded_source.reset(token)
-    assert_matches(draws, list(np.random.default_rng(3).normal(size=(2, 4)).astype(np.float32)))
 
 
 def test_a_model_draws_afresh_for_each_node_and_run(library):

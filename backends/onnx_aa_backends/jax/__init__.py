@@ -13,6 +13,8 @@ from onnx_aa.backend import Backend
 from onnx_aa.value_types import NUMPY_DTYPES, WIDER, HostArray
 from onnx_aa_backends._overrides import overrides_in
 from onnx_aa_backends.jax.compiler import COMPILER
+from onnx_aa_backends.jax.gradients import guard_gradient
+from onnx_aa_backends.jax.precision import full_precision
 
 _NARROWED = {
     DataType.INT64: DataType.INT32,
@@ -51,8 +53,23 @@ def start(device: Any) -> Backend:
         overrides=overrides_in(__name__),
         on_cpu=(device or jax.devices()[0]).platform == "cpu",
         is_traced=lambda x: isinstance(x, jax.core.Tracer),
+        guard_gradient=guard_gradient,
         untraced=jax.ensure_compile_time_eval,
         release=lambda x, borrowed: x,  # JAX's arrays never change.
+        is_unsupported=_is_unsupported,
+        full_precision=full_precision,
         wait=jax.block_until_ready,
+        gradient=lambda function, xs: jax.grad(lambda xs: function(*xs))(tuple(xs)),
+        key_data=_key_data,
         compiler=COMPILER,
     )
+
+
+def _key_data(seed: jax.Array) -> jax.Array:
+    is_key = jnp.issubdtype(seed.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(seed) if is_key else seed
+
+
+def _is_unsupported(error: Exception) -> bool:
+    is_from_xla = isinstance(error, jax.errors.JaxRuntimeError)
+    return isinstance(error, NotImplementedError) or (is_from_xla and "UNIMPLEMENTED" in str(error))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import array_api_compat.torch
@@ -16,9 +18,13 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from onnx_aa.backend import Backend
+from onnx_aa.libraries import get_backend
 from onnx_aa.value_types import NUMPY_DTYPES, SMALL_FLOATS, HostArray
 from onnx_aa_backends._overrides import overrides_in
+from onnx_aa_backends.torch import autocast
 from onnx_aa_backends.torch.compiler import COMPILER
+from onnx_aa_backends.torch.module import OnnxModule
+from onnx_aa_backends.torch.gradients import guard_gradient
 
 _CONSTANT = "_onnx_aa_constant"
 """Marks a tensor that later runs read again."""
@@ -40,9 +46,15 @@ _FROM_BITS = {dtype: numpy_dtype for numpy_dtype, dtype in _AS_BITS.items()}
 
 
 def start(device: Any) -> Backend:
+    if str(device).startswith("privateuseone") and _is_directml_loaded():
+        return get_backend("directml", device)
     # Allocating proves that the device is there, and gives "cuda" its index.
     with _untraced():
         device = torch.empty(0, device="cpu" if device is None else device).device
+    return describe_device(device)
+
+
+def describe_device(device: torch.device) -> Backend:
     lacking = {DataType.DOUBLE, DataType.COMPLEX128} if device.type == "mps" else set()
     return Backend(
         name="torch",
@@ -56,12 +68,31 @@ def start(device: Any) -> Backend:
         overrides=overrides_in(__name__),
         on_cpu=device.type == "cpu",
         is_traced=is_traced,
+        guard_gradient=partial(guard_gradient, is_traced),
         untraced=_untraced,
         release=_release,
         is_argument_error=_is_argument_error,
+        is_unsupported=_is_unsupported,
+        needs_gradient=_needs_gradient,
         wait=lambda results: _synchronize(device),
+        mixes_floats=autocast.is_enabled,
+        unmixed=autocast.unmixed,
+        gradient=lambda function, xs: torch.func.grad(lambda xs: function(*xs))(tuple(xs)),
+        make_module=OnnxModule,
         compiler=COMPILER,
     )
+
+
+def _is_directml_loaded() -> bool:
+    """Other plugins have the same device type, but only one of them can register its module."""
+    module = getattr(sys.modules.get("torch_directml"), "PrivateUse1Module", None)
+    return module is not None and getattr(torch, "privateuseone", None) is module
+
+
+def _needs_gradient(x: torch.Tensor) -> bool:
+    if x.requires_grad and torch.is_grad_enabled():
+        return True
+    return torch.autograd.forward_ad.unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def is_traced(x: torch.Tensor) -> bool:
@@ -134,9 +165,15 @@ def _synchronize(device: torch.device) -> None:
         torch.mps.synchronize()
 
 
+def _is_unsupported(error: Exception) -> bool:
+    gaps = ("not implemented for", "not supported on MPS", "MPS does not support")
+    is_gap = isinstance(error, RuntimeError) and any(gap in str(error) for gap in gaps)
+    return is_gap or isinstance(error, NotImplementedError)
+
+
 def _is_argument_error(error: Exception) -> bool:
     # torch raises RuntimeError for nearly everything, so the device's faults are picked out.
-    faults = ("not implemented for", "out of memory", "can't allocate", "CUDA", "cuDNN", "CUBLAS")
-    if isinstance(error, NotImplementedError) or any(fault in str(error) for fault in faults):
+    faults = ("out of memory", "can't allocate", "CUDA", "cuDNN", "CUBLAS")
+    if _is_unsupported(error) or any(fault in str(error) for fault in faults):
         return False
     return isinstance(error, RuntimeError | ValueError | IndexError | TypeError)

@@ -20,7 +20,7 @@ from onnx_aa.context import deferred_faults
 from onnx_aa.errors import DispatchError, Error, TracedValueError
 from onnx_aa.graph.compiling.phases import Phase, draws_by_itself, has_bodies, is_users
 from onnx_aa.graph.plan import Plan, Step, run_steps
-from onnx_aa.primitives.random import Draw, deferred_draws
+from onnx_aa.primitives.random import Draw, current_stream, deferred_draws
 from onnx_aa.value_types import NUMPY_DTYPES, Array, Value, read_only
 
 T = TypeVar("T")
@@ -71,7 +71,8 @@ def compile_phase(phase: Phase, backend: Backend, slots: Sequence[Value]) -> Com
             try:
                 function = backend.compiler.compile(recording.run, arrays)
             except _NewDrawsError:
-                arrays += _sample(backend, recording.draws)
+                with _setting(current_stream, None):  # Examples must not use up a seed's draws.
+                    arrays += _sample(backend, recording.draws)
                 function = backend.compiler.compile(recording.run, arrays)
     except (Error, UntraceableError):
         raise

@@ -17,7 +17,7 @@ import onnx_ir as ir
 
 from onnx_aa.dispatcher import registry
 from onnx_aa.errors import Error, InvalidArgumentError, InvalidModelError, LimitError
-from onnx_aa.graph.load import files, functions, protos, structure
+from onnx_aa.graph.load import files, functions, gradients, protos, structure
 from onnx_aa.graph.load.copier import copy_model
 from onnx_aa.graph.load.external import ExternalData
 from onnx_aa.graph.load.tensors import TensorReader
@@ -28,6 +28,7 @@ from onnx_aa.limits import Limits
 ModelSource: TypeAlias = (
     str | os.PathLike[str] | bytes | onnx.ModelProto | onnx.GraphProto | ir.Model
 )
+_VERSION = "onnx_aa.opset"
 
 
 def load(
@@ -40,19 +41,49 @@ def load(
     """
     with naming_file(source), _as_our_errors():
         model = _read(source, weights, limits)
+    return finish(model, source, kernels, limits)
+
+
+def finish(
+    model: ir.Model, source: ModelSource, kernels: registry.Kernels, limits: Limits
+) -> ir.Model:
+    """Do the rest of `load` to what `read` has returned."""
+    with naming_file(source), _as_our_errors():
+        gradients.attach_bodies(model, limits)
         model = functions.inline(model, kernels, limits)
         mark_constants(model.graph)
+        for node in model.graph.all_nodes():
+            if _VERSION in node.metadata_props:
+                node.version = int(node.metadata_props[_VERSION])
         return model
 
 
-def read(source: ModelSource, limits: Limits) -> ir.Model:
+def record_versions(graph: ir.Graph) -> None:
+    """Let a loaded graph be loaded again: a node from a function may have an opset of its own."""
+    for node in graph.all_nodes():
+        if node.version is not None:
+            node.metadata_props[_VERSION] = str(node.version)
+
+
+def parse(source: ModelSource) -> tuple[onnx.ModelProto, Payloads, ExternalData]:
+    """The model just as it was given, as a proto of our own, with the places of its large data."""
+    if isinstance(source, ir.Model):
+        return ir.to_proto(source), {}, ExternalData.of_ir_model(source)
+    path = Path(os.fsdecode(source)) if isinstance(source, str | os.PathLike) else None
+    proto, payloads = files.parse_file(path) if path else _own_proto(source)
+    return proto, payloads, ExternalData.of_file(path)
+
+
+def read(
+    source: ModelSource, limits: Limits, weights: Mapping[str, Any] | None = None
+) -> ir.Model:
     """The model checked and in order, with its functions as they were given.
 
     Sparse weights are dense, map types are in their values' `meta`, and a tensor that is stored
     beside the model has that file's name in `meta["location"]`.
     """
     with naming_file(source), _as_our_errors():
-        return _read(source, {}, limits)
+        return _read(source, weights or {}, limits)
 
 
 @contextmanager
@@ -72,9 +103,8 @@ def _read(source: ModelSource, weights: Mapping[str, Any], limits: Limits) -> ir
         reader = TensorReader({}, ExternalData.of_ir_model(source), limits)
         model = copy_model(source)
     else:
-        path = Path(os.fsdecode(source)) if isinstance(source, str | os.PathLike) else None
-        proto, payloads = files.parse_file(path) if path else _own_proto(source)
-        reader = TensorReader(payloads, ExternalData.of_file(path), limits)
+        proto, payloads, external = parse(source)
+        reader = TensorReader(payloads, external, limits)
         model = protos.deserialize(proto, reader, limits)
     add_weights(model.graph, weights)
     structure.put_in_order(model)

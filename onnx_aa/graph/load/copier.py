@@ -7,7 +7,7 @@ the model's, and takes quadratic time to name the values of many calls.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -49,6 +49,31 @@ def copy_model(model: ir.Model, inlined: Functions | None = None) -> ir.Model:
         functions=kept,
         metadata_props=dict(model.metadata_props),
     )
+
+
+def copy_part(
+    model: ir.Model,
+    inputs: Sequence[ir.Value],
+    part: Sequence[ir.Node],
+    output: ir.Value,
+    prefix: str,
+) -> ir.Graph:
+    """Some nodes as a subgraph, which captures whatever else they read."""
+    view = ir.GraphView([], [], nodes=part, name=prefix)
+    read = (value for node in part for value in nodes.reads(node))
+    made = {value for node in part for value in node.outputs}
+    scope = _Scope({value: value for value in [*read, output] if value not in made}, prefix)
+    graph = _Copier(model, {}).graph(view, scope)  # type: ignore[arg-type]
+    result = ir.Value(name=f"{prefix}result")
+    graph.append(ir.Node("", "Identity", [scope.copies[output]], outputs=[result], name=""))
+    graph.outputs.append(result)
+    graph.inputs.extend(ir.Value(name=f"{prefix}input {i}") for i in range(len(inputs)))
+    given = dict(zip((scope.copies.get(v, v) for v in inputs), graph.inputs, strict=True))
+    for node in graph.all_nodes():
+        for index, value in enumerate(node.inputs):
+            if value is not None and value in given:
+                node.replace_input_with(index, given[value])
+    return graph
 
 
 @dataclass(frozen=True)

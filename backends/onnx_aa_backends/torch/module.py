@@ -1,0 +1,148 @@
+"""The Module that `aa.to_torch` returns. Pickles name its class, so that must never move."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from onnx_aa.errors import InvalidArgumentError, TracedValueError
+from onnx_aa.graph.training.function import ModelFunction
+from onnx_aa.graph.training.stored import from_plain, to_plain
+from onnx_aa.primitives.seeds import Stream
+from onnx_aa.value_types import Value
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_MAX_RECORDINGS = 8
+
+
+class OnnxModule(torch.nn.Module):
+    """An ONNX model. A weight named "a.b" is the parameter "b" of an empty submodule "a"."""
+
+    def __init__(
+        self,
+        function: ModelFunction,
+        parameters: Mapping[str, torch.Tensor],
+        statistics: Mapping[str, torch.Tensor],
+    ) -> None:
+        super().__init__()
+        self._function = function
+        self._device: torch.device = function.session().backend.device
+        self._first_device: torch.device | None = self._device
+        self._float_dtype: str | None = function.options.get("float_dtype")
+        self._recordings: OrderedDict[Hashable, torch.fx.GraphModule | None] = OrderedDict()
+        # Not through `register_parameter`, which refuses such names as "training" and "type".
+        for name, tensor in parameters.items():
+            owner, leaf = self._owner(name)
+            owner._parameters[leaf] = torch.nn.Parameter(tensor)
+        for name, tensor in statistics.items():
+            owner, leaf = self._owner(name)
+            owner._buffers[leaf] = tensor
+
+    def forward(self, /, *inputs: Value, seed: Any = None, **named: Value) -> tuple[Value, ...]:
+        """Inputs go by position or by name. Without `seed`, torch's generator gives one."""
+        if not torch.compiler.is_dynamo_compiling():
+            return self._run(self._feeds(inputs, named), seed)
+        # Dynamo gets the operations that the interpreter performs, and never the interpreter.
+        recording, tensors = torch.compiler.disable(self._record)(inputs, named, seed)
+        if recording is None:
+            return torch.compiler.disable(self.forward)(*inputs, seed=seed, **named)  # type: ignore[no-any-return]
+        with torch.autocast(tensors[0].device.type, enabled=False):  # Its casts are recorded.
+            return tuple(recording(*tensors))
+
+    def extra_repr(self) -> str:
+        graph = self._function.model.graph
+        inputs = [value.name for value in graph.inputs if value.name not in self._function.weights]
+        return f"inputs={inputs}, outputs={[value.name for value in graph.outputs]}"
+
+    def _owner(self, name: str) -> tuple[torch.nn.Module, str]:
+        *path, leaf = name.split(".")
+        owner: Any = self
+        for part in path:
+            if part not in owner._modules:
+                owner._modules[part] = torch.nn.Module()
+            owner = owner._modules[part]
+        return owner, leaf
+
+    def _feeds(self, inputs: Sequence[Value], named: Mapping[str, Value]) -> dict[str, Value]:
+        weights = {}
+        for name in self._function.weights:
+            owner, leaf = self._owner(name)
+            weight = owner._parameters.get(leaf, owner._buffers.get(leaf))
+            # Pruning, parametrizations and DataParallel put an attribute in its place.
+            weights[name] = getattr(owner, leaf) if weight is None else weight
+        return weights | self._function.feeds(inputs, named)
+
+    def _run(self, feeds: Mapping[str, Value], seed: Any) -> tuple[Value, ...]:
+        function, changes = self._function, dict[str, Any]()
+        device = next((feeds[name].device for name in function.weights), self._device)
+        if device != self._first_device:
+            changes.update(backend="torch", device=device, providers=None)
+        if self._float_dtype != function.options.get("float_dtype"):
+            changes.update(float_dtype=self._float_dtype)
+        stream = Stream(lambda: torch.randint(2**62, (), device=device))
+        with (stream if seed is None else Stream.of(seed)).in_use():
+            return tuple(function.session(**changes).run(None, feeds))
+
+    def _record(
+        self, inputs: Sequence[Value], named: Mapping[str, Value], seed: Any
+    ) -> tuple[torch.fx.GraphModule | None, list[torch.Tensor]]:
+        """A graph and its arguments, or None if the model must be interpreted."""
+        feeds = self._feeds(inputs, named)
+        tensors = list(feeds.values())
+        if seed is not None or not tensors or not all(map(torch.is_tensor, tensors)):
+            return None, []
+        device = tensors[0].device.type
+        signature = (
+            *(
+                (n, x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
+                for n, x in feeds.items()
+            ),
+            self._float_dtype,
+            torch.is_grad_enabled(),
+            torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
+        )
+        if signature not in self._recordings:
+            self._recordings[signature] = self._trace(feeds)
+            if len(self._recordings) > _MAX_RECORDINGS:
+                self._recordings.popitem(last=False)
+        return self._recordings[signature], tensors
+
+    def _trace(self, feeds: Mapping[str, torch.Tensor]) -> torch.fx.GraphModule | None:
+        def run(*tensors: torch.Tensor) -> tuple[Value, ...]:
+            results = self._run(dict(zip(feeds, tensors, strict=True)), None)
+            if not all(map(torch.is_tensor, results)):
+                raise TracedValueError("a graph returns only tensors.")
+            return results
+
+        # Each is new, because one tensor that is given twice would be recorded as one input.
+        examples = [x.detach().requires_grad_(x.requires_grad) for x in feeds.values()]
+        try:
+            return make_fx(run, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
+        except TracedValueError:
+            return None
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        """`.to`, `.half` and their like all come here. What `fn` does shows on empty tensors."""
+        device = next((x.device for x in [*self.parameters(), *self.buffers()]), self._device)
+        probes = [fn(torch.empty(0, dtype=dtype, device=device)) for dtype in _FLOATS[::2]]
+        if probes[0].dtype == probes[1].dtype:
+            if probes[0].dtype not in _FLOATS:
+                raise InvalidArgumentError(
+                    f"a model's floats cannot become {probes[0].dtype}. Choose from {_FLOATS}."
+                )
+            self._float_dtype = str(probes[0].dtype).removeprefix("torch.")
+        self._device = probes[0].device
+        return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        del state["_recordings"], state["_first_device"]
+        return state | {"_function": to_plain(self._function)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        made = {"_recordings": OrderedDict(), "_first_device": None}
+        super().__setstate__(state | made | {"_function": from_plain(state["_function"])})  # type: ignore[no-untyped-call]

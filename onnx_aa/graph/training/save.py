@@ -1,0 +1,200 @@
+"""`aa.save`: trained weights, back in the model that they came from.
+
+It works on the proto, so that all else stays as the user gave it.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import AttributeProto, TensorProto
+from onnx_ir import DataType
+
+from onnx_aa import transfer
+from onnx_aa.dispatcher.operator import did_you_mean
+from onnx_aa.errors import Error, InvalidArgumentError
+from onnx_aa.files import replacing
+from onnx_aa.graph import load
+from onnx_aa.graph.float_types import convert_floats
+from onnx_aa.graph.load import ModelSource, files
+from onnx_aa.graph.load.external import ExternalData
+from onnx_aa.graph.load.wire import Payloads
+from onnx_aa.graph.training.keys import Holder, holders_by_key
+from onnx_aa.libraries import library_of
+from onnx_aa.value_types import FLOATS, HostArray
+
+_MAX_INLINE = 2**31 - 2**27
+"""protobuf holds 2 GB, and the graph needs some of that."""
+_SMALL = 1024
+"""Shape inference reads tensors of fewer bytes than this, so they stay in the model's file."""
+_ALIGNMENT = 64
+_DATA_FIELDS = ("raw_data", "float_data", "double_data", "int32_data")
+
+
+class _Content(NamedTuple):
+    tensor: TensorProto
+    data: HostArray
+    """Its bytes."""
+    is_external: bool
+
+
+def save(model: ModelSource, params: Any, path: str | os.PathLike[str]) -> None:
+    """Write `model` to `path`, with `params` in place of its weights and in their types.
+
+    Args:
+        model: What was given to `to_function` or `to_torch`. It is not changed.
+        params: Some or all of its weights by name, from any library, or the Module of `to_torch`.
+        path: The file to write, which may be the model's own. Weights that were external, and all
+            of a model past 2 GB, go to a `.data` file beside it.
+    """
+    params = params.state_dict() if hasattr(params, "state_dict") else params
+    if not isinstance(params, Mapping):
+        raise InvalidArgumentError(
+            f"`params` is a {type(params).__name__}. Give a dict of arrays by name or a Module, as "
+            'in `aa.save(model, params, "tuned.onnx")`.'
+        )
+    with load.naming_file(model):
+        proto, payloads, external = load.parse(model)
+        holders = holders_by_key(proto)
+        for key, weight in params.items():
+            if key not in holders:
+                raise InvalidArgumentError(
+                    f'the model has no weight "{key}".{did_you_mean(str(key), list(holders))} '
+                    "Give only those that `to_function` or `to_torch` took from it."
+                )
+            _put(holders[key], key, weight, payloads)
+        contents = list(_contents(proto, payloads, external))
+    if sum(content.data.size for content in contents) > _MAX_INLINE:
+        contents = [c._replace(is_external=c.data.size >= _SMALL) for c in contents]
+    _write(proto, contents, Path(path))
+
+
+def _put(holder: Holder, key: str, weight: Any, payloads: Payloads) -> None:
+    if isinstance(holder, AttributeProto) and holder.floats:
+        holder.floats[:] = _checked(key, weight, DataType.FLOAT, (len(holder.floats),)).tolist()
+        return
+    tensor = _dense(holder)
+    array = _checked(key, weight, DataType(tensor.data_type), tuple(tensor.dims))
+    for field in _DATA_FIELDS:
+        tensor.ClearField(field)  # type: ignore[arg-type]
+    bits = np.ascontiguousarray(array).reshape(-1).view(f"u{array.itemsize}")
+    tensor.raw_data = token = os.urandom(16)
+    payloads[token] = bits.astype(bits.dtype.newbyteorder("<"), copy=False).view(np.uint8)
+
+
+def _dense(holder: Holder) -> TensorProto:
+    """Where to put a weight. Training fills a sparse one, so that gives way to a dense one."""
+    if isinstance(holder, TensorProto):
+        return holder
+    if isinstance(holder, tuple):
+        graph, name = holder
+        index = [tensor.values.name for tensor in graph.sparse_initializer].index(name)
+        sparse = graph.sparse_initializer.pop(index)
+        return graph.initializer.add(name=name, data_type=sparse.values.data_type, dims=sparse.dims)
+    if holder.HasField("sparse_tensor"):
+        sparse = holder.sparse_tensor
+        holder.t.CopyFrom(TensorProto(data_type=sparse.values.data_type, dims=sparse.dims))
+        holder.ClearField("sparse_tensor")
+        holder.name, holder.type = holder.name.removeprefix("sparse_"), AttributeProto.TENSOR
+    return holder.t
+
+
+def _checked(key: str, weight: Any, type_: DataType, shape: tuple[int, ...]) -> HostArray:
+    try:
+        is_array = library_of(weight) is not None
+        array = transfer.to_numpy(weight) if is_array else transfer.from_python(weight, type_)
+        given = transfer.type_of(array)
+    except Error as error:
+        error.locate(f'weight "{key}"')
+        raise
+    if type_ not in FLOATS or given not in FLOATS:
+        raise InvalidArgumentError(
+            f'the weight "{key}" is {type_.name.lower()} in the model, and is given as '
+            f"{array.dtype}. Only floats are saved: convert it, or leave it out."
+        )
+    if array.shape != shape:
+        raise InvalidArgumentError(
+            f'the weight "{key}" has the shape {list(array.shape)}, but {list(shape)} in the '
+            "model. Give it in that shape."
+        )
+    return array if given == type_ else convert_floats(array, type_)
+
+
+def _tensors(message: Any) -> Iterator[TensorProto]:
+    if isinstance(message, TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for item in [value] if hasattr(value, "ListFields") else value:
+                yield from _tensors(item)
+
+
+def _contents(
+    proto: onnx.ModelProto, payloads: Payloads, external: ExternalData
+) -> Iterator[_Content]:
+    for tensor in _tensors(proto):
+        is_external = tensor.data_location == TensorProto.EXTERNAL
+        if raw := tensor.raw_data:
+            data = payloads[raw] if raw in payloads else np.frombuffer(raw, np.uint8)
+            yield _Content(tensor, data, is_external)
+        elif is_external:
+            stored = ir.serde.deserialize_tensor(tensor)
+            assert isinstance(stored, ir.ExternalTensor)
+            yield _Content(tensor, external.bytes_of(stored, stored.nbytes), True)
+
+
+def _write(proto: onnx.ModelProto, contents: list[_Content], path: Path) -> None:
+    """The data goes to a file that is not there yet, so replacing the model decides everything."""
+    names = (f"{path.name}.{n}.data" if n > 1 else f"{path.name}.data" for n in count(1))
+    data_path = next(p for name in names if not os.path.lexists(p := path.with_name(name)))
+    superseded = _own_data_files(path)
+    for tensor, data, is_external in contents:
+        tensor.ClearField("external_data")
+        tensor.ClearField("raw_data")
+        if not is_external:
+            tensor.ClearField("data_location")
+            tensor.raw_data = data.tobytes()
+    is_written = False
+    try:
+        with replacing(path) as scratch:
+            if outside := [content for content in contents if content.is_external]:
+                _write_data(outside, scratch.with_name(data_path.name)).replace(data_path)
+            onnx.save_model(proto, scratch)
+        is_written = True
+    finally:
+        for file in superseded if is_written else [data_path]:
+            with suppress(OSError):  # Windows removes no file that is mapped.
+                file.unlink()
+
+
+def _write_data(contents: list[_Content], path: Path) -> Path:
+    with path.open("wb") as file:
+        for tensor, data, _ in contents:
+            file.write(bytes(-file.tell() % _ALIGNMENT))
+            place = {"location": path.name, "offset": file.tell(), "length": data.size}
+            for key, value in place.items():
+                tensor.external_data.add(key=key, value=str(value))
+            tensor.data_location = TensorProto.EXTERNAL
+            file.write(data.data)
+    return path
+
+
+def _own_data_files(path: Path) -> list[Path]:
+    """The data files that the model at `path` uses and that are named after it."""
+    pattern = re.compile(rf"{re.escape(path.name)}(\.\d+)?\.data")
+    with suppress(Error, OSError):
+        found = [file for file in path.parent.iterdir() if pattern.fullmatch(file.name)]
+        tensors = _tensors(files.parse_file(path)[0]) if found else ()
+        used = {entry.value for tensor in tensors for entry in tensor.external_data}
+        return [file for file in found if file.name in used]
+    return []
