@@ -2,7 +2,7 @@
 
 from importlib.metadata import version as _version
 
-from onnx_aa import ops
+from onnx_aa import ops, testing
 from onnx_aa.backend import Backend, Library
 from onnx_aa.batches import map_batches
 from onnx_aa.context import Context
@@ -90,6 +90,7 @@ __all__ = [
     "set_default_logger_severity",
     "set_default_logger_verbosity",
     "to_function",
+    "testing",
     "to_numpy",
     "to_torch",
     "use",

@@ -1,0 +1,189 @@
+"""Turns what a recipe draws into a one-node model with its feeds and expected outputs."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+import onnx
+from onnx_ir import DataType
+
+from onnx_aa.dispatcher import registry
+from onnx_aa.dispatcher.attributes import to_data_type
+from onnx_aa.dispatcher.operator import Operator, qualified_name
+from onnx_aa.errors import Error, InvalidArgumentError
+from onnx_aa.files import replacing
+from onnx_aa.graph.session import Session
+from onnx_aa.research.generation.draw import EXACT, RECIPES, Draw, Recipe, types_of
+from onnx_aa.research.generation.generic import generic
+from onnx_aa.research.generation.models import declare_outputs, function_body, one_node_model
+from onnx_aa.research.test_data import write_case
+from onnx_aa.transfer import type_of
+from onnx_aa.value_types import Value, element_type
+
+TOLERANCES = {
+    DataType.BFLOAT16: 5e-2,
+    DataType.FLOAT16: 1e-2,
+    DataType.FLOAT: 1e-4,
+    DataType.COMPLEX64: 1e-4,
+    DataType.DOUBLE: 1e-6,
+}
+"""Relative, by the coarsest type of a case. Attributes are float32, which bounds that of double."""
+_DRAWS_PER_CASE = 30
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """A one-node model, its feeds, and the outputs to expect within `rtol` and `atol`."""
+
+    name: str
+    model: onnx.ModelProto = field(repr=False)
+    feeds: dict[str, Value] = field(repr=False)
+    outputs: list[Value] = field(repr=False)
+    rtol: float
+    atol: float
+    choice: str | None
+    """What the specification leaves open in this case, if anything."""
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the case into `folder`, in ONNX's test-data layout, with the rest in data.json."""
+        path = write_case(folder, self.model, self.feeds, self.outputs)
+        with replacing(path / "data.json") as file:
+            file.write_text(
+                json.dumps({"rtol": self.rtol, "atol": self.atol, "choice": self.choice})
+            )
+        return path
+
+
+def cases(
+    op: str,
+    opset: int | None = None,
+    dtypes: Iterable[Any] | None = None,
+    seed: int = 0,
+    *,
+    count: int = 20,
+    choices: bool = False,
+) -> Iterator[Case]:
+    """Generate test cases for an operator. The same arguments give the same cases.
+
+    Args:
+        op: An operator, as `Op` or `domain.Op`.
+        opset: The opset of the models. By default, that of the operator's newest version.
+        dtypes: Element types. Each input that can have one of them does.
+        seed: Another seed gives other cases.
+        count: How many to generate.
+        choices: Include the cases whose answer the specification leaves open.
+    """
+    operator = find_operator(op, opset)
+    for name, value in {"seed": seed, "count": count}.items():
+        if not isinstance(value, int) or not 0 <= value < 2**32:
+            raise InvalidArgumentError(f"{name} is {value!r}. Give an integer from 0 to 2**32 - 1.")
+    return _generate(operator, _wanted_types(operator, dtypes), seed, count, choices)
+
+
+def find_operator(op: str, opset: int | None) -> Operator:
+    domain, _, op_type = op.rpartition(".")
+    if not domain:
+        homes = (d for d in registry.KNOWN_OPSETS if op_type in registry.operator_names(d))
+        domain = next(homes, "")
+    domain = registry.canonical_domain(domain)
+    if opset is None:
+        opset = registry.newest_opset(domain, op_type)
+        while onnx.defs.has(op_type, opset, domain):
+            schema = onnx.defs.get_schema(op_type, opset, domain)
+            opset = schema.since_version - schema.deprecated
+            if not schema.deprecated:
+                break
+    return registry.resolve(op_type, domain, opset)
+
+
+def case_from(operator: Operator, arguments: Mapping[str, Any], name: str) -> Case:
+    """The case for the user's own inputs and attributes, by name."""
+    draw = Draw(operator, np.random.RandomState(0), ())
+    inputs = [formal.name for formal in operator.signature.inputs]
+    for key, value in arguments.items():
+        if key in inputs:
+            is_variadic = operator.signature.inputs[inputs.index(key)].variadic
+            arrays = map(np.asarray, value if is_variadic else [value])
+            draw.inputs.update(enumerate(arrays, inputs.index(key)))
+        else:
+            draw.attributes[key] = value
+    return _finish(draw, name)
+
+
+def _wanted_types(operator: Operator, dtypes: Iterable[Any] | None) -> set[DataType]:
+    if dtypes is None:
+        return set()
+    is_single = isinstance(dtypes, str | type | np.dtype | int)
+    wanted = {to_data_type(dtype) for dtype in ([dtypes] if is_single else dtypes)}
+    signature = operator.signature
+    allowed = set().union(*map(types_of, signature.inputs + signature.outputs))
+    if not wanted & allowed:
+        asked, known = (", ".join(sorted(t.name.lower() for t in s)) for s in (wanted, allowed))
+        raise InvalidArgumentError(f"{operator} takes none of [{asked}]. Choose from: {known}.")
+    return wanted
+
+
+def _generate(
+    operator: Operator, dtypes: set[DataType], seed: int, count: int, choices: bool
+) -> Iterator[Case]:
+    op = qualified_name(operator.domain, operator.op_type)
+    recipe: Recipe = RECIPES.get(op, generic)
+    found, refusal = 0, None
+    for index in range(count * _DRAWS_PER_CASE):
+        # RandomState, because NumPy keeps its streams the same from release to release.
+        rng = np.random.RandomState([seed, crc32(op.encode()), operator.opset, index])
+        draw = Draw(operator, rng, dtypes)
+        with np.errstate(all="ignore"):
+            recipe(draw)
+        if draw.choice and not choices:
+            continue
+        name = f"test_{op.replace('.', '_')}_opset{operator.opset}_seed{seed}_{index}"
+        try:
+            case = _finish(draw, name)
+        except Error as error:
+            if recipe is not generic or _is_valid(draw, error):
+                error.locate(name)
+                raise
+            refusal = error
+            continue
+        yield case
+        found += 1
+        if found == count:
+            return
+    if refusal is not None and not found:
+        raise InvalidArgumentError(
+            f"{operator} took none of the arguments that were guessed from its schema. Give "
+            f"`check_operator` some `examples`. The last refusal was: {refusal}"
+        ) from refusal
+
+
+def _is_valid(draw: Draw, error: Error) -> bool:
+    """Whether a kernel broke on guessed arguments that its function body takes."""
+    model, feeds = one_node_model(draw, "guess")
+    is_deliberate = isinstance(error, InvalidArgumentError) and error.__cause__ is None
+    body = None if is_deliberate else function_body(model)
+    try:
+        return body is not None and bool(run_portable(body, feeds))
+    except Error:
+        return False
+
+
+def run_portable(model: onnx.ModelProto, feeds: Mapping[str, Value]) -> list[Value]:
+    return Session(model, "numpy", optimize=False, native=False).run(None, feeds)
+
+
+def _finish(draw: Draw, name: str) -> Case:
+    model, feeds = one_node_model(draw, name)
+    outputs = run_portable(model, feeds)
+    declare_outputs(model, outputs)
+    types = {draw.precision, *(element_type(type_of(x)) for x in [*feeds.values(), *outputs])}
+    is_exact = qualified_name(draw.operator.domain, draw.op_type) in EXACT
+    rtol = 0.0 if is_exact else max(TOLERANCES.get(type_, 0.0) for type_ in types)
+    return Case(name, model, feeds, outputs, rtol, rtol * draw.slack, draw.choice)

@@ -1,0 +1,187 @@
+"""Recipes for text and for ai.onnx.ml."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from onnx import helper, numpy_helper
+from onnx_ir import DataType
+
+from onnx_aa.kernels._kernel import ML
+from onnx_aa.research.generation.draw import Draw, recipe
+from onnx_aa.value_types import NUMPY_DTYPES
+
+_STRING, _INT64, _FLOAT = DataType.STRING, DataType.INT64, DataType.FLOAT
+_SUFFIXES = {_STRING: "strings", _INT64: "int64s", _FLOAT: "floats"}
+_BRANCHES = ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ")
+
+
+def _vocabulary(type_: DataType) -> list[Any]:
+    return ["cat", "a", "é"] if type_ == _STRING else [4, 0, -2]
+
+
+@recipe("RegexFullMatch StringNormalizer StringSplit", exact=True)
+def text(d: Draw) -> None:
+    words = ["a b", "Cat", "cat", "a,b,,c", " two  words ", "a1"]
+    shape = [d.integer(1, 4)] if d.has("stopwords") else d.shape(0, 2)
+    d.set(X=d.rng.choice(words, shape), pattern=d.pick(r"[a-z]+", r"(?i)cat|a\d", r".*\s.*"))
+    d.maybe(delimiter=d.pick(",", " "), maxsplit=d.integer(1, 2), stopwords=["cat"])
+    d.maybe(case_change_action=d.pick("LOWER", "UPPER"), is_case_sensitive=d.integer(0, 1))
+    d.set(locale="C")
+
+
+@recipe("TfIdfVectorizer")
+def tf_idf(d: Draw) -> None:
+    tokens = d.rng.randint(0, 3, [*d.shape(0, 1, empty=False), d.integer(1, 7)])
+    pool = [0, 2, 0, 1, 2, 2]
+    if d.type(0) == _STRING:
+        d.set(X=tokens.astype(str), pool_strings=list(map(str, pool)))
+    else:
+        d.set(X=tokens, pool_int64s=pool)
+    shortest, longest = sorted(d.integers(2, 1, 2))
+    d.set(min_gram_length=shortest, max_gram_length=longest, max_skip_count=d.integer(0, 2))
+    d.set(ngram_counts=[0, 2], ngram_indexes=[0, 1, 2, 3], mode=d.pick("TF", "IDF", "TFIDF"))
+    d.maybe(weights=d.floats(4))
+
+
+@recipe("Binarizer Normalizer Scaler Imputer", domain=ML)
+def features(d: Draw) -> None:
+    x = d.tensor(0, d.shape(2, 2, empty=False), 0 if d.has("norm") else -2, 2)
+    count = d.pick(1, x.shape[1])
+    d.maybe(threshold=0.5, norm=d.pick("MAX", "L1", "L2"))
+    d.set(offset=d.floats(count), scale=d.floats(count))
+    if d.type(0).is_integer():
+        d.set(imputed_value_int64s=d.integers(count, 5, 9), replaced_value_int64=1)
+    else:
+        d.set(imputed_value_floats=d.floats(count), replaced_value_float=0.5)
+        x[0, 0] = 0.5
+
+
+@recipe("ArrayFeatureExtractor", domain=ML, exact=True)
+def array_feature_extractor(d: Draw) -> None:
+    x = d.tensor(0, d.shape(2, 3, empty=False))
+    d.tensor(1, [d.integer(1, 3)], 0, x.shape[-1] - 1)
+
+
+@recipe("FeatureVectorizer", domain=ML)
+def feature_vectorizer(d: Draw) -> None:
+    rows, widths = d.integer(1, 3), d.shape(1, 3, empty=False)
+    for index, width in enumerate(widths):
+        d.tensor(index, [rows, width])
+    d.set(inputdimensions=widths)
+
+
+@recipe("CategoryMapper LabelEncoder", domain=ML, exact=True)
+def label_encoder(d: Draw) -> None:
+    is_general = d.has("keys_strings")
+    source = d.type(0, _SUFFIXES)
+    target = d.output_type(_SUFFIXES if is_general else {_STRING, _INT64} - {source})
+    d.tensor(0, d.shape(1, 2))
+    d.set(cats_strings=_vocabulary(_STRING), cats_int64s=_vocabulary(_INT64))
+    d.set(classes_strings=_vocabulary(_STRING))
+    d.set(**{f"keys_{_SUFFIXES[source]}": _vocabulary(source)})
+    d.set(**{f"values_{_SUFFIXES[target]}": _vocabulary(target)[::-1]})
+    default = {f"default_{_SUFFIXES[target][:-1]}": "other" if target == _STRING else 7}
+    d.set(**default)
+    x = d.inputs[0]
+    d.mark("whether -0 matches 0", source == _FLOAT and np.any(np.signbit(x) & (x == 0)))
+
+
+@recipe("OneHotEncoder", domain=ML, exact=True)
+def one_hot_encoder(d: Draw) -> None:
+    kind = _STRING if d.type(0) == _STRING else _INT64
+    d.set(X=d.values(kind, d.shape(1, 2)), **{f"cats_{_SUFFIXES[kind]}": _vocabulary(kind)})
+
+
+def _map(d: Draw, key: DataType, value: DataType, items: dict[Any, Any]) -> None:
+    d.inputs[0] = items
+    d.declared[0] = helper.make_map_type_proto(key, helper.make_tensor_type_proto(value, []))
+
+
+@recipe("DictVectorizer", domain=ML, exact=True)
+def dict_vectorizer(d: Draw) -> None:
+    key = d.pick(_STRING, _INT64)
+    keys = d.sample(_vocabulary(key), d.integer(1, 3))
+    value = d.type(0, [_FLOAT, DataType.DOUBLE])
+    _map(d, key, value, dict(zip(keys, d.floats(len(keys)), strict=True)))
+    d.set(**{f"{key.name.lower()}_vocabulary": _vocabulary(key)})
+
+
+@recipe("CastMap", domain=ML, exact=True)
+def cast_map(d: Draw) -> None:
+    keys = d.sample(range(5), d.integer(1, 4))
+    _map(d, _INT64, _FLOAT, {key: float(d.integer(-5, 5)) for key in keys})
+    d.maybe(cast_to=d.pick("TO_FLOAT", "TO_INT64"), map_form=d.pick("DENSE", "SPARSE"))
+    d.set(max_map=5)
+
+
+def _labels(d: Draw) -> None:
+    """Three classes, since the text does not say how two share one score."""
+    if d.chance():
+        d.set(classlabels_strings=_vocabulary(_STRING))
+    else:
+        d.set(classlabels_ints=_vocabulary(_INT64), classlabels_int64s=_vocabulary(_INT64))
+
+
+@recipe("ZipMap", domain=ML, exact=True)
+def zip_map(d: Draw) -> None:
+    d.tensor(0, [d.integer(1, 3), 3])
+    _labels(d)
+
+
+def _samples(d: Draw) -> int:
+    d.precision = _FLOAT
+    return int(d.tensor(0, d.shape(2, 2, empty=False), -2, 2).shape[1])
+
+
+@recipe("LinearClassifier LinearRegressor", domain=ML)
+def linear(d: Draw) -> None:
+    d.set(coefficients=d.floats(3 * _samples(d)), intercepts=d.floats(3), targets=3)
+    d.maybe(post_transform=d.pick("NONE", "SOFTMAX", "LOGISTIC"))
+    _labels(d)
+
+
+@recipe("SVMClassifier SVMRegressor", domain=ML)
+def svm(d: Draw) -> None:
+    is_classifier = d.op_type == "SVMClassifier"
+    d.set(support_vectors=d.floats(4 * _samples(d)), n_supports=4, vectors_per_class=[1, 2, 1])
+    d.set(coefficients=d.floats(8 if is_classifier else 4), rho=d.floats(3 if is_classifier else 1))
+    d.set(kernel_type=d.pick("LINEAR", "POLY", "RBF", "SIGMOID"), kernel_params=[0.5, 0.25, 2.0])
+    _labels(d)
+
+
+@recipe("TreeEnsembleClassifier TreeEnsembleRegressor", domain=ML)
+def stumps(d: Draw) -> None:
+    features, count = _samples(d), d.integer(1, 3)
+    trees = np.arange(count)
+    modes = [[f"BRANCH_{d.pick(*_BRANCHES)}", "LEAF", "LEAF"] for _ in trees]
+    d.set(nodes_treeids=trees.repeat(3).tolist(), nodes_nodeids=[0, 1, 2] * count)
+    d.set(nodes_modes=np.ravel(modes).tolist(), nodes_values=d.integers(3 * count, -1, 1))
+    d.set(nodes_featureids=d.integers(3 * count, 0, features - 1))
+    d.set(nodes_truenodeids=[1, 0, 0] * count, nodes_falsenodeids=[2, 0, 0] * count)
+    votes = {
+        "treeids": trees.repeat(6).tolist(),
+        "nodeids": [1, 1, 1, 2, 2, 2] * count,
+        "ids": [0, 1, 2] * 2 * count,
+        "weights": d.floats(6 * count, 0, 1),
+    }
+    d.set(**{f"{kind}_{name}": v for kind in ("class", "target") for name, v in votes.items()})
+    d.maybe(base_values=d.floats(3), post_transform=d.pick("NONE", "SOFTMAX", "LOGISTIC"))
+    d.maybe(aggregate_function=d.pick("SUM", "AVERAGE", "MIN", "MAX"))
+    d.set(n_targets=3)
+    _labels(d)
+
+
+@recipe("TreeEnsemble", domain=ML)
+def tree_ensemble(d: Draw) -> None:
+    features, count = _samples(d), d.integer(1, 3)
+    dtype, leaves = NUMPY_DTYPES[d.type(0)], list(range(2 * count))
+    d.set(tree_roots=leaves[:count], nodes_featureids=d.integers(count, 0, features - 1))
+    d.set(nodes_modes=numpy_helper.from_array(np.array(d.integers(count, 0, 5), np.uint8)))
+    d.set(nodes_splits=numpy_helper.from_array(np.array(d.integers(count, -1, 1), dtype)))
+    d.set(nodes_trueleafs=[1] * count, nodes_truenodeids=leaves[::2])
+    d.set(nodes_falseleafs=[1] * count, nodes_falsenodeids=leaves[1::2])
+    d.set(leaf_weights=numpy_helper.from_array(d.values(d.type(0), [2 * count])))
+    d.set(leaf_targetids=[0] * 2 * count, n_targets=1)
+    d.maybe(aggregate_function=d.integer(0, 3))

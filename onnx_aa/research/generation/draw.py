@@ -1,0 +1,240 @@
+"""The toolbox of a recipe, which draws the arguments of one node.
+
+A recipe serves every version of its operators. It gives arguments by the schema's names, and each
+becomes an input or an attribute, as the version has it. One that the version lacks is dropped.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import onnx
+from onnx_ir import DataType
+
+from onnx_aa.dispatcher.operator import Operator, qualified_name
+from onnx_aa.dispatcher.signature import Formal
+from onnx_aa.value_types import NUMPY_DTYPES, HostArray, Value, element_type
+
+T = TypeVar("T")
+Key: TypeAlias = int | str
+"""An input, by position or by name."""
+Recipe: TypeAlias = Callable[["Draw"], None]
+
+RECIPES: dict[str, Recipe] = {}
+EXACT: set[str] = set()
+"""The operators that round nothing, so that their cases have no tolerance."""
+
+_WORDS = ("", "a", "b", "cat", "Dog", "two words", "é", "日本")
+_SPECIAL_FLOATS = (np.nan, np.inf, -np.inf, 0.0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, 1e-3, 9, -9)
+
+
+def recipe(names: str, *, domain: str = "", exact: bool = False) -> Callable[[Recipe], Recipe]:
+    """Register a recipe for the operators that `names` lists, with spaces between."""
+
+    def register(function: Recipe) -> Recipe:
+        qualified = [qualified_name(domain, name) for name in names.split()]
+        RECIPES.update(dict.fromkeys(qualified, function))
+        EXACT.update(qualified if exact else ())
+        return function
+
+    return register
+
+
+def types_of(formal: Formal) -> set[DataType]:
+    return set(map(element_type, formal.allowed or [DataType.FLOAT]))
+
+
+class Draw:
+    def __init__(
+        self, operator: Operator, rng: np.random.RandomState, dtypes: Collection[DataType]
+    ) -> None:
+        self.operator, self.rng, self._dtypes = operator, rng, dtypes
+        self.op_type, self.signature = operator.op_type, operator.signature
+        self.version = operator.schema.since_version if operator.schema else operator.opset
+        self.inputs: dict[int, Value] = {}
+        self.declared: dict[int, onnx.TypeProto] = {}
+        """The types of the inputs that are not plain tensors."""
+        self.captured: dict[str, HostArray] = {}
+        """Further inputs of the graph, which a subgraph reads."""
+        self.attributes: dict[str, Any] = {}
+        self.outputs = max(1, sum(not formal.optional for formal in self.signature.outputs))
+        self.choice: str | None = None
+        self.precision = DataType.DOUBLE
+        """The operator may compute in this type, however fine its inputs are."""
+        self.slack = 1.0
+        """Multiplies the absolute tolerance, where terms far above 1 may cancel."""
+        self._bound: dict[str, DataType] = {}
+        self._positions = {formal.name: i for i, formal in enumerate(self.signature.inputs)}
+
+    # Plain random choices.
+
+    def chance(self, probability: float = 0.5) -> bool:
+        return bool(self.rng.random_sample() < probability)
+
+    def integer(self, low: int, high: int) -> int:
+        """Both bounds are included, here and below."""
+        return int(self.rng.randint(low, high + 1))
+
+    def integers(self, count: int, low: int, high: int) -> list[int]:
+        return [self.integer(low, high) for _ in range(count)]
+
+    def floats(self, count: int, low: float = -1, high: float = 1) -> list[float]:
+        return [float(x) for x in self.rng.uniform(low, high, count).astype(np.float32)]
+
+    def pick(self, *options: T) -> T:
+        return options[self.integer(0, len(options) - 1)]
+
+    def sample(self, options: Sequence[T], count: int) -> list[T]:
+        return [options[i] for i in self.rng.permutation(len(options))[:count]]
+
+    # Shapes and axes.
+
+    def size(self) -> int:
+        return 0 if self.chance(0.06) else self.integer(1, 4)
+
+    def shape(self, min_rank: int = 0, max_rank: int = 4, *, empty: bool = True) -> list[int]:
+        rank = self.integer(min_rank, max_rank)
+        return [self.size() if empty else self.integer(1, 4) for _ in range(rank)]
+
+    def broadcastable(self, shape: Sequence[int]) -> list[int]:
+        """A shape that broadcasts to `shape`."""
+        kept = shape[self.integer(0, len(shape)) :] if self.chance(0.3) else shape
+        return [1 if self.chance(0.2) else size for size in kept]
+
+    def either_end(self, index: int, size: int) -> int:
+        """The index, or the same counted from the end, as the texts allow from opset 11."""
+        return index - size if self.version >= 11 and self.chance(0.4) else index
+
+    def axis(self, rank: int) -> int:
+        return self.either_end(self.integer(0, rank - 1), rank)
+
+    def axes(self, rank: int) -> list[int]:
+        chosen = self.sample(range(rank), self.integer(min(1, rank), rank))
+        return [self.either_end(axis, rank) for axis in chosen]
+
+    # Types and values.
+
+    def type(self, key: Key, among: Collection[DataType] | None = None) -> DataType:
+        """The element type of an input. The first question about its type variable settles it."""
+        return self._bind(self.signature.input(self.position(key)), among)
+
+    def output_type(self, among: Collection[DataType] | None = None) -> DataType:
+        return self._bind(self.signature.outputs[0], among)
+
+    def values(
+        self,
+        type_: DataType,
+        shape: Sequence[int],
+        low: float | None = None,
+        high: float | None = None,
+        *,
+        special: bool = False,
+    ) -> HostArray:
+        """Small values, often with ties. `special` sometimes adds the type's awkward ones."""
+        rng, dtype = self.rng, NUMPY_DTYPES[type_]
+        if type_ == DataType.STRING:
+            return np.asarray(rng.choice(_WORDS, shape)).astype(object)
+        if type_ == DataType.BOOL:
+            return np.asarray(rng.random_sample(shape) < 0.5)
+        awkward: HostArray
+        if type_.is_integer():
+            low = max(-5 if low is None else low, type_.min)
+            high = min(5 if high is None else high, type_.max)
+            x = np.asarray(rng.randint(int(low), int(high) + 1, shape)).astype(dtype)
+            awkward = np.array([type_.min, type_.max, type_.max - 1, 0], dtype)
+        else:
+            low, high = -2 if low is None else low, 2 if high is None else high
+            wide = np.asarray(rng.uniform(low, high, shape))
+            if self.chance(0.25):
+                wide = np.clip(np.round(wide * 2) / 2, low, high)
+            if dtype.kind == "c":
+                wide = wide + 1j * rng.uniform(low, high, shape)
+            x = np.asarray(np.abs(wide) + 0.25 if type_ == DataType.FLOAT8E8M0 else wide)
+            x, awkward = x.astype(dtype), np.array(_SPECIAL_FLOATS).astype(dtype)
+        if special and self.chance(0.35):
+            places = np.asarray(rng.random_sample(shape) < 0.4)
+            x[places] = awkward[rng.randint(len(awkward), size=places.sum())]
+        return x
+
+    # The node's arguments.
+
+    def has(self, name: str) -> bool:
+        return name in self._positions or name in self.signature.attributes
+
+    def position(self, key: Key) -> int:
+        return key if isinstance(key, int) else self._positions[key]
+
+    def get(self, name: str) -> Any:
+        """What was given for an argument, or else its default, or None."""
+        if name in self._positions:
+            return self.inputs.get(self._positions[name])
+        declared = self.signature.attributes.get(name)
+        return self.attributes.get(name, declared and declared.default)
+
+    def tensor(self, key: Key, shape: Sequence[int], *bounds: float, **more: Any) -> HostArray:
+        """Give an input the `values` of its type."""
+        x = self.inputs[self.position(key)] = self.values(self.type(key), shape, *bounds, **more)
+        return x
+
+    def tensors(self, *bounds: float, **shapes: Sequence[int]) -> None:
+        """Give values to each required input, and to an optional one half of the time."""
+        for name, shape in shapes.items():
+            if self.has(name) and not self._is_left_out(name):
+                self.tensor(name, shape, *bounds)
+
+    def set(self, **arguments: Any) -> None:
+        for name, value in arguments.items():
+            if value is not None and name in self._positions:
+                dtype = NUMPY_DTYPES[self.type(name)]
+                self.inputs[self._positions[name]] = np.asarray(value).astype(dtype)
+            elif value is not None and self.has(name):
+                self.attributes[name] = value
+
+    def maybe(self, **arguments: Any) -> None:
+        """Set each required argument, and an optional one more often than not."""
+        for name, value in arguments.items():
+            if self.has(name) and not self._is_left_out(name):
+                self.set(**{name: value})
+
+    def flags(self, names: str) -> None:
+        self.maybe(**{name: self.integer(0, 1) for name in names.split()})
+
+    def some_outputs(self) -> None:
+        self.outputs = self.integer(self.outputs, len(self.signature.outputs))
+
+    def mark(self, reason: str, when: object = True) -> None:
+        """Say that the specification leaves this case's answer open."""
+        if when and self.choice is None:
+            self.choice = reason
+
+    def mark_overflow(self, type_: DataType, exact: Any) -> None:
+        if type_.is_integer():
+            self.mark("integer overflow", np.any((exact < type_.min) | (exact > type_.max)))
+
+    def _is_left_out(self, name: str) -> bool:
+        if name in self._positions:
+            is_optional = self.signature.inputs[self._positions[name]].optional
+        else:
+            is_optional = not self.signature.attributes[name].required
+        return is_optional and self.chance(0.4)
+
+    def _bind(self, formal: Formal, among: Collection[DataType] | None) -> DataType:
+        variable = formal.variable or formal.name
+        if variable not in self._bound:
+            allowed = types_of(formal)
+            fitting = allowed.intersection(among or ()) or allowed
+            options = sorted(fitting.intersection(self._dtypes) or fitting)
+            # Every runtime has float32, so it gets the largest share.
+            is_usual = DataType.FLOAT in options and self.chance(0.4)
+            self._bound[variable] = DataType.FLOAT if is_usual else self.pick(*options)
+        return self._bound[variable]
+
+
+def has_nan(*arrays: HostArray) -> bool:
+    return any(np.any(x != x) for x in arrays)
+
+
+def is_finite(*arrays: HostArray) -> bool:
+    return all(np.isfinite(x.astype(np.float64)).all() for x in arrays)

@@ -1,0 +1,190 @@
+"""Recipes for products, normalisation, recurrent layers and optimisers."""
+
+from __future__ import annotations
+
+from onnx_ir import DataType
+
+from onnx_aa.kernels._kernel import MICROSOFT
+from onnx_aa.research.generation.draw import Draw, recipe
+
+_EQUATIONS = (
+    *("ij->ji", "ii->i", "ii", "ij->", "i,i", "i,j->ij", "ij,jk", "kj,ji", "ij,ij->i"),
+    *("bij, bjk -> bik", "...ij,...jk->...ik", "...i->...", "ij,jk,kl->il", "iij,jk->ik"),
+)
+
+
+def product_shapes(d: Draw, min_rank: int = 1) -> tuple[list[int], list[int]]:
+    batch, (rows, inner, columns) = d.shape(0, 2), d.shape(3, 3)
+    a, b = [*d.broadcastable(batch), rows, inner], [*d.broadcastable(batch), inner, columns]
+    a, b = ([inner] if min_rank == 1 and d.chance(0.2) else shape for shape in (a, b))
+    return a, b
+
+
+@recipe("MatMul")
+@recipe("FusedMatMul", domain=MICROSOFT)
+def matmul(d: Draw) -> None:
+    for name, shape in zip("AB", product_shapes(d), strict=True):
+        if d.op_type == "FusedMatMul" and len(shape) > 1 and d.chance():
+            d.attributes[f"trans{name}"] = 1
+            shape[-2:] = shape[-1], shape[-2]
+        d.tensor(name, shape)
+    d.maybe(alpha=0.5)
+
+
+@recipe("Gemm")
+def gemm(d: Draw) -> None:
+    rows, inner, columns = d.shape(3, 3)
+    d.flags("transA transB broadcast")
+    d.maybe(alpha=d.pick(2.0, 3.0), beta=d.pick(0.0, 2.0))
+    d.tensors(
+        A=[inner, rows] if d.get("transA") else [rows, inner],
+        B=[columns, inner] if d.get("transB") else [inner, columns],
+        C=[rows, columns] if d.get("broadcast") == 0 else d.broadcastable([rows, columns]),
+    )
+    d.slack = 4
+
+
+@recipe("GroupedMatMul")
+def grouped_matmul(d: Draw) -> None:
+    rows, selections = d.shape(2, 2)
+    groups, inner, columns = d.integers(3, 1, 4)
+    d.flags("transB")
+    matrix = [columns, inner] if d.get("transB") else [inner, columns]
+    d.tensors(input=[rows, inner], weights=[groups, *matrix], bias=[groups, columns])
+    d.tensor("group_indices", [rows, selections], 0, groups - 1)
+
+
+@recipe("Einsum")
+def einsum(d: Draw) -> None:
+    equation = d.pick(*_EQUATIONS)
+    sizes = {letter: [d.size()] for letter in "bijkl"} | {"*": d.shape(0, 2), " ": []}
+    for index, term in enumerate(equation.replace("...", "*").split("->")[0].split(",")):
+        d.tensor(index, [size for letter in term for size in sizes[letter]], -2, 2)
+    d.set(equation=equation)
+    d.slack = 4
+
+
+@recipe("Det")
+def det(d: Draw) -> None:
+    d.tensor(0, d.shape(0, 2) + [d.integer(1, 4)] * 2, -1, 1)
+
+
+def _spread_out(d: Draw, shape: list[int]) -> None:
+    """Give the first input distinct values, as a variance near 0 would magnify any rounding."""
+    x = d.tensor(0, shape)
+    x.flat = d.rng.permutation(x.size) * 0.5 - x.size / 4
+    d.slack = 8
+
+
+@recipe("BatchNormalization")
+def batch_normalization(d: Draw) -> None:
+    shape = [d.integer(2, 3), *d.shape(1, 3, empty=False)]
+    _spread_out(d, shape)
+    channels = shape[1:2]
+    d.tensors(scale=channels, B=channels, mean=channels, input_mean=channels)
+    d.tensors(0.5, 2, var=channels, input_var=channels)
+    d.maybe(epsilon=0.01, momentum=0.75, consumed_inputs=[0, 0, 0, 1, 1])
+    d.set(is_test=1)
+    if d.has("training_mode") and d.chance(0.4):
+        d.set(training_mode=1)
+        d.outputs = 3
+
+
+@recipe("InstanceNormalization GroupNormalization")
+def group_normalization(d: Draw) -> None:
+    groups, size = d.integers(2, 1, 2)
+    _spread_out(d, [d.integer(1, 2), groups * size, *d.integers(d.integer(1, 2), 2, 3)])
+    is_by_group = d.has("num_groups") and d.version < 21
+    channels = [groups if is_by_group else groups * size]
+    d.tensors(scale=channels, B=channels, bias=channels)
+    d.maybe(epsilon=0.01, num_groups=groups)
+    d.precision = DataType.FLOAT
+
+
+@recipe("LayerNormalization RMSNormalization SimplifiedLayerNormalization")
+def layer_normalization(d: Draw) -> None:
+    shape = [*d.shape(0, 2), d.integer(2, 4)]
+    d.maybe(axis=d.integer(-len(shape), len(shape) - 1), epsilon=0.01)
+    axis = d.get("axis")
+    row = shape[-1 if axis is None else axis :]
+    _spread_out(d, shape)
+    d.type(1, [d.type(0)])
+    d.tensors(Scale=d.pick(row, d.broadcastable(row)), scale=row, B=row)
+    if d.op_type == "LayerNormalization":
+        d.some_outputs()
+    d.precision = DataType.FLOAT
+    d.mark("the statistics of nothing", 0 in row)
+
+
+@recipe("SkipLayerNormalization SkipSimplifiedLayerNormalization", domain=MICROSOFT)
+def skip_normalization(d: Draw) -> None:
+    shape = [*d.integers(2, 1, 3), 4]
+    _spread_out(d, shape)
+    d.tensors(-0.1, 0.1, skip=d.pick(shape, shape[1:]), bias=[4])
+    d.tensors(gamma=[4], beta=[4])
+    d.maybe(epsilon=0.01)
+    d.precision = DataType.FLOAT
+
+
+@recipe("EmbedLayerNormalization", domain=MICROSOFT)
+def embed_normalization(d: Draw) -> None:
+    tokens, size = d.integers(2, 1, 3), 8
+    d.tensors(0, 2, input_ids=tokens, position_ids=tokens)
+    d.tensors(word_embedding=[3, size], position_embedding=[3, size], gamma=[size], beta=[size])
+    if d.chance():
+        d.tensor("segment_ids", tokens, 0, 1)
+        d.tensor("segment_embedding", [2, size])
+    d.tensors(1, 1, mask=tokens)
+    d.maybe(epsilon=0.01)
+    d.outputs, d.precision = d.integer(2, 3), DataType.FLOAT
+
+
+@recipe("MeanVarianceNormalization")
+def mean_variance_normalization(d: Draw) -> None:
+    _spread_out(d, d.integers(4, 2, 2))
+    d.maybe(axes=d.axes(4))
+    d.slack = 32
+
+
+@recipe("LRN")
+def lrn(d: Draw) -> None:
+    d.tensor(0, [d.size(), *d.integers(3, 1, 4)])
+    d.maybe(size=d.integer(1, 5), alpha=0.5, beta=0.5, bias=2.0)
+
+
+@recipe("RNN GRU LSTM")
+def recurrent(d: Draw) -> None:
+    steps, batch, features, hidden = d.integers(4, 1, 3)
+    gates = {"RNN": 1, "GRU": 3, "LSTM": 4}[d.op_type] * hidden
+    d.set(hidden_size=hidden, direction=d.pick("forward", "reverse", "bidirectional"))
+    d.flags("layout linear_before_reset")
+    ways = 2 if d.get("direction") == "bidirectional" else 1
+    state = [batch, ways, hidden] if d.get("layout") else [ways, batch, hidden]
+    d.tensor("X", [batch, steps, features] if d.get("layout") else [steps, batch, features])
+    d.tensors(-1, 1, W=[ways, gates, features], R=[ways, gates, hidden], B=[ways, 2 * gates])
+    d.tensors(-1, 1, initial_h=state, initial_c=state, P=[ways, 3 * hidden])
+    d.set(output_sequence=1)
+    d.outputs = len(d.signature.outputs)
+    if d.chance(0.3):
+        count = ways * {"RNN": 1, "GRU": 2, "LSTM": 3}[d.op_type]
+        d.set(activations=[d.pick("Tanh", "Sigmoid", "Softsign") for _ in range(count)])
+    if d.chance(0.3):
+        lengths = d.tensor("sequence_lens", [batch], d.pick(1, steps), steps)
+        d.mark("outputs past sequence_lens", lengths.min() < steps)
+    if d.chance(0.2):
+        d.set(clip=0.5)
+        d.mark("whether clip bounds the cell state", d.op_type == "LSTM")
+    d.mark("the text omits the transpose of R", d.version < 7)
+
+
+@recipe("Adagrad Adam Momentum", domain="ai.onnx.preview.training")
+def optimizer(d: Draw) -> None:
+    d.set(R=0.125, T=d.integer(0, 3))
+    shapes = [d.shape(0, 2) for _ in range(d.integer(1, 2))]
+    groups = 4 if d.op_type == "Adam" else 3
+    for index, shape in enumerate(shapes * groups):
+        is_squared = index >= len(shapes) * (groups - 1)
+        d.tensor(2 + index, shape, 0.5 if is_squared else -2, 2)
+    d.outputs = len(shapes) * (groups - 1)
+    d.maybe(alpha=0.75, beta=0.5, norm_coefficient=0.25, norm_coefficient_post=0.125)
+    d.maybe(decay_factor=0.5, epsilon=0.01, mode=d.pick("standard", "nesterov"))

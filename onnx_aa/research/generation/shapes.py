@@ -1,0 +1,184 @@
+"""Recipes for operators that make tensors or rearrange them."""
+
+from __future__ import annotations
+
+from math import prod
+
+import numpy as np
+from onnx import numpy_helper
+
+from onnx_aa.research.generation.draw import Draw, recipe
+
+
+@recipe("Shape Size NonZero", exact=True)
+def describe(d: Draw) -> None:
+    x = d.tensor(0, d.shape())
+    d.maybe(start=d.integer(-5, 5), end=d.integer(-5, 5))
+    d.mark("which strings are zero", d.op_type == "NonZero" and x.dtype == object)
+
+
+@recipe("Reshape", exact=True)
+def reshape(d: Draw) -> None:
+    x = d.tensor(0, d.shape())
+    sizes = d.sample(x.shape, x.ndim)
+    cut = d.integer(0, x.ndim)
+    target = d.pick(sizes, [prod(sizes[:cut]), *sizes[cut:]]) or [1]
+    if x.size:
+        place = d.integer(0, len(target) - 1)
+        target[place] = d.pick(-1, target[place])
+        if x.ndim and target[0] == x.shape[0] and d.chance():
+            target[0] = 0
+    elif d.has("allowzero"):
+        d.set(allowzero=1)
+    else:
+        target = list(x.shape)
+    d.set(shape=target)
+
+
+@recipe("Flatten", exact=True)
+def flatten(d: Draw) -> None:
+    x = d.tensor(0, d.shape(1))
+    d.maybe(axis=d.pick(d.axis(x.ndim), d.axis(x.ndim), x.ndim))
+
+
+@recipe("Squeeze Unsqueeze", exact=True)
+def squeeze(d: Draw) -> None:
+    shape = d.shape(1)
+    axes = d.axes(len(shape))
+    places = [axis % len(shape) for axis in axes]
+    if d.op_type == "Squeeze":
+        d.tensor(0, [1 if i in places else size for i, size in enumerate(shape)])
+    else:
+        d.tensor(0, [size for i, size in enumerate(shape) if i not in places])
+    d.maybe(axes=axes)
+
+
+@recipe("Transpose", exact=True)
+def transpose(d: Draw) -> None:
+    x = d.tensor(0, d.shape(), special=True)
+    d.maybe(perm=d.sample(range(x.ndim), x.ndim) or None)
+
+
+@recipe("Expand", exact=True)
+def expand(d: Draw) -> None:
+    shape = d.shape()
+    d.tensor(0, d.broadcastable(shape))
+    d.set(shape=d.broadcastable(shape))
+
+
+@recipe("Tile", exact=True)
+def tile(d: Draw) -> None:
+    x = d.tensor(0, d.shape(1, 3))
+    d.set(repeats=d.shape(x.ndim, x.ndim), tiles=d.integer(1, 3), axis=d.axis(x.ndim))
+
+
+@recipe("Concat", exact=True)
+def concat(d: Draw) -> None:
+    shape = d.shape(1)
+    axis = d.axis(len(shape))
+    d.set(axis=axis)
+    for index in range(d.integer(1, 3)):
+        shape[axis] = d.size()
+        d.tensor(index, shape)
+
+
+@recipe("Split", exact=True)
+def split(d: Draw) -> None:
+    shape = d.shape(1)
+    axis, d.outputs = d.axis(len(shape)), d.integer(1, 3)
+    if d.chance():
+        sizes = d.shape(d.outputs, d.outputs)
+        shape[axis] = sum(sizes)
+        if d.version == 1:  # It has both an input and an attribute of this name.
+            d.attributes["split"] = sizes
+        else:
+            d.set(split=sizes)
+    else:
+        shape[axis] = d.integer(2, 3) * d.outputs - (d.has("num_outputs") and d.chance())
+        d.set(num_outputs=d.outputs)
+    d.set(axis=axis)
+    d.tensor(0, shape)
+
+
+@recipe("DepthToSpace SpaceToDepth", exact=True)
+def blocks(d: Draw) -> None:
+    size = d.integer(1, 3)
+    batch, (channels, height, width) = d.size(), d.integers(3, 1, 2)
+    if d.op_type == "DepthToSpace":
+        d.tensor(0, [batch, channels * size**2, height, width])
+    else:
+        d.tensor(0, [batch, channels, height * size, width * size])
+    d.maybe(blocksize=size, mode=d.pick("DCR", "CRD"))
+
+
+@recipe("Pad", exact=True)
+def pad(d: Draw) -> None:
+    modes = ["constant", "constant", "reflect", "edge", "wrap"]
+    d.maybe(mode=d.pick(*modes[: 4 + (d.version >= 19)]))
+    mode = d.get("mode")
+    x = d.tensor(0, d.shape(1, empty=mode == "constant"))
+    axes = d.axes(x.ndim) if d.has("axes") and d.chance() else None
+    sizes = np.array([x.shape[axis] for axis in axes or range(x.ndim)] * 2)
+    pads = d.rng.randint(0, 4, len(sizes))
+    if mode == "reflect" and d.chance(0.8):
+        pads = np.minimum(pads, sizes - 1)
+    if d.version > 1 and sizes[0] > 1 and d.chance(0.25):
+        pads[0] = -1
+    d.set(pads=pads.tolist(), paddings=pads.tolist(), axes=axes)
+    d.maybe(value=1.5)
+    d.tensors(constant_value=[])
+    d.mark("reflect padding longer than the axis", mode == "reflect" and np.any(pads >= sizes))
+    d.mark("whether Pad crops or pads first", mode in ("reflect", "wrap") and pads[0] < 0)
+    d.mark("the zero of float8e8m0", "e8m0" in x.dtype.name and d.get("constant_value") is None)
+
+
+@recipe("CenterCropPad", exact=True)
+def center_crop_pad(d: Draw) -> None:
+    x = d.tensor(0, d.shape(1, empty=False))
+    d.maybe(axes=d.axes(x.ndim))
+    d.set(shape=d.integers(len(d.get("axes") or x.shape), 1, 6))
+
+
+@recipe("Trilu", exact=True)
+def trilu(d: Draw) -> None:
+    d.tensor(0, d.shape(2), special=True)
+    d.maybe(k=d.integer(-5, 5), upper=d.integer(0, 1))
+
+
+@recipe("ReverseSequence", exact=True)
+def reverse_sequence(d: Draw) -> None:
+    x = d.tensor(0, d.shape(2, empty=False))
+    time = d.integer(0, 1)
+    d.set(time_axis=time, batch_axis=1 - time)
+    d.tensor("sequence_lens", [x.shape[1 - time]], 1, x.shape[time])
+
+
+@recipe("Constant", exact=True)
+def constant(d: Draw) -> None:
+    forms = {"int": 3, "ints": [1, -2], "float": 0.1, "floats": [0.5], "strings": ["a", "é"]}
+    if d.has("value_int") and d.chance(0.3):
+        form = d.pick(*forms)
+        d.set(**{f"value_{form}": forms[form]})
+    else:
+        d.set(value=numpy_helper.from_array(d.values(d.output_type(), d.shape(), special=True)))
+
+
+@recipe("ConstantOfShape", exact=True)
+def constant_of_shape(d: Draw) -> None:
+    d.set(input=d.shape())
+    d.maybe(value=numpy_helper.from_array(d.values(d.output_type(), [1], special=True)))
+
+
+@recipe("EyeLike", exact=True)
+def eye_like(d: Draw) -> None:
+    d.tensor(0, d.shape(2, 2))
+    d.maybe(dtype=d.output_type(), k=d.integer(-4, 4))
+
+
+@recipe("Range")
+def range_(d: Draw) -> None:
+    # Quarters are exact, so that no rounding decides the length.
+    unit = 1 if d.type(0).is_integer() else 0.25
+    start, limit = d.integers(2, -9, 9)
+    delta = d.integer(1, 4) * (-1 if (limit < start) == d.chance(0.85) else 1)
+    d.set(start=start * unit, limit=limit * unit, delta=delta * unit)

@@ -1,0 +1,232 @@
+"""Tests one operator across backends, against its function body and against shape inference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import helper
+from onnx_ir import DataType
+
+from onnx_aa.backend import Backend
+from onnx_aa.errors import Error
+from onnx_aa.graph.session import Session
+from onnx_aa.libraries import available_backends, get_backend
+from onnx_aa.research.generation.cases import (
+    TOLERANCES,
+    Case,
+    case_from,
+    cases,
+    find_operator,
+    run_portable,
+)
+from onnx_aa.research.generation.models import function_body, inferred_types
+from onnx_aa.transfer import to_numpy, type_of
+from onnx_aa.value_types import NUMPY_DTYPES, HostArray, Value, element_type
+
+BODY = "the function body"
+INFERENCE = "shape inference"
+_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    case: Case
+    witness: str
+    """Who differs from the portable NumPy kernel."""
+    difference: str
+
+    def __str__(self) -> str:
+        return f"{self.case.name}, {describe(self.case)}\n  {self.witness}: {self.difference}"
+
+
+def check_operator(
+    op: str,
+    opset: int | None = None,
+    dtypes: Iterable[Any] | None = None,
+    seed: int = 0,
+    *,
+    count: int = 20,
+    backends: Sequence[str | Backend] | None = None,
+    examples: Sequence[Mapping[str, Any]] = (),
+) -> None:
+    """Raise AssertionError unless the backends, the function body and shape inference agree.
+
+    The arguments up to `count` are those of `cases`.
+
+    Args:
+        backends: Where to run, with and without native primitives. By default, all that start.
+        examples: Your own cases in place of generated ones, as inputs and attributes by name.
+    """
+    __tracebackhide__ = True
+    operator = find_operator(op, opset)
+    chosen = [get_backend(name) for name in backends or available_backends()]
+    try:
+        tried = [case_from(operator, given, f"example_{i}") for i, given in enumerate(examples)]
+    except Error as error:
+        raise AssertionError(f"an example does not run on NumPy: {error}") from error
+    tried = tried or list(cases(op, opset, dtypes, seed, count=count, choices=True))
+    found = [problem for case in tried for problem in disagreements(case, chosen)]
+    if found:
+        failed = len({problem.case for problem in found})
+        more = [f"... and {len(found) - _SHOWN} more"] if len(found) > _SHOWN else []
+        headline = f"{operator} fails {failed} of {len(tried)} cases."
+        raise AssertionError("\n".join([headline, *map(str, found[:_SHOWN]), *more]))
+
+
+def disagreements(case: Case, backends: Iterable[Backend]) -> Iterator[Disagreement]:
+    """Our backends must agree even on our own choices. ONNX's definitions need not share those."""
+    checks = {}
+    for backend in backends:
+        checks[f"{backend}"] = on_backend(case, backend, native=True)
+        checks[f"{backend}, portable"] = on_backend(case, backend, native=False)
+    if case.choice is None:
+        checks |= {BODY: against_body(case), INFERENCE: against_inference(case)}
+    return (Disagreement(case, witness, text) for witness, text in checks.items() if text)
+
+
+def on_backend(case: Case, backend: Backend, *, native: bool) -> str | None:
+    def run() -> list[Value]:
+        session = Session(case.model, backend, optimize=native, native=native, fallback="allow")
+        return session.run(None, case.feeds)
+
+    narrowed = _as_narrowed(case, backend)
+    return None if narrowed is None else _attempt(narrowed, run)
+
+
+def against_body(case: Case) -> str | None:
+    body = function_body(case.model)
+    return None if body is None else _attempt(case, lambda: run_portable(body, case.feeds))
+
+
+def against_inference(case: Case) -> str | None:
+    try:
+        types = inferred_types(case.model, case.feeds)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        return f"raises: {str(error).strip()}"
+    for index, (type_, value) in enumerate(zip(types, case.outputs, strict=True)):
+        if not _fits(type_, value):
+            inferred = _spelling(type_)
+            return f"output {index} is inferred as {inferred}, but is {_summary(value)}"
+    return None
+
+
+def difference(case: Case, outputs: Sequence[Value]) -> str | None:
+    """The first way in which outputs differ from those that the case expects."""
+    if len(outputs) != len(case.outputs):
+        return f"there are {len(outputs)} outputs, not {len(case.outputs)}"
+    for index, (actual, expected) in enumerate(zip(outputs, case.outputs, strict=True)):
+        if text := _differ(to_numpy(actual), expected, case):
+            return f"output {index} {text}"
+    return None
+
+
+def describe(case: Case) -> str:
+    (node,) = case.model.graph.node
+    inputs = [f"{name}: {_summary(feed)}" for name, feed in case.feeds.items()]
+    attributes = [" ".join(helper.printable_attribute(a).split()) for a in node.attribute]
+    return f"{node.op_type}({', '.join(inputs + attributes)})"
+
+
+def _attempt(case: Case, run: Callable[[], Sequence[Value]]) -> str | None:
+    try:
+        return difference(case, run())
+    except Error as error:
+        return f"raises: {error}"
+
+
+def _as_narrowed(case: Case, backend: Backend) -> Case | None:
+    """The case for a backend without 64-bit types, or None if its values do not fit there."""
+    is_lossless = True
+
+    def narrow(value: Value) -> Value:
+        nonlocal is_lossless
+        if isinstance(value, list):
+            return list(map(narrow, value))
+        small = backend.narrowed.get(element_type(type_of(value)))
+        if small is None or not isinstance(value, np.ndarray):
+            return value
+        narrowed = value.astype(NUMPY_DTYPES[small])
+        is_lossless &= not small.is_integer() or np.array_equal(narrowed, value)
+        return narrowed
+
+    if not backend.narrowed:
+        return case
+    narrow(list(case.feeds.values()))
+    outputs = narrow(case.outputs)
+    values = [*case.feeds.values(), *case.outputs]
+    if any(element_type(type_of(x)) in (DataType.DOUBLE, DataType.COMPLEX128) for x in values):
+        floor = TOLERANCES[DataType.FLOAT]
+        slack = case.atol / case.rtol if case.rtol else 1
+        case = replace(case, rtol=max(case.rtol, floor), atol=max(case.atol, floor * slack))
+    return replace(case, outputs=outputs) if is_lossless else None
+
+
+def _differ(actual: Value, expected: Value, case: Case) -> str | None:
+    if isinstance(expected, dict) and isinstance(actual, dict) and actual.keys() == expected.keys():
+        actual, expected = (np.array([x[k] for k in expected], float) for x in (actual, expected))
+    if isinstance(expected, list) and isinstance(actual, list) and len(actual) == len(expected):
+        texts = (_differ(one, other, case) for one, other in zip(actual, expected, strict=True))
+        return next((f"item {i} {text}" for i, text in enumerate(texts) if text), None)
+    if _summary(actual) != _summary(expected):
+        return f"is {_summary(actual)}, not {_summary(expected)}"
+    if expected is None:
+        return None
+    wrong = np.argwhere(~_are_close(np.asarray(actual), expected, case))
+    if not len(wrong):
+        return None
+    place = tuple(wrong[0].tolist())
+    return (
+        f"differs in {len(wrong)} of {expected.size} elements, first at {list(place)}: "
+        f"{actual[place]}, not {expected[place]} (rtol {case.rtol:g}, atol {case.atol:g})"
+    )
+
+
+def _are_close(actual: HostArray, expected: HostArray, case: Case) -> HostArray:
+    if "float" not in expected.dtype.name and expected.dtype.kind != "c":
+        return np.asarray(actual == expected)
+    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+    with np.errstate(all="ignore"):
+        actual, expected = actual.astype(wide), expected.astype(wide)
+        return np.asarray(np.isclose(actual, expected, case.rtol, case.atol, equal_nan=True))
+
+
+def _summary(value: Value) -> str:
+    if isinstance(value, list):
+        return f"a sequence of {len(value)}"
+    if isinstance(value, dict):
+        return f"a map of {sorted(value)}"
+    if value is None:
+        return "nothing"
+    return f"{element_type(type_of(value)).name.lower()}{list(np.shape(value))}"
+
+
+def _spelling(type_: onnx.TypeProto) -> str:
+    shape = ir.serde.deserialize_type_proto_for_shape(type_)
+    return (
+        f"{ir.serde.deserialize_type_proto_for_type(type_)}{'' if shape is None else shape}".lower()
+    )
+
+
+def _fits(type_: onnx.TypeProto, value: Value) -> bool:
+    """Whether a value is one that an inferred type allows, however little of that is known."""
+    match type_.WhichOneof("value"):
+        case "optional_type":
+            return value is None or _fits(type_.optional_type.elem_type, value)
+        case "sequence_type":
+            item = type_.sequence_type.elem_type
+            return isinstance(value, list) and all(_fits(item, x) for x in value)
+        case "tensor_type":
+            tensor = type_.tensor_type
+            if not isinstance(value, np.ndarray) or tensor.elem_type not in (0, type_of(value)):
+                return False
+            sizes = [d.dim_value if d.HasField("dim_value") else None for d in tensor.shape.dim]
+            return not tensor.HasField("shape") or (
+                len(sizes) == value.ndim
+                and all(size in (None, n) for size, n in zip(sizes, value.shape, strict=True))
+            )
+    return True
