@@ -28,10 +28,11 @@ def one_node_model(op_type, *inputs, opset, domain="", outputs=1, **attributes):
     return helper.make_model(graph, opset_imports=imports, ir_version=10), feeds
 
 
-def run_onnxruntime(model, feeds, output_names=None):
-    """A model (or its path) on onnxruntime, node for node."""
+def run_onnxruntime(model, feeds, output_names=None, optimize=False):
+    """A model (or its path) on onnxruntime: node for node, unless `optimize` is set."""
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)

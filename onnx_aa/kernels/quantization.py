@@ -90,16 +90,7 @@ def dequantize_linear(
 
 @kernel("DynamicQuantizeLinear", since=11)
 def dynamic_quantize_linear(ctx: Context, x: Array) -> tuple[Array, Array, Array]:
-    xp, divide, quantize = ctx.xp, ctx.primitives.exact_divide, ctx.primitives.quantize
-    zero, levels = ctx.once(
-        (dynamic_quantize_linear, x.dtype),
-        lambda: (ctx.asarray(0, x.dtype), ctx.asarray(255, x.dtype)),
-    )
-    values = zero if 0 in x.shape else x
-    low, high = xp.minimum(xp.min(values), zero), xp.maximum(xp.max(values), zero)
-    scale = divide(xp.where(high == low, levels, high - low), levels)
-    zero_point = quantize(divide(-low, scale), None, to=DataType.UINT8)
-    return quantize(divide(x, scale), zero_point, to=DataType.UINT8), scale, zero_point
+    return ctx.primitives.dynamic_quantize(x)  # type: ignore[no-any-return]
 
 
 def to_quantized(

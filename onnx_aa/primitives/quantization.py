@@ -32,6 +32,22 @@ def quantize(ctx: Context, x: Array, zero_point: Array | None, *, to: DataType) 
 
 
 @primitive
+def dynamic_quantize(ctx: Context, x: Array) -> tuple[Array, Array, Array]:
+    """Floats as uint8 that spans their range and zero, with the scale and the zero point."""
+    xp, divide, quantize = ctx.xp, ctx.primitives.exact_divide, ctx.primitives.quantize
+    zero, levels = ctx.once(
+        (dynamic_quantize, x.dtype),
+        lambda: (ctx.asarray(0, x.dtype), ctx.asarray(255, x.dtype)),
+    )
+    values = zero if 0 in x.shape else x
+    low = xp.minimum(ctx.primitives.extreme(values, largest=False), zero)
+    high = xp.maximum(ctx.primitives.extreme(values, largest=True), zero)
+    scale = divide(xp.where(high == low, levels, high - low), levels)
+    zero_point = quantize(divide(-low, scale), None, to=DataType.UINT8)
+    return quantize(divide(x, scale), zero_point, to=DataType.UINT8), scale, zero_point
+
+
+@primitive
 def quantized_matmul(
     ctx: Context, a: Array, b: Array, a_zero_point: Array | None, b_zero_point: Array | None
 ) -> Array:

@@ -13,8 +13,19 @@ KNOWN = MODELS | VARIANTS | OTHERS
 
 
 @cache
-def expected(name):
-    return run_onnxruntime(KNOWN[name].path(), KNOWN[name].feeds())
+def answers(name):
+    """onnxruntime's results, node for node.
+
+    Under dynamic quantisation one ulp can flip a step, and one flip changes all that follows.
+    onnxruntime's optimised run then differs from its plain one by more than the bound (0.09 on
+    these inputs), so either counts as its answer. test_quantized_nodes.py leaves no such room.
+    """
+    model, levels = KNOWN[name], (False, True) if name == "minilm_int8" else (False,)
+    return [run_onnxruntime(model.path(), model.feeds(), optimize=level) for level in levels]
+
+
+def error(results, expected):
+    return max(relative_error(*pair) for pair in zip(results, expected, strict=True))
 
 
 def check(library, name, **options):
@@ -22,8 +33,7 @@ def check(library, name, **options):
     session = aa.Session(model.path(), library.backend, fallback="error", **options)
     feeds = {key: library.array(feed) for key, feed in model.feeds().items()}
     results = aa.to_numpy(session.run(None, feeds))
-    errors = [relative_error(*pair) for pair in zip(results, expected(name), strict=True)]
-    assert max(errors) <= model.bound
+    assert min(error(results, expected) for expected in answers(name)) <= model.bound
 
 
 @pytest.mark.parametrize(

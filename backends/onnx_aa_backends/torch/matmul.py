@@ -9,6 +9,7 @@ from onnx_aa.primitives.einsum import as_sublists, einsum
 from onnx_aa.primitives.matmul import can_multiply, linear, matmul
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.torch import onednn
 
 
 def multiplies_natively(x: Array) -> bool:
@@ -27,7 +28,8 @@ def torch_linear(ctx: Context, x: Array, weight: Array, bias: Array | None = Non
         return NotImplemented
     if bias is not None and bias.shape != weight.shape[1:]:
         return NotImplemented
-    return torch.nn.functional.linear(x, weight.T, bias)
+    y = onednn.packed_linear(ctx, x, weight, bias, activation=None)
+    return torch.nn.functional.linear(x, weight.T, bias) if y is NotImplemented else y
 
 
 @override(einsum)

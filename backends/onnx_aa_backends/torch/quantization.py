@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from functools import cache
+from typing import Any
 
+import numpy as np
 import torch
 from onnx_ir import DataType
 
 from onnx_aa.context import Context
-from onnx_aa.primitives.quantization import quantize, quantized_matmul
+from onnx_aa.primitives.fused import quantized_linear
+from onnx_aa.primitives.quantization import dynamic_quantize, quantize, quantized_matmul
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.torch.modes import is_plain_inference
+from onnx_aa_backends.torch.onednn import is_whole_constant, packed_once
 
 
 @override(quantize)
@@ -23,6 +28,57 @@ def torch_quantize(ctx: Context, x: Array, zero_point: Array | None, *, to: Data
     y.nan_to_num_(float(to.min)).clamp_(int(to.min), int(to.max))
     # The direct conversion to bytes is not vectorised, and takes four times as long.
     return (y.to(torch.int16) if to.bitwidth <= 8 else y).to(ctx.dtype(to))
+
+
+@override(dynamic_quantize)
+def torch_dynamic_quantize(ctx: Context, x: Array) -> Any:
+    # On a CPU, the arithmetic on the range is far cheaper in NumPy's scalars than in tensors.
+    if not (x.is_cpu and x.dtype is torch.float32 and x.numel() and is_plain_inference([x])):
+        return NotImplemented
+    least, most = torch.aminmax(x)
+    low, high = np.float32(min(least.item(), 0)), np.float32(max(most.item(), 0))
+    scale = (high - low) / np.float32(255)
+    if not 0 < scale < np.inf:
+        return NotImplemented
+    zero_point = min(round(-low / scale), 255)
+    divisor = torch.scalar_tensor(scale, dtype=x.dtype, device=x.device)
+    y = x.div(divisor).round_().add_(zero_point).clamp_(0, 255).to(torch.int16).to(torch.uint8)
+    return y, divisor, torch.scalar_tensor(zero_point, dtype=torch.uint8, device=x.device)
+
+
+@override(quantized_linear)
+def torch_quantized_linear(
+    ctx: Context,
+    a: Array,
+    b: Array,
+    a_zero_point: Array | None,
+    b_zero_point: Array | None,
+    scale: Array,
+    bias: Array | None,
+) -> Array:
+    is_plain = a.is_cpu and (a.dtype, b.dtype) == (torch.uint8, torch.int8) and min(b.shape) > 1
+    if not (is_plain and a.numel() and is_whole_constant(b) and _has_byte_products()):
+        return NotImplemented
+    if not is_plain_inference([a, a_zero_point, b_zero_point, scale, bias]):
+        return NotImplemented
+    if b_zero_point is not None and b_zero_point.any():
+        return NotImplemented
+    onednn = torch.ops.onednn
+    weight, one, zero = packed_once(
+        b, "bytes", lambda: (onednn.qlinear_prepack(b.T.contiguous(), None), *_unit(b.device))
+    )
+    offset = 0 if a_zero_point is None else a_zero_point.item()
+    # oneDNN could scale and add the bias too, but would round once where ONNX rounds twice.
+    y = onednn.qlinear_pointwise.default(
+        a, 1.0, offset, weight, one, zero, None, 1.0, 0, torch.float32, "none", [], ""
+    ).mul_(scale)
+    return y if bias is None else y.add_(bias)
+
+
+def _unit(device: torch.device) -> tuple[Array, Array]:
+    """The scale and zero point that change nothing."""
+    one = torch.ones(1, dtype=torch.float32, device=device)
+    return one, torch.zeros_like(one, dtype=torch.int64)
 
 
 @override(quantized_matmul)

@@ -17,6 +17,8 @@ from onnx_aa.primitives.pooling import max_pool, sum_pool
 from onnx_aa.primitives.windows import Windows
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.torch.precision import cudnn_would_round, exact_convolution, is_replayed
+from onnx_aa_backends.torch import onednn
 
 _ByRank: TypeAlias = Mapping[int, Callable[..., Array]]
 
@@ -40,11 +42,27 @@ def torch_conv(
     group: int,
     bound: int | None = None,
 ) -> Array:
-    if not _is_supported(x) or 0 in w.shape:
+    would_round = cudnn_would_round(x, "conv")
+    if not _is_supported(x) or 0 in w.shape or (would_round and is_replayed(x, w, bias)):
         return NotImplemented
-    padding = [before for before, _ in pads]
-    if padding != [after for _, after in pads]:
-        x, padding = _pad(ctx, x, pads, 0), [0] * len(pads)
+    if any(before != after for before, after in pads):
+        x, pads = _pad(ctx, x, pads, 0), [(0, 0)] * len(pads)
+    y = onednn.packed_conv(
+        ctx,
+        x,
+        w,
+        bias,
+        activation=None,
+        strides=strides,
+        pads=pads,
+        dilations=dilations,
+        group=group,
+    )
+    if y is not NotImplemented:
+        return y
+    padding = [pad for pad, _ in pads]
+    if would_round:
+        return exact_convolution(x, w, bias, strides, padding, dilations, group, transposed=False)
     return _CONVS[x.ndim](x, w, bias, strides, padding, dilations, group)
 
 
@@ -63,13 +81,27 @@ def torch_conv_transpose(
     sizes = Windows(w.shape[2:], strides, dilations, pads).covered(x.shape[2:])
     if not _is_supported(x) or 0 in w.shape or 0 in sizes:
         return NotImplemented
-    dtype, native = x.dtype, _CONV_TRANSPOSES[x.ndim]
+    y = onednn.packed_conv_transpose(x, w, bias, strides, pads, dilations, group)
+    if y is not NotImplemented:
+        return y
+    would_round = cudnn_would_round(x, "conv")
+    if would_round and is_replayed(x, w, bias):
+        return NotImplemented
+
+    def native(bias: Array | None, padding: Sequence[int]) -> Array:
+        if would_round:
+            return exact_convolution(
+                x, w, bias, strides, padding, dilations, group, transposed=True
+            )
+        return _CONV_TRANSPOSES[x.ndim](x, w, bias, strides, padding, 0, group, dilations)
+
+    dtype = x.dtype
     if x.is_cpu:  # Without oneDNN, overlapping windows would be added up as halves.
         x, w, bias = widen(ctx, x), widen(ctx, w), None if bias is None else widen(ctx, bias)
     if all(before == after >= 0 for before, after in pads):
         padding = [before for before, _ in pads]
-        return native(x, w, bias, strides, padding, 0, group, dilations).to(dtype)
-    whole = native(x, w, None, strides, 0, 0, group, dilations)
+        return native(bias, padding).to(dtype)
+    whole = native(None, [0] * len(pads))
     # Some devices cannot pad and cut in one call.
     margins = [(max(-before, 0), max(-after, 0)) for before, after in pads]
     starts = [max(before, 0) for before, _ in pads]

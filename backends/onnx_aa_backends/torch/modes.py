@@ -1,0 +1,25 @@
+"""Whether torch is doing more than computing: recording, transforming or differentiating."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch.autograd import forward_ad
+
+
+def is_plain_inference(tensors: Iterable[torch.Tensor | None]) -> bool:
+    """Whether only the values of a result matter, so that an opaque function may compute them."""
+    is_transformed = (
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._functorch.peek_interpreter_stack() is not None
+        or torch._C._is_any_autocast_enabled()
+        or torch.is_autocast_enabled("cpu")
+        or forward_ad._current_level >= 0
+    )
+    wants_gradients = torch.is_grad_enabled()
+    return not is_transformed and not any(
+        x is not None and (x.is_meta or (wants_gradients and x.requires_grad)) for x in tensors
+    )

@@ -1,0 +1,164 @@
+"""Layers through oneDNN on a CPU, with each constant weight packed once.
+
+These operators are private to torch and have no derivatives, so they serve plain float32 inference
+alone. Convolutions take and give channels-last tensors, which keeps a network in that layout.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from onnx_aa.context import Context
+from onnx_aa.primitives.fused import fused_conv, fused_linear
+from onnx_aa.value_types import Array
+from onnx_aa_backends._overrides import override
+from onnx_aa_backends.torch import is_constant
+from onnx_aa_backends.torch.modes import is_plain_inference
+
+_PACKED = "_onnx_aa_packed"
+"""A constant's packed forms are kept on it, and go when it does."""
+_LEAST_PRODUCTS = 2**19
+"""A call costs 15 µs or more, which is the time of about this many multiplications."""
+_POST_OPERATIONS = {"gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh"), "silu": ("swish", "")}
+"""oneDNN's ReLU is left out, because it turns NaN into 0."""
+
+mkldnn: Any = torch.ops.mkldnn
+
+
+@override(fused_linear)
+def packed_linear(
+    ctx: Context,
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    residual: Array | None = None,
+    *,
+    activation: str | None,
+) -> Array:
+    if x.numel() * weight.shape[1] < _LEAST_PRODUCTS or not _suits(x, weight, bias, residual):
+        return NotImplemented
+    packed = packed_once(weight, "linear", lambda: mkldnn._reorder_linear_weight(weight.T))
+    name, algorithm, rest = _post_operation(activation, residual)
+    rows = x.reshape(-1, x.shape[-1])
+    y = mkldnn._linear_pointwise.default(rows, packed, _dense(bias), name, [], algorithm)
+    return _finish(ctx, y.view(*x.shape[:-1], -1), residual, rest)
+
+
+@override(fused_conv)
+def packed_conv(
+    ctx: Context,
+    x: Array,
+    w: Array,
+    bias: Array | None,
+    residual: Array | None = None,
+    *,
+    activation: str | None,
+    strides: Sequence[int],
+    pads: Sequence[tuple[int, int]],
+    dilations: Sequence[int],
+    group: int,
+) -> Array:
+    if not _suits_windows(x, w, pads) or not _suits(x, w, bias, residual):
+        return NotImplemented
+    image, placement = _as_image(x), (*_placement(pads, strides, dilations), group)
+    packed = packed_once(
+        w,
+        ("conv", *placement),
+        lambda: mkldnn._reorder_convolution_weight(_as_image(w), *placement, image.shape),
+    )
+    name, algorithm, rest = _post_operation(activation, residual)
+    convolve = mkldnn._convolution_pointwise.default
+    y = convolve(image, packed, _dense(bias), *placement, name, [], algorithm)
+    return _finish(ctx, y if x.ndim == 4 else y.squeeze(2), residual, rest)
+
+
+def packed_conv_transpose(
+    x: Array,
+    w: Array,
+    bias: Array | None,
+    strides: Sequence[int],
+    pads: Sequence[tuple[int, int]],
+    dilations: Sequence[int],
+    group: int,
+) -> Array:
+    if group != 1 or not _suits_windows(x, w, pads) or not _suits(x, w, bias):
+        return NotImplemented
+    padding, *steps = _placement(pads, strides, dilations)
+    image, placement = _as_image(x), (padding, (0, 0), *steps, group)
+    packed = packed_once(
+        w,
+        ("transpose", *placement),
+        lambda: mkldnn._reorder_convolution_transpose_weight(_as_image(w), *placement, image.shape),
+    )
+    convolve = mkldnn._convolution_transpose_pointwise.default
+    y = convolve(image, packed, _dense(bias), *placement, "none", [], "")
+    return y if x.ndim == 4 else y.squeeze(2)
+
+
+@cache
+def _has_operators() -> bool:
+    names = ["_linear_pointwise", "_convolution_pointwise", "_convolution_transpose_pointwise"]
+    return torch._C._has_mkldnn and all(hasattr(mkldnn, name) for name in names)
+
+
+def _suits(x: Array, weight: Array, *others: Array | None) -> bool:
+    tensors = (x, weight, *others)
+    return (
+        is_whole_constant(weight)
+        and all(t is None or (t.is_cpu and t.dtype is torch.float32) for t in tensors)
+        and _has_operators()
+        and torch._C._get_mkldnn_enabled()
+        and is_plain_inference(tensors)
+    )
+
+
+def _suits_windows(x: Array, w: Array, pads: Sequence[tuple[int, int]]) -> bool:
+    if x.ndim not in (3, 4) or not x.numel() or any(not 0 <= a == b for a, b in pads):
+        return False
+    return bool(x.numel() // x.shape[1] * w.numel() >= _LEAST_PRODUCTS or w.shape[1] == 1)
+
+
+def is_whole_constant(weight: Array) -> bool:
+    """Slices of a constant are not packed: there could be any number, and each would be kept."""
+    return is_constant(weight) and (weight._base is None or weight._base.numel() == weight.numel())
+
+
+def packed_once(weight: Array, use: Hashable, pack: Callable[[], Any]) -> Any:
+    forms = vars(weight if weight._base is None else weight._base).setdefault(_PACKED, {})
+    key = (use, weight.shape, weight.stride(), weight.storage_offset())
+    if key not in forms:
+        with torch.inference_mode(False):
+            forms[key] = pack()
+    return forms[key]
+
+
+def _as_image(x: Array) -> Array:
+    return x if x.ndim == 4 else x.unsqueeze(2)
+
+
+def _placement(
+    pads: Sequence[tuple[int, int]], strides: Sequence[int], dilations: Sequence[int]
+) -> tuple[tuple[int, ...], ...]:
+    """Padding, strides and dilations for two axes. A signal is an image of height 1."""
+    return (0, *(pad for pad, _ in pads))[-2:], (1, *strides)[-2:], (1, *dilations)[-2:]
+
+
+def _dense(bias: Array | None) -> Array | None:
+    return None if bias is None else bias.contiguous()
+
+
+def _post_operation(activation: str | None, residual: Array | None) -> tuple[str, str, str | None]:
+    """The name and algorithm of what oneDNN applies, and the activation that is left to us."""
+    if residual is None and activation in _POST_OPERATIONS:
+        return *_POST_OPERATIONS[activation], None
+    return "none", "", activation
+
+
+def _finish(ctx: Context, y: Array, residual: Array | None, activation: str | None) -> Array:
+    if residual is not None:
+        y.add_(residual)  # `y` is new, and still in the cache.
+    return y.relu_() if activation == "relu" else ctx.primitives.activate(y, activation)
