@@ -1,13 +1,14 @@
 """Write docs/operators.md from the registry and the node cases. It needs every array library."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 import onnx
 
 from onnx_aa.dispatcher.registry import KNOWN_OPSETS
 from onnx_aa.kernels._kernel import KERNELS
+from scripts.markdown import table
 from tests.node_cases import falls_back, node_cases, why_unmatchable
 from tests.support import Runner
 
@@ -51,11 +52,6 @@ the node cases that pass on NumPy, expanded function bodies included. A backend'
 those that pass with `fallback="error"`. Operators with few cases or none are checked against
 onnxruntime in `tests/operators/`.
 """
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
 def operator_of(name: str) -> str:

@@ -1,0 +1,217 @@
+"""All that is known about one operator, as text: what `onnx-aa explain` prints."""
+
+from __future__ import annotations
+
+import inspect
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from difflib import get_close_matches
+
+from onnx_ir import DataType
+
+from onnx_aa.backend import Backend
+from onnx_aa.dispatcher import registry
+from onnx_aa.dispatcher.operator import Operator, qualified_name
+from onnx_aa.dispatcher.parameters import Role
+from onnx_aa.dispatcher.signature import Signature
+from onnx_aa.errors import InvalidArgumentError, NoKernelError
+from onnx_aa.kernels._kernel import KERNELS
+from onnx_aa.research import versions
+from onnx_aa.research.atlas import BASES, probes
+from onnx_aa.research.call_graph import primitives_of, reachable
+from onnx_aa.value_types import MapOf, element_type
+
+_WIDTH = 100
+
+
+def known_operators() -> list[tuple[str, str]]:
+    """The domain and name of all that have a schema or a kernel, the default domain first."""
+    return sorted({*versions.schemas(), *KERNELS})
+
+
+def find_operator(name: str) -> tuple[str, str]:
+    """`Op` or `domain.Op`, in any letter case. The end of a domain will do, as in `ml.Scaler`."""
+    wanted = f".{name.lower()}"
+    for domain, op_type in known_operators():
+        if f".{domain or 'ai.onnx'}.{op_type}".lower().endswith(wanted):
+            return domain, op_type
+    bare = wanted.rpartition(".")[2]
+    by_lower = {key[1].lower(): qualified_name(*key) for key in known_operators()[::-1]}
+    near = get_close_matches(bare, by_lower) + [n for n in sorted(by_lower) if bare and bare in n]
+    names = ", ".join(by_lower[n] for n in list(dict.fromkeys(near))[:6])
+    advice = f"Did you mean: {names}?" if near else "Give a name such as Softmax or ml.Scaler."
+    raise NoKernelError(f'there is no operator named "{name}". {advice}', name, "")
+
+
+def explain(name: str, opset: int | None, backends: Sequence[Backend]) -> str:
+    domain, op_type = find_operator(name)
+    opset = registry.newest_opset(domain) if opset is None else opset
+    if not 1 <= opset <= registry.newest_opset(domain):
+        raise InvalidArgumentError(
+            f'"{domain or "ai.onnx"}" has no known opset {opset}. Choose from 1 to '
+            f"{registry.newest_opset(domain)}."
+        )
+    title = f"{qualified_name(domain, op_type)} at opset {opset}"
+    if namesakes := [
+        qualified_name(d, n) for d, n in known_operators() if n == op_type and d != domain
+    ]:
+        title += f" (see also {', '.join(namesakes)})"
+    schemas = [s for s in versions.schemas().get((domain, op_type), ()) if s.since_version <= opset]
+    history = _history(domain, op_type, opset)
+    try:
+        operator = registry.resolve(op_type, domain, opset)
+    except NoKernelError as error:
+        if not schemas:
+            raise
+        signature = _signature(op_type, Signature.from_schema(schemas[-1]))
+        return _join(title, Signature=signature, Versions=history, Support=_wrap(str(error)))
+    return _join(
+        title,
+        Signature=_signature(op_type, _with_defaults(operator)),
+        Versions=history,
+        Support=_support(operator, backends),
+        Choices=_choices(domain, op_type),
+        Source=_source(operator),
+    )
+
+
+def _join(title: str, **sections: Iterable[str]) -> str:
+    bodies = {name: textwrap.indent("\n".join(lines), "  ") for name, lines in sections.items()}
+    return "\n\n".join([title, *(f"{name}\n{body.rstrip()}" for name, body in bodies.items())])
+
+
+def _wrap(text: str, label: str = "") -> list[str]:
+    indent = " " * len(label)
+    return textwrap.wrap(
+        text, _WIDTH - 2, initial_indent=label, subsequent_indent=indent, break_on_hyphens=False
+    )
+
+
+def _with_defaults(operator: Operator) -> Signature:
+    """Where no schema gives the attributes' defaults, the kernel does."""
+    if operator.schema is not None:
+        return operator.signature
+    attributes = {}
+    for name, attribute in operator.signature.attributes.items():
+        parameter = operator.parameters.by_name[name]
+        default = None if parameter.required else parameter.default
+        attributes[name] = replace(attribute, default=default)
+    return replace(operator.signature, attributes=attributes)
+
+
+def _signature(op_type: str, signature: Signature) -> Iterator[str]:
+    inputs = ", ".join(map(versions.spell_formal, signature.inputs))
+    outputs = ", ".join(map(versions.spell_formal, signature.outputs))
+    yield from _wrap(f"{inputs}) -> {outputs}", f"{op_type}(")
+    alike: dict[tuple[str, str], list[str]] = {}
+    for formal in (*signature.inputs, *signature.outputs):
+        types = "any type" if formal.allowed is None else versions.spell_types(formal.allowed)
+        alike.setdefault((formal.variable, types), []).append(formal.name)
+    for (_, types), names in alike.items():
+        yield from _wrap(f"{', '.join(names)}: {types}", "- ")
+    for name, attribute in sorted(signature.attributes.items()):
+        yield from _wrap(f"attribute {name}: {versions.spell_attribute(attribute)}", "- ")
+
+
+def _history(domain: str, op_type: str, opset: int) -> Iterator[str]:
+    schemas = versions.schemas().get((domain, op_type), ())
+    if not schemas:
+        yield "ONNX has no schema for it. Its kernel declares the signature."
+    kernels = KERNELS.get((domain, op_type), {})
+    current = max((s.since_version for s in schemas if s.since_version <= opset), default=None)
+    for old, new in zip([None, *schemas], schemas, strict=False):
+        if old is None:
+            notes = ["first version"]
+        else:
+            notes = versions.changes(old, new)
+            if any(old.since_version < since <= new.since_version for since in kernels):
+                notes.insert(0, "the meaning changes, and a new kernel begins")
+        label = f"{'>' if new.since_version == current else ' '}{new.since_version:>3}  "
+        for note in notes or ["the same signature and kernel"]:
+            yield from _wrap(note, label)
+            label = " " * len(label)
+
+
+def _support(operator: Operator, backends: Sequence[Backend]) -> Iterator[str]:
+    primitives = primitives_of(operator.kernel.function)
+    if primitives:
+        yield from _wrap(", ".join(primitives), "Primitives that it may use: ")
+    yield from _wrap(_traceability(operator), "Tracing (jit, vmap, compile=True): ")
+    width = max((len(backend.name) for backend in backends), default=0)
+    for backend in backends:
+        notes = list(_placement(operator, backend))
+        if primitives:
+            native = [name for name in primitives if name in backend.overrides]
+            notes.append(f"native: {', '.join(native) or 'none'}")
+        yield from _wrap("; ".join(notes), f"{backend.name:<{width}}  ")
+
+
+def _traceability(operator: Operator) -> str:
+    if operator.kernel.host_only:
+        return f"no, {operator.kernel.host_only}"
+    if operator.from_function_body:
+        return "where the nodes of its function body allow it"
+    if operator.has_bodies:
+        return "where its subgraphs allow it; docs/compiling.md has the conditions"
+    if operator.kernel.data_dependent:
+        return "not in general, because it may read its inputs' values"
+    inputs = enumerate(operator.signature.inputs)
+    known = [formal.name for index, formal in inputs if operator.role(index) is Role.HOST]
+    return f"yes, if these are not traced: {', '.join(known)}" if known else "yes"
+
+
+def _placement(operator: Operator, backend: Backend) -> Iterator[str]:
+    """Where each element type is computed, by the rules that the binder applies."""
+    if operator.reads_shape_only:
+        yield "on the host, since it reads only a shape"
+        return
+    if operator.kernel.host_only and not backend.is_host:
+        yield "falls back to NumPy"
+        return
+    signature = operator.signature
+    inputs = [f for i, f in enumerate(signature.inputs) if operator.role(i) is Role.DEVICE]
+    types = {t for formal in (*inputs, *signature.outputs) for t in formal.allowed or ()}
+    if backend.is_host or operator.has_bodies:
+        types = set()
+    maps = {t for t in types if isinstance(getattr(t, "element", t), MapOf)}
+    elements: set[DataType] = {element_type(t) for t in types - maps}
+    lacking = elements - backend.storage.keys()
+    if lacking or maps:
+        held = versions.spell_types(elements - lacking)
+        yield f"on the device: {held or 'none'}"
+        names = filter(None, [versions.spell_types(lacking), "maps" * bool(maps)])
+        yield f"falls back to NumPy: {', '.join(names)}"
+    else:
+        yield "all its types run on the device"
+    if narrowed := elements & backend.narrowed.keys():
+        yield f"narrowed: {versions.spell_types(narrowed)}"
+
+
+def _choices(domain: str, op_type: str) -> Iterator[str]:
+    about = [probe for probe in probes() if probe.domain == domain and op_type in probe.operators]
+    if not about:
+        yield "None is recorded in docs/semantics.md."
+    for probe in about:
+        yield f"{probe.title} (opset {probe.opset})"
+        yield textwrap.indent(probe.graph, "    ")
+        yield from _wrap(probe.answer, "  We return:     ")
+        yield from _wrap(probe.specification, "  Specification: ")
+        yield from _wrap(f"{BASES[probe.basis]} {probe.why}", "  Why:           ")
+        yield ""
+
+
+def _source(operator: Operator) -> Iterator[str]:
+    """The kernel, and the functions beside it that it calls."""
+    if operator.from_function_body:
+        yield "It has no kernel, and runs as its schema's function body."
+        return
+    functions = reachable(operator.kernel.function)
+    module = functions[0].__module__
+    shown = ""
+    for function in functions:
+        is_written = function.__code__.co_filename == functions[0].__code__.co_filename
+        if is_written and (source := inspect.getsource(function)) not in shown:
+            shown += source
+            yield f"# {module}, line {function.__code__.co_firstlineno}"
+            yield textwrap.dedent(source)
