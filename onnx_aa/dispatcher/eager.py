@@ -11,7 +11,8 @@ from typing import Any
 from onnx_aa.dispatcher import registry, scopes
 from onnx_aa.dispatcher.attributes import freeze
 from onnx_aa.dispatcher.eager_call import EagerCall, Options, describe_value, is_python_body
-from onnx_aa.dispatcher.failures import Fallback, check_policy
+from onnx_aa.dispatcher.failures import Fallback
+from onnx_aa.dispatcher.fallback import Fallbacks
 from onnx_aa.dispatcher.operator import Operator
 from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.libraries import library_of
@@ -40,8 +41,7 @@ class EagerContext:
         fallback: Fallback = "warn",
         limits: Limits | None = None,
     ) -> None:
-        check_policy(fallback)
-        self._options = Options(native, fallback, limits or Limits())
+        self._options = Options(native, Fallbacks(fallback), limits or Limits())
         self._max_entries = max_entries
         self._calls: OrderedDict[Hashable, EagerCall] = OrderedDict()
         self._lock = Lock()

@@ -1,10 +1,9 @@
-"""Turns what went wrong in a call into one of our errors, or a warning, that names the call."""
+"""Turns what went wrong in a call into one of our errors, which names the call."""
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Literal
 
 from onnx_aa.backend import Backend
 from onnx_aa.dispatcher.binder import Call
@@ -28,6 +27,17 @@ def explain(
     """The error to raise for an exception from a kernel or from its array library."""
     if isinstance(error, ExplainedError):
         return error.error
+    error = translate(error, backend, call, inputs)
+    error.locate(where)
+    return error
+
+
+def translate(
+    error: Exception, backend: Backend, call: Call | None, inputs: Sequence[Value]
+) -> Error:
+    """The same, without the node's name."""
+    if isinstance(error, FallbackWarning):  # The user has turned warnings into errors.
+        raise error
     if not isinstance(error, Error):
         cause, given = error, "" if call is None else f" ({_describe_inputs(call, inputs)})"
         message = str(cause).strip().rstrip(".") or type(cause).__name__
@@ -41,26 +51,7 @@ def explain(
                 f"{backend} failed on its inputs{given}: {message}. Try another backend or device."
             )
         error.__cause__ = cause
-    error.locate(where)
     return error
-
-
-def check_policy(policy: Fallback) -> None:
-    if policy not in get_args(Fallback):
-        raise InvalidArgumentError(f"fallback={policy!r} is none of {get_args(Fallback)}.")
-
-
-def report_fallback(policy: Fallback, reasons: Sequence[str]) -> None:
-    """Warn about, or refuse, calls that must run in NumPy."""
-    if not reasons or policy == "allow":
-        return
-    listed = "; ".join(reasons[:5]) + (f"; and {len(reasons) - 5} more" if reasons[5:] else "")
-    if policy == "error":
-        raise DispatchError(
-            f'{listed}. fallback="error" forbids running it in NumPy instead. Pass '
-            'fallback="allow", or choose another backend.'
-        )
-    warnings.warn(f"Running in NumPy on the CPU: {listed}.", FallbackWarning, stacklevel=4)
 
 
 def _describe_inputs(call: Call, inputs: Sequence[Value]) -> str:

@@ -7,7 +7,6 @@ fills one of the last two just before the first node that needs it.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
@@ -22,6 +21,7 @@ from onnx_aa.dispatcher.attributes import from_ir_attribute
 from onnx_aa.dispatcher.binder import Bound, Call, bind, host_for
 from onnx_aa.dispatcher.eager_call import Options, restore_narrowed
 from onnx_aa.dispatcher.failures import ExplainedError, explain
+from onnx_aa.dispatcher.fallback import Fallbacks, Rescue, check_gradients, cuts_gradients
 from onnx_aa.dispatcher.operator import Operator
 from onnx_aa.dispatcher.parameters import Role
 from onnx_aa.errors import Error, InvalidModelError, TracedValueError
@@ -54,6 +54,7 @@ class Lowering:
     problems: list[Error] | None = None
     """If given, errors are collected here and lowering goes on past them."""
     schedule: Schedule = step_by_step
+    fallbacks: Fallbacks = field(default_factory=Fallbacks)
 
     def lower(
         self, graph: ir.Graph, inputs: Mapping[ir.Value, Type], outputs: Sequence[ir.Value]
@@ -63,6 +64,9 @@ class Lowering:
         needed = self.needed_nodes(graph, outputs)
         self.wanted.update(wanted_on_host(needed, self.operator_of))
         return _Builder(self, list(inputs)).build(needed, outputs)
+
+    def fallback_reasons(self) -> list[str]:
+        return [f"{step.where}: {step.fallback}" for step in self.steps if step.fallback]
 
     def operator_of(self, node: ir.Node) -> Operator | None:
         try:
@@ -127,6 +131,10 @@ class Subgraph:
         self.plan = builder.build(needed, list(graph.outputs))
         return self.plan.output_types
 
+    @property
+    def fallback_reasons(self) -> list[str]:
+        return self._lowering.fallback_reasons()
+
     def __call__(self, *inputs: Value) -> Sequence[Value]:
         return self.plan.run(inputs)
 
@@ -150,7 +158,8 @@ def lower_eager_body(
     graph: ir.Graph, opsets: Mapping[str, int], backend: Backend, options: Options
 ) -> Subgraph:
     newest = {domain: registry.newest_opset(domain) for domain in registry.KNOWN_OPSETS}
-    return _standalone(Lowering(backend, {**newest, **opsets}, options.limits), graph)
+    lowering = Lowering(backend, {**newest, **opsets}, options.limits, fallbacks=options.fallbacks)
+    return _standalone(lowering, graph)
 
 
 def _standalone(lowering: Lowering, graph: ir.Graph) -> Subgraph:
@@ -176,6 +185,8 @@ class _Builder:
         self._steps: list[Step] = []
         self._constants: dict[int, Callable[[], Value]] = {}
         self._slots: dict[ir.Value, _Slots] = {}
+        self._leaving: dict[ir.Value, str] = {}
+        """The values from which a fallback computes floats, with its reason."""
         self._size = NOTHING + 1
         self._inputs = tuple(self._define(value, None, self._is_integer(value)) for value in inputs)
 
@@ -216,7 +227,7 @@ class _Builder:
         values = node.inputs[: len(call.input_types)]
         made_on: Backend | None
         if bound is None:
-            kind, run, made_on = Kind.DEVICE, _bind_late(call, backend, lowering.limits), None
+            kind, run, made_on = Kind.DEVICE, _bind_late(call, where, lowering), None
             roles = (Role.SHAPE,) * len(values)
         elif self._is_shape_arithmetic(node, bound):
             kind, roles = Kind.SHAPE, bound.roles
@@ -230,6 +241,10 @@ class _Builder:
         else:
             kind, roles = Kind.FALLBACK if bound.fallback else Kind.DEVICE, bound.roles
             run, made_on = bound.run, None if call.bodies else bound.backend
+            if cuts_gradients(bound):
+                self._leaving.update(
+                    {value: str(bound.fallback) for value in values if value is not None}
+                )
 
         inputs = [self._slot(value, role, node) for value, role in zip(values, roles, strict=True)]
         if fusion := nodes.fusion_of(node):
@@ -244,6 +259,8 @@ class _Builder:
             node, types, made_on, kind is Kind.SHAPE or bool(call.bodies)
         )
         step = Step(kind, run, tuple(inputs), outputs, node, where, bound)
+        if bound is not None:
+            step.rescue = Rescue(bound, backend, where, lowering.limits, lowering.fallbacks)
         self._steps.append(step)
         lowering.steps.append(step)
 
@@ -352,13 +369,15 @@ class _Builder:
             self._constants[slot] = upload if kind is Kind.UPLOAD else read
             return slot
         assert node is not None and slots.made is not None
-        type_ = lowering.types[value]
+        type_, leaving = lowering.types[value], self._leaving
         where = f'{nodes.describe(node, lowering.opsets)}, input "{value.name}"'
 
         def upload_value(x: Value) -> Sequence[Value]:
             return (transfer.to_device(backend, x, type_, shape=shape),)
 
         def download_value(x: Value) -> Sequence[Value]:
+            if value in leaving:
+                check_gradients(backend, [x], leaving[value])
             try:
                 return (transfer.to_host(backend, x, type_),)
             except TracedValueError:
@@ -401,6 +420,7 @@ def _or_spelt_out(
     """Run a fused kernel or, where it refuses its inputs, the nodes that it stands for."""
     backend, types = outer.backend, [type_ for type_ in call.input_types if type_ is not None]
     lowering = Lowering(backend, outer.opsets, outer.limits, outer.kernels, outer.constants)
+    lowering = replace(lowering, fallbacks=outer.fallbacks)
 
     @cache
     def spelt_out() -> Plan:
@@ -408,8 +428,11 @@ def _or_spelt_out(
         return lowering.lower(graph, dict(zip(graph.inputs, types, strict=True)), graph.outputs)
 
     def run_either(*inputs: Value) -> Any:
-        with suppress(Error):
+        try:
             return run(*inputs)
+        except Exception as error:
+            if not isinstance(error, Error) and not backend.is_unsupported(error):
+                raise
         try:
             return spelt_out().run([x for x in inputs if x is not None])
         except Error as error:
@@ -431,9 +454,17 @@ def _with_closures(
     return run_with_closures
 
 
-def _bind_late(call: Call, backend: Backend, limits: Limits) -> Callable[..., Any]:
+def _bind_late(call: Call, where: str, lowering: Lowering) -> Callable[..., Any]:
     """Bind on first sight of the types. Values of unknown type travel in their public form."""
-    bind_to = cache(lambda types: bind(replace(call, input_types=types), backend, limits))
+    backend, limits, fallbacks = lowering.backend, lowering.limits, lowering.fallbacks
+
+    @cache
+    def bind_to(types: tuple[Type | None, ...]) -> tuple[Bound, Rescue]:
+        bound = bind(replace(call, input_types=types), backend, limits)
+        if bound.fallback:
+            fallbacks.permit(bound.fallback)
+            fallbacks.note(backend, where, bound.fallback)
+        return bound, Rescue(bound, backend, where, limits, fallbacks)
 
     def run(*inputs: Value) -> Sequence[Value]:
         values, types = list(inputs), list(call.input_types)
@@ -441,8 +472,13 @@ def _bind_late(call: Call, backend: Backend, limits: Limits) -> Callable[..., An
             if type_ is not None and element_type(type_) == UNKNOWN:
                 types[index] = found = transfer.type_of(inputs[index])
                 values[index] = transfer.admit(backend, inputs[index], found)
-        bound = bind_to(tuple(restore_narrowed(call.operator, types, backend)))
-        results = bound.run(*bound.place(backend, values))
+        bound, rescue = bind_to(tuple(restore_narrowed(call.operator, types, backend)))
+        if bound.fallback and cuts_gradients(bound):
+            check_gradients(backend, values, bound.fallback)
+        try:
+            results = bound.run(*bound.place(backend, values))
+        except Exception as error:
+            results = rescue(error, values)
         return [transfer.publish(backend, y, bound.output_type(i)) for i, y in enumerate(results)]
 
     return run

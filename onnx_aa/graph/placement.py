@@ -24,15 +24,16 @@ class Placement:
 def placements(lowering: Lowering) -> list[Placement]:
     """One for each node that the outputs need, those of subgraphs included."""
     backend, found = lowering.backend, []
+    seen_running = lowering.fallbacks.found(backend)
     for step in lowering.steps:
         assert step.node is not None
-        if step.kind is Kind.FALLBACK:
-            assert step.bound is not None
-            where, reason = host(), str(step.bound.fallback)
+        fallback = step.fallback or seen_running.get(step.where)
+        if fallback:
+            where, reason = host(), fallback
         elif step.kind is Kind.SHAPE and not backend.is_host:
             where, reason = host(), "shape arithmetic stays on the host"
         else:
             where, reason = backend, "the chosen backend runs it"
         name, op_type = node_name(step.node), step.node.op_type
-        found.append(Placement(name, op_type, str(where), reason, step.kind is Kind.FALLBACK))
+        found.append(Placement(name, op_type, str(where), reason, bool(fallback)))
     return found

@@ -43,6 +43,13 @@ class Step:
     """None for a transfer, and for a node whose input types only running will tell."""
     frees: tuple[int, ...] = ()
     """The slots that no later step reads."""
+    rescue: Callable[[Exception, Sequence[Value]], Sequence[Value]] | None = None
+    """Takes what `run` raised and its inputs, and falls back or raises."""
+
+    @property
+    def fallback(self) -> str | None:
+        """Why it is known, before any run, to need NumPy."""
+        return self.bound.fallback if self.bound and self.kind is Kind.FALLBACK else None
 
 
 Stage: TypeAlias = Callable[[list[Value]], None]
@@ -97,15 +104,26 @@ def with_frees(steps: Sequence[Step], disposable: Collection[int]) -> list[Step]
     return copies[::-1]
 
 
+def _after_failure(
+    step: Step, error: Exception, backend: Backend, inputs: Sequence[Value]
+) -> Sequence[Value]:
+    try:
+        if step.rescue is None:
+            raise error
+        return step.rescue(error, inputs)
+    except Exception as final:
+        call = step.bound.call if step.bound else None
+        explained = explain(final, step.where, backend, call, inputs)
+        raise explained from explained.__cause__
+
+
 def run_steps(steps: Sequence[Step], backend: Backend, slots: list[Value]) -> None:
     read = slots.__getitem__
     for step in steps:
         try:
             results = step.run(*map(read, step.inputs))
         except Exception as error:
-            call = step.bound.call if step.bound else None
-            inputs = list(map(read, step.inputs))
-            raise explain(error, step.where, backend, call, inputs) from error.__cause__
+            results = _after_failure(step, error, backend, list(map(read, step.inputs)))
         for slot, value in zip(step.outputs, results, strict=False):
             slots[slot] = value
         results = value = None  # type: ignore[assignment]

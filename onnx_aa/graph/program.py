@@ -14,7 +14,8 @@ import onnx_ir as ir
 
 from onnx_aa.backend import Backend
 from onnx_aa.dispatcher import registry
-from onnx_aa.dispatcher.failures import Fallback, check_policy, report_fallback
+from onnx_aa.dispatcher.failures import Fallback
+from onnx_aa.dispatcher.fallback import Fallbacks
 from onnx_aa.dispatcher.operator import did_you_mean
 from onnx_aa.errors import Error, InvalidArgumentError
 from onnx_aa.graph.compiling import Compilation, require_compiler
@@ -23,7 +24,7 @@ from onnx_aa.graph.feeds import declared_type
 from onnx_aa.graph.float_types import float_type
 from onnx_aa.graph.load import ModelSource, load
 from onnx_aa.graph.lower import Lowering
-from onnx_aa.graph.plan import Kind, Plan, step_by_step
+from onnx_aa.graph.plan import Plan, step_by_step
 from onnx_aa.graph.retype import retype
 from onnx_aa.graph.rewrites import Folder, rewrite
 from onnx_aa.graph.shape_memory import remembering_shapes
@@ -51,7 +52,7 @@ class Program:
     def __init__(
         self, source: ModelSource, weights: Mapping[str, Any] | None, options: Options
     ) -> None:
-        check_policy(options.fallback)
+        self._fallbacks = Fallbacks(options.fallback)
         self.options = options
         self.kernels = dict(options.kernels or {})
         self.limits = options.limits or Limits()
@@ -69,7 +70,6 @@ class Program:
         self._interpret = remembering_shapes if options.optimize else step_by_step
         self._compilation = Compilation(self._interpret) if options.compile else None
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
-        self._reported: set[str] = set()
         self._lock = RLock()
         registry.caches.add(self)
 
@@ -104,10 +104,7 @@ class Program:
         return lowering
 
     def report_fallbacks(self, lowering: Lowering) -> None:
-        steps = [step for step in lowering.steps if step.kind is Kind.FALLBACK and step.bound]
-        reasons = [f"{step.where}: {step.bound.fallback}" for step in steps if step.bound]
-        report_fallback(self.options.fallback, [r for r in reasons if r not in self._reported])
-        self._reported.update(reasons)
+        self._fallbacks.report(lowering.fallback_reasons())
 
     def clear_cache(self) -> None:
         with self._lock:
@@ -128,6 +125,7 @@ class Program:
             self.kernels,
             self._constants,
             problems=problems,
+            fallbacks=self._fallbacks,
             schedule=self._compilation.subgraph if self._compilation else self._interpret,
         )
 
