@@ -69,6 +69,13 @@ def libraries(session: nox.Session) -> None:
 
 
 @nox.session
+def torch_2_4(session: nox.Session) -> None:
+    """Test against the torch that torch-directml pins. On Linux, its wheels take several GB."""
+    install(session, ["torch==2.4.1"], *TEST_TOOLS)
+    pytest(session, "--backend", "torch", "-m", f"not ({NEEDS_EVERY_LIBRARY})")
+
+
+@nox.session
 def full(session: nox.Session) -> None:
     """Run everything, with whole sweeps where CI takes a sample."""
     install_everything(session)

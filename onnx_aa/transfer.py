@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+import array_api_compat
 import numpy as np
 from onnx_ir import DataType
 
@@ -113,10 +114,12 @@ def admit(backend: Backend, value: Value, type_: Type) -> Value:
     if not isinstance(value, HOST_ARRAYS):
         source = backend_of(value)
         if source.xp is backend.xp and element in backend.storage:
-            if source.device not in (backend.device, None) and backend.device is not None:
-                value = backend.xp.asarray(value, device=backend.device)
+            # Widening comes first: the device may be unable to hold the type as it is.
             dtype = backend.dtype(element)
-            return value if value.dtype == dtype else backend.xp.astype(value, dtype)
+            value = value if value.dtype == dtype else backend.xp.astype(value, dtype)
+            if source.device not in (backend.device, None) and backend.device is not None:
+                return array_api_compat.to_device(value, backend.device)
+            return value
         value = read(source, value)
     if element == DataType.STRING:
         return _strings(value)

@@ -1,5 +1,7 @@
 """Operators that reorder or repeat a tensor's elements in a fixed pattern."""
 
+from math import prod
+
 from onnx_aa.context import Context
 from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.kernels._axes import normalize_axis
@@ -7,6 +9,9 @@ from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.value_types import Array
+
+_MAX_TILE_RANK = 4
+"""Some devices repeat no tensor of a higher rank."""
 
 
 @kernel("Transpose", halves=True)
@@ -52,7 +57,13 @@ def tile(ctx: Context, input: Array, repeats: tuple[int, ...]) -> Array:
     ctx.reserve(shape, input.dtype)
     if 0 in shape:  # The other repeats could be of any size.
         return ctx.xp.zeros(shape, dtype=input.dtype, device=ctx.device)
-    return ctx.xp.tile(input, repeats)
+    if input.ndim <= _MAX_TILE_RANK:
+        return ctx.xp.tile(input, repeats)
+    for axis, count in enumerate(repeats):
+        if count > 1:
+            blocks = ctx.xp.reshape(input, (prod(shape[:axis]), -1))
+            input = ctx.xp.tile(blocks, (1, count))
+    return ctx.xp.reshape(input, shape)
 
 
 @kernel("Tile", since=1, halves=True)

@@ -39,7 +39,8 @@ def matmul(ctx: Context, a: Array, b: Array, *, bound: int | None = None) -> Arr
         )
     if ctx.type_of(a) in INTEGERS:
         return _integer_matmul(ctx, a, b, bound)
-    return xp.astype(xp.matmul(widen(ctx, a), widen(ctx, b)), a.dtype, copy=False)
+    with ctx.full_precision():
+        return xp.astype(xp.matmul(widen(ctx, a), widen(ctx, b)), a.dtype, copy=False)
 
 
 @primitive

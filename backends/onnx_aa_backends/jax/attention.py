@@ -14,7 +14,8 @@ from onnx_aa.context import Context
 from onnx_aa.primitives.attention import attention
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
-from onnx_aa_backends.jax.matmul import HIGHEST, accumulator
+from onnx_aa_backends.jax.matmul import accumulator
+from onnx_aa_backends.jax.precision import precision
 
 
 @partial(jax.jit, static_argnums=(4, 5))
@@ -25,7 +26,7 @@ def _attention(
 
     def product(a: Array, b: Array) -> Array:
         stacked = a.reshape(batch, groups, -1, a.shape[-1])
-        return jnp.matmul(stacked, b.astype(wide), precision=HIGHEST).reshape(*q.shape[:3], -1)
+        return jnp.matmul(stacked, b.astype(wide), precision=precision()).reshape(*q.shape[:3], -1)
 
     scores = product(q.astype(wide) * scale, k.mT)
     if mask is None and not is_causal:

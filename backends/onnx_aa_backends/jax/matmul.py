@@ -10,8 +10,7 @@ from onnx_aa.primitives.einsum import as_sublists, einsum
 from onnx_aa.primitives.matmul import can_multiply, linear, matmul
 from onnx_aa.value_types import Array, DType
 from onnx_aa_backends._overrides import override
-
-HIGHEST = jax.lax.Precision.HIGHEST
+from onnx_aa_backends.jax.precision import precision
 
 
 def accumulator(x: Array) -> DType:
@@ -20,7 +19,7 @@ def accumulator(x: Array) -> DType:
 
 @jax.jit
 def _product(a: Array, b: Array, bias: Array | None) -> Array:
-    y = jnp.matmul(a, b, precision=HIGHEST, preferred_element_type=accumulator(a))
+    y = jnp.matmul(a, b, precision=precision(), preferred_element_type=accumulator(a))
     return (y if bias is None else y + bias).astype(a.dtype)
 
 
@@ -39,4 +38,4 @@ def jax_matmul(ctx: Context, a: Array, b: Array, *, bound: int | None = None) ->
 def jax_einsum(ctx: Context, equation: str, *operands: Array) -> Array:
     is_wide_float = operands[0].dtype in (jnp.float32, jnp.float64)
     arguments = as_sublists(ctx, equation, operands) if is_wide_float else None
-    return NotImplemented if arguments is None else jnp.einsum(*arguments, precision=HIGHEST)
+    return NotImplemented if arguments is None else jnp.einsum(*arguments, precision=precision())

@@ -20,6 +20,7 @@ from onnx_aa.primitives.pooling import lowest, max_pool, sum_pool
 from onnx_aa.primitives.windows import Windows
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.jax.precision import precision
 
 _MOST_UNROLLED_TAPS = 49
 
@@ -83,7 +84,7 @@ def _conv(x: Array, w: Array, bias: Array | None, windows: Windows, group: int) 
         rhs_dilation=windows.dilations,
         dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
         feature_group_count=group,
-        precision=lax.Precision.HIGHEST,
+        precision=precision(),
     )
     return jnp.moveaxis(y if bias is None else y + bias, -1, 1)
 

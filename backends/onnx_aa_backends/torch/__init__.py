@@ -23,8 +23,8 @@ from onnx_aa.value_types import NUMPY_DTYPES, SMALL_FLOATS, HostArray
 from onnx_aa_backends._overrides import overrides_in
 from onnx_aa_backends.torch import autocast
 from onnx_aa_backends.torch.compiler import COMPILER
-from onnx_aa_backends.torch.module import OnnxModule
 from onnx_aa_backends.torch.gradients import guard_gradient
+from onnx_aa_backends.torch.module import OnnxModule
 
 _CONSTANT = "_onnx_aa_constant"
 """Marks a tensor that later runs read again."""

@@ -11,6 +11,7 @@ from onnx_aa.context import Context
 from onnx_aa.primitives.recurrent import Activation, State, gru, lstm
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.torch.precision import cudnn_would_round
 
 _LEAST_STEPS = 4
 """Shorter sequences do not pay for reordering the weights."""
@@ -59,7 +60,7 @@ def torch_gru(
 
 
 def _is_supported(ctx: Context, x: Array, *others: Array) -> bool:
-    if len(x) < _LEAST_STEPS or not (x.is_cpu or x.is_cuda):
+    if len(x) < _LEAST_STEPS or not (x.is_cpu or x.is_cuda) or cudnn_would_round(x, "rnn"):
         return False
     # The fused layers have no rules for `vmap` or for forward derivatives.
     is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
