@@ -85,6 +85,8 @@ class Kernel:
     """Why no device can run it, as in "it decodes an image file"."""
     data_dependent: bool = False
     """It reads array values on the host, mostly for an output's shape, so it cannot be traced."""
+    traceable_if: Callable[[Mapping[str, Any]], bool] = lambda attributes: False
+    """Whether a node's own attributes spare a `data_dependent` kernel from reading values."""
     random: bool = False
     """Its results may differ between calls, so it is never folded, merged or frozen."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from math import inf, nan, prod
 
 import numpy as np
@@ -135,7 +135,7 @@ def global_average_pool(ctx: Context, x: Array) -> Array:
 
 @kernel("GlobalMaxPool", halves=True)
 def global_max_pool(ctx: Context, x: Array) -> Array:
-    return _global_pool(ctx, x, ctx.xp.max, of_nothing=-inf)
+    return _global_pool(ctx, x, partial(ctx.primitives.extreme, largest=True), of_nothing=-inf)
 
 
 def _global_pool(ctx: Context, x: Array, pool: Callable[..., Array], of_nothing: float) -> Array:

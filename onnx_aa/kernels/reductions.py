@@ -70,7 +70,7 @@ def reduce_max(ctx: Context, x: Array, axes: Axes, keepdims: bool) -> Array:
     if not _count(x, axes):
         lowest = int(narrowest_type(ctx, x).min) if is_integer(ctx, x) else -inf
         return _reduce_nothing(ctx, x, axes, keepdims, lowest)
-    return _extreme(ctx, ctx.xp.max, x, axes, keepdims)
+    return ctx.primitives.extreme(x, largest=True, axis=axes, keepdims=keepdims)
 
 
 @_reduction("ReduceMin")
@@ -80,7 +80,7 @@ def reduce_min(ctx: Context, x: Array, axes: Axes, keepdims: bool) -> Array:
     if not _count(x, axes):
         highest = int(narrowest_type(ctx, x).max) if is_integer(ctx, x) else inf
         return _reduce_nothing(ctx, x, axes, keepdims, highest)
-    return _extreme(ctx, ctx.xp.min, x, axes, keepdims)
+    return ctx.primitives.extreme(x, largest=False, axis=axes, keepdims=keepdims)
 
 
 @_reduction("ReduceSumSquare")
@@ -125,16 +125,6 @@ def reduce_log_sum_exp(ctx: Context, x: Array, axes: Axes, keepdims: bool) -> Ar
 def _count(x: Array, axes: Axes) -> int:
     shape = x.shape
     return int(prod([shape[axis] for axis in axes]))
-
-
-def _extreme(
-    ctx: Context, function: Callable[..., Array], x: Array, axes: Axes, keepdims: bool
-) -> Array:
-    xp, y = ctx.xp, function(x, axis=axes, keepdims=keepdims)
-    if is_integer(ctx, x):
-        return y
-    # The standard says that NaN wins, but XLA on the CPU drops it from large reductions.
-    return xp.where(xp.any(xp.isnan(x), axis=axes, keepdims=keepdims), xp.nan, y)
 
 
 def _reduce_nothing(ctx: Context, x: Array, axes: Axes, keepdims: bool, identity: float) -> Array:

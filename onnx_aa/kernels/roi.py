@@ -20,7 +20,12 @@ _CHUNK = 2**21
 """How many elements RoiAlign gathers at a time. A detector's regions would take gigabytes."""
 
 
-@kernel("RoiAlign", since=10, data_dependent=True)
+@kernel(
+    "RoiAlign",
+    since=10,
+    data_dependent=True,
+    traceable_if=lambda attributes: bool(attributes.get("sampling_ratio")),
+)
 def roi_align(
     ctx: Context,
     x: Array,
@@ -138,7 +143,7 @@ def _align(
         if mode == "avg":
             return ctx.primitives.matmul(weights[span, None, :], pixels)[:, 0, :] / prod(samples)
         # The largest weighted corner, not the largest sample: ONNX's own test case expects this.
-        return xp.max(pixels * weights[span, :, None], axis=1)
+        return ctx.primitives.extreme(pixels * weights[span, :, None], largest=True, axis=1)
 
     total = indices.shape[0]
     is_traced = ctx.is_traced(rows) or ctx.is_traced(weights)  # A trace would unroll the chunks.
@@ -189,7 +194,8 @@ def max_roi_pool(
     blocks = ys[:, None, :, :, None] + xs[None, :, :, None, :]
     maxima = ctx.primitives.take(xp.reshape(table, (-1, channels)), blocks, axis=0)
     is_filled = has_rows[:, :, None, None] & has_columns[:, None, :, None]
-    return xp.permute_dims(xp.where(is_filled, xp.max(maxima, axis=(0, 1)), 0.0), (0, 3, 1, 2))
+    pooled = ctx.primitives.extreme(maxima, largest=True, axis=(0, 1))
+    return xp.permute_dims(xp.where(is_filled, pooled, 0.0), (0, 3, 1, 2))
 
 
 def _block_maxima(ctx: Context, x: Array, axis: int) -> Array:

@@ -18,8 +18,9 @@ from onnx_aa.value_types import Array
 def softmax(ctx: Context, input: Array, axis: int) -> Array:
     axis = normalize_axis(axis, input.ndim)
     if ctx.type_of(input) == DataType.FLOAT16 and input.shape[axis]:
-        return _float16_softmax(ctx, input, axis)
-    return ctx.primitives.softmax(input, axis=axis)
+        return ctx.guard_gradient(lambda x: _float16_softmax(ctx, x, axis), input)
+    # A row that is masked throughout gives NaN, which exporters replace with a Where.
+    return ctx.guard_gradient(lambda x: ctx.primitives.softmax(x, axis=axis), input)
 
 
 def _float16_softmax(ctx: Context, x: Array, axis: int) -> Array:
@@ -40,7 +41,8 @@ def _float16_softmax(ctx: Context, x: Array, axis: int) -> Array:
 
 @kernel("LogSoftmax", since=13, halves=True)
 def log_softmax(ctx: Context, input: Array, axis: int) -> Array:
-    return ctx.primitives.log_softmax(input, axis=normalize_axis(axis, input.ndim))
+    axis = normalize_axis(axis, input.ndim)
+    return ctx.guard_gradient(lambda x: ctx.primitives.log_softmax(x, axis=axis), input)
 
 
 @kernel("Hardmax", since=13)

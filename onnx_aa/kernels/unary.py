@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from onnx_aa.context import Context
 from onnx_aa.kernels._elementwise import is_integer, through_floats
 from onnx_aa.kernels._kernel import kernel
@@ -17,15 +19,28 @@ def _from_standard(op_type: str, *, halves: bool = False) -> None:
         return getattr(ctx.xp, name)(x)
 
 
+def _singular(op_type: str, is_steep: Callable[[Array], Array] | None = None) -> None:
+    """Likewise, for one that gives NaN or infinity for some finite arguments."""
+    name = op_type.lower()
+
+    @kernel(op_type)
+    def function(ctx: Context, x: Array) -> Array:
+        return ctx.guard_gradient(getattr(ctx.xp, name), x, is_steep=is_steep)
+
+
 for _op_type in ("Abs", "Ceil", "Floor"):
     _from_standard(_op_type, halves=True)
 
-for _op_type in (
-    *("Round", "Reciprocal", "Sqrt", "Exp", "Expm1", "Log", "Log1p"),
-    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan"),
-    *("Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
-):
+for _op_type in ("Round", "Sin", "Cos", "Tan", "Atan", "Tanh", "Asinh"):
     _from_standard(_op_type)
+
+for _op_type in ("Reciprocal", "Exp", "Expm1", "Log", "Log1p", "Sinh", "Cosh", "Atanh"):
+    _singular(_op_type)
+
+for _op_type in ("Asin", "Acos", "Acosh"):
+    _singular(_op_type, lambda x: abs(x) == 1)
+
+_singular("Sqrt", lambda x: x == 0)
 
 
 @kernel("Neg", halves=True)

@@ -118,7 +118,7 @@ class _Order:
     def _can_trace(self, step: Step, ready: int) -> bool:
         assert step.bound is not None
         operator = step.bound.call.operator
-        if operator.kernel.data_dependent and not has_bodies(step):
+        if step.bound.call.is_data_dependent and not has_bodies(step):
             return False
         if operator.op_type in _RECURRENT and "scan" not in self._overrides:
             return False

@@ -97,7 +97,7 @@ def normalizer(ctx: Context, x: Array, norm: str) -> Array:
     if not x.shape[-1]:  # An empty row has no maximum.
         return x
     if norm == "MAX":
-        total = xp.max(x, axis=-1, keepdims=True)
+        total = ctx.primitives.extreme(x, largest=True, axis=-1, keepdims=True)
     else:
         total = xp.sum(xp.abs(x) if norm == "L1" else x * x, axis=-1, keepdims=True)
     total = xp.where(total == 0, 1.0, total)
