@@ -38,6 +38,8 @@ def clip(ctx: Context, x: Array, low: Array | float, high: Array | float) -> Arr
 def power(ctx: Context, x: Array, exponent: Array) -> Array:
     """A float32 or float64 to a power of any real dtype."""
     xp = ctx.xp
+    # A library may take a square root, which gives NaN for -inf where C's pow gives inf.
+    x = xp.where((x == -xp.inf) & (xp.astype(exponent, x.dtype) == 0.5), xp.inf, x)
     if exponent.dtype == x.dtype:
         return xp.pow(x, exponent)
     wide = ctx.widest_float  # float32 would round a large odd exponent to an even one.

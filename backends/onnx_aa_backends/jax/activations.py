@@ -50,5 +50,5 @@ def jax_power(ctx: Context, x: Array, exponent: Array) -> Array:
         return NotImplemented
     number = np.asarray(exponent).item()
     if number == 0.5:
-        return jnp.sqrt(x)
+        return jnp.sqrt(jnp.where(x == -jnp.inf, jnp.inf, x))
     return x ** int(number) if number in (2, 3) else NotImplemented

@@ -50,7 +50,7 @@ def numpy_clip(ctx: Context, x: Array, low: Array | float, high: Array | float) 
 def numpy_power(ctx: Context, x: Array, exponent: Array) -> Array:
     number = exponent.item() if exponent.size == 1 and exponent.ndim <= x.ndim else None
     if number == 0.5:
-        return np.sqrt(x)
+        return np.sqrt(np.where(x == -np.inf, np.inf, x))
     if number not in (2, 3):
         return NotImplemented
     y = np.square(x)

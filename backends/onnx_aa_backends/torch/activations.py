@@ -35,7 +35,7 @@ def torch_erf(ctx: Context, x: Array) -> Array:
 
 @override(gelu)
 def torch_gelu(ctx: Context, x: Array, *, approximate: bool) -> Array:
-    if not approximate and x.is_cpu and x.numel() < _FUSED_GELU_FROM:
+    if not approximate and x.numel() < _FUSED_GELU_FROM:
         return NotImplemented
     return torch.nn.functional.gelu(x, approximate="tanh" if approximate else "none")
 
@@ -59,7 +59,7 @@ def torch_power(ctx: Context, x: Array, exponent: Array) -> Array:
     number = _as_number(ctx, exponent) if exponent.ndim <= x.ndim else exponent
     if isinstance(number, torch.Tensor) or number not in (2, 3, 0.5):
         return NotImplemented
-    return x**number
+    return torch.where(x == -torch.inf, torch.inf, x).sqrt() if number == 0.5 else x**number
 
 
 def _as_number(ctx: Context, x: Array | float) -> Any:
