@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import inspect
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 
+import onnx
 from onnx_ir import DataType
 
 from onnx_aa.backend import Backend
@@ -20,7 +21,7 @@ from onnx_aa.kernels._kernel import KERNELS
 from onnx_aa.research import versions
 from onnx_aa.research.atlas import BASES, probes
 from onnx_aa.research.call_graph import primitives_of, reachable
-from onnx_aa.value_types import MapOf, element_type
+from onnx_aa.value_types import MapOf, element_type, type_name
 
 _WIDTH = 100
 
@@ -64,11 +65,11 @@ def explain(name: str, opset: int | None, backends: Sequence[Backend]) -> str:
     except NoKernelError as error:
         if not schemas:
             raise
-        signature = _signature(op_type, Signature.from_schema(schemas[-1]))
+        signature = _schema_signature(schemas[-1])
         return _join(title, Signature=signature, Versions=history, Support=_wrap(str(error)))
     return _join(
         title,
-        Signature=_signature(op_type, _with_defaults(operator)),
+        Signature=_schema_signature(schemas[-1]) if schemas else _declared_signature(operator),
         Versions=history,
         Support=_support(operator, backends),
         Choices=_choices(domain, op_type),
@@ -88,25 +89,31 @@ def _wrap(text: str, label: str = "") -> list[str]:
     )
 
 
-def _with_defaults(operator: Operator) -> Signature:
-    """Where no schema gives the attributes' defaults, the kernel does."""
-    if operator.schema is not None:
-        return operator.signature
-    attributes = {}
-    for name, attribute in operator.signature.attributes.items():
+def _schema_signature(schema: onnx.defs.OpSchema) -> Iterator[str]:
+    return _signature(schema.name, Signature.from_schema(schema), versions.allowed_types(schema))
+
+
+def _declared_signature(operator: Operator) -> Iterator[str]:
+    """Without a schema, the kernel gives the types and the attributes' defaults."""
+    signature, attributes = operator.signature, {}
+    for name, attribute in signature.attributes.items():
         parameter = operator.parameters.by_name[name]
         default = None if parameter.required else parameter.default
         attributes[name] = replace(attribute, default=default)
-    return replace(operator.signature, attributes=attributes)
+    formals = (*signature.inputs, *signature.outputs)
+    allowed = {formal.name: set(map(type_name, formal.allowed or ())) for formal in formals}
+    return _signature(operator.op_type, replace(signature, attributes=attributes), allowed)
 
 
-def _signature(op_type: str, signature: Signature) -> Iterator[str]:
+def _signature(
+    op_type: str, signature: Signature, allowed: Mapping[str, set[str]]
+) -> Iterator[str]:
     inputs = ", ".join(map(versions.spell_formal, signature.inputs))
     outputs = ", ".join(map(versions.spell_formal, signature.outputs))
     yield from _wrap(f"{inputs}) -> {outputs}", f"{op_type}(")
     alike: dict[tuple[str, str], list[str]] = {}
     for formal in (*signature.inputs, *signature.outputs):
-        types = "any type" if formal.allowed is None else versions.spell_types(formal.allowed)
+        types = versions.spell_types(allowed[formal.name]) or "any type"
         alike.setdefault((formal.variable, types), []).append(formal.name)
     for (_, types), names in alike.items():
         yield from _wrap(f"{', '.join(names)}: {types}", "- ")
@@ -178,14 +185,18 @@ def _placement(operator: Operator, backend: Backend) -> Iterator[str]:
     elements: set[DataType] = {element_type(t) for t in types - maps}
     lacking = elements - backend.storage.keys()
     if lacking or maps:
-        held = versions.spell_types(elements - lacking)
+        held = _spell(elements - lacking)
         yield f"on the device: {held or 'none'}"
-        names = filter(None, [versions.spell_types(lacking), "maps" * bool(maps)])
+        names = filter(None, [_spell(lacking), "maps" * bool(maps)])
         yield f"falls back to NumPy: {', '.join(names)}"
     else:
         yield "all its types run on the device"
     if narrowed := elements & backend.narrowed.keys():
-        yield f"narrowed: {versions.spell_types(narrowed)}"
+        yield f"narrowed: {_spell(narrowed)}"
+
+
+def _spell(types: Iterable[DataType]) -> str:
+    return versions.spell_types(map(type_name, types))
 
 
 def _choices(domain: str, op_type: str) -> Iterator[str]:
@@ -213,5 +224,8 @@ def _source(operator: Operator) -> Iterator[str]:
         is_written = function.__code__.co_filename == functions[0].__code__.co_filename
         if is_written and (source := inspect.getsource(function)) not in shown:
             shown += source
-            yield f"# {module}, line {function.__code__.co_firstlineno}"
+            # One function may serve a table of operators.
+            captured = inspect.getclosurevars(function).nonlocals.items()
+            values = "".join(f", with {n} = {v!r}" for n, v in captured if isinstance(v, str))
+            yield f"# {module}, line {function.__code__.co_firstlineno}{values}"
             yield textwrap.dedent(source)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 
 import numpy as np
 import onnx
-from onnx_ir import DataType
 
 from onnx_aa.dispatcher.signature import Attribute, Formal, Signature
-from onnx_aa.value_types import Type, type_name
 
 
 @cache
@@ -26,18 +24,24 @@ def spell_formal(formal: Formal) -> str:
     return formal.name + "?" * formal.optional + "..." * formal.variadic
 
 
-def spell_types(types: Collection[Type]) -> str:
-    """Element types by their names alone, and containers of them without the repetition."""
+def allowed_types(schema: onnx.defs.OpSchema) -> dict[str, set[str]]:
+    """By input and output. Unlike a `Signature`, it tells an optional from what it holds."""
+    return {formal.name: set(formal.types) for formal in (*schema.inputs, *schema.outputs)}
+
+
+def spell_types(types: Iterable[str]) -> str:
+    """Types as ONNX writes them, with tensors by element type alone, grouped by container."""
     groups: dict[str, list[str]] = {}
-    for type_ in types:
-        outer, _, element = type_name(type_).rstrip(")").rpartition("(")
-        name = type_.name.lower() if isinstance(type_, DataType) else element
-        groups.setdefault(outer.removesuffix("tensor"), []).append(name)
-    parts = []
-    for outer, names in sorted(groups.items()):
-        listed = ", ".join(sorted(names))
-        parts.append(outer + listed + ")" * outer.count("("))
-    return "; ".join(parts)
+    for text in types:
+        outer, tensor, element = text.rpartition("tensor(")
+        if not tensor or "map(" in outer:
+            groups[text] = []
+        else:
+            groups.setdefault(outer, []).append(element.rstrip(")"))
+    return "; ".join(
+        outer + ", ".join(sorted(names)) + ")" * (outer.count("(") - outer.count(")"))
+        for outer, names in sorted(groups.items())
+    )
 
 
 def spell_attribute(attribute: Attribute) -> str:
@@ -61,7 +65,7 @@ def changes(old: onnx.defs.OpSchema, new: onnx.defs.OpSchema) -> list[str]:
         *_formal_changes("inputs", before.inputs, after.inputs),
         *_formal_changes("outputs", before.outputs, after.outputs),
         *_attribute_changes(before.attributes, after.attributes),
-        *_type_changes(before, after),
+        *_type_changes(old, new),
     ]
 
 
@@ -81,17 +85,17 @@ def _attribute_changes(old: Mapping[str, Attribute], new: Mapping[str, Attribute
             yield f"the attribute {name} ({before}) becomes ({after})"
 
 
-def _type_changes(old: Signature, new: Signature) -> Iterator[str]:
-    names: dict[tuple[str, str], list[str]] = {}
+def _type_changes(old: onnx.defs.OpSchema, new: onnx.defs.OpSchema) -> Iterator[str]:
+    earlier, later = allowed_types(old), allowed_types(new)
     for olds, news in ((old.inputs, new.inputs), (old.outputs, new.outputs)):
-        by_name = {formal.name: formal for formal in olds}
-        kept = {formal.name for formal in news}
-        for index, formal in enumerate(news):
-            is_renamed = index < len(olds) and olds[index].name not in kept
-            earlier = by_name.get(formal.name, olds[index] if is_renamed else formal)
-            before, after = earlier.allowed or frozenset(), formal.allowed or frozenset()
-            for verb, types in (("now", after - before), ("no longer", before - after)):
-                if types:
-                    names.setdefault((verb, spell_types(types)), []).append(formal.name)
+        for was, now in zip(olds, news, strict=False):
+            if was.name not in later:  # It is renamed.
+                earlier.setdefault(now.name, earlier[was.name])
+    names: dict[tuple[str, str], list[str]] = {}
+    for name, after in later.items():
+        before = earlier.get(name, after)
+        for verb, types in (("now", after - before), ("no longer", before - after)):
+            if types:
+                names.setdefault((verb, spell_types(types)), []).append(name)
     for (verb, spelt), formals in names.items():
         yield f"{', '.join(formals)} may {verb} be {spelt}"
