@@ -30,7 +30,7 @@ _BITS = 24
 
 
 class Stream:
-    """The draws of one call. `seed` is asked for at the first, and None stands for fresh entropy."""
+    """The draws of one call. `seed` is asked for at the first; None stands for fresh entropy."""
 
     def __init__(self, seed: Callable[[], Any] | None) -> None:
         self._seed = seed

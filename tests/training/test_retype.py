@@ -113,7 +113,8 @@ def test_masks_stay_finite_even_after_a_score_is_added(library, name, opset):
 
 
 def test_an_epsilon_stays_above_zero_and_a_bound_clips_no_more(library):
-    text = """g (float[2] x) => (float[2] y, float[2] z) <float tiny = {1e-12}, float top = {3e38}> {
+    text = """g (float[2] x) => (float[2] y, float[2] z)
+        <float tiny = {1e-12}, float top = {3e38}> {
         divisor = Add(x, tiny)
         y = Div(x, divisor)
         z = Clip(x, , top)
@@ -152,7 +153,8 @@ def test_resize_scales_keep_their_precision(library, name):
 @each_half
 def test_a_float_counter_still_ends_its_loop(name):
     text = """g () => (float count)
-        <float zero = {0}, float one = {1}, float end = {2051}, bool yes = {1}, int64 most = {3000}> {
+        <float zero = {0}, float one = {1}, float end = {2051}, bool yes = {1},
+         int64 most = {3000}> {
         count, trips = Loop(most, yes, zero) <body = l (int64 i, bool go, float s)
             => (bool more, float next, int64 trip) {
             next = Add(s, one)

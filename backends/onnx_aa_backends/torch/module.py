@@ -1,4 +1,4 @@
-"""The Module that `aa.to_torch` returns. Pickles name its class, so that must never move."""
+"""The Module that `aa.to_torch` returns. Pickles name its classes, so those must never move."""
 
 from __future__ import annotations
 
@@ -19,8 +19,18 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _MAX_RECORDINGS = 8
 
 
-class OnnxModule(torch.nn.Module):
-    """An ONNX model. A weight named "a.b" is the parameter "b" of an empty submodule "a"."""
+class Scope(torch.nn.Module):
+    """Holds the weights whose names begin alike: "a.b" is the parameter "b" of the scope "a"."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "training":  # torch would take it for a weight of that name.
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
+
+
+class OnnxModule(Scope):
+    """An ONNX model."""
 
     def __init__(
         self,
@@ -63,7 +73,7 @@ class OnnxModule(torch.nn.Module):
         owner: Any = self
         for part in path:
             if part not in owner._modules:
-                owner._modules[part] = torch.nn.Module()
+                owner._modules[part] = Scope()
             owner = owner._modules[part]
         return owner, leaf
 

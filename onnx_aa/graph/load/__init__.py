@@ -74,9 +74,7 @@ def parse(source: ModelSource) -> tuple[onnx.ModelProto, Payloads, ExternalData]
     return proto, payloads, ExternalData.of_file(path)
 
 
-def read(
-    source: ModelSource, limits: Limits, weights: Mapping[str, Any] | None = None
-) -> ir.Model:
+def read(source: ModelSource, limits: Limits, weights: Mapping[str, Any] | None = None) -> ir.Model:
     """The model checked and in order, with its functions as they were given.
 
     Sparse weights are dense, map types are in their values' `meta`, and a tensor that is stored

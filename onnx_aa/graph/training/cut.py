@@ -58,7 +58,7 @@ def _find(values: dict[str, ir.Value], names: str | Sequence[str], option: str) 
         if name not in values:
             raise InvalidArgumentError(
                 f'{option}= names "{name}", which is no value of the main graph.'
-                f"{did_you_mean(str(name), list(values))} Give an input, a weight or a node's output."
+                f"{did_you_mean(str(name), list(values))} Name an input, weight or node output."
             )
     if len(set(names)) < len(names) or (option == "outputs" and not names):
         raise InvalidArgumentError(f"{option}={names!r}: name each value that you want, once.")

@@ -112,7 +112,7 @@ class ModelFunction:
             )
         for name in params.keys() - self.weights.keys():
             raise InvalidArgumentError(
-                f'the model has no parameter "{name}".{did_you_mean(str(name), list(self.weights))} '
+                f'the model has no parameter "{name}".{did_you_mean(str(name), [*self.weights])} '
                 "Use the keys that `to_function` returned."
             )
         for name in self.weights.keys() - params.keys():

@@ -1,0 +1,135 @@
+"""Real models as functions: gradients against their torch modules, `vmap`, and retyping."""
+
+from functools import cache
+from importlib import import_module
+
+import numpy as np
+import onnx
+import pytest
+
+import onnx_aa as aa
+from benchmarks.models import MODELS, distilgpt2_module, relative_error, resnet50_module
+from tests.oracles import run_onnxruntime
+
+pytestmark = [pytest.mark.models, pytest.mark.x32, pytest.mark.only("torch", "jax")]
+BOUND = 1e-3
+
+
+def transforms(library):
+    """`grad`, `vmap`, and what compiles them: JAX would otherwise compile every operation."""
+    if library.name == "jax":
+        jax = import_module("jax")
+        return jax.grad, jax.vmap, jax.jit
+    func = import_module("torch.func")
+    return func.grad, func.vmap, lambda function: function
+
+
+def direction(shape):
+    """The loss is the product of the logits with this."""
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def backward(module, x):
+    import torch
+
+    logits = module(x)
+    logits.backward(torch.from_numpy(direction(logits.shape)))
+    return tuple(logits.shape)
+
+
+def gradients(library, name, shape, arguments):
+    grad, _, jit = transforms(library)
+    fn, params = aa.to_function(MODELS[name].path(), library.backend, fallback="error")
+    (x,) = map(library.array, MODELS[name].feeds().values())
+    gradient = jit(grad(lambda params, x, along: (fn(params, x)[0] * along).sum(), arguments))
+    return aa.to_numpy((params, gradient(params, x, library.array(direction(shape)))))
+
+
+@cache
+def resnet50_reference():
+    """The input's gradient, and each convolution with its normalisation."""
+    import torch
+
+    module = resnet50_module()
+    (x,) = (torch.from_numpy(x).requires_grad_() for x in MODELS["resnet50"].feeds().values())
+    shape = backward(module, x)
+    layers = [
+        (m.convolution, m.normalization) for m in module.modules() if hasattr(m, "convolution")
+    ]
+    return shape, x.grad.numpy(), layers, module.model.classifier[1]
+
+
+def test_resnet50_gradients_match_its_torch_module(library):
+    shape, expected_by_input, layers, classifier = resnet50_reference()
+    params, (found, by_input) = gradients(library, "resnet50", shape, (0, 1))
+    errors = {"input": relative_error(by_input, expected_by_input)}
+    for name, parameter in classifier.named_parameters("model.classifier.1"):
+        errors[name] = relative_error(found[name], parameter.grad)
+
+    # The export has folded each normalisation: w' = w * scale, and b' = beta - mean * scale.
+    graph = onnx.load(MODELS["resnet50"].path()).graph
+    biases = {node.input[1]: node.input[2] for node in graph.node if node.op_type == "Conv"}
+    for convolution, norm in layers:
+        scale = aa.to_numpy(norm.weight / (norm.running_var + norm.eps).sqrt())[:, None, None, None]
+        folded = aa.to_numpy(convolution.weight) * scale
+        alike = (name for name in biases if params[name].shape == folded.shape)
+        (name,) = (name for name in alike if relative_error(params[name][0], folded[0]) < 1e-5)
+        errors[name] = relative_error(found[name] * scale, convolution.weight.grad)
+        errors[biases[name]] = relative_error(found[biases[name]], norm.bias.grad)
+    assert errors.keys() == {"input", *params}
+    assert max(errors.values()) <= BOUND
+
+
+@cache
+def distilgpt2_reference():
+    import torch
+
+    module = distilgpt2_module()
+    shape = backward(module, *map(torch.from_numpy, MODELS["distilgpt2"].feeds().values()))
+    expected = {name: parameter.grad.numpy() for name, parameter in module.named_parameters()}
+    expected["model.lm_head.weight"] = expected.pop("model.transformer.wte.weight")  # It is tied.
+    return shape, expected
+
+
+def test_distilgpt2_gradients_match_its_torch_module(library):
+    shape, expected = distilgpt2_reference()
+    _, found = gradients(library, "distilgpt2", shape, 0)
+    assert found.keys() == expected.keys()
+    assert max(relative_error(found[name], expected[name]) for name in expected) <= BOUND
+
+
+@pytest.mark.parametrize("name", ["resnet50", "distilgpt2"])
+def test_a_model_exported_with_batch_1_runs_at_batch_8(library, name):
+    _, vmap, jit = transforms(library)
+    model = MODELS[name]
+    ((key, x),) = model.feeds().items()
+    batch = np.stack([np.roll(x, shift, axis=-1) for shift in range(8)])
+    fn, params = aa.to_function(model.path(), library.backend, fallback="error")
+    assert aa.Session(model.path()).get_inputs()[0].shape[0] == 1
+    (found,) = aa.to_numpy(jit(vmap(fn, (None, 0)))(params, library.array(batch)))
+    oracle = import_module("onnxruntime").InferenceSession(model.path())
+    assert relative_error(found, [oracle.run(None, {key: x})[0] for x in batch]) <= model.bound
+
+
+@pytest.mark.only("numpy")
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        pytest.param(name, dtype, marks=[] if name != "whisper_encoder" else pytest.mark.full)
+        for name in MODELS
+        for dtype in ("float64", "bfloat16", "float16")
+        if dtype == "float64" or name != "minilm_int8"  # Its int32 sums pass float16's range.
+    ],
+)
+def test_a_retyped_model_gives_its_results(name, dtype):
+    model = MODELS[name]
+    results = aa.Session(model.path(), float_dtype=dtype).run(None, model.feeds())
+    for found, expected in zip(results, run_onnxruntime(model.path(), model.feeds()), strict=True):
+        assert found.dtype.name == (dtype if expected.dtype.kind == "f" else expected.dtype.name)
+        assert np.isfinite(found.astype(np.float64)).all()
+        if dtype == "float64":
+            assert relative_error(found, expected) <= model.bound
+        elif name == "piper":  # Rounding moves its durations, and so every later sample.
+            assert found.size == pytest.approx(expected.size, rel=0.05)
+        else:
+            assert relative_error(found, expected) <= {"bfloat16": 0.1, "float16": 0.02}[dtype]
