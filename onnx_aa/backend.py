@@ -37,6 +37,8 @@ class Compiler:
     """Whether compiled code may run now: not within the caller's own trace or gradient."""
     describe: Callable[[Array], Hashable]
     """All about an array that compiled code is specific to."""
+    leaves: frozenset[str] = frozenset()
+    """The operators that the interpreter runs faster than compiled code does."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)

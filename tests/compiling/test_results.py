@@ -108,7 +108,7 @@ def test_a_cast_to_a_half_and_back_rounds(compiler):
 
 def test_shapes_that_do_not_fit_name_their_node(compiler):
     text = "g (float[M] a, float[N] b) => (float[N] y) { c = Neg(a) y = Add(c, b) }"
-    with pytest.raises(aa.InvalidArgumentError, match='Add.*node "y"'):
+    with pytest.raises(aa.InvalidArgumentError, match=r'Add.*node "y"'):
         compiler.session(text)({"a": floats(2), "b": floats(3)})
     assert compiler.count == 0
 

@@ -130,7 +130,7 @@ def test_a_loop_whose_end_depends_on_data_keeps_its_limit(compiler):
     session = compiler.session(text, limits=aa.Limits(max_loop_trips=10))
     for x in (1, 30):
         compiler.check(session, text, x=np.array(x, np.float32))
-    with pytest.raises(aa.LimitError, match="Loop.*10 trips"):
+    with pytest.raises(aa.LimitError, match=r"Loop.*10 trips"):
         aa.to_numpy(session.run(None, {"x": np.float32(-1)}))
 
 

@@ -7,28 +7,17 @@ import pytest
 import onnx_aa as aa
 from benchmarks import engines
 from benchmarks.decoding import MODEL, decode
-from benchmarks.models import MODELS, relative_error
-from tests.oracles import run_onnxruntime
+from benchmarks.models import MODELS
+from tests.models.test_real_models import check
 
 pytestmark = [pytest.mark.models, pytest.mark.x32]
 QUICK_ON_TORCH = ("resnet50", "distilgpt2", "silero")
 
 
-def check(library, name):
-    model = MODELS[name]
-    session = library.session(model.path(), compile=True, fallback="error")
-    expected = run_onnxruntime(model.path(), model.feeds())
-    feeds = {key: library.array(feed) for key, feed in model.feeds().items()}
-    for _ in range(2):
-        results = aa.to_numpy(session.run(None, feeds))
-        errors = [relative_error(*pair) for pair in zip(results, expected, strict=True)]
-        assert max(errors) <= model.bound
-
-
 @pytest.mark.only("jax")
 @pytest.mark.parametrize("name", MODELS)
 def test_model_meets_its_bound_on_jax(library, name):
-    check(library, name)
+    check(library, name, compile=True)
 
 
 @pytest.mark.only("torch")
@@ -36,7 +25,7 @@ def test_model_meets_its_bound_on_jax(library, name):
     "name", [pytest.param(n, marks=[] if n in QUICK_ON_TORCH else pytest.mark.full) for n in MODELS]
 )
 def test_model_meets_its_bound_on_torch(library, name):
-    check(library, name)
+    check(library, name, compile=True)
 
 
 @cache

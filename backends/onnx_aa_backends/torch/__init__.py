@@ -22,7 +22,7 @@ from onnx_aa.libraries import get_backend
 from onnx_aa.value_types import NUMPY_DTYPES, SMALL_FLOATS, HostArray
 from onnx_aa_backends._overrides import overrides_in
 from onnx_aa_backends.torch import autocast
-from onnx_aa_backends.torch.compiler import COMPILER
+from onnx_aa_backends.torch.compiler import compiler_for
 from onnx_aa_backends.torch.gradients import guard_gradient
 from onnx_aa_backends.torch.module import OnnxModule
 
@@ -79,7 +79,7 @@ def describe_device(device: torch.device) -> Backend:
         unmixed=autocast.unmixed,
         gradient=lambda function, xs: torch.func.grad(lambda xs: function(*xs))(tuple(xs)),
         make_module=OnnxModule,
-        compiler=COMPILER,
+        compiler=compiler_for(device),
     )
 
 

@@ -12,12 +12,22 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from onnx_aa.backend import Compiler
 from onnx_aa.value_types import Array
 from onnx_aa_backends.torch import graph_passes
+from onnx_aa_backends.torch.modes import is_plain_inference
+
+_DYNAMIC_QUANTIZATION = frozenset(
+    {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QuantizedLinear"}
+)
+"""On a CPU, Inductor's code for these takes several times as long as our overrides."""
+
+
+def compiler_for(device: torch.device) -> Compiler:
+    leaves = _DYNAMIC_QUANTIZATION if device.type == "cpu" else frozenset()
+    return Compiler(compile=_compile, accepts=is_plain_inference, describe=_describe, leaves=leaves)
 
 
 def _compile(
@@ -80,21 +90,5 @@ def _shared_results(code: Any, examples: Sequence[Array]) -> set[int]:
     return shared
 
 
-def _accepts(arrays: Sequence[Array]) -> bool:
-    is_transformed = (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._functorch.peek_interpreter_stack() is not None
-        or torch._C._is_any_autocast_enabled()
-        or forward_ad._current_level >= 0
-    )
-    wants_gradients = torch.is_grad_enabled() and any(x.requires_grad for x in arrays)
-    return not (is_transformed or wants_gradients or any(x.is_meta for x in arrays))
-
-
 def _describe(x: Array) -> Hashable:
     return x.shape, x.dtype
-
-
-COMPILER = Compiler(compile=_compile, accepts=_accepts, describe=_describe)

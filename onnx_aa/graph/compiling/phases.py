@@ -50,7 +50,11 @@ def phases(plan: Plan, alone: Collection[Step] = (), known: Collection[int] = ()
 
 class _Order:
     def __init__(self, plan: Plan, alone: Collection[Step], known: Collection[int]) -> None:
+        assert plan.backend.compiler is not None
         self._overrides = plan.backend.overrides
+        self._left = set(plan.backend.compiler.leaves)
+        if "scan" not in self._overrides:
+            self._left |= _RECURRENT
         self._alone = alone
         self._constants = {NOTHING, *plan.constants}
         self._deciding = _deciding_slots(plan.steps)
@@ -117,10 +121,8 @@ class _Order:
 
     def _can_trace(self, step: Step, ready: int) -> bool:
         assert step.bound is not None
-        operator = step.bound.call.operator
-        if step.bound.call.is_data_dependent and not has_bodies(step):
-            return False
-        if operator.op_type in _RECURRENT and "scan" not in self._overrides:
+        call = step.bound.call
+        if call.operator.op_type in self._left or (call.is_data_dependent and not call.bodies):
             return False
         conditions = _slots_with_role(step, Role.CONDITION)
         is_decided = not any(self._is_unreadable(slot, ready) for slot in conditions)
