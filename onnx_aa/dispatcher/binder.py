@@ -19,7 +19,6 @@ from onnx_aa.errors import InvalidArgumentError, InvalidOutputCountError
 from onnx_aa.libraries import host
 from onnx_aa.limits import Limits
 from onnx_aa.value_types import (
-    FLOATS,
     HALVES,
     UNKNOWN,
     Array,
@@ -122,7 +121,7 @@ def bind(call: Call, backend: Backend, limits: Limits) -> Bound:
 
 def _may_mix_floats(call: Call) -> bool:
     """Under `autocast`, only a network's products round to halves: no integer product or DFT."""
-    is_product = call.operator.op_type in _PRODUCTS and call.input_types[0] in FLOATS
+    is_product = call.operator.op_type in _PRODUCTS and call.input_types[0] == DataType.FLOAT
     return is_product or bool(call.bodies) or not call.operator.is_built_in
 
 

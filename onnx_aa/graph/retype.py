@@ -6,26 +6,27 @@ type reads. A node that cannot work in the new type gets Casts on both sides.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType
 
 from onnx_aa.dispatcher import registry
-from onnx_aa.dispatcher.attributes import from_ir_attribute
-from onnx_aa.dispatcher.binder import Call, infer_output_types
 from onnx_aa.dispatcher.operator import Operator
 from onnx_aa.dispatcher.parameters import Role
-from onnx_aa.dispatcher.signature import Formal
-from onnx_aa.errors import Error
 from onnx_aa.graph import nodes
 from onnx_aa.graph.float_sizes import FloatSizes, all_nodes, survey_types
-from onnx_aa.graph.float_types import convert_floats
 from onnx_aa.graph.load import structure
 from onnx_aa.graph.lower import Lowering
+from onnx_aa.graph.retype_operators import (
+    TYPE_ATTRIBUTES,
+    allows,
+    converted,
+    output_types,
+    retype_attributes,
+    type_in_bodies,
+    version_for,
+)
 from onnx_aa.kernels._kernel import ML
 from onnx_aa.limits import Limits
 from onnx_aa.value_types import (
@@ -39,7 +40,6 @@ from onnx_aa.value_types import (
     to_ir_type,
 )
 
-_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 _READ_BITS = ("BitCast", "Pack", "Unpack")
 
 
@@ -63,6 +63,7 @@ class _Retyper:
         self._needs: dict[tuple[ir.Node, int], _Need] = {}
         self._types: dict[ir.Value, DataType] = {}
         """The new element type of each float."""
+        self._in_bodies: dict[ir.Node, DataType] = {}
         self._forms: dict[tuple[ir.Value, DataType], ir.Value] = {}
         """A value in another type than its own."""
 
@@ -80,7 +81,7 @@ class _Retyper:
             for body in nodes.subgraphs(node).values():
                 for value in filter(self._is_float, body.inputs):
                     if not value.is_initializer():
-                        self._set_type(value, self._carried_type(node, body, value))
+                        self._set_type(value, self._carried_type(node, value))
         for node in computing:
             self._retype_node(node, operators[node])
         for value in self._model.graph.outputs:
@@ -120,68 +121,50 @@ class _Retyper:
         floats = {i: v for i, v in enumerate(node.inputs) if v and self._is_float(v)}
         if operator is None:
             return None
-        wanted = self._usual(*node.inputs, *node.outputs)
+        hands_on = node.op_type in ("If", "Loop")
+        wanted = self._target if hands_on else self._usual(*node.inputs, *node.outputs)
         has_container = any(self._is_container(v) for v in [*floats.values(), *node.outputs])
         if node.op_type in _READ_BITS or (node in self._sizes.nodes and not has_container):
             self._needs.update({(node, i): _Need(self._old(v), True) for i, v in floats.items()})
             return operator
-        operator = self._version_for(node, operator)
+        results = [index for index, value in enumerate(node.outputs) if self._is_float(value)]
+        operator = version_for(node, operator, [*floats], results, wanted, self._survey.kernels)
         signature = operator.signature
+        if nodes.subgraphs(node):
+            self._in_bodies[node] = type_in_bodies(node, operator, self._target)
         for index, value in floats.items() if signature.inputs else ():
             formal = signature.input(index)
             alike = [i for i in floats if signature.input(i).variable == formal.variable]
-            if self._is_container(value) or operator.has_bodies:
+            if self._is_container(value):
                 need = _Need(self._usual(value))
-                if node.op_type == "Loop" and value in self._sizes.values:
-                    body = node.attributes["body"].as_graph()
-                    need = _Need(self._carried_type(node, body, body.inputs[index]), True)
+            elif node.op_type == "Loop":
+                carried = node.attributes["body"].as_graph().inputs[index]
+                need = _Need(self._carried_type(node, carried), carried in self._sizes.values)
             elif all(operator.role(i) is Role.HOST for i in alike):
                 need = _Need(self._old(value), True)
             elif node.domain == ML and signature.output(0).allowed == {DataType.FLOAT}:
                 # It gives float32 whatever it reads, and trees have thresholds fitted to that.
                 need = _Need(self._old(value), self._target in HALVES)
-            elif _allows(formal, wanted):
+            elif allows(formal, wanted):
                 need = _Need(wanted)
             else:
-                need = _Need(self._old(value), not _allows(formal, DataType.FLOAT16))
+                stand_in = self._in_bodies.get(node) or self._old(value)
+                need = _Need(stand_in, not allows(formal, DataType.FLOAT16))
             self._needs[node, index] = need
         # After a user's kernel, no type is known but the one that an attribute names.
-        named = {a.value for name, a in node.attributes.items() if name in _TYPE_ATTRIBUTES}
+        named = {a.value for name, a in node.attributes.items() if name in TYPE_ATTRIBUTES}
         makes_floats = any(map(self._is_float, node.outputs)) or not FLOATS.isdisjoint(named)
-        if makes_floats and _allows(signature.output(0), wanted):
-            _retype_attributes(node, operator, wanted)
+        if makes_floats and allows(signature.output(0), wanted):
+            retype_attributes(node, operator, wanted)
         return operator
 
-    def _version_for(self, node: ir.Node, operator: Operator) -> Operator:
-        """Most operators gained bfloat16 in a later version that changed nothing else."""
-        if operator.schema is None:
-            return operator
-        signature = operator.signature
-        inputs = [i for i, v in enumerate(node.inputs) if v and self._is_float(v)]
-        outputs = [i for i, v in enumerate(node.outputs) if self._is_float(v)]
-
-        def refusals(other: Operator) -> int:
-            formals = [*map(other.signature.input, inputs), *map(other.signature.output, outputs)]
-            return sum(not _allows(formal, self._target) for formal in formals)
-
-        if not signature.inputs:
-            inputs = []
-        best = operator
-        for opset in range(operator.opset + 1, registry.newest_opset(node.domain) + 1):
-            if not refusals(best):
-                break
-            try:
-                later = registry.resolve(node.op_type, node.domain, opset, self._survey.kernels)
-            except Error:
-                break
-            if _means_the_same(operator, later) and refusals(later) < refusals(best):
-                best, node.version = later, opset
-        return best
-
-    def _carried_type(self, node: ir.Node, body: ir.Graph, value: ir.Value) -> DataType:
-        """The type of what enters or leaves a subgraph. A size that is handed on keeps its own."""
-        is_size = node.op_type in ("If", "Loop") and value in self._sizes.values
-        return self._old(value) if is_size and not self._is_container(value) else self._usual(value)
+    def _carried_type(self, node: ir.Node, value: ir.Value) -> DataType:
+        """The type in which a value enters or leaves a node's subgraph."""
+        if self._is_container(value):
+            return self._usual(value)
+        if node.op_type in ("If", "Loop") and value in self._sizes.values:
+            return self._old(value)
+        return self._in_bodies.get(node, self._target)
 
     def _retype_source(self, value: ir.Value) -> None:
         """An input or a constant."""
@@ -203,7 +186,7 @@ class _Retyper:
             self._forms[value, old] = unrounded = ir.Value(name=name, const_value=tensor)
             graph.initializers[name] = unrounded
         is_bound = all(node.op_type == "Clip" for node, _ in value.uses())
-        value.const_value = _converted(tensor, new, is_bound)
+        value.const_value = converted(tensor, new, is_bound)
         if maker is not None:
             maker.attributes.clear()
             maker.attributes["value"] = ir.AttrTensor("value", value.const_value)
@@ -218,10 +201,10 @@ class _Retyper:
             types.append(type_)
         if operator is None:
             return
-        if operator.has_bodies and not operator.from_function_body:
+        if node in self._in_bodies:
             made = self._retype_results(node)
         else:
-            made = _output_types(node, operator, types)
+            made = output_types(node, operator, types)
         for index, value in enumerate(node.outputs):
             if self._is_float(value):
                 type_ = element_type(made[min(index, len(made) - 1)]) or self._old(value)
@@ -233,21 +216,17 @@ class _Retyper:
 
     def _retype_results(self, node: ir.Node) -> list[Type]:
         """Give the results of a node's subgraphs the types that it hands on, and return those."""
-        types: list[Type] = [self._usual(value) for value in node.outputs]
+        types: list[Type] = [self._in_bodies[node]] * len(node.outputs)
+        skip = int(node.op_type == "Loop")  # Its body returns a condition first.
         for body in nodes.subgraphs(node).values():
-            skip = int(node.op_type == "Loop")
-            for index, value in list(enumerate(body.outputs))[skip:]:
-                if not self._is_float(value):
-                    continue
-                handed_to = node.outputs if node.op_type == "If" else body.inputs[1:]
-                peer = handed_to[index] if index < len(handed_to) else None
-                type_ = self._carried_type(node, body, peer) if peer else self._target
-                if self._is_container(value) or node.op_type == "SequenceMap":
-                    type_ = self._usual(value, *node.outputs[:1] * (node.op_type == "SequenceMap"))
-                body.outputs[index] = self._in_type(value, type_)
-                if index - skip < len(types):
-                    types[index - skip] = type_
-        return types
+            handed_to = body.inputs[2:] if skip else node.outputs
+            for index, value in enumerate(body.outputs[skip:]):
+                type_ = self._in_bodies[node]
+                if index < len(handed_to):
+                    type_ = self._carried_type(node, handed_to[index])
+                body.outputs[skip + index] = self._in_type(value, type_)
+                types[index : index + 1] = [type_]
+        return [self._target] if node.op_type == "FlexAttention" else types
 
     def _in_type(self, value: ir.Value, type_: DataType) -> ir.Value:
         if self._types.get(value, type_) == type_ or self._is_container(value):
@@ -276,51 +255,6 @@ class _Retyper:
             for index, output in enumerate(graph.outputs):
                 if output is value:
                     graph.outputs[index] = cast
-
-
-def _allows(formal: Formal, type_: DataType) -> bool:
-    return formal.allowed is None or not formal.allowed.isdisjoint([type_, SequenceOf(type_)])
-
-
-def _means_the_same(first: Operator, second: Operator) -> bool:
-    one, other = first.signature, second.signature
-    return (
-        first.kernel.function is second.kernel.function
-        and [f.name for f in one.inputs] == [f.name for f in other.inputs]
-        and len(one.outputs) == len(other.outputs)
-        and one.attributes.items() <= other.attributes.items()
-    )
-
-
-def _retype_attributes(node: ir.Node, operator: Operator, target: DataType) -> None:
-    for name in _TYPE_ATTRIBUTES:
-        if operator.schema is not None and name in operator.signature.attributes:
-            node.attributes[name] = ir.AttrInt64(name, int(target))
-    if node.op_type == "ConstantOfShape":
-        given = node.attributes.get("value")
-        fill = given.as_tensor() if given else ir.Tensor(np.zeros(1, np.float32))
-        node.attributes["value"] = ir.AttrTensor("value", _converted(fill, target))
-
-
-def _output_types(node: ir.Node, operator: Operator, types: list[Type | None]) -> Sequence[Type]:
-    while types and types[-1] is None:
-        types.pop()
-    try:
-        attributes: dict[str, Any] = {n: from_ir_attribute(a) for n, a in node.attributes.items()}
-        call = Call(replace(operator, from_function_body=False), types, attributes)
-        checked = operator.check_attributes(attributes)
-        return infer_output_types(call, checked, nodes.wanted_outputs(node))
-    except Error:
-        return [UNKNOWN]  # It is reported when the node is bound.
-
-
-def _converted(
-    tensor: ir.TensorProtocol, type_: DataType, is_bound: bool = False
-) -> ir.TensorProtocol:
-    def convert() -> ir.TensorProtocol:
-        return ir.Tensor(convert_floats(tensor.numpy(), type_, is_bound), type_)
-
-    return ir.LazyTensor(convert, type_, ir.Shape(tensor.shape), cache=True, name=tensor.name)
 
 
 def _form_name(value: ir.Value, type_: DataType) -> str:

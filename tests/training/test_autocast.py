@@ -42,6 +42,12 @@ def test_halves_from_other_layers_are_taken_only_under_autocast(torch):
         ops.Add(half, b)
 
 
+def test_a_model_in_the_other_half_type_keeps_it(torch, backend):
+    x = np.ones((1, 1, 2, 2), np.float16)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_matches(backend.run("Attention", x, x, x, None, x, x, outputs=3)[0], x)
+
+
 def test_integer_products_and_transforms_stay_exact(torch, backend):
     a = np.random.default_rng(0).integers(0, 256, (8, 8), dtype=np.uint8)
     signal = a.astype(np.float32).reshape(1, 64, 1)

@@ -136,7 +136,7 @@ def test_copies_are_whole_and_independent(torch, duplicate):
     assert_matches(duplicate(twin)(x, True), expected)
 
 
-def test_a_pickle_outlives_its_files_and_names_one_class_of_ours(torch, tmp_path):
+def test_a_pickle_outlives_its_files_and_names_nothing_of_ours_but_the_module(torch, tmp_path):
     model = parse("""<ir_version: 10, opset_import: ["" : 21, "ai.onnx.ml" : 3, "local" : 1]>
     g (int64[1] at) => (seq(map(int64, float)) y) {
         row = Gather(table, at)

@@ -6,11 +6,18 @@ import pytest
 import onnx_aa as aa
 from tests.node_cases import data_sets, node_cases, why_unmatchable
 
+FLOAT_NAMES = {
+    "tensor(float)": "float32",
+    "tensor(double)": "float64",
+    "tensor(float16)": "float16",
+    "tensor(bfloat16)": "bfloat16",
+}
+
 
 def failures(config, run):
     """The cases whose results have other shapes than expected, or that raise an error."""
     found = {}
-    for name in sorted(node_cases())[:: 1 if config.getoption("full") else 7]:
+    for name in sorted(node_cases())[:: 1 if config.getoption("full") else 13]:
         if why_unmatchable(name):
             continue
         feeds, expected = next(data_sets(node_cases()[name]))
@@ -36,14 +43,6 @@ def test_every_operator_runs_retyped_and_gives_the_declared_type(pytestconfig, n
         return results
 
     assert failures(pytestconfig, run) == {}
-
-
-FLOAT_NAMES = {
-    "tensor(float)": "float32",
-    "tensor(double)": "float64",
-    "tensor(float16)": "float16",
-    "tensor(bfloat16)": "bfloat16",
-}
 
 
 @pytest.mark.only("torch")

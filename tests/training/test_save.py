@@ -127,6 +127,13 @@ def test_saving_over_a_mapped_source_spares_its_session_and_leaves_one_data_file
     assert_matches(session.run(None, FEEDS), run_onnxruntime(DIGITS, FEEDS))
 
 
+def test_a_source_that_shares_the_targets_data_keeps_it(external):
+    backup = external.with_name("backup.onnx")
+    backup.write_bytes(external.read_bytes())
+    aa.save(backup, trained(backup)[1], external)
+    assert_matches(run_onnxruntime(backup, FEEDS), run_onnxruntime(DIGITS, FEEDS))
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows cannot limit the size of files")
 def test_a_full_disk_leaves_the_old_files_whole(external):
     before = contents(external.parent)

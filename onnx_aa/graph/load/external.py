@@ -20,7 +20,7 @@ class ExternalData:
     """The data files of one model, each mapped once."""
 
     def __init__(self, folder: Path | None, model: Path | None = None) -> None:
-        self._folder = folder
+        self.folder = folder
         self._model = model
         self._files: dict[tuple[Path, str], HostArray] = {}
 
@@ -38,7 +38,7 @@ class ExternalData:
     def bytes_of(self, tensor: ir.ExternalTensor, size: int) -> HostArray:
         """A read-only view of the file. Nothing is read until it is used."""
         location, offset = os.fspath(tensor.location), tensor.offset or 0
-        folder = Path(tensor.base_dir) if tensor.base_dir else self._folder
+        folder = Path(tensor.base_dir) if tensor.base_dir else self.folder
         if folder is None:
             raise InvalidModelError(
                 f'it is stored in the external file "{location}", and a model that is given as '

@@ -56,6 +56,7 @@ def save(model: ModelSource, params: Any, path: str | os.PathLike[str]) -> None:
         path: The file to write, which may be the model's own. Weights that were external, and all
             of a model past 2 GB, go to a `.data` file beside it.
     """
+    path = Path(path)
     params = params.state_dict() if hasattr(params, "state_dict") else params
     if not isinstance(params, Mapping):
         raise InvalidArgumentError(
@@ -65,6 +66,7 @@ def save(model: ModelSource, params: Any, path: str | os.PathLike[str]) -> None:
     with load.naming_file(model):
         proto, payloads, external = load.parse(model)
         holders = holders_by_key(proto)
+        borrowed = [Path(external.folder or "", name) for name in _locations(proto)]
         for key, weight in params.items():
             if key not in holders:
                 raise InvalidArgumentError(
@@ -75,7 +77,11 @@ def save(model: ModelSource, params: Any, path: str | os.PathLike[str]) -> None:
         contents = list(_contents(proto, payloads, external))
     if sum(content.data.size for content in contents) > _MAX_INLINE:
         contents = [c._replace(is_external=c.data.size >= _SMALL) for c in contents]
-    _write(proto, contents, Path(path))
+    superseded = _own_data_files(path)
+    if not (isinstance(model, str | os.PathLike) and _place(Path(model)) == _place(path)):
+        # The source lives on, and may be a copy of the old model that shares its data.
+        superseded = [file for file in superseded if _place(file) not in map(_place, borrowed)]
+    _write(proto, contents, path, superseded)
 
 
 def _put(holder: Holder, key: str, weight: Any, payloads: Payloads) -> None:
@@ -139,6 +145,16 @@ def _tensors(message: Any) -> Iterator[TensorProto]:
                 yield from _tensors(item)
 
 
+def _locations(proto: onnx.ModelProto) -> set[str]:
+    entries = (entry for tensor in _tensors(proto) for entry in tensor.external_data)
+    return {entry.value for entry in entries if entry.key == "location"}
+
+
+def _place(path: Path) -> Path:
+    """The same for all spellings of one entry of a folder, even if that is a link."""
+    return path.parent.resolve() / path.name
+
+
 def _contents(
     proto: onnx.ModelProto, payloads: Payloads, external: ExternalData
 ) -> Iterator[_Content]:
@@ -153,11 +169,12 @@ def _contents(
             yield _Content(tensor, external.bytes_of(stored, stored.nbytes), True)
 
 
-def _write(proto: onnx.ModelProto, contents: list[_Content], path: Path) -> None:
+def _write(
+    proto: onnx.ModelProto, contents: list[_Content], path: Path, superseded: list[Path]
+) -> None:
     """The data goes to a file that is not there yet, so replacing the model decides everything."""
     names = (f"{path.name}.{n}.data" if n > 1 else f"{path.name}.data" for n in count(1))
     data_path = next(p for name in names if not os.path.lexists(p := path.with_name(name)))
-    superseded = _own_data_files(path)
     for tensor, data, is_external in contents:
         tensor.ClearField("external_data")
         tensor.ClearField("raw_data")
@@ -194,7 +211,6 @@ def _own_data_files(path: Path) -> list[Path]:
     pattern = re.compile(rf"{re.escape(path.name)}(\.\d+)?\.data")
     with suppress(Error, OSError):
         found = [file for file in path.parent.iterdir() if pattern.fullmatch(file.name)]
-        tensors = _tensors(files.parse_file(path)[0]) if found else ()
-        used = {entry.value for tensor in tensors for entry in tensor.external_data}
+        used = _locations(files.parse_file(path)[0]) if found else set()
         return [file for file in found if file.name in used]
     return []
