@@ -43,6 +43,8 @@ from onnx_aa.onnxruntime_api import (
     set_default_logger_severity,
     set_default_logger_verbosity,
 )
+from onnx_aa.research.comparison import compare
+from onnx_aa.research.trace import trace
 from onnx_aa.transfer import to_numpy
 from onnx_aa.value_types import Array
 
@@ -74,6 +76,7 @@ __all__ = [
     "Session",
     "SessionOptions",
     "available_backends",
+    "compare",
     "disable_telemetry_events",
     "dispatch",
     "enable_telemetry_events",
@@ -89,9 +92,10 @@ __all__ = [
     "save",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
-    "to_function",
     "testing",
+    "to_function",
     "to_numpy",
     "to_torch",
+    "trace",
     "use",
 ]
