@@ -66,6 +66,10 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not is_for_this_run(item)])
     items[:] = filter(is_for_this_run, items)
+    if config.getoption("device") not in (None, "cpu"):
+        for item in items:
+            if not {"backend", "library"} & set(item.fixturenames):
+                item.add_marker(pytest.mark.skip("it runs on the CPU, whatever --device says"))
 
 
 def _runner(request):

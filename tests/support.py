@@ -18,8 +18,8 @@ LIBRARY_MODULES = {"numpy": "numpy", "torch": "torch", "jax": "jax", "strict": "
 
 
 @cache
-def _eager_context(native):
-    return aa.EagerContext(native=native, fallback="allow")
+def _eager_context(native, limits):
+    return aa.EagerContext(native=native, fallback="allow", limits=limits)
 
 
 class Runner:
@@ -38,6 +38,8 @@ class Runner:
 
             self._stack.enter_context(jax.enable_x64(self._x64))
         self.backend = aa.get_backend(self.name, self.device)
+        # Tests give bad indices, and one that reaches a GPU would spoil it for all later tests.
+        self.limits = None if self.backend.on_cpu else aa.Limits(check_indices=True)
         return self
 
     def __exit__(self, *exception):
@@ -55,7 +57,7 @@ class Runner:
     def call(self, op_type, /, *inputs, **keywords):
         """An eager call on the library's arrays. NumPy arrays among the inputs are converted."""
         with aa.use(self.backend):
-            context = _eager_context(self.native)
+            context = _eager_context(self.native, self.limits)
             return context.dispatch(op_type, *map(self.array, inputs), **keywords)
 
     def run(self, op_type, /, *inputs, **keywords):
@@ -64,7 +66,7 @@ class Runner:
     def session(self, model, **options):
         """A session for a model, which may be given as ONNX text."""
         model = parse(model) if isinstance(model, str) else model
-        options = {"native": self.native, "fallback": "allow", **options}
+        options = {"native": self.native, "fallback": "allow", "limits": self.limits, **options}
         return aa.Session(model, self.backend, **options)
 
     def run_model(self, model, feeds=None, **options):
