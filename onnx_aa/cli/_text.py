@@ -1,17 +1,13 @@
-"""Text for a terminal."""
+"""Printing for a terminal."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from onnx_aa.text import plain, table_lines
 
-def plain(text: object) -> str:
-    """Spell out control characters, so that a name from a model cannot steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+__all__ = ["plain", "print_table"]
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    lines = [list(map(plain, row)) for row in [header, *rows]]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    print(*table_lines(header, rows), sep="\n")

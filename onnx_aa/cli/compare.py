@@ -1,0 +1,108 @@
+"""Run a model on several engines, and name the first node at which they diverge.
+
+The exit status is 0 if they agree, 1 if they diverge, and 2 after an error, or if they agree as far
+as they ran but one could not run everything.
+"""
+
+from __future__ import annotations
+
+import os
+import pkgutil
+import sys
+from argparse import ArgumentParser, Namespace
+from contextlib import ExitStack, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from onnx_aa.cli._inputs import add_inputs, feeds_from
+from onnx_aa.cli._options import add_model
+from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.files import replacing
+from onnx_aa.graph.session import Session
+from onnx_aa.libraries import libraries
+from onnx_aa.research.comparison import compare
+from onnx_aa.research.comparison.engines import OUTSIDE
+from onnx_aa.research.report import Report
+
+_DIVERGED, _INCOMPLETE = 1, 2
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_model(parser)
+    add_inputs(parser)
+    parser.add_argument(
+        "--on",
+        nargs="+",
+        action="extend",
+        metavar="ENGINE",
+        help="backends (torch, torch:cuda), onnxruntime, reference, or your own as MODULE (an "
+        "onnx.backend) or MODULE:FUNCTION; the first is the baseline (default: numpy, and "
+        "onnxruntime unless there is a --float-dtype)",
+    )
+    parser.add_argument(
+        "--float-dtype",
+        action="append",
+        default=[],
+        choices=["float64", "float32", "float16", "bfloat16"],
+        help="also run the first backend with all floats in this type; may be repeated",
+    )
+    parser.add_argument(
+        "--json",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="write the report as JSON; without FILE, to stdout in place of the tables",
+    )
+    parser.add_argument("--html", metavar="FILE", help="write the report as one HTML page")
+    parser.add_argument(
+        "--save",
+        type=Path,
+        metavar="FOLDER",
+        help="save the first divergence as a model with inputs, in ONNX's test-data layout",
+    )
+
+
+def main(arguments: Namespace) -> int:
+    forms = [(arguments.json, Report.to_json), (arguments.html, Report.to_html)]
+    with ExitStack() as stack:
+        # A file that cannot be written is refused before the long part.
+        files = [(stack.enter_context(replacing(p)), form) for p, form in forms if p and p != "-"]
+        with redirect_stdout(sys.stderr):  # What an engine prints is no part of the report.
+            report = _compare(arguments)
+        print(next((form(report) for path, form in forms if path == "-"), report))
+        for scratch, form in files:
+            scratch.write_text(form(report), encoding="utf-8")
+    if arguments.save and report.first_divergence:
+        folder = report.first_divergence.save(arguments.save)
+        print(f'Saved a reproduction in "{folder}".', file=sys.stderr)
+    return _DIVERGED if report.divergences else _INCOMPLETE if report.failures else 0
+
+
+def _compare(arguments: Namespace) -> Report:
+    names = arguments.on or ["numpy", *([] if arguments.float_dtype else ["onnxruntime"])]
+    engines = list(map(_engine, names))
+    backend = next(filter(_is_backend, names), "numpy")
+    engines += [Session(arguments.model, backend, float_dtype=t) for t in arguments.float_dtype]
+    feeds = feeds_from(arguments, Session(arguments.model).get_inputs())
+    if feeds and not arguments.inputs:
+        print(f"Inputs are random, with seed {arguments.seed}.", file=sys.stderr)
+    return compare(arguments.model, feeds, engines)
+
+
+def _is_backend(name: str) -> bool:
+    return name.partition(":")[0] in libraries()
+
+
+def _engine(name: str) -> Any:
+    if name in OUTSIDE or _is_backend(name):
+        return name
+    if os.getcwd() not in sys.path:  # As under `python -m`, but behind what is installed.
+        sys.path.append(os.getcwd())
+    try:
+        return pkgutil.resolve_name(name)
+    except Exception as error:
+        raise InvalidArgumentError(
+            f'the engine "{name}" is none of {", ".join([*sorted(libraries()), *OUTSIDE])}, and '
+            f"importing it failed: {error}. Give your own as MODULE or MODULE:FUNCTION, and input "
+            "files before --on."
+        ) from error

@@ -1,0 +1,140 @@
+"""Some nodes of a model as a model of their own, which any engine can run."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx import helper, numpy_helper
+
+from onnx_aa import transfer
+from onnx_aa.graph import nodes
+from onnx_aa.graph.feeds import declared_type
+from onnx_aa.graph.lower import Lowering
+from onnx_aa.value_types import NUMPY_DTYPES, UNKNOWN, MapOf, SequenceOf, Type, Value, element_type
+
+_SMALL = 64
+"""The most elements of a constant that a generic model holds. Larger ones are fed to it."""
+_FIRST_IR_VERSION = 4
+"""Before it, every initializer had to be an input too."""
+
+
+@dataclass(frozen=True)
+class Runnable:
+    model: onnx.ModelProto
+    inputs: Mapping[str, ir.Value]
+    """For each of its inputs, the value of the original model."""
+
+    def feeds(self, contents: Mapping[ir.Value, Value]) -> dict[str, Value]:
+        return {name: contents[value] for name, value in self.inputs.items()}
+
+    @cached_property
+    def serialized(self) -> bytes:
+        return self.model.SerializeToString()
+
+
+@dataclass(frozen=True, eq=False)
+class Excerpt:
+    source: ir.Model
+    lowering: Lowering
+    nodes: Sequence[ir.Node]
+    inputs: Mapping[ir.Value, Value]
+    """All that the nodes read from outside, constants included, as one run had it."""
+    outputs: Mapping[ir.Value, Value]
+    """What they gave in that run."""
+
+    @cached_property
+    def has_subgraphs(self) -> bool:
+        return any(map(nodes.subgraphs, self.nodes))
+
+    @cached_property
+    def generic(self) -> Runnable:
+        """Without names, shapes or weights, so that like nodes share one model."""
+        values = [*self.inputs, *(value for node in self.nodes for value in node.outputs)]
+        names = {value: f"v{index}" for index, value in enumerate(values) if value.name}
+        held = [value for value in self._constants if _is_small(self.inputs[value])]
+        # Subgraphs read outer values by name.
+        return self._build({} if self.has_subgraphs else names, held, shapes=False)
+
+    def faithful(self) -> Runnable:
+        """As the original has it, for engines that need shapes and weights, and for a report."""
+        return self._build({}, self._constants, shapes=True)
+
+    @cached_property
+    def _constants(self) -> list[ir.Value]:
+        return [value for value in self.inputs if self.lowering.constant(value) is not None]
+
+    def _build(
+        self, names: Mapping[ir.Value, str], held: Collection[ir.Value], shapes: bool
+    ) -> Runnable:
+        def name(value: ir.Value | None) -> str:
+            return "" if value is None else names.get(value, value.name or "")
+
+        model = onnx.ModelProto(ir_version=max(self.source.ir_version, _FIRST_IR_VERSION))
+        graph = model.graph
+        graph.name = "excerpt"
+        for node in self.nodes:
+            proto = graph.node.add()
+            ir.serde.serialize_node_into(proto, node)
+            if names:
+                proto.input[:], proto.output[:] = map(name, node.inputs), map(name, node.outputs)
+                for field in ("name", "doc_string", "metadata_props"):
+                    proto.ClearField(field)  # type: ignore[arg-type]
+        for value in held:
+            array = np.asarray(self.inputs[value], NUMPY_DTYPES[element_type(self._type(value))])
+            graph.initializer.add().CopyFrom(numpy_helper.from_array(array, name(value)))
+        fed = [value for value in self.inputs if value not in held]
+        graph.input.extend(self._declare(v, name(v), self.inputs[v], shapes) for v in fed)
+        graph.output.extend(self._declare(v, name(v), x, shapes) for v, x in self.outputs.items())
+
+        opsets = {**self.source.opset_imports}
+        if len(self.nodes) == 1 and self.nodes[0].version:
+            opsets[self.nodes[0].domain] = self.nodes[0].version
+        model.opset_import.extend(helper.make_opsetid(*item) for item in opsets.items())
+        model.functions.extend(map(ir.serde.serialize_function, self.source.functions.values()))
+        return Runnable(model, {name(value): value for value in fed})
+
+    def _type(self, value: ir.Value) -> Type:
+        return self.lowering.type_of(value)
+
+    def _declare(
+        self, value: ir.Value, name: str, content: Value, shapes: bool
+    ) -> onnx.ValueInfoProto:
+        type_ = self._type(value)
+        type_ = transfer.type_of(content) if element_type(type_) == UNKNOWN else type_
+        shape = getattr(content, "shape", None) if shapes else None
+        if shape is not None and self.has_subgraphs:
+            # A branch that is not taken need not be valid for these sizes.
+            shape = [None] * len(shape)
+        proto, maker = type_proto(type_, shape), value.producer()
+        is_optional = isinstance(value.type, ir.OptionalType) or content is None
+        if is_optional or (maker is not None and maker.op_type == "Optional"):
+            proto = helper.make_optional_type_proto(proto)
+        return helper.make_value_info(name, proto)
+
+
+def _is_small(constant: Value) -> bool:
+    """onnxruntime cannot be fed types that NumPy lacks, so those stay too."""
+    return bool(constant.size <= _SMALL or constant.dtype.isbuiltin == 2)
+
+
+def type_proto(type_: Type, shape: Sequence[int | None] | None = None) -> onnx.TypeProto:
+    if isinstance(type_, SequenceOf):
+        return helper.make_sequence_type_proto(type_proto(type_.element))
+    if isinstance(type_, MapOf):
+        return helper.make_map_type_proto(type_.key, type_proto(type_.value, ()))
+    return helper.make_tensor_type_proto(type_, shape)
+
+
+def whole_proto(model: ir.Model) -> onnx.ModelProto:
+    """A loaded model with its weights in it. onnx_ir has no map types, so those are put back."""
+    proto = ir.to_proto(model)
+    values = [*model.graph.inputs, *model.graph.outputs]
+    for value, info in zip(values, [*proto.graph.input, *proto.graph.output], strict=True):
+        if "type" in value.meta:
+            info.type.CopyFrom(type_proto(declared_type(value)))
+    return proto

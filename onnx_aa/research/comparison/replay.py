@@ -1,0 +1,186 @@
+"""Walks through a model once, and has every engine run each node on the way.
+
+An engine runs a node on the inputs that all engines get, which shows whether the node is wrong,
+and on its own earlier results, which shows how far it has drifted. Only live values are held.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_aa.graph import nodes
+from onnx_aa.graph.plan import Kind, Step
+from onnx_aa.graph.session import Session
+from onnx_aa.libraries import host
+from onnx_aa.research.comparison import findings
+from onnx_aa.research.comparison.distance import form, is_identical
+from onnx_aa.research.comparison.engines import Engine
+from onnx_aa.research.comparison.excerpt import Excerpt
+from onnx_aa.research.comparison.judge import Judge, Side
+from onnx_aa.research.report import Divergence, NodeResult, Result
+from onnx_aa.research.watch import Watcher
+from onnx_aa.value_types import NUMPY_DTYPES, SequenceOf, Value, element_type, read_only
+
+_EVERY_VISIT = 32
+"""A node in a loop is replayed on this many visits, and then on the 64th, the 128th, and so on."""
+
+
+@dataclass(eq=False)
+class _Track:
+    """One engine's own run."""
+
+    engine: Engine
+    own: dict[ir.Value, Value] = field(default_factory=dict)
+    """Its live values, where they differ from the shared ones."""
+    spoilt: set[ir.Value] = field(default_factory=set)
+    """The values that come from a node at which it diverged."""
+    divergences: int = 0
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    track: _Track
+    replayed: Side
+    """On the shared inputs."""
+    drifted: Sequence[Value]
+    """On the engine's own."""
+
+
+class Replayer(Watcher):
+    """The shared inputs are those of the run that it watches."""
+
+    def __init__(
+        self,
+        session: Session,
+        engines: Sequence[Engine],
+        options: Mapping[str, Any],
+        progress: Callable[[str], None],
+    ) -> None:
+        super().__init__(session, host())
+        self._tracks = [_Track(engine) for engine in engines]
+        self._options, self._progress = options, progress
+        self._visits: Counter[ir.Node] = Counter()
+        self._divergences_before: dict[ir.Node, dict[_Track, int]] = {}
+        self._done = 0
+        self.results: dict[ir.Node, NodeResult] = {}
+        self.divergences: dict[str, Divergence] = {}
+        """Each engine's first."""
+        self.failures: dict[str, Divergence] = {}
+
+    def shared(self, value: ir.Value) -> Value:
+        """A value in its public form, which no engine can change."""
+        content, type_ = self.read(value), self.lowering.type_of(value)
+        dtype = NUMPY_DTYPES.get(element_type(type_))
+        if isinstance(content, np.ndarray | np.generic):
+            return read_only(np.asarray(content, dtype))
+        if isinstance(type_, SequenceOf) and content and not isinstance(content[0], dict):
+            return [read_only(np.asarray(item, dtype)) for item in content]
+        return content
+
+    def compute(self, step: Step, *inputs: Value) -> Sequence[Value]:
+        if step.node is not None and nodes.subgraphs(step.node):
+            self._divergences_before[step.node] = {t: t.divergences for t in self._tracks}
+        return step.run(*inputs)
+
+    def released(self, value: ir.Value) -> None:
+        for track in self._tracks:
+            track.own.pop(value, None)
+
+    def computed(self, step: Step, node: ir.Node, outputs: Sequence[ir.Value]) -> None:
+        self._progress(f"node {self._done + 1:,} of {self.total:,}")
+        self._done += not self.path
+        self._visits[node] += 1
+        for value in outputs:
+            self.released(value)
+        if (visit := self._visits[node]) <= _EVERY_VISIT or visit.bit_count() == 1:
+            inputs = {value: self.shared(value) for value in nodes.reads(node)}
+            made = {value: self.shared(value) for value in outputs}
+            excerpt = Excerpt(self.program.model, self.lowering, [node], inputs, made)
+            self._replay(excerpt, step.kind is Kind.SHAPE)
+
+    def _replay(self, excerpt: Excerpt, is_shape_arithmetic: bool) -> None:
+        node, part = excerpt.nodes[0], excerpt.generic
+        feeds, is_one_node = part.feeds(excerpt.inputs), not excerpt.has_subgraphs
+        judge = Judge(part.serialized, feeds, self._options, is_one_node=is_one_node)
+        baseline: _Attempt | None = None
+        for track in self._tracks:
+            try:
+                attempt = self._attempt(track, excerpt, is_shape_arithmetic)
+            except Exception as error:
+                message = findings.describe_error(error)
+                found = findings.failure("failure", excerpt, track.engine, message)
+                self.failures.setdefault(track.engine.name, self._located(found))
+                self._note(node, track, Result("failed", detail=message))
+                continue
+            if baseline is None:
+                baseline = attempt
+                self._carry(attempt, excerpt)
+                continue
+            result = self._weigh(excerpt, judge, attempt, baseline)
+            self._note(node, track, result)
+            if result.verdict == "random":  # All go on with the same draw.
+                for value in excerpt.outputs:
+                    baseline.track.own.pop(value, None)
+            else:
+                self._carry(attempt, excerpt)
+
+    def _attempt(self, track: _Track, excerpt: Excerpt, is_shape_arithmetic: bool) -> _Attempt:
+        run = track.engine.prepare(excerpt, is_shape_arithmetic)
+        drifted = replayed = run(excerpt.inputs)
+        if own := {value: track.own[value] for value in excerpt.inputs if value in track.own}:
+            with suppress(Exception):  # Its drift may have taken an index out of range.
+                drifted = run({**excerpt.inputs, **own})
+        return _Attempt(track, Side(track.engine, replayed), drifted)
+
+    def _carry(self, attempt: _Attempt, excerpt: Excerpt) -> None:
+        """Keep an engine's own results, unless later nodes could not take them."""
+        any_float = attempt.track.engine.float_dtype is not None
+        for (value, shared), own in zip(excerpt.outputs.items(), attempt.drifted, strict=True):
+            if form(own, any_float) == form(shared, any_float) and not is_identical(own, shared):
+                attempt.track.own[value] = own
+
+    def _weigh(self, excerpt: Excerpt, judge: Judge, one: _Attempt, other: _Attempt) -> Result:
+        node, track, name = excerpt.nodes[0], one.track, one.track.engine.name
+        is_wrong_inside = self._divergences_before.get(node, {}).get(track, track.divergences) < (
+            track.divergences
+        )
+        earlier = self.results[node].results.get(name) if node in self.results else None
+        is_known = is_wrong_inside or (earlier is not None and earlier.verdict == "diverged")
+        verdicts = judge.verdicts(one.replayed, other.replayed, investigate=not is_known)
+        verdict = findings.worst(verdicts)
+        if verdict == "random":
+            return Result(verdict)
+        error = drift = findings.error_between(one.replayed.outputs, other.replayed.outputs)
+        if any(attempt.drifted is not attempt.replayed.outputs for attempt in (one, other)):
+            drift = findings.error_between(one.drifted, other.drifted)
+
+        if verdict == "diverged" and not is_wrong_inside:
+            index = verdicts.index(verdict)
+            found = findings.divergence(
+                "node", excerpt, one.replayed, other.replayed, index, judge.truth
+            )
+            self.divergences.setdefault(name, self._located(found))
+            track.divergences += 1
+            track.spoilt.update(excerpt.outputs)
+            return Result(verdict, error, drift, found.detail, nearer=found.nearer)
+        if drift and (is_wrong_inside or not track.spoilt.isdisjoint(excerpt.inputs)):
+            track.spoilt.update(excerpt.outputs)
+            return Result("inherited", error, drift)
+        return Result("inherited" if verdict == "diverged" else verdict, error, drift)
+
+    def _located(self, found: Divergence) -> Divergence:
+        return replace(found, subgraph=self.path, trip=self.trips)
+
+    def _note(self, node: ir.Node, track: _Track, result: Result) -> None:
+        """Keep the worst of a node's visits."""
+        if node not in self.results:
+            self.results[node] = NodeResult(nodes.node_name(node), node.op_type, self.path, {})
+        results, name = self.results[node].results, track.engine.name
+        results[name] = max(results.get(name, result), result, key=Result.severity)

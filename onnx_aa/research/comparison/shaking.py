@@ -1,0 +1,147 @@
+"""Runs that stand in for another engine's rounding, and for its random numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from onnx_aa.dispatcher.parameters import Role
+from onnx_aa.graph.plan import Kind, Step
+from onnx_aa.graph.session import Session
+from onnx_aa.libraries import host
+from onnx_aa.research.comparison.distance import FLOAT_DTYPES, sizes
+from onnx_aa.research.watch import Watcher
+from onnx_aa.value_types import DType, HostArray, Value
+
+_EXACT = frozenset(
+    """
+    Abs ArgMax ArgMin Binarizer BitCast Cast CastLike Ceil CenterCropPad Clip Compress Concat
+    DepthToSpace Dropout Equal Expand Flatten Floor Gather GatherElements GatherND GlobalMaxPool
+    Greater GreaterOrEqual Hardmax Identity Imputer IsInf IsNaN LabelEncoder Less LessOrEqual Max
+    MaxPool MaxUnpool Min Mod Neg NonMaxSuppression NonZero OneHot OneHotEncoder Pad ReduceMax
+    ReduceMin Relu Reshape ReverseSequence Round Shrink Sign Slice SpaceToDepth Split Squeeze
+    ThresholdedRelu Tile TopK Transpose TreeEnsemble TreeEnsembleClassifier TreeEnsembleRegressor
+    Trilu Unique Unsqueeze Where
+    """.split()  # noqa: SIM905
+)
+"""They move or compare their inputs without rounding them, so a tie has one right answer."""
+_OF_UNIT_SCALE = frozenset(
+    """
+    BiasGelu Celu Cos Elu Erf FastGelu GRU Gelu LSTM LinearClassifier LogSoftmax Mish QuickGelu RNN
+    SVMClassifier Selu Sigmoid Sin Softplus SoftmaxCrossEntropyLoss Swish Tanh TreeEnsemble
+    TreeEnsembleClassifier TreeEnsembleRegressor
+    """.split()  # noqa: SIM905
+)
+"""Their usual formulas pass through values near 1, so that a tiny result has few correct digits."""
+_LONGEST_SUM_ERROR = 4e-3
+_SAMPLE = 4096
+
+
+@dataclass(frozen=True)
+class Precision:
+    """What counts as rounding in one float type."""
+
+    eps: float
+    smallest: float
+    """The absolute difference that never counts. Many engines flush subnormal numbers."""
+    relative: float
+    """The relative difference that never counts."""
+    shake: float
+    """The relative noise that a shaken run puts on inputs."""
+    margin: float
+    """By what factor a difference may exceed the effect of that noise."""
+
+    @classmethod
+    def of(cls, dtype: DType) -> Precision:
+        info = ml_dtypes.finfo(dtype)
+        eps = float(info.eps)
+        if info.bits == 16:  # Halves are summed in float32, and 1% is only a few steps of theirs.
+            flushed = max(4 * float(info.smallest_subnormal), 2e-37)
+            return cls(eps, flushed, relative=2 * eps, shake=eps, margin=2)
+        # Attributes are float32 even where the tensors are float64.
+        relative = 1e-4 if info.bits == 32 else 1e-6
+        return cls(eps, 16 * float(info.tiny), relative, shake=4 * eps, margin=16)
+
+
+PRECISIONS = {dtype: Precision.of(dtype) for dtype in FLOAT_DTYPES}
+
+
+def small_and_large(x: HostArray) -> tuple[float, float]:
+    """The lowest decile and the largest of a sample of the nonzero magnitudes in a tensor."""
+    # An odd step does not fall in with the rows, whose lengths are mostly even.
+    sample = sizes(x.flat[:: x.size // _SAMPLE | 1])
+    sample = np.sort(sample[sample > 0])
+    return (float(sample[sample.size // 10]), float(sample[-1])) if sample.size else (0.0, 0.0)
+
+
+def _is_float(x: Value) -> bool:
+    return isinstance(x, np.ndarray | np.generic) and x.dtype in FLOAT_DTYPES
+
+
+class Shaken(Watcher):
+    """Adds noise of the size of rounding at each node. Odd trials mirror the one before."""
+
+    def __init__(self, session: Session, trial: int) -> None:
+        super().__init__(session, host())
+        self._generator = np.random.default_rng(trial // 2)
+        self._sign = (-1) ** trial
+
+    def compute(self, step: Step, *inputs: Value) -> Sequence[Value]:
+        bound = step.bound
+        if bound is None or step.kind is Kind.SHAPE:
+            return step.run(*inputs)
+        operator = bound.call.operator
+        if operator.has_bodies and not operator.from_function_body:
+            return step.run(*inputs)
+        if operator.op_type in _EXACT:
+            shaken, terms = list(inputs), 0
+        else:
+            shaken = [
+                self._shake(x) if _is_float(x) and role is not Role.HOST else x
+                for x, role in zip(inputs, bound.roles, strict=False)
+            ]
+            terms = max((x.size for x in inputs if _is_float(x)), default=0)
+        return [
+            self._blur(y, operator.op_type, terms) if _is_float(y) and y.size else y
+            for y in step.run(*shaken, *inputs[len(shaken) :])
+        ]
+
+    def _noise(self, x: HostArray, scale: HostArray | float) -> HostArray:
+        unit = self._generator.random(x.shape, np.float32) * 2 - 1
+        noisy = np.asarray(x + unit * (self._sign * scale), x.dtype)
+        return noisy if np.isfinite(noisy).all() else np.where(np.isfinite(noisy), noisy, x)
+
+    def _shake(self, x: HostArray) -> HostArray:
+        wide = x if x.itemsize > 2 else x.astype(np.float32)
+        return self._noise(x, wide * PRECISIONS[x.dtype].shake)
+
+    def _blur(self, y: HostArray, op_type: str, input_size: int) -> HostArray:
+        """Add the errors that arise inside a node, which no noise on its inputs would show."""
+        precision = PRECISIONS[y.dtype]
+        if op_type in _OF_UNIT_SCALE:
+            y = self._noise(y, precision.shake / 4)
+        # Adding one term after another loses accuracy in proportion to their number.
+        terms = input_size if op_type == "CumSum" else input_size // y.size
+        loss = min(terms * min(precision.eps, 2**-23) / 4, _LONGEST_SUM_ERROR) / precision.margin
+        if loss > precision.shake:
+            y = self._noise(y, loss * np.maximum(np.abs(y), small_and_large(y)[0]))
+        return y
+
+
+class Rigged(Watcher):
+    """Every random draw comes out as one given number."""
+
+    def __init__(self, session: Session, draw: int) -> None:
+        super().__init__(session, host())
+        self._draw = draw
+
+    def compute(self, step: Step, *inputs: Value) -> Sequence[Value]:
+        results = step.run(*inputs)
+        if step.bound is None or not step.bound.call.operator.kernel.random:
+            return results
+        if step.bound.call.operator.op_type == "Dropout" and results[0] is inputs[0]:
+            return results  # It is not training.
+        return [None if y is None else np.full_like(y, self._draw) for y in results]

@@ -1,0 +1,27 @@
+"""`aa.testing.assert_conforms`: checks an engine against the portable kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from onnx_aa.graph.load import ModelSource
+from onnx_aa.graph.session import Session
+from onnx_aa.research.comparison import compare
+from onnx_aa.text import plain
+from onnx_aa.value_types import Value
+
+
+def assert_conforms(
+    engine: Any, model: ModelSource, feeds: Mapping[str, Value] | None = None
+) -> None:
+    """Check any engine of `aa.compare` against the unoptimised portable kernels.
+
+    Raises:
+        AssertionError: It names the first node that the engine gets wrong or cannot run.
+    """
+    __tracebackhide__ = True
+    oracle = Session(model, "numpy", optimize=False, native=False)
+    report = compare(model, feeds, [oracle, engine], progress=False)
+    if report.first_divergence is not None:
+        raise AssertionError(f"{plain(report.first_divergence)}\n\n{report}")

@@ -1,0 +1,121 @@
+"""A comparison's report, and its three forms: text, JSON and HTML."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from importlib.resources import files
+from typing import Any
+
+from onnx_aa.research.report.records import VERDICTS, Divergence, NodeResult, OutputResult, Result
+from onnx_aa.text import plain, table_lines
+
+_ROWS = 10
+"""How many nodes the text lists."""
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """`str` gives it as tables for a terminal."""
+
+    model: str
+    engines: Sequence[str]
+    """The first is the baseline."""
+    nodes: Sequence[NodeResult]
+    """In the order in which they finished, so a subgraph's come before its own node."""
+    outputs: Sequence[OutputResult]
+    divergences: Sequence[Divergence]
+    """The first of each engine that has one."""
+    failures: Sequence[Divergence]
+    """The first thing that each engine could not run."""
+
+    @property
+    def first_divergence(self) -> Divergence | None:
+        """The first divergence or, without one, the first failure. None means agreement."""
+        return next(iter([*self.divergences, *self.failures]), None)
+
+    def __repr__(self) -> str:
+        return f"<Report: {plain(self._headline())}>"
+
+    def __str__(self) -> str:
+        blocks = [
+            [f"{self.model}: {len(self.nodes):,} nodes, compared with {self.engines[0]}"],
+            self._verdict_table(),
+            self._node_table(),
+            self._output_table(),
+            *(found.sentences() for found in [*self.divergences, *self.failures]),
+            [] if self.first_divergence else [self._headline()],
+        ]
+        return "\n\n".join("\n".join(map(plain, block)) for block in blocks if block)
+
+    def to_json(self) -> str:
+        """JSON has no infinity, so an infinite error is the string "inf"."""
+        content = {**_plain_data(self), "first_divergence": _plain_data(self.first_divergence)}
+        return json.dumps(content, indent=1, allow_nan=False)
+
+    def to_html(self) -> str:
+        """One page that needs no other file and no network."""
+        findings = [found.sentences() for found in [*self.divergences, *self.failures]]
+        content = {**_plain_data(self), "headline": self._headline(), "findings": findings}
+        # Without "<", nothing from the model can end the element that holds it.
+        data = json.dumps(content, allow_nan=False).replace("<", "\\u003c")
+        page = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+        return page.replace("{{report}}", data)
+
+    def _headline(self) -> str:
+        if self.divergences:
+            first = self.divergences[0]
+            return f'First divergence: {first.op_type} node "{first.node}".'
+        if self.failures:
+            return f"Incomplete: {', '.join(f.engine for f in self.failures)} could not run it all."
+        return "No divergence: the engines agree up to rounding."
+
+    def _results(self) -> Iterator[tuple[NodeResult, str, Result]]:
+        return ((node, *item) for node in self.nodes for item in node.results.items())
+
+    def _verdict_table(self) -> list[str]:
+        counts = Counter((engine, result.verdict) for _, engine, result in self._results())
+        rows = [[engine, *(counts[engine, v] for v in VERDICTS)] for engine in self.engines]
+        return table_lines(["engine", *VERDICTS], [row for row in rows if any(row[1:])])
+
+    def _node_table(self) -> list[str]:
+        """The nodes that went wrong, in order, and then those that lose the most accuracy."""
+        results = list(self._results())
+        wrong = [item for item in results if item[2].verdict in ("diverged", "failed")]
+        inexact = [item for item in results if item[2].verdict in ("rounding", "inherited")]
+        inexact = sorted((i for i in inexact if i[2].error), key=lambda i: -(i[2].error or 0))
+        rows = [
+            [node.node, node.op_type, engine, r.verdict, _number(r.error), _number(r.drift)]
+            for node, engine, r in [*wrong, *inexact][:_ROWS]
+        ]
+        lines = table_lines(["node", "operator", "engine", "verdict", "error", "drift"], rows)
+        more = [f"and {len(wrong) - _ROWS:,} more that diverged or failed"] * (len(wrong) > _ROWS)
+        return [*lines, *more] if rows else []
+
+    def _output_table(self) -> list[str]:
+        rows = []
+        for output in self.outputs:
+            for engine in self.engines:
+                result = output.results.get(engine)
+                verdict, error = (result.verdict, result.error) if result else ("baseline", None)
+                distance = output.float64_errors.get(engine)
+                rows.append([output.name, engine, verdict, _number(error), _number(distance)])
+        return table_lines(["output", "engine", "verdict", "error", "from float64"], rows)
+
+
+def _number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1e}" if value else "0"
+
+
+def _plain_data(value: Any) -> Any:
+    if is_dataclass(value):
+        names = [field.name for field in fields(value) if field.repr]
+        return {name: _plain_data(getattr(value, name)) for name in names}
+    if isinstance(value, dict):
+        return {key: _plain_data(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain_data, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,238 @@
+"""`aa.trace`: every value of one run, by name."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_aa import transfer
+from onnx_aa.backend import Backend
+from onnx_aa.dispatcher.operator import did_you_mean
+from onnx_aa.errors import Error, InvalidArgumentError
+from onnx_aa.graph.load import ModelSource
+from onnx_aa.graph.nodes import node_name
+from onnx_aa.graph.plan import Step
+from onnx_aa.graph.session import Session, _follow
+from onnx_aa.libraries import backend_of, library_of
+from onnx_aa.research.watch import Watcher
+from onnx_aa.value_types import NUMPY_DTYPES, UNKNOWN, Array, Type, Value, element_type
+
+Trips = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Info:
+    """One value of a trace."""
+
+    name: str
+    """Its key in the trace."""
+    node: str | None
+    """The node that made it. None for a graph's input or initializer."""
+    op_type: str | None
+    shape: tuple[int, ...] | None
+    """None for a sequence, a map or an empty optional."""
+    dtype: np.dtype[Any] | None
+    """Its ONNX element type, whichever dtype the library carries that in."""
+    device: str
+    subgraph: str
+    """The way to its graph, as in "loop/body/". Empty for the main graph."""
+    trip: Trips
+    """The trip of each enclosing Loop or Scan, outermost first."""
+
+
+@dataclass
+class _Record:
+    value: ir.Value
+    type: Type
+    path: str
+    kept: deque[tuple[Trips, Value]] = field(default_factory=deque)
+
+
+@dataclass(frozen=True)
+class _Sighting:
+    record: _Record
+    trip: Trips
+    content: Value
+
+
+class _Recorder(Watcher):
+    def __init__(self, session: Session, backend: Backend, dead_nodes: bool, keep: int) -> None:
+        super().__init__(session, backend, dead_nodes)
+        self._keep = keep
+        self.records: dict[ir.Value, _Record] = {}
+        self.first: dict[str, _Sighting] = {}
+        self._seen: set[ir.Graph] = set()
+
+    def entered(self, graph: ir.Graph, inputs: Sequence[ir.Value]) -> None:
+        for value in inputs:
+            self._inspect(self._record(value))
+        if graph not in self._seen:
+            self._seen.add(graph)
+            made = (value for node in graph for value in node.outputs)
+            for value in [*graph.initializers.values(), *made]:
+                if self.lowering.constant(value) is not None:
+                    self._record(value)
+
+    def computed(self, step: Step, node: ir.Node, outputs: Sequence[ir.Value]) -> None:
+        for value in outputs:
+            self._inspect(self._record(value))
+
+    def _record(self, value: ir.Value) -> _Record:
+        if value not in self.records:
+            kept: deque[tuple[Trips, Value]] = deque(maxlen=self._keep)
+            self.records[value] = _Record(value, self.lowering.type_of(value), self.path, kept)
+        self.records[value].kept.append((self.trips, self.read(value)))
+        return self.records[value]
+
+    def _inspect(self, record: _Record) -> None:
+        trip, content = record.kept[-1]
+        for x in () if "nan" in self.first else _floats(content):
+            xp = backend_of(x).xp
+            if not bool(xp.all(xp.isfinite(x))):
+                self.first.setdefault("nonfinite", _Sighting(record, trip, content))
+                if bool(xp.any(xp.isnan(x))):
+                    self.first.setdefault("nan", _Sighting(record, trip, content))
+
+
+def _floats(content: Value) -> Iterator[Array]:
+    if isinstance(content, list):
+        for item in content:
+            yield from _floats(item)
+    elif isinstance(content, dict):
+        yield from _floats(np.asarray(list(content.values())))
+    elif content is not None:
+        type_ = element_type(transfer.type_of(content))
+        if type_.is_floating_point() or type_.name.startswith("COMPLEX"):
+            yield content
+
+
+class Trace(Mapping[str, Value]):
+    """The values of one run by name, in the order in which they came about."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        self._backend = recorder.backend
+        self._records = _by_key(list(recorder.records.values()))
+        self._keys = {record.value: key for key, record in self._records.items()}
+        self._first = recorder.first
+
+    def __repr__(self) -> str:
+        return f"<Trace of {len(self):,} values on {self._backend}>"
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._records)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._records
+
+    def __getitem__(self, name: str) -> Value:
+        record = self._find(name)
+        return self._publish(record, record.kept[-1][1])
+
+    def info(self, name: str) -> Info:
+        """The node, shape, dtype and device of a value."""
+        record = self._find(name)
+        return self._describe(_Sighting(record, *record.kept[-1]))
+
+    def trips(self, name: str) -> dict[Trips, Value]:
+        """A value in each of the trips that were kept, by the trip of each enclosing loop."""
+        record = self._find(name)
+        return {trip: self._publish(record, content) for trip, content in record.kept}
+
+    @property
+    def first_nonfinite(self) -> Info | None:
+        """The first feed or node output with a NaN or an infinity in it, in any trip."""
+        return self._describe(self._first["nonfinite"]) if self._first else None
+
+    @property
+    def first_nan(self) -> Info | None:
+        """The same for NaN alone, since many models mask with infinities on purpose."""
+        return self._describe(self._first["nan"]) if "nan" in self._first else None
+
+    def _find(self, name: str) -> _Record:
+        if name not in self._records:
+            paths = [key for key, record in self._records.items() if record.value.name == name]
+            hint = f" Several subgraphs have one: {', '.join(paths)}." if paths else ""
+            hint = hint or did_you_mean(str(name), list(self._records))
+            raise KeyError(f'the run has no value "{name}".{hint}')
+        return self._records[name]
+
+    def _publish(self, record: _Record, content: Value) -> Value:
+        try:
+            return transfer.publish(self._backend, content, record.type)
+        except Error:  # Such as a Slice's bound on the host, which JAX without x64 cannot hold.
+            return deepcopy(content)
+
+    def _describe(self, sighting: _Sighting) -> Info:
+        record = sighting.record
+        node, content = record.value.producer(), self._publish(record, sighting.content)
+        is_tensor = library_of(content) is not None
+        element = element_type(record.type) or element_type(transfer.type_of(content))
+        sample = content[0] if isinstance(content, list) and content else content
+        device = None if transfer.is_on_host(sample) else backend_of(sample).device
+        return Info(
+            name=self._keys[record.value],
+            node=None if node is None else node_name(node),
+            op_type=None if node is None else node.op_type,
+            shape=tuple(content.shape) if is_tensor else None,
+            dtype=None if element == UNKNOWN else NUMPY_DTYPES[element],
+            device=str(device or "cpu"),
+            subgraph=record.path,
+            trip=sighting.trip,
+        )
+
+
+def _by_key(records: Sequence[_Record]) -> dict[str, _Record]:
+    """A value goes by its name, or by its path where a subgraph's value shares that name."""
+    counts = Counter(record.value.name for record in records)
+    keyed: dict[str, _Record] = {}
+    for record in records:
+        key = str(record.value.name)
+        if record.path and counts[key] > 1:
+            key = record.path + key
+            while key in keyed or key in counts:  # Nodes may share a name too.
+                key += "'"
+        keyed[key] = record
+    return keyed
+
+
+def trace(
+    model: ModelSource,
+    feeds: Mapping[str, Value] | None = None,
+    backend: str | Backend | None = None,
+    *,
+    keep_trips: int = 8,
+    **options: Any,
+) -> Trace:
+    """Run a model node for node, and return every value by name, those in subgraphs too.
+
+    Args:
+        backend: As for `Session`. None follows the feeds.
+        keep_trips: How many of its latest trips to keep of a value inside a Loop or Scan.
+        options: Further options of `Session`, such as `device`, `kernels` or `float_dtype`.
+    """
+    if not isinstance(keep_trips, int) or keep_trips < 1:
+        raise InvalidArgumentError(f"keep_trips is {keep_trips!r}. Give a number of at least 1.")
+    feeds = {} if feeds is None else feeds
+    if not isinstance(feeds, Mapping):
+        raise InvalidArgumentError(f"the feeds are a {type(feeds).__name__}. Give a dict by name.")
+    if backend is None and not {"device", "providers"} & options.keys():
+        backend = _follow(feeds.values())
+    session = Session(model, backend, **{**options, "optimize": False})
+    # Many values are views of a feed, which the caller may change later.
+    own = deepcopy(transfer.to_numpy(feeds))
+    try:
+        recorder = _Recorder(session, session.backend, True, keep_trips)
+        recorder.run(own)
+    except Error:  # A node that no output needs must not stop a model that runs without it.
+        recorder = _Recorder(session, session.backend, False, keep_trips)
+        recorder.run(own)
+    return Trace(recorder)

@@ -1,0 +1,160 @@
+"""Runs a model node for node, subgraphs included, with a hook at each node and value."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_aa.backend import Backend
+from onnx_aa.graph import nodes
+from onnx_aa.graph.constants import Constants
+from onnx_aa.graph.feeds import admit_feed
+from onnx_aa.graph.lower import Lowering
+from onnx_aa.graph.plan import Kind, Plan, Stage, Step, run_steps, step_by_step
+from onnx_aa.graph.program import Program
+from onnx_aa.graph.session import Session
+from onnx_aa.value_types import Type, Value
+
+_CONTROL_FLOW = ("cond", "loop", "scan")
+"""A library's own versions of these trace their bodies, in which no value can then be seen."""
+_TRANSFERS = (Kind.UPLOAD, Kind.DOWNLOAD)
+
+
+def program_of(session: Session) -> Program:
+    return session._program
+
+
+class _WithDeadNodes(Lowering):
+    def needed_nodes(self, graph: ir.Graph, outputs: Sequence[ir.Value]) -> list[ir.Node]:
+        named = [value for node in graph for value in node.outputs if value.name]
+        return super().needed_nodes(graph, named)
+
+
+@dataclass(frozen=True)
+class _Scope:
+    graph: ir.Graph
+    owner: ir.Node | None = None
+    path: str = ""
+
+
+class Watcher:
+    """One run of a session's model as it is written. Subclasses fill in the hooks."""
+
+    def __init__(self, session: Session, backend: Backend, dead_nodes: bool = False) -> None:
+        self._session = session
+        self.program = program = program_of(session)
+        native = backend.overrides if program.options.native else {}
+        kept = {name: function for name, function in native.items() if name not in _CONTROL_FLOW}
+        self.backend = replace(backend, overrides=kept)
+        self.lowering = (_WithDeadNodes if dead_nodes else Lowering)(
+            self.backend,
+            program.model.opset_imports,
+            program.limits,
+            program.kernels,
+            Constants(),
+            schedule=self._schedule,
+        )
+        self.path = ""
+        """The way to the running subgraph, as in "loop/body/if/then_branch/"."""
+        self.trips: tuple[int, ...] = ()
+        """The trip of each enclosing Loop or Scan, outermost first."""
+        self.total = 0
+        """The number of nodes that the main graph runs."""
+        self._live: dict[ir.Value, Value] = {}
+        self._scopes: dict[int, _Scope] = {}
+        self._trips_made: dict[ir.Node, int] = {}
+
+    def entered(self, graph: ir.Graph, inputs: Sequence[ir.Value]) -> None:
+        """A graph is about to run on these inputs."""
+
+    def compute(self, step: Step, *inputs: Value) -> Sequence[Value]:
+        return step.run(*inputs)
+
+    def computed(self, step: Step, node: ir.Node, outputs: Sequence[ir.Value]) -> None:
+        """A node has run. `read` still gives its inputs."""
+
+    def released(self, value: ir.Value) -> None:
+        """No later node reads the value."""
+
+    def read(self, value: ir.Value) -> Value:
+        tensor = self.lowering.constant(value)
+        return self._live[value] if tensor is None else self.lowering.constants.on_host(tensor)
+
+    def run(self, feeds: Mapping[str, Value]) -> list[Value]:
+        self._session._check_names(None, feeds)
+        graph = self.program.model.graph
+        types: dict[ir.Value, Type] = {}
+        inputs = []
+        for declared in graph.inputs:
+            if declared.name in feeds:
+                types[declared], feed = admit_feed(self.backend, declared, feeds[declared.name])
+                inputs.append(feed)
+        plan = self.lowering.lower(graph, types, self.program.outputs)
+        self._find_scopes(plan, _Scope(graph))
+        self.total = sum(step.kind not in _TRANSFERS for step in plan.steps)
+        with np.errstate(all="ignore"):
+            return plan.run(inputs)
+
+    def _find_scopes(self, plan: Plan, scope: _Scope) -> None:
+        self._scopes[id(plan)] = scope
+        for step in plan.steps:
+            if step.node is not None and step.bound is not None:
+                for name, graph in nodes.subgraphs(step.node).items():
+                    path = f"{scope.path}{nodes.node_name(step.node)}/{name}/"
+                    body = step.bound.call.bodies[name]
+                    self._find_scopes(body.plan, _Scope(graph, step.node, path))
+
+    def _schedule(self, plan: Plan) -> Sequence[Stage]:
+        if (scope := self._scopes.get(id(plan))) is None:  # It is an operator's function body.
+            return step_by_step(plan)
+        inputs = [value for value in scope.graph.inputs if value in self.lowering.types]
+        stages = self._stages(plan, scope.graph)
+
+        def run_graph(slots: list[Value]) -> None:
+            outer = self.path, self.trips
+            self.path = scope.path
+            if scope.owner is not None and scope.owner.op_type != "If":
+                self.trips += (self._trips_made[scope.owner],)
+                self._trips_made[scope.owner] += 1
+            self._live.update(zip(inputs, (slots[slot] for slot in plan.inputs), strict=False))
+            self.entered(scope.graph, inputs)
+            for stage in stages:
+                stage(slots)
+            self.path, self.trips = outer
+
+        return [run_graph]
+
+    def _stages(self, plan: Plan, graph: ir.Graph) -> list[Stage]:
+        stages: list[Stage] = []
+        pending = {value for node in graph for value in node.outputs}.difference(graph.outputs)
+        for step in reversed(plan.steps):
+            if step.kind in _TRANSFERS or step.node is None:
+                stages.append(partial(run_steps, [step], plan.backend))
+                continue
+            last_used = pending.intersection([*nodes.reads(step.node), *step.node.outputs])
+            pending -= last_used
+            hooked = replace(step, run=partial(self.compute, step), frees=())
+            stages.append(partial(self._run_node, step, hooked, last_used))
+        return stages[::-1]
+
+    def _run_node(
+        self, step: Step, hooked: Step, last_used: set[ir.Value], slots: list[Value]
+    ) -> None:
+        node = step.node
+        assert node is not None
+        self._trips_made[node] = 0
+        run_steps([hooked], self.backend, slots)
+        made = {
+            v: slots[slot] for v, slot in zip(node.outputs, step.outputs, strict=False) if v.name
+        }
+        self._live.update(made)
+        self.computed(step, node, list(made))
+        for slot in step.frees:
+            slots[slot] = None
+        for value in last_used:
+            self._live.pop(value, None)
+            self.released(value)
