@@ -6,7 +6,9 @@ from pathlib import Path
 
 import onnx
 
-from onnx_aa.dispatcher.registry import KNOWN_OPSETS
+from onnx_aa.dispatcher.operator import qualified_name
+from onnx_aa.dispatcher.parameters import Role
+from onnx_aa.dispatcher.registry import KNOWN_OPSETS, resolve
 from onnx_aa.kernels._kernel import KERNELS
 from scripts.markdown import table
 from tests.node_cases import falls_back, node_cases, why_unmatchable
@@ -40,10 +42,15 @@ The others cannot be matched:
 
 `jax.jit`, `vmap` and `make_fx` see no values. These operators need them, so `compile=True`
 interprets them between compiled stretches, and inside your own trace they raise an error. So does
-any node on strings, and any input that decides a shape (such as Reshape's) if it is traced.
-[Compiling](compiling.md) covers If and Loop.
+any node on strings, or on another type that falls back to NumPy. [Transforms](transforms.md) covers
+If and Loop.
 
 {untraceable}
+
+These inputs are host parameters, which mostly decide a shape. Their operator traces as long as they
+are constants, NumPy arrays or computed from shapes. They have no gradient.
+
+{parameters}
 
 ## By operator
 
@@ -76,6 +83,17 @@ def untraceable() -> Iterable[tuple[str, str]]:
             yield op_type, SPECIAL.get(op_type, "its result's shape depends on its input's values")
 
 
+def host_parameters() -> Iterable[tuple[str, str]]:
+    for domain, op_type in sorted(key for key in KERNELS if key[0] in KNOWN_OPSETS):
+        operator = resolve(op_type, domain, KNOWN_OPSETS[domain])
+        inputs = enumerate(operator.signature.inputs)
+        names = [
+            f"`{formal.name}`" for index, formal in inputs if operator.role(index) is Role.HOST
+        ]
+        if names and not operator.kernel.host_only:
+            yield qualified_name(domain, op_type), ", ".join(names)
+
+
 def render() -> str:
     cases = node_cases()
     excuses = {(name, why_unmatchable(name, library)) for name in cases for library in BACKENDS}
@@ -98,6 +116,7 @@ def render() -> str:
             total=len(cases),
             summary=table(["cases that", *BACKENDS], summary),
             reasons=table(["cases", "why"], ((n, why) for why, n in sorted(reasons.items()))),
+            parameters=table(["operator", "inputs"], host_parameters()),
             untraceable=table(["operator", "why"], untraceable()),
         )
     ]

@@ -55,12 +55,15 @@ def data_sets(case):
 
 def check_case(runner, case, **options):
     for feeds, expected in data_sets(case):
-        actual = runner.run_model(case.model, feeds, **options)
-        assert len(actual) == len(expected)
-        for one, other in zip(actual, expected, strict=True):
-            # ONNX's own runner allows bfloat16 two units in the last place.
-            is_bfloat16 = getattr(other, "dtype", None) == "bfloat16"
-            assert_matches(one, other, max(case.rtol, 2**-6 * is_bfloat16), case.atol)
+        assert_case_matches(case, runner.run_model(case.model, feeds, **options), expected)
+
+
+def assert_case_matches(case, actual, expected):
+    assert len(actual) == len(expected)
+    for one, other in zip(actual, expected, strict=True):
+        # ONNX's own runner allows bfloat16 two units in the last place.
+        is_bfloat16 = getattr(other, "dtype", None) == "bfloat16"
+        assert_matches(one, other, max(case.rtol, 2**-6 * is_bfloat16), case.atol)
 
 
 def _value(value):

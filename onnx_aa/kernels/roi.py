@@ -90,7 +90,8 @@ def _align_adaptively(
 ) -> Array:
     """Regions that take the same number of samples are pooled together."""
     take = ctx.primitives.take
-    counts = _sample_counts(ctx.to_host(regions[2]), bins)
+    # Rounding up first gives the same counts, and has no gradient, so `jax.grad` lets it be read.
+    counts = _sample_counts(ctx.to_host(ctx.xp.ceil(regions[2])), bins)
     distinct, groups = np.unique(counts, axis=0, return_inverse=True)
     parts = []
     for group, samples in enumerate(distinct):

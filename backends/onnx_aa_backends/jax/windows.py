@@ -130,7 +130,19 @@ def _conv_by_phases(
 def jax_max_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
     if max(windows.dilations) > 1:  # JAX has no gradient for it.
         return NotImplemented
-    return _reduce(x, lowest(ctx, x), lax.max, windows)
+    y = _reduce(x, lowest(ctx, x), lax.max, windows)
+    is_exact = y is NotImplemented or not ctx.type_of(x).is_floating_point()
+    return y if is_exact else _restore_nan(x, y, windows)
+
+
+@partial(jax.jit, static_argnames="windows")
+def _restore_nan(x: Array, y: Array, windows: Windows) -> Array:
+    """XLA on the CPU drops NaN from windows that do not overlap. One sum mostly rules it out."""
+
+    def restore() -> Array:
+        return jnp.where(_reduce(jnp.isnan(x), False, lax.bitwise_or, windows), jnp.nan, y)
+
+    return lax.cond(jnp.isnan(x.sum()), restore, lambda: y)
 
 
 @override(sum_pool)
