@@ -119,3 +119,13 @@ def test_a_sample_of_the_node_cases(library):
     for name in sorted(node_cases())[::stride]:
         if not why_unmatchable(name, library.name):
             check_case(library, node_cases()[name], compile=True)
+
+
+def test_quantizing_by_a_constant_scale_keeps_its_ties(compiler):
+    text = """g (float[250] x) => (uint8[250] y) <float scale = {0.3}> {
+        y = QuantizeLinear(x, scale)
+    }"""
+    x = (np.arange(250, dtype=np.float32) + 0.5) * np.float32(0.3)
+    expected = np.rint(x / np.float32(0.3)).astype(np.uint8)
+    assert (np.rint(x * (1 / np.float32(0.3))) != expected).any()
+    assert_matches(compiler.session(text).run(None, {"x": x}), [expected])

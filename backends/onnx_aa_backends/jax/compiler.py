@@ -38,13 +38,14 @@ def _compile(
     return lambda arrays: executable(placed, list(arrays))
 
 
-def _fold_weights(jaxpr: Jaxpr, values: Sequence[Array]) -> tuple[Jaxpr, list[Array]]:
+def _fold_weights(jaxpr: Any, values: Sequence[Array]) -> tuple[Jaxpr, list[Array]]:
     """Do now what depends on weights alone, such as giving filters the layout that XLA wants."""
     known = dict(zip(jaxpr.constvars, values, strict=True))
     early, late, made = [], [], set()
     for equation in jaxpr.eqns:
         inputs = _variables(equation.invars)
-        is_constant = all(x in known or x in made for x in inputs) and not equation.effects
+        must_stay = equation.effects or equation.primitive.name == "optimization_barrier"
+        is_constant = not must_stay and all(x in known or x in made for x in inputs)
         # What grows, as a broadcast does, costs less to fuse than to read from memory.
         if is_constant and _size(equation.outvars) <= _size(equation.invars):
             early.append(equation)

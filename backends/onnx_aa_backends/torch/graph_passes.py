@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 aten = torch.ops.aten
 
-_WITH_NUMBER = {
+_WITH_NUMBER: dict[Any, Any] = {
     aten.add.Tensor: aten.add.Tensor,
     aten.sub.Tensor: aten.sub.Tensor,
     aten.mul.Tensor: aten.mul.Tensor,
