@@ -113,16 +113,18 @@ def bind(call: Call, backend: Backend, limits: Limits) -> Bound:
     wiring = _wire_inputs(call, fixed, backend)
     finish = [None if operator.has_bodies else _conformer(backend, t) for t in output_types]
     function = _wired(operator, ctx, fixed, wiring, len(roles) + len(call.bodies))
-    if backend.unmixed is not None and not _may_mix_floats(call):
+    if backend.unmixed is not None and not _may_mix_floats(call, output_types):
         function = backend.unmixed(function)
     run = _finished(function, finish, count)
     return Bound(call, run, roles, output_types, backend, fallback)
 
 
-def _may_mix_floats(call: Call) -> bool:
+def _may_mix_floats(call: Call, output_types: Sequence[Type]) -> bool:
     """Under `autocast`, only a network's products round to halves: no integer product or DFT."""
     is_product = call.operator.op_type in _PRODUCTS and call.input_types[0] == DataType.FLOAT
-    return is_product or bool(call.bodies) or not call.operator.is_built_in
+    # A loop stacks its results, which `autocast` refuses to do in the other half type.
+    runs_nodes = bool(call.bodies) and HALVES.isdisjoint(output_types)
+    return is_product or runs_nodes or not call.operator.is_built_in
 
 
 def host_for(backend: Backend) -> Backend:

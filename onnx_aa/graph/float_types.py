@@ -38,8 +38,8 @@ def convert_floats(array: HostArray, type_: DataType, is_bound: bool = False) ->
     A bound, as of Clip, is never added to anything, so it saturates at the very limit.
     """
     dtype = NUMPY_DTYPES[type_]
-    limits, largest = ml_dtypes.finfo(dtype), float(ml_dtypes.finfo(array.dtype).max)
-    if float(limits.max) >= largest:
+    limits, old_limits = map(ml_dtypes.finfo, (dtype, array.dtype))
+    if float(limits.max) >= float(old_limits.max):
         return array.astype(dtype, copy=False)
     wide = array if array.itemsize > 2 else array.astype(np.float32)
     is_past = np.isfinite(wide) & (np.abs(wide) >= float(limits.max))

@@ -6,6 +6,7 @@ type reads. A node that cannot work in the new type gets Casts on both sides.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -40,6 +41,7 @@ from onnx_aa.value_types import (
     to_ir_type,
 )
 
+_ONLY_FLOAT = frozenset[Type]([DataType.FLOAT])
 _READ_BITS = ("BitCast", "Pack", "Unpack")
 
 
@@ -142,7 +144,7 @@ class _Retyper:
                 need = _Need(self._carried_type(node, carried), carried in self._sizes.values)
             elif all(operator.role(i) is Role.HOST for i in alike):
                 need = _Need(self._old(value), True)
-            elif node.domain == ML and signature.output(0).allowed == {DataType.FLOAT}:
+            elif node.domain == ML and signature.output(0).allowed == _ONLY_FLOAT:
                 # It gives float32 whatever it reads, and trees have thresholds fitted to that.
                 need = _Need(self._old(value), self._target in HALVES)
             elif allows(formal, wanted):
@@ -214,7 +216,7 @@ class _Retyper:
                 else:
                     self._cast_output(node, value, type_)
 
-    def _retype_results(self, node: ir.Node) -> list[Type]:
+    def _retype_results(self, node: ir.Node) -> Sequence[Type]:
         """Give the results of a node's subgraphs the types that it hands on, and return those."""
         types: list[Type] = [self._in_bodies[node]] * len(node.outputs)
         skip = int(node.op_type == "Loop")  # Its body returns a condition first.

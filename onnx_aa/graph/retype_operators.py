@@ -113,4 +113,5 @@ def converted(
     def convert() -> ir.TensorProtocol:
         return ir.Tensor(convert_floats(tensor.numpy(), type_, is_bound), type_)
 
-    return ir.LazyTensor(convert, type_, ir.Shape(tensor.shape), cache=True, name=tensor.name)
+    shape = ir.Shape(tensor.shape.numpy())
+    return ir.LazyTensor(convert, type_, shape, cache=True, name=tensor.name)

@@ -86,11 +86,11 @@ class Stream:
     @cached_property
     def _key(self) -> tuple[Backend, tuple[Array, Array]]:
         """The seed's high and low 32 bits, with the backend that holds them."""
-        seed = secrets.randbits(64) if self._seed is None else self._seed()
+        seed: Any = secrets.randbits(64) if self._seed is None else self._seed()
         if isinstance(seed, int) and -(2**63) <= seed < 2**64:
             seed = np.uint64(seed % 2**64)
         backend = backend_of(seed) if library_of(seed) else None
-        words = seed if backend is None else backend.key_data(seed)
+        words: Array = seed if backend is None else backend.key_data(seed)
         type_ = None if backend is None else transfer.type_of(words)
         if backend is None or type_ not in INTEGERS or words.shape not in ((), (2,)):
             raise InvalidArgumentError(

@@ -13,6 +13,7 @@ from tests.oracles import run_onnxruntime
 
 pytestmark = [pytest.mark.models, pytest.mark.x32, pytest.mark.only("torch", "jax")]
 BOUND = 1e-3
+SLOW = {(name, dtype) for name in ("whisper_encoder", "piper") for dtype in ("bfloat16", "float16")}
 
 
 def transforms(library):
@@ -115,7 +116,7 @@ def test_a_model_exported_with_batch_1_runs_at_batch_8(library, name):
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
-        pytest.param(name, dtype, marks=[] if name != "whisper_encoder" else pytest.mark.full)
+        pytest.param(name, dtype, marks=pytest.mark.full if (name, dtype) in SLOW else [])
         for name in MODELS
         for dtype in ("float64", "bfloat16", "float16")
         if dtype == "float64" or name != "minilm_int8"  # Its int32 sums pass float16's range.

@@ -17,6 +17,7 @@ from onnx_aa.value_types import Value
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _MAX_RECORDINGS = 8
+_outside_dynamo: Callable[[Callable[..., Any]], Any] = torch.compiler.disable
 
 
 class Scope(torch.nn.Module):
@@ -57,9 +58,9 @@ class OnnxModule(Scope):
         if not torch.compiler.is_dynamo_compiling():
             return self._run(self._feeds(inputs, named), seed)
         # Dynamo gets the operations that the interpreter performs, and never the interpreter.
-        recording, tensors = torch.compiler.disable(self._record)(inputs, named, seed)
+        recording, tensors = _outside_dynamo(self._record)(inputs, named, seed)
         if recording is None:
-            return torch.compiler.disable(self.forward)(*inputs, seed=seed, **named)  # type: ignore[no-any-return]
+            return _outside_dynamo(self.forward)(*inputs, seed=seed, **named)  # type: ignore[no-any-return]
         with torch.autocast(tensors[0].device.type, enabled=False):  # Its casts are recorded.
             return tuple(recording(*tensors))
 
@@ -154,5 +155,5 @@ class OnnxModule(Scope):
         return state | {"_function": to_plain(self._function)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        made = {"_recordings": OrderedDict(), "_first_device": None}
+        made: dict[str, Any] = {"_recordings": OrderedDict(), "_first_device": None}
         super().__setstate__(state | made | {"_function": from_plain(state["_function"])})  # type: ignore[no-untyped-call]

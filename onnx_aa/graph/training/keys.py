@@ -111,4 +111,4 @@ def _proto_sites(
 
 
 def _holds_tensor(attribute: onnx.AttributeProto) -> bool:
-    return attribute.HasField("t") or attribute.HasField("sparse_tensor")
+    return any(map(attribute.HasField, ("t", "sparse_tensor")))

@@ -91,7 +91,7 @@ def _put(holder: Holder, key: str, weight: Any, payloads: Payloads) -> None:
     tensor = _dense(holder)
     array = _checked(key, weight, DataType(tensor.data_type), tuple(tensor.dims))
     for field in _DATA_FIELDS:
-        tensor.ClearField(field)  # type: ignore[arg-type]
+        tensor.ClearField(field)
     bits = np.ascontiguousarray(array).reshape(-1).view(f"u{array.itemsize}")
     tensor.raw_data = token = os.urandom(16)
     payloads[token] = bits.astype(bits.dtype.newbyteorder("<"), copy=False).view(np.uint8)
@@ -105,7 +105,7 @@ def _dense(holder: Holder) -> TensorProto:
         graph, name = holder
         index = [tensor.values.name for tensor in graph.sparse_initializer].index(name)
         sparse = graph.sparse_initializer.pop(index)
-        return graph.initializer.add(name=name, data_type=sparse.values.data_type, dims=sparse.dims)
+        return graph.initializer.add(name=name, data_type=sparse.values.data_type, dims=sparse.dims)  # type: ignore[no-any-return]
     if holder.HasField("sparse_tensor"):
         sparse = holder.sparse_tensor
         holder.t.CopyFrom(TensorProto(data_type=sparse.values.data_type, dims=sparse.dims))

@@ -98,7 +98,7 @@ def _is_statistic(value: ir.Value) -> bool:
 def _make_input(
     graph: ir.Graph, key: str, tensor: ir.TensorProtocol, values: Sequence[ir.Value]
 ) -> None:
-    fed = ir.Value(name=key, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape))
+    fed = ir.Value(name=key, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()))
     for value in values:
         owner = value.graph
         assert isinstance(owner, ir.Graph)
