@@ -90,8 +90,8 @@ class Watcher:
         types: dict[ir.Value, Type] = {}
         inputs = []
         for declared in graph.inputs:
-            if declared.name in feeds:
-                types[declared], feed = admit_feed(self.backend, declared, feeds[declared.name])
+            if (name := str(declared.name)) in feeds:
+                types[declared], feed = admit_feed(self.backend, declared, feeds[name])
                 inputs.append(feed)
         plan = self.lowering.lower(graph, types, self.program.outputs)
         self._find_scopes(plan, _Scope(graph))

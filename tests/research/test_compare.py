@@ -19,7 +19,8 @@ from tests.support import assert_matches, parse
 FEEDS = {"x": X}
 NESTED = parse("""
 g (int64 n, float[3, 4] x) => (float[3, 4] y) <int64 late = {2}> {
-    [repeat] y = Loop(n, , x) <body = b (int64 i, bool go, float[3, 4] s) => (bool on, float[3, 4] t) {
+    [repeat] y = Loop(n, , x) <
+      body = b (int64 i, bool go, float[3, 4] s) => (bool on, float[3, 4] t) {
         on = Identity(go)
         is_late = Greater(i, late)
         [choice] t = If(is_late) <
@@ -246,5 +247,5 @@ def test_assert_conforms_passes_a_sound_engine_and_names_the_node_of_a_faulty_on
 
 
 def test_assert_conforms_fails_an_engine_that_raises():
-    with pytest.raises(AssertionError, match='cannot run Neg node "y0". ZeroDivisionError'):
+    with pytest.raises(AssertionError, match=r'cannot run Neg node "y0"\. ZeroDivisionError'):
         aa.testing.assert_conforms(lambda model, feeds: 1 / 0, *one_node_model("Neg", X, opset=21))

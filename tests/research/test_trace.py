@@ -73,7 +73,8 @@ def test_only_the_branch_that_ran_has_values(backend):
 def test_equal_names_in_branches_that_both_ran_go_by_their_paths():
     model = parse(f"""
     g (bool[2] cs, float[2] x) => (float[2, 2] ys) {{
-        [each] ys = Scan(cs) <num_scan_inputs = 1, body = b (bool c) => (float[2] y) {{ {BRANCHES} }}>
+        [each] ys = Scan(cs) <
+            num_scan_inputs = 1, body = b (bool c) => (float[2] y) {{ {BRANCHES} }}>
     }}""")
     trace = aa.trace(model, {"cs": np.array([True, False]), "x": X})
     assert_matches(trace["each/body/choice/then_branch/t"], X + X)

@@ -57,8 +57,8 @@ def gaps(a: HostArray, b: HostArray) -> HostArray:
     wide_a, wide_b = a.astype(np.float64), b.astype(np.float64)
     gap: HostArray = np.abs(wide_a - wide_b)
     if a.dtype.kind in "iu":  # float64 cannot tell large integers apart.
-        return np.maximum(gap, a != b)
-    if not math.isfinite(gap.sum()):
+        gap = np.maximum(gap, a != b)
+    elif not math.isfinite(gap.sum()):
         gap[np.isnan(gap)] = np.inf
         gap[(wide_a == wide_b) | (np.isnan(wide_a) & np.isnan(wide_b))] = 0
     return gap
@@ -73,7 +73,7 @@ def sizes(x: HostArray) -> HostArray:
 
 
 def pieces(a: HostArray, b: HostArray) -> Iterator[tuple[int, HostArray, HostArray]]:
-    """For each piece in which two tensors differ: where it starts, the gaps, and the sizes of b."""
+    """For each piece of two tensors: where it starts, the gaps, and the sizes of b."""
     a, b = a.reshape(-1), b.reshape(-1)
     for start in range(0, a.size, _PIECE):
         part = slice(start, start + _PIECE)

@@ -118,7 +118,7 @@ class _KnownEngine(Engine):
 class _Own(_KnownEngine):
     def __init__(self, backend: Backend, options: Options, session: Session | None) -> None:
         super().__init__()
-        self._backend, self.options, self._session = backend, options, session
+        self._backend, self._options, self._session = backend, options, session
         self.narrowed = backend.narrowed
         if options.float_dtype is not None:
             self.float_dtype = float_type(options.float_dtype)
@@ -132,7 +132,7 @@ class _Own(_KnownEngine):
         self.name = f"{name} ({', '.join(notes)})" if notes else name
 
     def _start(self, model: bytes, is_shape_arithmetic: bool) -> Run:
-        options = replace(self.options, optimize=False, compile=False, fallback="allow")
+        options = replace(self._options, optimize=False, compile=False, fallback="allow")
         if is_shape_arithmetic:  # A session does this on the host, in the model's own types.
             options = replace(options, float_dtype=None)
         backend = host() if is_shape_arithmetic else self._backend
@@ -186,7 +186,7 @@ class _Reference(_KnownEngine):
         from onnx.reference import ReferenceEvaluator
 
         evaluator = ReferenceEvaluator(model)
-        return lambda feeds: evaluator.run(None, deepcopy(feeds))
+        return lambda feeds: evaluator.run(None, deepcopy(dict(feeds)))
 
     def run_whole(self, subject: Subject) -> Any:
         return self._start(subject.proto())(subject.feeds)

@@ -34,7 +34,7 @@ class Runnable:
 
     @cached_property
     def serialized(self) -> bytes:
-        return self.model.SerializeToString()
+        return bytes(self.model.SerializeToString())
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,7 +83,7 @@ class Excerpt:
             if names:
                 proto.input[:], proto.output[:] = map(name, node.inputs), map(name, node.outputs)
                 for field in ("name", "doc_string", "metadata_props"):
-                    proto.ClearField(field)  # type: ignore[arg-type]
+                    proto.ClearField(field)
         for value in held:
             array = np.asarray(self.inputs[value], NUMPY_DTYPES[element_type(self._type(value))])
             graph.initializer.add().CopyFrom(numpy_helper.from_array(array, name(value)))

@@ -166,16 +166,11 @@ class Judge:
         centres: dict[int, Value] = {}
         for count, run in enumerate(self._runs(dtype)):
             for index, found in list(doubts.items()):
-                fits = form(run[index], True) == form(like[index], True)
-                if found is None:
-                    is_explained = form(run[index], True) != form(
-                        centres.setdefault(index, run[index]), True
-                    )
-                else:
-                    is_explained = fits and _weigh(
-                        found, run[index], centres.setdefault(index, run[index])
-                    )
-                if is_explained:
+                trial = run[index]
+                if found is not None and not _same_shapes(trial, like[index]):
+                    continue
+                centre = centres.setdefault(index, trial)
+                if _weigh(found, trial, centre) if found else not _same_shapes(trial, centre):
                     del doubts[index]
                     yield index
             every = (doubt for found in doubts.values() for doubt in (found or {}).values())
@@ -183,6 +178,10 @@ class Judge:
                 self._is_one_node and count >= 3 and any(d.is_hopeless for d in every)
             ):
                 return
+
+
+def _same_shapes(a: Value, b: Value) -> bool:
+    return form(a, any_float=True) == form(b, any_float=True)
 
 
 def _weigh(doubts: Mapping[int, _Doubt], trial: Value, centre: Value) -> bool:

@@ -148,9 +148,8 @@ class Replayer(Watcher):
 
     def _weigh(self, excerpt: Excerpt, judge: Judge, one: _Attempt, other: _Attempt) -> Result:
         node, track, name = excerpt.nodes[0], one.track, one.track.engine.name
-        is_wrong_inside = self._divergences_before.get(node, {}).get(track, track.divergences) < (
-            track.divergences
-        )
+        before = self._divergences_before.get(node)
+        is_wrong_inside = before is not None and before[track] < track.divergences
         earlier = self.results[node].results.get(name) if node in self.results else None
         is_known = is_wrong_inside or (earlier is not None and earlier.verdict == "diverged")
         verdicts = judge.verdicts(one.replayed, other.replayed, investigate=not is_known)

@@ -56,7 +56,7 @@ class Precision:
 
     @classmethod
     def of(cls, dtype: DType) -> Precision:
-        info = ml_dtypes.finfo(dtype)
+        info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
         eps = float(info.eps)
         if info.bits == 16:  # Halves are summed in float32, and 1% is only a few steps of theirs.
             flushed = max(4 * float(info.smallest_subnormal), 2e-37)
