@@ -4,7 +4,7 @@ import os
 
 import nox
 
-nox.options.sessions = ["lint", "tests", "libraries"]
+nox.options.sessions = ["lint", "tests", "libraries", "differential"]
 nox.options.reuse_existing_virtualenvs = True
 
 TEST_TOOLS = ["-r", "tests/requirements.txt"]
@@ -68,6 +68,17 @@ def libraries(session: nox.Session) -> None:
     pytest(session, "-m", NEEDS_EVERY_LIBRARY)
 
 
+def search(session: nox.Session, *arguments: str) -> None:
+    session.run("python", "-m", "scripts.differential", *arguments, env={"OMP_NUM_THREADS": "1"})
+
+
+@nox.session
+def differential(session: nox.Session) -> None:
+    """Search generated cases for disagreements among backends, onnxruntime and onnx.reference."""
+    install(session, EVERY_LIBRARY, *TEST_TOOLS)
+    search(session, *session.posargs)
+
+
 @nox.session
 def torch_2_4(session: nox.Session) -> None:
     """Test against the torch that torch-directml pins. On Linux, its wheels take several GB."""
@@ -81,3 +92,4 @@ def full(session: nox.Session) -> None:
     install_everything(session)
     check_source(session)
     pytest(session, "--full")
+    search(session, "--count", "12")

@@ -162,6 +162,11 @@ def _generate(
             f"{operator} took none of the arguments that were guessed from its schema. Give "
             f"`check_operator` some `examples`. The last refusal was: {refusal}"
         ) from refusal
+    if count and not found:
+        raise InvalidArgumentError(
+            f"every case of {operator} with these types rests on our choice ({draw.choice}). "
+            "Ask for other types, or include such cases with `choices`."
+        )
 
 
 def _is_valid(draw: Draw, error: Error) -> bool:

@@ -121,6 +121,8 @@ def quantized_product(d: Draw) -> None:
             _scales(d, f"{name}_scale", shape, -2 if name == "y" else -3)
     if is_conv:
         d.tensors(B=shapes[1][:1])
+    if d.op_type == "QLinearConv":
+        d.mark("whether ties round before the zero point is added", d.get("y_zero_point") % 2)
     if d.op_type == "QLinearMatMul":
         types = {d.type(name) for name in ("a", "b", "y_zero_point", "a_scale")}
         d.mark("the precision of the product", types - INTEGERS - {DataType.FLOAT})

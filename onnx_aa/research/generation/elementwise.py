@@ -149,7 +149,7 @@ def dropout(d: Draw) -> None:
     d.some_outputs()
     d.set(is_test=int(not is_training))
     if is_training:
-        ratio = d.pick(0.0, 0.5)
+        ratio = d.pick(0.0, 0.5) if d.has("seed") else 0.0
         d.set(ratio=ratio, training_mode=True, seed=d.integer(0, 99))
         d.mark("random draws", ratio)
     else:
@@ -159,10 +159,10 @@ def dropout(d: Draw) -> None:
 
 @recipe("RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial")
 def random(d: Draw) -> None:
-    """Half of the distributions have one outcome, which any generator must draw."""
+    """Half of the distributions are so narrow that any generator lands within tolerance."""
     is_certain = d.chance()
     shape = d.shape(1, empty=False)
-    spread, centre = float(not is_certain), d.pick(-1.5, 0.0, 2.0)
+    spread, centre = 1e-9 if is_certain else 1.0, d.pick(-1.5, 0.0, 2.0)
     arguments: dict[str, Any] = {"mean": centre, "scale": spread, "shape": shape}
     if d.op_type == "Multinomial":
         logits = d.tensor(0, d.shape(2, 2, empty=False))

@@ -27,6 +27,7 @@ def generic(d: Draw) -> None:
                 d.tensor(index, d.broadcastable(shape) if index and d.chance(0.3) else shape)
     vary_attributes(d, len(shape))
     d.some_outputs()
+    d.set(seed=d.integer(0, 99))
     d.mark("random draws", d.operator.kernel.random)
 
 

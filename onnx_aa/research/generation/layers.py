@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.kernels._kernel import MICROSOFT
@@ -28,6 +29,7 @@ def matmul(d: Draw) -> None:
             d.attributes[f"trans{name}"] = 1
             shape[-2:] = shape[-1], shape[-2]
         d.tensor(name, shape)
+    d.mark("transposing beside a vector", d.attributes and 1 in map(np.ndim, d.inputs.values()))
     d.maybe(alpha=0.5)
 
 
@@ -174,7 +176,7 @@ def recurrent(d: Draw) -> None:
     if d.chance(0.2):
         d.set(clip=0.5)
         d.mark("whether clip bounds the cell state", d.op_type == "LSTM")
-    d.mark("the text omits the transpose of R", d.version < 7)
+    d.mark("the text omits the transpose of R", d.version < 7 and hidden > 1)
 
 
 @recipe("Adagrad Adam Momentum", domain="ai.onnx.preview.training")

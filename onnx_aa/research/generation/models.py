@@ -98,6 +98,10 @@ def function_body(model: onnx.ModelProto) -> onnx.ModelProto | None:
         return None
     if not body.node:
         return None
+    # A body lists outputs that it computes only on request, and has any subgraph written in.
+    del body.output[len(node.output) :]
+    for subgraph in [a for a in node.attribute if a.type == a.GRAPH and not schema.has_function]:
+        node.attribute.remove(subgraph)
     body.name, body.domain = node.op_type, "function.body"
     node.domain = body.domain
     opsets |= {entry.domain: entry.version for entry in body.opset_import} | {body.domain: 1}

@@ -1,0 +1,1 @@
+"""A seeded search for disagreements: `python -m scripts.differential --help`."""

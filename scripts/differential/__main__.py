@@ -1,0 +1,135 @@
+"""Run generated cases of every version of every operator on every backend and outside engine.
+
+The exit status is 1 if there is a disagreement that findings.py does not explain.
+"""
+
+import argparse
+import sys
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import onnx
+
+import onnx_aa as aa
+from onnx_aa.dispatcher import registry
+from onnx_aa.dispatcher.operator import qualified_name
+from onnx_aa.research.generation.models import function_body
+from onnx_aa.research.operator_check import BODY, Disagreement, difference, disagreements
+from scripts.differential.findings import explanation
+from scripts.differential.outside import ENGINES, CrashError, Outside, RefusalError
+
+LIBRARIES = ["numpy", "torch", "strict:device1", "jax"]
+STRIDES = {"torch": 2, "strict": 4, "jax": 40}
+"""One case in so many runs there. JAX compiles each new shape."""
+
+
+def operator_versions():
+    versions = defaultdict(list)
+    for schema in onnx.defs.get_all_schemas_with_history():
+        versions[schema.domain, schema.name].append(schema.since_version)
+    for domain in registry.KNOWN_OPSETS:
+        for op_type in registry.operator_names(domain):
+            if op_type != "Gradient":  # It differentiates other nodes, so no one-node model has it.
+                # onnxruntime's own operators have no schema, and it knows them at these opsets.
+                known = sorted(versions[domain, op_type]) or [1 if domain else 21]
+                yield qualified_name(domain, op_type), known
+
+
+class Search:
+    def __init__(self, libraries):
+        self.backends = [aa.get_backend(name) for name in libraries]
+        self.outside = Outside()
+        self.counts = Counter()
+        self.explained = Counter()
+        self.unexplained = []
+
+    def run(self, op, versions, seed, count):
+        confirmed = 0
+        for version in versions:
+            # The newest version has as many cases again, since it is the one in use.
+            share = count * (2 if version == versions[-1] else 1)
+            for case in aa.testing.cases(op, version, seed=seed, count=share, choices=True):
+                confirmed += self._try(case, seed)
+        return confirmed
+
+    def _try(self, case, seed):
+        """Whether anything outside our kernel gave the same answer."""
+        self.counts["cases"] += 1
+        turn = self.counts["cases"] + seed
+        backends = [b for b in self.backends if turn % STRIDES.get(b.name, 1) == 0]
+        self.counts.update(f"on {backend.name}" for backend in backends)
+        found = list(disagreements(case, backends))
+        is_confirmed = False
+        if case.choice is None:
+            answers = {engine: self._ask(engine, case) for engine in ENGINES}
+            is_body_fine = all(problem.witness != BODY for problem in found)
+            is_confirmed = None in answers.values() or (
+                is_body_fine and bool(function_body(case.model))
+            )
+            self.counts["confirmed from outside" if is_confirmed else "unconfirmed"] += 1
+            found += [
+                Disagreement(case, engine, answer)
+                for engine, answer in answers.items()
+                if isinstance(answer, str)
+            ]
+        for problem in found:
+            if finding := explanation(problem):
+                self.explained[finding] += 1
+            else:
+                self.unexplained.append(problem)
+        return is_confirmed
+
+    def _ask(self, engine, case):
+        """None if the engine agrees, the difference if it does not, or else its refusal."""
+        try:
+            answer = difference(case, self.outside.run(engine, case.model, case.feeds))
+        except CrashError:
+            return "crashes or hangs"
+        except RefusalError as refusal:
+            self.counts[f"refused by {engine}"] += 1
+            return refusal
+        self.counts[f"answered by {engine}"] += 1
+        return answer
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(prog="python -m scripts.differential", description=__doc__)
+    parser.add_argument("operators", nargs="*", metavar="OP", help="by default, all")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--count", type=int, default=4, help="cases for each version")
+    parser.add_argument("--backends", nargs="+", default=LIBRARIES)
+    parser.add_argument("--save", type=Path, help="a folder for the unexplained cases")
+    arguments = parser.parse_args(argv)
+    known = dict(operator_versions())
+    if unknown := set(arguments.operators) - known.keys():
+        parser.error(f"unknown operators: {', '.join(sorted(unknown))}")
+    if "jax" in arguments.backends:
+        import jax
+
+        jax.config.update("jax_enable_x64", True)
+
+    search = Search(arguments.backends)
+    try:
+        unconfirmed = [
+            op
+            for op in arguments.operators or known
+            if not search.run(op, known[op], arguments.seed, arguments.count)
+        ]
+    finally:
+        search.outside.close()
+
+    for finding, count in search.explained.items():
+        print(f"explained, {count}x: {finding}")
+    for problem in search.unexplained:
+        print(f"UNEXPLAINED {problem}")
+        if arguments.save:
+            problem.case.save(arguments.save / problem.case.name)
+    print(", ".join(f"{name}: {count}" for name, count in sorted(search.counts.items())))
+    if unconfirmed:
+        print(f"Nothing outside confirmed a case of: {', '.join(unconfirmed)}")
+    print(f"{len(search.unexplained)} unexplained disagreements")
+    return int(bool(search.unexplained or unconfirmed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
