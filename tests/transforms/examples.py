@@ -63,7 +63,7 @@ example(ML, "OneHotEncoder", np.float32([1.5, 2.5]), cats_int64s=[1, 2])
 example(
     ML,
     "LabelEncoder",
-    f(2),
+    np.float64([0.5, 2]),
     keys_tensor=np.float64([1]),
     values_tensor=np.float64([2]),
     default_tensor=np.float64([3]),
