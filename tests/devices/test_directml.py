@@ -132,6 +132,13 @@ def test_tile_and_pad_stay_within_the_limits(directml):
         assert_matches(padded, np.array([[4, 5, 0], [8, 9, 0]], "f"))
 
 
+def test_probit_subtracts_no_tensor_from_a_float(directml):
+    attributes = {"coefficients": [1.0], "post_transform": "PROBIT", "domain": "ai.onnx.ml"}
+    with Runner("directml") as runner:
+        y = runner.run("LinearRegressor", np.array([[0.5], [0.975]], "f"), **attributes)
+    assert_matches(y, np.array([[0], [1.96]], "f"), atol=0.01)
+
+
 def test_the_simulated_limits_are_real_obstacles(directml):
     import torch
 

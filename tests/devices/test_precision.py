@@ -105,9 +105,9 @@ def precisions(runner, op_type):
 
     inputs = [runner.array(x) for x in PRODUCTS[op_type][0]]
     text = str(jax.make_jaxpr(lambda *arrays: call(runner, op_type, arrays))(*inputs))
-    products = re.findall(r"(?:dot_general|conv_general_dilated)\[(.*?)\]", text, re.DOTALL)
-    assert products
-    return {"".join(re.findall(r"precision=\(Precision\.(\w+)", product)) for product in products}
+    told = re.findall(r"precision=\(Precision\.(\w+)", text)
+    assert len(told) == len(re.findall(r"(?:dot_general|conv_general_dilated)\[", text))
+    return set(told)
 
 
 @pytest.mark.only("jax")

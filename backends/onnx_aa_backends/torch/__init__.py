@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from onnx_ir import DataType
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from onnx_aa.backend import Backend
@@ -103,7 +103,7 @@ def is_traced(x: torch.Tensor) -> bool:
         functorch.is_batchedtensor(x)
         or isinstance(x, FakeTensor)
         or x.is_meta
-        or get_proxy_mode() is not None
+        or get_innermost_proxy_mode() is not None
     )
 
 

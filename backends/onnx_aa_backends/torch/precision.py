@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
 
 from onnx_aa.value_types import Array
 
@@ -57,7 +57,10 @@ def exact_convolution(
 
 def is_replayed(*tensors: Array | None) -> bool:
     """Whether a gradient, `vmap` or a compiler will redo the call, by the global setting."""
-    if get_proxy_mode() is not None or torch._C._functorch.peek_interpreter_stack() is not None:
+    if (
+        get_innermost_proxy_mode() is not None
+        or torch._C._functorch.peek_interpreter_stack() is not None
+    ):
         return True
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 

@@ -102,6 +102,6 @@ def _probit(ctx: Context, p: Array) -> Array:
     square = xp.where(is_centre | is_end, 0.5, u * u)
     ratio = xp.where(is_centre, 1.0, -xp.log1p(-square) / square)
     log = ratio * u * u
-    middle = 2 / (pi * a) - log / 2
+    middle = -0.5 * log + 2 / (pi * a)  # On DirectML, a float less a tensor takes float64.
     y = u * xp.sqrt(2 * ratio / a / (middle + xp.sqrt(middle * middle + log / a)))
     return xp.where(is_end, xp.copysign(xp.full_like(u, xp.inf), u), y)
