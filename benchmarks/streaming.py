@@ -46,7 +46,7 @@ def stream(rows: int, chunk: int, backend: str, device: str | None) -> tuple[flo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=200_000, help="of the smaller run")
+    parser.add_argument("--rows", type=int, default=100_000, help="of the smaller run")
     parser.add_argument("--chunk", type=int, default=4_000, help="rows in a chunk")
     parser.add_argument("--backend", default="numpy")
     parser.add_argument("--device")
