@@ -128,7 +128,7 @@ def difference(case: Case, outputs: Sequence[Value]) -> str | None:
 def describe(case: Case) -> str:
     (node,) = case.model.graph.node
     inputs = [f"{name}: {_summary(feed)}" for name, feed in case.feeds.items()]
-    attributes = [" ".join(helper.printable_attribute(a).split()) for a in node.attribute]
+    attributes = [" ".join(str(helper.printable_attribute(a)).split()) for a in node.attribute]
     return f"{node.op_type}({', '.join(inputs + attributes)})"
 
 

@@ -63,8 +63,8 @@ def _untitled(value: Value, type_: onnx.TypeProto) -> Any:
     if isinstance(value, list | tuple):
         item = type_.sequence_type.elem_type
         is_map = item.HasField("map_type") or any(isinstance(x, Mapping) for x in value)
-        kind = onnx.SequenceProto.MAP if is_map else onnx.SequenceProto.TENSOR
-        return helper.make_sequence("", kind, [_untitled(x, item) for x in value])
+        items = onnx.SequenceProto.MAP if is_map else onnx.SequenceProto.TENSOR
+        return helper.make_sequence("", items, [_untitled(x, item) for x in value])
     if isinstance(value, Mapping):
         return _map(value, type_.map_type)
     return numpy_helper.from_array(np.asarray(value))

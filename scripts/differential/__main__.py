@@ -7,6 +7,7 @@ import argparse
 import sys
 from collections import Counter, defaultdict
 from pathlib import Path
+from zlib import crc32
 
 import onnx
 
@@ -19,7 +20,7 @@ from scripts.differential.findings import explanation
 from scripts.differential.outside import ENGINES, CrashError, Outside, RefusalError
 
 LIBRARIES = ["numpy", "torch", "strict:device1", "jax"]
-STRIDES = {"torch": 2, "strict": 4, "jax": 40}
+STRIDES = {"torch": 2, "strict": 3, "jax": 19}
 """One case in so many runs there. JAX compiles each new shape."""
 
 
@@ -49,13 +50,14 @@ class Search:
             # The newest version has as many cases again, since it is the one in use.
             share = count * (2 if version == versions[-1] else 1)
             for case in aa.testing.cases(op, version, seed=seed, count=share, choices=True):
-                confirmed += self._try(case, seed)
+                confirmed += self._try(case)
         return confirmed
 
-    def _try(self, case, seed):
+    def _try(self, case):
         """Whether anything outside our kernel gave the same answer."""
         self.counts["cases"] += 1
-        turn = self.counts["cases"] + seed
+        # By name, so that a case meets the same backends in a search of any size.
+        turn = crc32(case.name.encode())
         backends = [b for b in self.backends if turn % STRIDES.get(b.name, 1) == 0]
         self.counts.update(f"on {backend.name}" for backend in backends)
         found = list(disagreements(case, backends))

@@ -150,6 +150,12 @@ finding(
 finding(
     REFERENCE, "BatchNormalization", "always trains at opsets 7 to 13", lambda f: 7 <= f.opset < 14
 )
+finding(
+    REFERENCE,
+    "BatchNormalization",
+    "the running statistics take the type of X",
+    lambda f: f.get("training_mode") and f.is_type_alone,
+)
 finding(REFERENCE, "RoiAlign", "shifts by half a pixel before opset 16", lambda f: f.opset < 16)
 finding(REFERENCE, "Scan", "has no batch axis at opset 8", lambda f: f.opset == 8)
 

@@ -140,8 +140,8 @@ class Draw:
             return np.asarray(rng.random_sample(shape) < 0.5)
         awkward: HostArray
         if type_.is_integer():
-            low = max(-5 if low is None else low, type_.min)
-            high = min(5 if high is None else high, type_.max)
+            low = max(-5 if low is None else low, int(type_.min))
+            high = min(5 if high is None else high, int(type_.max))
             x = np.asarray(rng.randint(int(low), int(high) + 1, shape)).astype(dtype)
             awkward = np.array([type_.min, type_.max, type_.max - 1, 0], dtype)
         else:

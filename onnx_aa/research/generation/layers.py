@@ -74,7 +74,7 @@ def det(d: Draw) -> None:
 def _spread_out(d: Draw, shape: list[int]) -> None:
     """Give the first input distinct values, as a variance near 0 would magnify any rounding."""
     x = d.tensor(0, shape)
-    x.flat = d.rng.permutation(x.size) * 0.5 - x.size / 4
+    x.flat[:] = d.rng.permutation(x.size) * 0.5 - x.size / 4
     d.slack = 8
 
 

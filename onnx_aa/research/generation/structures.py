@@ -81,7 +81,7 @@ def if_(d: Draw) -> None:
     type_, shape = d.output_type(), d.shape(0, 2)
     d.tensor("cond", d.pick([], [1]))
     d.captured = {name: d.values(type_, shape) for name in "ab"}
-    for branch, (first, second) in {"then_branch": "ab", "else_branch": "ba"}.items():
+    for branch, first, second in (("then_branch", "a", "b"), ("else_branch", "b", "a")):
         nodes = [_step(type_, first, second, branch)]
         d.set(**{branch: helper.make_graph(nodes, branch, [], _declare(type_, shape, branch))})
 
