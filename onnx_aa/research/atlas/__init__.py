@@ -31,7 +31,7 @@ TOPICS = {
 BASES = {
     "text": "The text is explicit, and we follow it.",
     "onnxruntime": "The text is silent or unclear, and we follow onnxruntime.",
-    "lenient": "The text is silent or forbids the model, onnxruntime refuses it, and we run it.",
+    "lenient": "The text is silent or forbids the model, onnxruntime fails, and we run it.",
     "exception": "We depart from the text, or from onnxruntime where the text leaves room.",
 }
 ERROR = "error"
