@@ -88,9 +88,15 @@ def test_argmax_may_flip_after_rounding():
         return y
 
     session = aa.Session(model, kernels={"Exp": exp})
-    report = aa.compare(model, {"x": np.float32([1, 1, 0])}, ["numpy", session])
+    report = aa.compare(model, {"x": np.float32([0.3, 0.3, 0])}, ["numpy", session])
     (result,) = report.outputs[0].results.values()
     assert (result.verdict, result.error, report.first_divergence) == ("rounding", 1, None)
+
+
+def test_sum_of_whole_numbers_is_exact():
+    model = parse("g (float[3] x) => (int64[1] y) { s = ReduceSum(x) y = Cast<to = 7>(s) }")
+    engine = altered(lambda model, feeds, ys: [ys[0] - 1] if len(operators(model)) == 2 else ys)
+    assert aa.compare(model, {"x": np.float32([1, 2, 3])}, ["numpy", engine]).divergences
 
 
 def test_exact_tie_has_one_right_answer():

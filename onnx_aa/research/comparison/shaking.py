@@ -81,6 +81,13 @@ def _is_float(x: Value) -> bool:
     return isinstance(x, np.ndarray | np.generic) and x.dtype in FLOAT_DTYPES
 
 
+def _holds_counts(x: HostArray) -> bool:
+    """No engine rounds sums of small whole numbers, and models rely on that for their lengths."""
+    limit = 1 / PRECISIONS[x.dtype].eps / 16
+    parts = (x.flat[:_SAMPLE], x)  # The first mostly settles it.
+    return all(((part == np.rint(part)) & (np.abs(part) <= limit)).all() for part in parts)
+
+
 class Shaken(Watcher):
     """Adds noise of the size of rounding at each node. Odd trials mirror the one before."""
 
@@ -96,17 +103,18 @@ class Shaken(Watcher):
         operator = bound.call.operator
         if operator.has_bodies and not operator.from_function_body:
             return step.run(*inputs)
-        if operator.op_type in _EXACT:
-            shaken, terms = list(inputs), 0
-        else:
+        floats = list(filter(_is_float, inputs))
+        is_exact = operator.op_type in _EXACT or all(map(_holds_counts, floats))
+        if not is_exact:
             shaken = [
                 self._shake(x) if _is_float(x) and role is not Role.HOST else x
                 for x, role in zip(inputs, bound.roles, strict=False)
             ]
-            terms = max((x.size for x in inputs if _is_float(x)), default=0)
+            inputs = (*shaken, *inputs[len(shaken) :])
+        terms = 0 if is_exact else max((x.size for x in floats), default=0)
         return [
             self._blur(y, operator.op_type, terms) if _is_float(y) and y.size else y
-            for y in step.run(*shaken, *inputs[len(shaken) :])
+            for y in step.run(*inputs)
         ]
 
     def _noise(self, x: HostArray, scale: HostArray | float) -> HostArray:
