@@ -8,6 +8,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
+import array_api_compat
 import numpy as np
 import onnx_ir as ir
 
@@ -177,7 +178,7 @@ class Trace(Mapping[str, Value]):
         is_tensor = library_of(content) is not None
         element = element_type(record.type) or element_type(transfer.type_of(content))
         sample = content[0] if isinstance(content, list) and content else content
-        device = None if transfer.is_on_host(sample) else backend_of(sample).device
+        device = None if transfer.is_on_host(sample) else array_api_compat.device(sample)
         return Info(
             name=self._keys[record.value],
             node=None if node is None else node_name(node),
