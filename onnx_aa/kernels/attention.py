@@ -169,6 +169,11 @@ def flex_attention(
         return y
 
     check_heads(q, k, v)
+    # A node with subgraphs never falls back, so halves that the device lacks wait on the host.
+    is_lacking = ctx.namespace_of(q) is not ctx.xp
+    dtype = q.dtype
+    if is_lacking:
+        q, k, v = (ctx.to_device(_at_least_float32(ctx, x)) for x in (q, k, v))
     if score_mod is None and prob_mod is None:
         y, _ = attend(ctx, q, k, v, None, scale=scale, precision=softmax_precision)
     else:
@@ -176,4 +181,9 @@ def flex_attention(
         scores = modified("score_mod", score_mod, in_precision(ctx, scores, softmax_precision))
         weights = modified("prob_mod", prob_mod, ctx.primitives.softmax(scores, axis=-1))
         y = weighted_values(ctx, weights, v)
-    return ctx.xp.astype(y, q.dtype, copy=False)
+    return ctx.to_host(y).astype(dtype) if is_lacking else ctx.xp.astype(y, dtype, copy=False)
+
+
+def _at_least_float32(ctx: Context, x: Array) -> Array:
+    xp = ctx.namespace_of(x)
+    return x if x.dtype == xp.float64 else xp.astype(x, xp.float32)

@@ -163,3 +163,16 @@ ONE_HEAD = {"q_num_heads": 1, "kv_num_heads": 1}
 def test_refusals(library, op_type, inputs, options, message):
     with pytest.raises(aa.InvalidArgumentError, match=message):
         library.run(op_type, *inputs, **options)
+
+
+def test_flex_attention_with_a_subgraph_takes_halves(library):
+    model = """
+        <ir_version: 10, opset_import: ["" : 21, "ai.onnx.preview" : 1]>
+        g (float16[1,1,2,1] x) => (float16[1,1,2,1] y) {
+            y = ai.onnx.preview.FlexAttention <score_mod =
+                level (float[B,H,L,S] s) => (float[B,H,L,S] t) { t = Sub(s, s) }
+            > (x, x, x)
+        }
+    """
+    x = np.float16([1, 3]).reshape(1, 1, 2, 1)
+    assert_matches(library.run_model(model, {"x": x}), [np.full_like(x, 2)])
