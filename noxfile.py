@@ -92,4 +92,4 @@ def full(session: nox.Session) -> None:
     install_everything(session)
     check_source(session)
     pytest(session, "--full")
-    search(session, "--count", "12")
+    search(session, "--count", "8")
