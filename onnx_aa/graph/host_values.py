@@ -12,10 +12,12 @@ from onnx_aa.graph.nodes import subgraphs
 
 
 def wanted_on_host(
-    nodes: Iterable[ir.Node], operator_of: Callable[[ir.Node], Operator | None]
+    nodes: Iterable[ir.Node],
+    operator_of: Callable[[ir.Node], Operator | None],
+    conditions: Iterable[ir.Value] = (),
 ) -> set[ir.Value]:
     """Every host parameter and condition, and all that they are computed from short of a Shape."""
-    wanted: set[ir.Value] = set()
+    wanted = set(conditions)
 
     def visit(node: ir.Node) -> None:
         operator = operator_of(node)

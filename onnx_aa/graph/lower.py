@@ -163,7 +163,9 @@ def lower_eager_body(
 
 
 def _standalone(lowering: Lowering, graph: ir.Graph) -> Subgraph:
-    lowering.wanted.update(wanted_on_host(graph, lowering.operator_of))
+    # No Loop node says that the first output of an eager body is its condition.
+    conditions = [value for value in graph.outputs[:1] if value.dtype == ir.DataType.BOOL]
+    lowering.wanted.update(wanted_on_host(graph, lowering.operator_of, conditions))
     return Subgraph(lowering, graph)
 
 
