@@ -16,7 +16,7 @@ from onnx_aa.value_types import Array
 
 # Raising takes a callback into Python, which `jax.export` refuses. Only a primitive's lowering
 # knows whether it is for export.
-_check = Primitive("check_trip_limit")
+_check: Any = Primitive("check_trip_limit")
 
 
 def unless_stopped(state: Any, is_stopped: Array, limit: int) -> Any:
@@ -49,5 +49,5 @@ def _lower(ctx: Any, operand: Any, *, limit: int) -> Any:
 
 _check.def_impl(_raise_if_any)
 _check.def_abstract_eval(lambda is_stopped, limit: is_stopped)
-batching.defvectorized(_check)
+batching.defvectorized(_check)  # type: ignore[no-untyped-call]
 mlir.register_lowering(_check, _lower, cacheable=False)

@@ -40,6 +40,7 @@ from onnx_aa_backends.jax._trip_limit import unless_stopped
 
 Results = tuple[Values, Sequence[Array] | None]
 
+_abstract: Any = jax.ShapeDtypeStruct
 _LONG = 100
 """Under `grad` or `vmap` alone, lax compiles on every call. That pays from this many steps on."""
 _NEEDS_VALUES = (Error, TypeError)
@@ -85,7 +86,7 @@ def jax_scan(
     def step(old: Values, slices: Values) -> tuple[Values, Values]:
         return _split(ctx, hide(list(body(*reveal(old), *slices))), old)
 
-    slices = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in inputs]
+    slices = [_abstract(x.shape[1:], x.dtype) for x in inputs]
     try:
         new, outputs = step.eval_shape(first, slices)
     except _NEEDS_VALUES:
@@ -134,7 +135,7 @@ class _Trip:
             return going, *_split(ctx, results, old)
 
         self.step, self.state = step, state
-        trip = jax.ShapeDtypeStruct((), ctx.index_dtype)
+        trip = _abstract((), ctx.index_dtype)
         going, self.new_state, self.outputs = step.eval_shape(trip, state)
         self.always_goes_on = isinstance(going, OnHost) and bool(going.value.item())
         self.changes = [layout(a) != layout(b) for a, b in zip(state, self.new_state, strict=True)]
@@ -208,7 +209,7 @@ def _masked_scan(run: LoopRun, trip: _Trip) -> Values:
 
 def _while_loop(run: LoopRun, trip: _Trip, traced_trips: Array | None) -> Values:
     ctx = run.ctx
-    limit = int(min(ctx.limits.max_loop_trips, jnp.iinfo(ctx.index_dtype).max))
+    limit = int(min(ctx.limits.max_loop_trips, np.iinfo(ctx.index_dtype).max))
 
     def wants_more(number: Array, going: Array) -> Array:
         return going if traced_trips is None else going & (number < jnp.reshape(traced_trips, ()))
@@ -223,7 +224,7 @@ def _while_loop(run: LoopRun, trip: _Trip, traced_trips: Array | None) -> Values
 
 def _trips_left(run: LoopRun) -> int | None:
     """None without a trip count, or with one so high that it only means "until the condition"."""
-    limit = min(run.ctx.limits.max_loop_trips, jnp.iinfo(np.int32).max)
+    limit = min(run.ctx.limits.max_loop_trips, np.iinfo(np.int32).max)
     return None if run.most is None or run.most > limit else run.most - len(run.rows)
 
 
