@@ -53,6 +53,11 @@ def test_mask_hides_no_fault():
     assert divergence("Add", [NORMAL, mask], lambda x, mask: x * 1.01 + mask)
 
 
+def test_tail_of_gelu_is_rounding_in_every_library(library):
+    model, feeds = one_node_model("Gelu", np.linspace(-6, -2, 500_000, dtype=np.float32), opset=21)
+    assert aa.compare(model, feeds, ["onnxruntime", library.backend]).first_divergence is None
+
+
 def test_tail_of_a_sigmoid_has_few_correct_digits():
     x = np.float32([-15, -14])
     assert divergence("Sigmoid", [x], lambda x: (np.tanh(x / 2) + 1) / 2) is None

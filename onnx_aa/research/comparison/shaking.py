@@ -51,6 +51,8 @@ class Precision:
     """The relative difference that never counts."""
     shake: float
     """The relative noise that a shaken run puts on inputs."""
+    near_one: float
+    """The absolute noise that it puts on the results of formulas that pass through 1."""
     margin: float
     """By what factor a difference may exceed the effect of that noise."""
 
@@ -60,10 +62,10 @@ class Precision:
         eps = float(info.eps)
         if info.bits == 16:  # Halves are summed in float32, and 1% is only a few steps of theirs.
             flushed = max(4 * float(info.smallest_subnormal), 2e-37)
-            return cls(eps, flushed, relative=2 * eps, shake=eps, margin=2)
+            return cls(eps, flushed, relative=2 * eps, shake=eps, near_one=eps / 4, margin=2)
         # Attributes are float32 even where the tensors are float64.
         relative = 1e-4 if info.bits == 32 else 1e-6
-        return cls(eps, 16 * float(info.tiny), relative, shake=4 * eps, margin=16)
+        return cls(eps, 16 * float(info.tiny), relative, shake=4 * eps, near_one=4 * eps, margin=16)
 
 
 PRECISIONS = {dtype: Precision.of(dtype) for dtype in FLOAT_DTYPES}
@@ -130,7 +132,7 @@ class Shaken(Watcher):
         """Add the errors that arise inside a node, which no noise on its inputs would show."""
         precision = PRECISIONS[y.dtype]
         if op_type in _OF_UNIT_SCALE:
-            y = self._noise(y, precision.shake / 4)
+            y = self._noise(y, precision.near_one)
         # Adding one term after another loses accuracy in proportion to their number.
         terms = input_size if op_type == "CumSum" else input_size // y.size
         loss = min(terms * min(precision.eps, 2**-23) / 4, _LONGEST_SUM_ERROR) / precision.margin
