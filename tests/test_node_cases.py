@@ -30,7 +30,12 @@ def test_node_case(backend, name):
 @pytest.mark.only("torch")
 @pytest.mark.parametrize("name", INVERSE_DFT_CASES)
 def test_inverse_dft_case_gives_the_true_values(backend, name):
+    import torch
+
     case = node_cases()[name]
+    if backend.backend.on_cpu and not torch.backends.mkl.is_available():
+        check_case(backend, case)  # This build has NumPy's FFT, and so its rounding error.
+        return
     feeds, _ = next(data_sets(case))
     exact = np.fft.ifft(feeds["x"].astype(np.float64) @ [1, 1j], axis=1)
     expected = np.stack([exact.real, exact.imag], axis=-1).astype(np.float32)

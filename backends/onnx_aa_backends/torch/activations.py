@@ -16,6 +16,8 @@ from onnx_aa_backends._overrides import override
 _FUSED_GELU_FROM = 2**12
 """torch's exact GELU is off by up to 1e-6 on a CPU, which is much for small negative results. It
 is three times faster than the spelt-out form on large tensors, but saves little below this size."""
+_HAS_MKL = torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
+"""Without it, torch's erf on a CPU is off by up to 4e-7, which is much near zero."""
 
 
 @override(relu)
@@ -30,7 +32,7 @@ def torch_sigmoid(ctx: Context, x: Array) -> Array:
 
 @override(erf)
 def torch_erf(ctx: Context, x: Array) -> Array:
-    return torch.erf(x)
+    return NotImplemented if x.is_cpu and not _HAS_MKL else torch.erf(x)
 
 
 @override(gelu)

@@ -17,8 +17,8 @@ from onnx_aa.primitives.pooling import max_pool, sum_pool
 from onnx_aa.primitives.windows import Windows
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
-from onnx_aa_backends.torch.precision import cudnn_would_round, exact_convolution, is_replayed
 from onnx_aa_backends.torch import onednn
+from onnx_aa_backends.torch.precision import cudnn_would_round, exact_convolution, is_replayed
 
 _ByRank: TypeAlias = Mapping[int, Callable[..., Array]]
 
