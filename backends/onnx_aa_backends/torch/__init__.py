@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import array_api_compat.torch
 import numpy as np
@@ -124,7 +124,7 @@ def _constant(array: HostArray, device: torch.device) -> torch.Tensor:
         # Sharing is safe: no kernel writes to an input, and `_release` copies what users get.
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         # A transposed view of another weight stays a view.
-        order = "F" if array.ndim == 2 and array.flags.fnc else "C"
+        order: Literal["C", "F"] = "F" if array.ndim == 2 and array.flags.fnc else "C"
         tensor = _from_numpy(np.require(array, requirements=[order, "A"])).to(device)
     setattr(tensor if tensor._base is None else tensor._base, _CONSTANT, True)
     return tensor

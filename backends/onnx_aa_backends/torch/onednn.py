@@ -128,7 +128,8 @@ def is_whole_constant(weight: Array) -> bool:
 
 
 def packed_once(weight: Array, use: Hashable, pack: Callable[[], Any]) -> Any:
-    forms = vars(weight if weight._base is None else weight._base).setdefault(_PACKED, {})
+    owner: torch.Tensor = weight if weight._base is None else weight._base
+    forms = owner.__dict__.setdefault(_PACKED, {})
     key = (use, weight.shape, weight.stride(), weight.storage_offset())
     if key not in forms:
         with torch.inference_mode(False):
