@@ -43,7 +43,8 @@ def describe(name, value):
         yield f"{name}{signature(value)}" if inspect.isroutine(value) else name
 
 
-def test_public_interface_is_as_recorded(capsys):
+def test_public_interface_is_as_recorded(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "10000")  # Help is wrapped at hyphens too.
     lines = [*describe("aa", aa), *describe("onnx_backend", onnx_backend)]
     for command in COMMANDS:
         with pytest.raises(SystemExit):
