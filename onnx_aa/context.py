@@ -68,6 +68,7 @@ class Context:
     ) -> None:
         self.xp: Any = backend.xp
         self.device: Any = backend.device
+        self.on_cpu = backend.on_cpu
         self.primitives = Primitives(self, backend)
         self.limits = limits
         self.full_precision = backend.full_precision

@@ -1,6 +1,7 @@
 """A compiled session beside JAX's sharding and transforms."""
 
 import numpy as np
+import onnx.parser
 import pytest
 
 import onnx_aa as aa
@@ -76,3 +77,25 @@ def test_a_shape_that_the_callers_trace_hides_names_the_node_and_the_input(compi
     )
     with pytest.raises(aa.InvalidArgumentError, match=r'Reshape.*node "y", input "s"'):
         jax.jit(lambda x, s: session({"x": x, "s": s})["y"])(floats(4), np.int32([2, 2]))
+
+
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+@pytest.mark.parametrize("size", [4, 12])
+def test_convolution_and_attention_keep_a_batch_sharded(library, monkeypatch, axis_type, size):
+    import jax
+    from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+    if jax.device_count() < 2:
+        pytest.skip("sharding takes two devices")
+    monkeypatch.setattr("onnx_aa_backends.jax.attention._MOST_SCORES_AT_ONCE", 200)
+    graph = onnx.parser.parse_graph("""g (x) => (y) {
+        c = Conv <pads = [1, 1, 1, 1]> (x, w)
+        s = Add(c, x)
+        y = Attention(s, s, s)
+    }""")
+    x, weights = floats(2, 2, size, size), {"w": floats(2, 2, 3, 3) / 9}
+    mesh = jax.make_mesh((2,), ("batch",), (AxisType[axis_type],), devices=jax.devices()[:2])
+    feed = jax.device_put(x, NamedSharding(mesh, PartitionSpec("batch")))
+    y = aa.Session(graph, "jax", weights=weights, compile=True)({"x": feed})["y"]
+    assert_matches(y, aa.Session(graph, weights=weights)({"x": x})["y"], atol=1e-4)
+    assert y.sharding.is_equivalent_to(feed.sharding, ndim=4)

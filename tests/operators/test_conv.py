@@ -35,6 +35,12 @@ def test_conv_transpose_agrees_with_onnxruntime(backend, placed, grouping, is_ex
     )
 
 
+@pytest.mark.parametrize(("kernel", "size"), [(1, 7), (1, 23), (3, 7), (3, 23)])
+def test_conv_with_few_and_many_windows_agrees_with_onnxruntime(backend, kernel, size):
+    inputs = noise(2, 3, size, size), noise(4, 3, kernel, kernel), noise(4)
+    assert_agrees(backend, "Conv", *inputs, strides=[2, 1], dilations=[1, 2], pads=[1, 0, 2, 1])
+
+
 def test_depthwise_conv_agrees_with_onnxruntime(backend):
     inputs = noise(2, 3, 7, 6), noise(3, 1, 3, 2), noise(3)
     assert_agrees(

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from functools import partial
+from math import prod
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,9 @@ from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.jax.matmul import accumulator
 from onnx_aa_backends.jax.precision import precision
+
+_MOST_SCORES_AT_ONCE = 2**20
+"""Past its cache, a CPU is twice as fast with the scores of one head at a time."""
 
 
 @partial(jax.jit, static_argnums=(4, 5))
@@ -41,6 +45,24 @@ def _attention(
     return jnp.where(is_blind, 0, y).astype(q.dtype)
 
 
+@partial(jax.jit, static_argnums=(4, 5))
+def _attention_by_head(
+    q: Array, k: Array, v: Array, mask: Array | None, scale: float, is_causal: bool
+) -> Array:
+    groups = k.shape[1]
+
+    def part(x: Array | None, group: Array) -> Array:
+        if x is None or x.ndim < 3 or x.shape[-3] == 1:
+            return x
+        heads = x.shape[-3] // groups
+        return jax.lax.dynamic_slice_in_dim(x, group * heads, heads, axis=x.ndim - 3)
+
+    def attend(group: Array) -> Array:
+        return _attention(*(part(x, group) for x in (q, k, v, mask)), scale, is_causal)
+
+    return jax.lax.map(attend, jnp.arange(groups)).swapaxes(0, 1).reshape(*q.shape[:3], -1)
+
+
 @override(attention)
 def jax_attention(
     ctx: Context,
@@ -54,5 +76,7 @@ def jax_attention(
 ) -> Array:
     if q.size == 0 or v.size == 0:
         return NotImplemented
-    ctx.reserve((*q.shape[:3], k.shape[2]), accumulator(q))
-    return _attention(q, k, v, mask, scale, is_causal)
+    scores = (*q.shape[:3], k.shape[2])
+    ctx.reserve(scores, accumulator(q))
+    is_large = ctx.on_cpu and prod(scores) > _MOST_SCORES_AT_ONCE
+    return (_attention_by_head if is_large else _attention)(q, k, v, mask, scale, is_causal)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from math import prod
 from operator import floordiv, mod, mul
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jax import lax
 
 from onnx_aa.context import Context
 from onnx_aa.primitives.conv import add_bias, conv, conv_transpose
+from onnx_aa.primitives.fused import fused_conv
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.pooling import lowest, max_pool, sum_pool
 from onnx_aa.primitives.windows import Windows
@@ -23,6 +25,8 @@ from onnx_aa_backends._overrides import override
 from onnx_aa_backends.jax.precision import precision
 
 _MOST_UNROLLED_TAPS = 49
+_FEW_WINDOWS, _FEW_TAPS = 64, 9
+"""On a CPU, XLA's convolution of so few takes twice as long as a product of matrices."""
 
 
 @override(conv)
@@ -41,12 +45,35 @@ def jax_conv(
     windows = Windows(w.shape[2:], tuple(strides), tuple(dilations), tuple(pads))
     if not _is_supported(x, w) or 0 in windows.counts(x.shape[2:]):
         return NotImplemented
+    taps, count = prod(windows.kernel), len(x) * prod(windows.counts(x.shape[2:]))
     is_depthwise = group == x.shape[1] == w.shape[0] > 1
-    if is_depthwise and prod(windows.kernel) <= _MOST_UNROLLED_TAPS:
+    is_product = taps == 1 or (taps <= _FEW_TAPS and count <= _FEW_WINDOWS)
+    if is_depthwise and taps <= _MOST_UNROLLED_TAPS:
         y = _depthwise_conv(widen(ctx, x), widen(ctx, w), bias, windows)
+    elif is_product and group == 1 and ctx.on_cpu:
+        y = _conv_as_product(widen(ctx, x), widen(ctx, w), bias, windows)
     else:
         y = _conv(widen(ctx, x), widen(ctx, w), bias, windows, group)
     return y.astype(x.dtype)
+
+
+@override(fused_conv)
+def jax_fused_conv(
+    ctx: Context,
+    x: Array,
+    w: Array,
+    bias: Array | None,
+    residual: Array | None = None,
+    *,
+    activation: str | None,
+    **placement: Any,
+) -> Array:
+    if residual is None or not ctx.is_traced(x):
+        return NotImplemented
+    # With the channels last here too, XLA cancels every transposition in a chain of layers.
+    y = ctx.primitives.conv(x, w, bias, **placement)
+    total = jnp.moveaxis(y, 1, -1) + jnp.moveaxis(residual, 1, -1)
+    return jnp.moveaxis(ctx.primitives.activate(total, activation), -1, 1)
 
 
 @override(conv_transpose)
@@ -92,14 +119,29 @@ def _conv(x: Array, w: Array, bias: Array | None, windows: Windows, group: int) 
 @partial(jax.jit, static_argnames="windows")
 def _depthwise_conv(x: Array, w: Array, bias: Array | None, windows: Windows) -> Array:
     """A sum over the taps, which XLA fuses. On a CPU, its own version is many times slower."""
-    counts, per_channel = windows.counts(x.shape[2:]), (-1, *[1] * (x.ndim - 2))
+    per_channel = (-1, *[1] * (x.ndim - 2))
     padded = jnp.pad(x, ((0, 0), (0, 0), *windows.pads))
     y: Array = 0 if bias is None else bias.reshape(per_channel)
-    for tap in np.ndindex(*windows.kernel):
-        axes = zip(map(mul, tap, windows.dilations), counts, windows.strides, strict=True)
-        spans = [slice(start, start + (count - 1) * step + 1, step) for start, count, step in axes]
+    for tap, spans in _taps(windows, x.shape[2:]):
         y = y + padded[:, :, *spans] * w[:, 0, *tap].reshape(per_channel)
     return y
+
+
+@partial(jax.jit, static_argnames="windows", inline=True)
+def _conv_as_product(x: Array, w: Array, bias: Array | None, windows: Windows) -> Array:
+    padded = jnp.pad(jnp.moveaxis(x, 1, -1), ((0, 0), *windows.pads, (0, 0)))
+    rows = jnp.concatenate([padded[:, *spans] for _, spans in _taps(windows, x.shape[2:])], -1)
+    filters = jnp.moveaxis(w, (0, 1), (-1, -2)).reshape(-1, len(w))
+    y = jnp.matmul(rows, filters, precision=precision())
+    return jnp.moveaxis(y if bias is None else y + bias, -1, 1)
+
+
+def _taps(windows: Windows, sizes: Sequence[int]) -> Iterator[tuple[tuple[int, ...], list[slice]]]:
+    """Each position in the kernel, with the elements of the padded input that it meets."""
+    counts = windows.counts(sizes)
+    for tap in np.ndindex(*windows.kernel):
+        axes = zip(map(mul, tap, windows.dilations), counts, windows.strides, strict=True)
+        yield tap, [slice(first, first + (n - 1) * step + 1, step) for first, n, step in axes]
 
 
 @partial(jax.jit, static_argnames=("strides", "pads", "group"), inline=True)
