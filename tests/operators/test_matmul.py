@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import onnx.parser
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -159,3 +160,13 @@ def test_refusals(backend, op_type, shapes, options, message):
 def test_negative_groups_are_refused(library):
     with pytest.raises(aa.InvalidArgumentError, match="index -1 is out of range"):
         library.run("GroupedMatMul", normal(1, 3), normal(2, 3, 2), np.array([[-1]]))
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("most_to_pack", [0, 2**24])
+def test_a_tied_weight_gives_the_same_packed_or_not(library, monkeypatch, most_to_pack):
+    monkeypatch.setattr("onnx_aa_backends.torch.onednn._MOST_TO_PACK", most_to_pack)
+    x, table = np.random.default_rng(0).standard_normal((2, 128, 64), dtype=np.float32)
+    graph = onnx.parser.parse_graph("g (x) => (y) { w = Transpose(table) y = MatMul(x, w) }")
+    session = aa.Session(graph, library.backend, weights={"table": table})
+    assert_matches(session({"x": x})["y"], x @ table.T, atol=1e-4)

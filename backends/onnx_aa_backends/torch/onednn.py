@@ -23,6 +23,8 @@ _PACKED = "_onnx_aa_packed"
 """A constant's packed forms are kept on it, and go when it does."""
 _LEAST_PRODUCTS = 2**19
 """A call costs 15 µs or more, which is the time of about this many multiplications."""
+_MOST_TO_PACK = 2**24
+"""A larger weight that lies as [out, in], as a tied embedding does, gains too little for a copy."""
 _POST_OPERATIONS = {"gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh"), "silu": ("swish", "")}
 """oneDNN's ReLU is left out, because it turns NaN into 0."""
 
@@ -41,7 +43,10 @@ def packed_linear(
 ) -> Array:
     if x.numel() * weight.shape[1] < _LEAST_PRODUCTS or not _suits(x, weight, bias, residual):
         return NotImplemented
-    packed = packed_once(weight, "linear", lambda: mkldnn._reorder_linear_weight(weight.T))
+    if weight.numel() > _MOST_TO_PACK and weight.T.is_contiguous():
+        packed = weight.T
+    else:
+        packed = packed_once(weight, "linear", lambda: mkldnn._reorder_linear_weight(weight.T))
     name, algorithm, rest = _post_operation(activation, residual)
     rows = x.reshape(-1, x.shape[-1])
     y = mkldnn._linear_pointwise.default(rows, packed, _dense(bias), name, [], algorithm)

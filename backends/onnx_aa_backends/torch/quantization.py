@@ -42,7 +42,7 @@ def torch_dynamic_quantize(ctx: Context, x: Array) -> Any:
         return NotImplemented
     zero_point = min(round(-low / scale), 255)
     divisor = torch.scalar_tensor(float(scale), dtype=x.dtype, device=x.device)
-    y = x.div(divisor).round_().add_(zero_point).clamp_(0, 255).to(torch.int16).to(torch.uint8)
+    y = x.div(divisor).round_().to(torch.int16).add_(zero_point).clamp_(0, 255).to(torch.uint8)
     return y, divisor, torch.scalar_tensor(zero_point, dtype=torch.uint8, device=x.device)
 
 
