@@ -70,15 +70,20 @@ def main() -> None:
     for title, prepare in CASES.items():
         ratios = []
         for backend in arguments.on:
-            sizes = {"small": prepare(backend, 1), "large": prepare(backend, 10)}
-            runs = {size: partial(finish, work) for size, work in sizes.items()}
+            # Ten small runs last about as long as a large one, so that both meet the same share
+            # of noise and of garbage collections.
+            runs = {
+                "small": partial(repeat, prepare(backend, 1), 10),
+                "large": partial(repeat, prepare(backend, 10), 1),
+            }
             seconds = interleave(runs, arguments.rounds)
-            ratios.append(f"{seconds['large'] / seconds['small']:.1f}")
+            ratios.append(f"{seconds['large'] / (seconds['small'] / 10):.1f}")
         print_row([title, *ratios])
 
 
-def finish(work: Work) -> None:
-    aa.to_numpy(work())  # JAX returns before it has computed.
+def repeat(work: Work, times: int) -> None:
+    for _ in range(times):
+        aa.to_numpy(work())  # JAX returns before it has computed.
 
 
 if __name__ == "__main__":
