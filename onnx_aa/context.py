@@ -168,7 +168,7 @@ class Context:
 
         A later Where gives such elements a gradient of 0, but 0 times their derivative is NaN.
         `is_steep(*arrays)` marks finite results whose derivative is not. The arrays must
-        broadcast to the result's shape.
+        broadcast to the result's shape, or the result to theirs.
         """
         return self._backend.guard_gradient(function, arrays, is_steep)
 

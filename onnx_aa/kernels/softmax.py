@@ -41,8 +41,7 @@ def _float16_softmax(ctx: Context, x: Array, axis: int) -> Array:
 
 @kernel("LogSoftmax", since=13, halves=True)
 def log_softmax(ctx: Context, input: Array, axis: int) -> Array:
-    axis = normalize_axis(axis, input.ndim)
-    return ctx.guard_gradient(lambda x: ctx.primitives.log_softmax(x, axis=axis), input)
+    return ctx.primitives.log_softmax(input, axis=normalize_axis(axis, input.ndim))
 
 
 @kernel("Hardmax", since=13)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from onnx_aa.context import Context, primitive
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.value_types import Array
@@ -13,7 +15,8 @@ def softmax(ctx: Context, x: Array, *, axis: int) -> Array:
     xp = ctx.xp
     if x.shape[axis] == 0:  # An empty axis has no maximum.
         return x
-    weights = xp.exp(_below_maximum(ctx, x, axis))
+    wide = widen(ctx, x)
+    weights = xp.exp(wide - xp.max(wide, axis=axis, keepdims=True))
     return xp.astype(weights / xp.sum(weights, axis=axis, keepdims=True), x.dtype, copy=False)
 
 
@@ -26,14 +29,15 @@ def log_softmax(ctx: Context, x: Array, *, axis: int) -> Array:
     xp = ctx.xp
     if x.shape[axis] == 0:
         return x
-    shifted = _below_maximum(ctx, x, axis)
-    # A maximum adds exactly 1 to the sum, which would swallow the small terms. It is counted apart.
-    ones = xp.astype(shifted == 0, shifted.dtype)
-    small = xp.sum(xp.exp(shifted) - ones, axis=axis, keepdims=True)
-    ties = xp.sum(ones, axis=axis, keepdims=True) - 1.0
-    return xp.astype(shifted - xp.log1p(small + ties), x.dtype, copy=False)
 
+    def log_total(shifted: Array) -> Array:
+        # A maximum adds exactly 1 to the sum, which would swallow small terms. It is counted apart.
+        ones = xp.astype(shifted == 0, shifted.dtype)
+        small = xp.sum(xp.exp(shifted) - ones, axis=axis, keepdims=True)
+        ties = xp.sum(ones, axis=axis, keepdims=True) - 1.0
+        return xp.log1p(small + ties)
 
-def _below_maximum(ctx: Context, x: Array, axis: int) -> Array:
+    # Whole rows are guarded, not elements: a masked one gives -inf, but has a finite derivative.
     wide = widen(ctx, x)
-    return wide - ctx.xp.max(wide, axis=axis, keepdims=True)
+    shifted = wide - ctx.guard_gradient(partial(xp.max, axis=axis, keepdims=True), wide)
+    return xp.astype(shifted - ctx.guard_gradient(log_total, shifted), x.dtype, copy=False)

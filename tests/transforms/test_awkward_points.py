@@ -98,6 +98,17 @@ def test_masked_softmax(backend, op_type, masked):
 
 
 @differentiable
+@pytest.mark.parametrize("op_type", ["Softmax", "LogSoftmax"])
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_unused_softmax_row_that_is_nan_has_no_gradient(backend, op_type, bad):
+    def function(x):
+        return backend.call("Where", np.array([False]), backend.call(op_type, x), 0.0)
+
+    gradient = at_once(backend, gradient_of(backend, function))(backend.array(f([[1, bad, 3]])))
+    assert_matches(gradient, np.zeros((1, 3), f))
+
+
+@differentiable
 def test_attention_to_nothing_has_no_gradient(backend):
     mask = np.array([[True, True], [False, False]])
     x = np.random.default_rng(0).normal(size=(1, 1, 2, 4)).astype(f)
