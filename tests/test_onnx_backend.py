@@ -1,6 +1,7 @@
 """ONNX's own test runner, driving the product through `onnx_aa.onnx_backend`."""
 
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import onnx.backend.test
@@ -9,6 +10,7 @@ from onnx.backend.test.loader import load_model_tests
 
 import onnx_aa as aa
 from onnx_aa import onnx_backend
+from tests.oracles import run_onnxruntime
 from tests.support import assert_matches, parse
 
 SIMPLE = sorted(case.name for case in load_model_tests(kind="simple"))
@@ -39,8 +41,25 @@ def test_simple_model(library, name):
     [pytest.param(name, marks=[] if name in SAMPLED_LIGHT else pytest.mark.full) for name in LIGHT],
 )
 def test_light_model(library, name, tmp_path, monkeypatch):
+    if name == "test_squeezenet" and rounds_equal_rows_differently(library):
+        pytest.skip("expects 1,000 logits near 1e10 to agree to the bit, which this BLAS denies")
     monkeypatch.setenv("ONNX_MODELS", str(tmp_path))
     drive(name, library)
+
+
+def rounds_equal_rows_differently(library):
+    """OpenBLAS on AVX2 does: the order of a sum depends on the row's place in its tile."""
+    columns = np.random.default_rng(0).random((512, 169), np.float32)
+    rows = np.full((1000, 512), 0.02, np.float32)
+    product = aa.to_numpy(library.array(rows) @ library.array(columns))
+    return (product != product[0]).any()
+
+
+def test_light_squeezenet_has_the_logits_of_onnxruntime(library):
+    model = onnx.load(Path(onnx.backend.test.__file__).parent / "data/light/light_squeezenet.onnx")
+    model.graph.output[0].name = model.graph.node.pop().input[0]
+    feeds = {"data_0": np.random.default_rng(0).random((1, 3, 224, 224), np.float32)}
+    assert_matches(library.run_model(model, feeds), run_onnxruntime(model, feeds))
 
 
 def test_inputs_and_results_go_by_position_or_name():
