@@ -60,7 +60,7 @@ def test_strict_falls_back_only_for_types_that_it_lacks(library):
     for case in MATCHABLE:
         for place in library.session(case.model).placement():
             if place.is_fallback and place.op_type != "ImageDecoder":
-                assert place.reason.split()[-1] in lacking, (case.name, place)
+                assert place.reason.split()[-1].removesuffix("s") in lacking, (case.name, place)
 
 
 @pytest.mark.libraries
