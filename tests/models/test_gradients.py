@@ -9,6 +9,7 @@ import pytest
 
 import onnx_aa as aa
 from benchmarks.models import MODELS, distilgpt2_module, relative_error, resnet50_module
+from tests.models.test_real_models import check
 from tests.oracles import run_onnxruntime
 
 pytestmark = [pytest.mark.models, pytest.mark.x32, pytest.mark.only("torch", "jax")]
@@ -38,37 +39,70 @@ def backward(module, x):
     return tuple(logits.shape)
 
 
-def gradients(library, name, shape, arguments):
+def gradients(library, name, shape, arguments, outputs=None):
+    """The weights, the gradients, and the outputs that follow the logits."""
     grad, _, jit = transforms(library)
-    fn, params = aa.to_function(MODELS[name].path(), library.backend, fallback="error")
+    path = MODELS[name].path()
+    fn, params = aa.to_function(path, library.backend, fallback="error", outputs=outputs)
     (x,) = map(library.array, MODELS[name].feeds().values())
-    gradient = jit(grad(lambda params, x, along: (fn(params, x)[0] * along).sum(), arguments))
-    return aa.to_numpy((params, gradient(params, x, library.array(direction(shape)))))
+
+    def loss(params, x, along):
+        logits, *others = fn(params, x)
+        return (logits * along).sum(), others
+
+    gradient = jit(grad(loss, arguments, has_aux=True))
+    return aa.to_numpy((params, *gradient(params, x, library.array(direction(shape)))))
 
 
-@cache
-def resnet50_reference():
+def take_the_same_branches(module, relus):
+    """Make each ReLU and the pool of the module choose as they did for our `relus`.
+
+    A few of the ten million units lie within rounding of a kink, and one that takes the other side
+    moves the gradient by up to 1e-2: the module differs that much from itself in float64.
+    """
+    import torch
+
+    ours = map(torch.tensor, relus)
+
+    def gate(_, inputs, theirs):
+        y = next(ours)
+        assert relative_error(y, theirs.detach()) <= MODELS["resnet50"].bound
+        return inputs[0] * (y > 0)
+
+    def pool(layer, inputs, _):
+        window = (layer.kernel_size, layer.stride, layer.padding)
+        _, at = torch.nn.functional.max_pool2d(torch.tensor(relus[0]), *window, return_indices=True)
+        return inputs[0].flatten(2).gather(2, at.flatten(2)).reshape(at.shape)
+
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.ReLU | torch.nn.MaxPool2d):
+            layer.register_forward_hook(gate if isinstance(layer, torch.nn.ReLU) else pool)
+
+
+def resnet50_reference(relus):
     """The input's gradient, and each convolution with its normalisation."""
     import torch
 
     module = resnet50_module()
+    take_the_same_branches(module, relus)
     (x,) = (torch.from_numpy(x).requires_grad_() for x in MODELS["resnet50"].feeds().values())
-    shape = backward(module, x)
+    backward(module, x)
     layers = [
         (m.convolution, m.normalization) for m in module.modules() if hasattr(m, "convolution")
     ]
-    return shape, x.grad.numpy(), layers, module.model.classifier[1]
+    return x.grad.numpy(), layers, module.model.classifier[1]
 
 
 def test_resnet50_gradients_match_its_torch_module(library):
-    shape, expected_by_input, layers, classifier = resnet50_reference()
-    params, (found, by_input) = gradients(library, "resnet50", shape, (0, 1))
+    graph = onnx.load(MODELS["resnet50"].path()).graph
+    outputs = [graph.output[0].name, *(n.output[0] for n in graph.node if n.op_type == "Relu")]
+    params, (found, by_input), relus = gradients(library, "resnet50", (1, 1000), (0, 1), outputs)
+    expected_by_input, layers, classifier = resnet50_reference(relus)
     errors = {"input": relative_error(by_input, expected_by_input)}
     for name, parameter in classifier.named_parameters("model.classifier.1"):
         errors[name] = relative_error(found[name], parameter.grad)
 
     # The export has folded each normalisation: w' = w * scale, and b' = beta - mean * scale.
-    graph = onnx.load(MODELS["resnet50"].path()).graph
     biases = {node.input[1]: node.input[2] for node in graph.node if node.op_type == "Conv"}
     for convolution, norm in layers:
         scale = aa.to_numpy(norm.weight / (norm.running_var + norm.eps).sqrt())[:, None, None, None]
@@ -94,7 +128,7 @@ def distilgpt2_reference():
 
 def test_distilgpt2_gradients_match_its_torch_module(library):
     shape, expected = distilgpt2_reference()
-    _, found = gradients(library, "distilgpt2", shape, 0)
+    _, found, _ = gradients(library, "distilgpt2", shape, 0)
     assert found.keys() == expected.keys()
     assert max(relative_error(found[name], expected[name]) for name in expected) <= BOUND
 
@@ -119,7 +153,7 @@ def test_a_model_exported_with_batch_1_runs_at_batch_8(library, name):
         pytest.param(name, dtype, marks=pytest.mark.full if (name, dtype) in SLOW else [])
         for name in MODELS
         for dtype in ("float64", "bfloat16", "float16")
-        if dtype == "float64" or name != "minilm_int8"  # Its int32 sums pass float16's range.
+        if name != "minilm_int8"  # Its int32 sums pass float16's range.
     ],
 )
 def test_a_retyped_model_gives_its_results(name, dtype):
@@ -134,3 +168,8 @@ def test_a_retyped_model_gives_its_results(name, dtype):
             assert found.size == pytest.approx(expected.size, rel=0.05)
         else:
             assert relative_error(found, expected) <= {"bfloat16": 0.1, "float16": 0.02}[dtype]
+
+
+@pytest.mark.only("numpy")
+def test_a_quantised_model_runs_in_float64(library):
+    check(library, "minilm_int8", float_dtype="float64")
