@@ -1,5 +1,6 @@
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -259,3 +260,15 @@ def test_bad_arguments_are_refused(library, op_type, shapes, attributes, message
 def test_a_huge_output_is_refused_before_it_is_made(library, op_type, attributes):
     with pytest.raises(aa.LimitError):
         library.run(op_type, row(1, 2), row(1), **attributes)
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose"])
+def test_a_constant_weight_serves_inputs_of_changing_size(library, op_type):
+    rng = np.random.default_rng(0)
+    w = rng.standard_normal((128, 128, 5), np.float32)
+    graph = onnx.parser.parse_graph(f"g (x) => (y) {{ y = {op_type}(x, w) }}")
+    session = aa.Session(graph, library.backend, weights={"w": w})
+    for length in (120, 9, 9, 120):
+        x = rng.standard_normal((1, 128, length), np.float32)
+        assert_matches(session({"x": x})["y"], runtime(op_type, x, w, opset=21), atol=2e-4)

@@ -74,6 +74,7 @@ def packed_conv(
         w,
         ("conv", *placement),
         lambda: mkldnn._reorder_convolution_weight(_as_image(w), *placement, image.shape),
+        image.shape,
     )
     name, algorithm, rest = _post_operation(activation, residual)
     convolve = mkldnn._convolution_pointwise.default
@@ -98,6 +99,7 @@ def packed_conv_transpose(
         w,
         ("transpose", *placement),
         lambda: mkldnn._reorder_convolution_transpose_weight(_as_image(w), *placement, image.shape),
+        image.shape,
     )
     convolve = mkldnn._convolution_transpose_pointwise.default
     y = convolve(image, packed, _dense(bias), *placement, "none", [], "")
@@ -132,14 +134,20 @@ def is_whole_constant(weight: Array) -> bool:
     return is_constant(weight) and (weight._base is None or weight._base.numel() == weight.numel())
 
 
-def packed_once(weight: Array, use: Hashable, pack: Callable[[], Any]) -> Any:
+def packed_once(weight: Array, use: Hashable, pack: Callable[[], Any], shape: object = None) -> Any:
+    """Keep what `pack` gives, for the latest `shape` of input alone.
+
+    The layout that oneDNN wants can depend on that shape. Handed another packed layout, it converts
+    on every call, up to 200 times more slowly than it convolves.
+    """
     owner: torch.Tensor = weight if weight._base is None else weight._base
     forms = owner.__dict__.setdefault(_PACKED, {})
     key = (use, weight.shape, weight.stride(), weight.storage_offset())
-    if key not in forms:
+    kept = forms.get(key)
+    if kept is None or kept[0] != shape:
         with torch.inference_mode(False):
-            forms[key] = pack()
-    return forms[key]
+            kept = forms[key] = (shape, pack())
+    return kept[1]
 
 
 def _as_image(x: Array) -> Array:
