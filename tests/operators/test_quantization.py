@@ -2,6 +2,7 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -278,3 +279,24 @@ NBITS = {"K": 3, "N": 1, "block_size": 16, **MICROSOFT}
 def test_refusals(library, op_type, inputs, attributes, message):
     with pytest.raises(aa.InvalidArgumentError, match=message):
         library.run(op_type, *inputs, **attributes)
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+@pytest.mark.parametrize("zero_point", [0, 77, 255])
+@pytest.mark.parametrize(("low", "high"), [(-64, 64), (-65, 64), (-64, 65), (-128, 127)])
+def test_a_layer_with_extreme_constant_weights_is_exact(library, rows, zero_point, low, high):
+    rng = np.random.default_rng(0)
+    a = rng.choice(np.uint8([0, 255, 255]), (rows, 513))
+    w = rng.choice(np.int8([low, high]), (513, 24))
+    w[:, :2] = low, high
+    graph = onnx.parser.parse_graph(
+        """g (uint8[n, 513] a, uint8 zero, float scale) => (y) {
+            sums = MatMulInteger(a, w, zero)
+            wide = Cast<to=1>(sums)
+            y = Mul(wide, scale)
+        }"""
+    )
+    session = aa.Session(graph, library.backend, weights={"w": w})
+    feeds = {"a": a, "zero": np.array(zero_point, np.uint8), "scale": np.array(1, np.float32)}
+    expected = ((a.astype(int) - zero_point) @ w).astype(np.float32)
+    assert_matches(session(feeds)["y"], expected, rtol=0, atol=0)

@@ -57,11 +57,13 @@ def torch_quantized_linear(
     bias: Array | None,
 ) -> Array:
     is_plain = a.is_cpu and (a.dtype, b.dtype) == (torch.uint8, torch.int8) and min(b.shape) > 1
-    if not (is_plain and a.numel() and is_whole_constant(b) and _has_byte_products()):
+    if not (is_plain and a.numel() and is_whole_constant(b)):
         return NotImplemented
     if not is_plain_inference([a, a_zero_point, b_zero_point, scale, bias]):
         return NotImplemented
     if b_zero_point is not None and b_zero_point.any():
+        return NotImplemented
+    if not (_has_byte_products() or packed_once(b, "pairs", lambda: _fits_pair_products(b))):
         return NotImplemented
     onednn = torch.ops.onednn
     weight, one, zero = packed_once(
@@ -73,6 +75,12 @@ def torch_quantized_linear(
         a, 1.0, offset, weight, one, zero, None, 1.0, 0, torch.float32, "none", [], ""
     ).mul_(scale)
     return y if bias is None else y.add_(bias)
+
+
+def _fits_pair_products(weight: Array) -> bool:
+    """AVX2 adds two products in 16 bits, which is exact for weights made with `reduce_range`."""
+    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return bool(is_x86 and torch._C._has_mkldnn and weight.min() >= -64 and weight.max() <= 64)
 
 
 def _unit(device: torch.device) -> tuple[Array, Array]:
