@@ -21,9 +21,7 @@ def relu(ctx: Context, x: Array) -> Array:
 
 @kernel("LeakyRelu")
 def leaky_relu(ctx: Context, x: Array, alpha: float) -> Array:
-    if 0 < alpha <= 1:  # On a CPU, maximum is several times faster than where.
-        return ctx.xp.maximum(x, x * alpha)
-    return ctx.xp.where(x < 0, x * alpha, x)
+    return ctx.primitives.leaky_relu(x, alpha)
 
 
 @kernel("PRelu", since=7, halves=True)

@@ -27,6 +27,14 @@ def relu(ctx: Context, x: Array) -> Array:
 
 
 @primitive
+def leaky_relu(ctx: Context, x: Array, alpha: float) -> Array:
+    """`alpha * x` where x is negative, and x elsewhere."""
+    if 0 < alpha <= 1:  # On a CPU, maximum is several times faster than where.
+        return ctx.xp.maximum(x, x * alpha)
+    return ctx.xp.where(x < 0, x * alpha, x)
+
+
+@primitive
 def clip(ctx: Context, x: Array, low: Array | float, high: Array | float) -> Array:
     """min(high, max(x, low)), for scalar bounds. NaN in any of the three gives NaN."""
     xp = ctx.xp

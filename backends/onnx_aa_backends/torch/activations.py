@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from onnx_aa.context import Context
-from onnx_aa.primitives.activations import clip, erf, gelu, power, relu, sigmoid
+from onnx_aa.primitives.activations import clip, erf, gelu, leaky_relu, power, relu, sigmoid
 from onnx_aa.primitives.softmax import softmax
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
@@ -23,6 +23,12 @@ _HAS_MKL = torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
 @override(relu)
 def torch_relu(ctx: Context, x: Array) -> Array:
     return torch.relu(x)
+
+
+@override(leaky_relu)
+def torch_leaky_relu(ctx: Context, x: Array, alpha: float) -> Array:
+    # torch multiplies 0 by alpha too, which shows where alpha is negative or infinite.
+    return torch.nn.functional.leaky_relu(x, alpha) if 0 < alpha <= 1 else NotImplemented
 
 
 @override(sigmoid)
