@@ -1,6 +1,7 @@
 """Options and fixtures. `--backend` chooses the libraries; by default, all that are installed."""
 
 import os
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -13,6 +14,8 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 # JAX compiles each new operation and shape. Keeping the results makes a second run much shorter.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(CACHE / "jax"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+
+MOST_JAX_PROGRAMS = 2500
 
 
 def pytest_addoption(parser):
@@ -70,6 +73,13 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if not {"backend", "library"} & set(item.fixturenames):
                 item.add_marker(pytest.mark.skip("it runs on the CPU, whatever --device says"))
+
+
+def pytest_runtest_teardown():
+    # JAX keeps all that it compiles, which over the whole sweeps would fill the memory.
+    jax = sys.modules.get("jax")
+    if jax and len(jax.devices()[0].client.live_executables()) > MOST_JAX_PROGRAMS:
+        jax.clear_caches()
 
 
 def _runner(request):
