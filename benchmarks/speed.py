@@ -48,7 +48,8 @@ def draw(ratios: Ratios, path: Path) -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "onnx_aa"})
     figure, axes = plt.subplots(figsize=(8, 0.4 * len(ratios) + 1.4), layout="constrained")
     for name, marker in zip(next(iter(ratios.values())), "os^Dvx", strict=False):
-        axes.scatter([row[name] for row in ratios.values()], ratios, marker=marker, label=name)
+        times = [row[name] for row in ratios.values()]
+        axes.scatter(times, list(ratios), marker=marker, label=name)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}")
