@@ -2,7 +2,6 @@
 
 from functools import cache
 
-import numpy as np
 import pytest
 
 import onnx_aa as aa
@@ -11,41 +10,34 @@ from tests.oracles import run_onnxruntime
 
 pytestmark = [pytest.mark.models, pytest.mark.x32, pytest.mark.only("numpy", "torch", "jax")]
 KNOWN = MODELS | VARIANTS | OTHERS
-SHUFFLES = 60
-
-
-def feeds_of(name, shuffle):
-    feeds = KNOWN[name].feeds()
-    if shuffle:
-        np.random.default_rng(shuffle).shuffle(feeds["input_ids"][0, 1:-1])
-    return feeds
 
 
 @cache
-def answer(name, shuffle):
+def answer(name):
     """onnxruntime's results, node for node."""
-    return run_onnxruntime(KNOWN[name].path(), feeds_of(name, shuffle))
+    return run_onnxruntime(KNOWN[name].path(), KNOWN[name].feeds())
+
+
+def error_of(results, name):
+    return max(relative_error(*pair) for pair in zip(results, answer(name), strict=True))
 
 
 def check(library, name, **options):
-    """The model meets its bound. minilm_int8 need only do so on one order of its words.
+    """The model meets its bound on its seeded input.
 
-    Under dynamic quantisation one ulp can flip a step, and one flip changes all that follows.
-    Which inputs escape that depends on the processor, and onnxruntime's optimised run misses the
-    bound against its own plain run on many. test_quantized_nodes.py leaves no such room.
+    minilm_int8 misses it on some processors, as one ulp flips a quantisation step and the flip
+    spreads. That is reported as an expected failure, if our result is about as near to the float
+    model's as onnxruntime's is. test_quantized_nodes.py checks each node without the flips.
     """
     model = KNOWN[name]
     session = aa.Session(model.path(), library.backend, fallback="error", **options)
-
-    def error(shuffle):
-        feeds = {key: library.array(feed) for key, feed in feeds_of(name, shuffle).items()}
-        pairs = zip(aa.to_numpy(session.run(None, feeds)), answer(name, shuffle), strict=True)
-        return max(relative_error(*pair) for pair in pairs)
-
-    if name == "minilm_int8":
-        assert any(error(shuffle) <= model.bound for shuffle in range(SHUFFLES))
-    else:
-        assert error(0) <= model.bound
+    feeds = {key: library.array(feed) for key, feed in model.feeds().items()}
+    results = aa.to_numpy(session.run(None, feeds))
+    error = error_of(results, name)
+    if name == "minilm_int8" and error > model.bound:
+        assert error_of(results, "minilm") <= 1.25 * error_of(answer(name), "minilm")
+        pytest.xfail(f"error {error:.3f} misses the bound of {model.bound} on this processor")
+    assert error <= model.bound
 
 
 @pytest.mark.parametrize(
