@@ -113,4 +113,4 @@ def embed_layer_normalization(
     y = ctx.primitives.layer_norm(total, gamma, beta, axis=-1, epsilon=epsilon)
     if mask is None:
         return y, xp.zeros((batch,), dtype=xp.int32, device=ctx.device), total
-    return y, xp.sum(xp.astype(mask == 1, xp.int32), axis=1), total
+    return y, xp.sum(xp.astype(mask == 1, xp.int32), axis=1, dtype=xp.int32), total

@@ -13,7 +13,7 @@ from onnx_aa.kernels._axes import normalize_axis
 from onnx_aa.kernels._elementwise import is_integer, narrowest_type, through_floats
 from onnx_aa.kernels._integers import truncated_quotient
 from onnx_aa.kernels._kernel import kernel
-from onnx_aa.value_types import Array
+from onnx_aa.value_types import Array, DType
 
 Axes: TypeAlias = tuple[int, ...]
 Reduction: TypeAlias = Callable[[Context, Array, Axes, bool], Array]
@@ -46,12 +46,12 @@ def _reduction(op_type: str) -> Callable[[Reduction], Reduction]:
 
 @_reduction("ReduceSum")
 def reduce_sum(ctx: Context, x: Array, axes: Axes, keepdims: bool) -> Array:
-    return ctx.xp.sum(x, axis=axes, keepdims=keepdims)
+    return ctx.xp.sum(x, axis=axes, keepdims=keepdims, dtype=_total_dtype(ctx, x))
 
 
 @_reduction("ReduceProd")
 def reduce_prod(ctx: Context, x: Array, axes: Axes, keepdims: bool) -> Array:
-    return ctx.xp.prod(x, axis=axes, keepdims=keepdims)
+    return ctx.xp.prod(x, axis=axes, keepdims=keepdims, dtype=_total_dtype(ctx, x))
 
 
 @_reduction("ReduceMean")
@@ -120,6 +120,13 @@ def reduce_log_sum_exp(ctx: Context, x: Array, axes: Axes, keepdims: bool) -> Ar
         return y + xp.reshape(peak, y.shape)
 
     return through_floats(ctx, log_sum_exp, x)
+
+
+def _total_dtype(ctx: Context, x: Array) -> DType:
+    """Left to themselves, libraries total integers in 64 bits, which a device may lack."""
+    if not is_integer(ctx, x) or ctx.has(DataType.INT64):
+        return None
+    return ctx.dtype(DataType.INT32 if ctx.type_of(x).is_signed() else DataType.UINT32)
 
 
 def _count(x: Array, axes: Axes) -> int:

@@ -95,6 +95,34 @@ def test_case_on_a_device_without_wide_types(case, device):
         check_case_in_place(runner, case)
 
 
+@pytest.mark.only("strict")
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32])
+@pytest.mark.parametrize(
+    ("op_type", "total"),
+    [
+        ("ReduceSum", 9),
+        ("ReduceProd", 24),
+        ("ReduceMean", 3),
+        ("ReduceL1", 9),
+        ("ReduceSumSquare", 29),
+    ],
+)
+def test_integer_totals_need_no_wide_types(op_type, total, dtype):
+    with Runner("strict", "no_x64") as runner:
+        found = runner.run(op_type, np.array([2, 3, 4], dtype))
+    assert_matches(found, np.array([total], dtype))
+
+
+@pytest.mark.only("strict")
+def test_counting_needs_no_wide_types():
+    x, weights = np.float32([[1], [2], [3]]), np.float32([[[10]], [[100]]])
+    with Runner("strict", "no_x64") as runner:
+        y = runner.run("GroupedMatMul", x, weights, np.array([[1], [0], [1]]))
+        assert y.ravel().tolist() == [100, 20, 300]
+        assert runner.run("NonZero", x - 2).tolist() == [[0, 2], [0, 0]]
+        assert runner.run("Unique", x % 2).tolist() == [0, 1]
+
+
 def test_static_run_reads_nothing_back(library):
     data = files("onnx_aa") / "data"
     feeds = {"images": np.load(data / "digits.npz")["images"][:2]}

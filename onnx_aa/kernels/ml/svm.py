@@ -198,7 +198,8 @@ def _against_each(ctx: Context, of_first: Array, of_second: Array, classes: int)
 def _vote(ctx: Context, margins: Array, classes: int) -> Array:
     xp = ctx.xp
     wins = xp.astype(margins > 0, xp.int32)
-    return xp.argmax(xp.sum(_against_each(ctx, wins, 1 - wins, classes), axis=2), axis=1)
+    votes = xp.sum(_against_each(ctx, wins, 1 - wins, classes), axis=2, dtype=xp.int32)
+    return xp.argmax(votes, axis=1)
 
 
 def _probabilities(
