@@ -123,6 +123,8 @@ def _clip(ctx: Context, x: Array, low: Array | None, high: Array | None) -> Arra
         return x
     if low is None or high is None:  # The default is the type's finite limit.
         type_ = narrowest_type(ctx, x)
-        number = int if type_.is_integer() else float
-        low, high = (number(type_.min), high) if low is None else (low, number(type_.max))
+        limit = type_.min if low is None else type_.max
+        # JAX reads a Python integer as signed, which the largest unsigned one overflows.
+        default = ctx.asarray(int(limit), x.dtype) if type_.is_integer() else float(limit)
+        low, high = (default, high) if low is None else (low, default)
     return ctx.primitives.clip(x, low, high)

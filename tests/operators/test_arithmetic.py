@@ -238,6 +238,12 @@ def test_clip_keeps_every_digit_of_integers(backend, dtype):
     assert_matches(backend.run("Clip", x, bound[None]), np.maximum(x, bound))
 
 
+@pytest.mark.x32
+def test_clip_reaches_the_largest_unsigned_integer_without_64_bits(library):
+    x = np.uint32([0, 2**31, 2**32 - 1])
+    assert_matches(library.run("Clip", x, np.uint32(7)), np.uint32([7, 2**31, 2**32 - 1]))
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 def test_clip_of_halves(backend, dtype):
     require(backend, dtype)
