@@ -104,6 +104,16 @@ def test_sum_of_whole_numbers_is_exact():
     assert aa.compare(model, {"x": np.float32([1, 2, 3])}, ["numpy", engine]).divergences
 
 
+@pytest.mark.parametrize("edge", ["Pow(x, twos)", "Acos(x)"])
+@pytest.mark.parametrize(("shift", "diverges"), [(1e-3, False), (1.0, True)])
+def test_edge_of_a_domain_leaves_later_cancellation_its_room(edge, shift, diverges):
+    model = parse(f"""g (float[64] x, float[64] twos) => (float[1] y) <float big = {{1024}}> {{
+        at_edge = {edge}  mean = ReduceMean(at_edge)  up = Add(mean, big)  y = Sub(up, big) }}""")
+    engine = altered(lambda model, feeds, ys: [ys[0] + shift] if len(operators(model)) == 4 else ys)
+    feeds = {"x": np.float32([-1, 1, -0.5, 0.5] * 16), "twos": np.full(64, 2, np.float32)}
+    assert bool(aa.compare(model, feeds, ["numpy", engine]).divergences) == diverges
+
+
 def test_exact_tie_has_one_right_answer():
     assert divergence("Round", [np.float32([2.5])], lambda x: np.floor(x + 0.5))
     assert divergence("ArgMax", [np.float32([1, 1])], lambda x: np.int64([1]))

@@ -107,16 +107,28 @@ class Shaken(Watcher):
             return step.run(*inputs)
         floats = list(filter(_is_float, inputs))
         is_exact = operator.op_type in _EXACT or all(map(_holds_counts, floats))
-        if not is_exact:
-            shaken = [
-                self._shake(x) if _is_float(x) and role is not Role.HOST else x
-                for x, role in zip(inputs, bound.roles, strict=False)
-            ]
-            inputs = (*shaken, *inputs[len(shaken) :])
+        results = step.run(*inputs) if is_exact else self._run_shaken(step, bound.roles, inputs)
         terms = 0 if is_exact else max((x.size for x in floats), default=0)
         return [
             self._blur(y, operator.op_type, terms) if _is_float(y) and y.size else y
-            for y in step.run(*inputs)
+            for y in results
+        ]
+
+    def _run_shaken(
+        self, step: Step, roles: Sequence[Role], inputs: Sequence[Value]
+    ) -> Sequence[Value]:
+        shaken = [
+            self._shake(x) if _is_float(x) and role is not Role.HOST else x
+            for x, role in zip(inputs, roles, strict=False)
+        ]
+        results = step.run(*shaken, *inputs[len(shaken) :])
+        if not any(_is_float(y) and np.isnan(y).any() for y in results):
+            return results
+        # Noise may leave an operator's domain, as with the 2 in (-3) ** 2, or the 1 in acos(1).
+        # The NaN would spread, and the trial would tell nothing about any later value.
+        return [
+            np.where(np.isnan(y), plain, y) if _is_float(y) and y.shape == plain.shape else y
+            for y, plain in zip(results, step.run(*inputs), strict=True)
         ]
 
     def _noise(self, x: HostArray, scale: HostArray | float) -> HostArray:
