@@ -1,6 +1,7 @@
 """Runs operators and models on a backend, NumPy in and out, and compares the results."""
 
 import os
+import sys
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -106,3 +107,9 @@ def assert_matches(actual, expected, rtol=1e-5, atol=1e-6):
             np.testing.assert_allclose(actual, expected, rtol=rtol, atol=atol)
         else:
             np.testing.assert_array_equal(actual, expected)
+
+
+def require_compiler(library):
+    """Skip on a torch so old that `compile=True` is refused."""
+    if library.name == "torch" and sys.modules["torch"].__version__ < "2.6":
+        pytest.skip("compile=True needs torch 2.6 or later")

@@ -22,6 +22,8 @@ def slice_axis(x: Array, axis: int, start: int, stop: int) -> Array:
 def take(ctx: Context, x: Array, indices: Array, *, axis: int) -> Array:
     """Replace `axis` by the axes of `indices`, which are in range and may be negative."""
     xp, axis = ctx.xp, axis % x.ndim
+    if indices.dtype != ctx.index_dtype:  # Under `vmap`, torch 2.4 takes no other.
+        indices = xp.astype(indices, ctx.index_dtype)
     if indices.ndim == 1:
         return xp.take(x, indices, axis=axis)
     taken = xp.take(x, xp.reshape(indices, (-1,)), axis=axis)

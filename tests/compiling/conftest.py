@@ -7,7 +7,7 @@ import pytest
 
 import onnx_aa as aa
 from tests.oracles import run_onnxruntime
-from tests.support import assert_matches, parse
+from tests.support import assert_matches, parse, require_compiler
 
 
 class Compiler:
@@ -45,4 +45,5 @@ class Compiler:
 
 @pytest.fixture
 def compiler(library):
+    require_compiler(library)
     return Compiler(library)

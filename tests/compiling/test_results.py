@@ -6,7 +6,7 @@ import pytest
 import onnx_aa as aa
 from tests.compiling.models import CHAIN, floats
 from tests.node_cases import check_case, node_cases, why_unmatchable
-from tests.support import assert_matches, parse
+from tests.support import assert_matches, parse, require_compiler
 
 pytestmark = pytest.mark.only("torch", "jax")
 
@@ -115,6 +115,7 @@ def test_shapes_that_do_not_fit_name_their_node(compiler):
 
 @pytest.mark.full
 def test_a_sample_of_the_node_cases(library):
+    require_compiler(library)
     stride = 10 if library.name == "jax" else 100  # Inductor takes seconds for each.
     for name in sorted(node_cases())[::stride]:
         if not why_unmatchable(name, library.name):

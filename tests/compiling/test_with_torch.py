@@ -10,7 +10,7 @@ import pytest
 
 import onnx_aa as aa
 from tests.compiling.models import CHAIN, LAYER, floats
-from tests.support import assert_matches, parse
+from tests.support import assert_matches, parse, require_compiler
 
 pytestmark = pytest.mark.only("torch")
 
@@ -81,6 +81,7 @@ def test_weights_are_frozen_for_onednn_and_freed_with_the_session(library):
 
     if not (library.backend.on_cpu and torch.backends.mkl.is_available()):
         pytest.skip("only builds with MKL have their weights packed anew")
+    require_compiler(library)
     before = packed_weights()
     session = library.session(LAYER, compile=True)
     session({"x": floats(2, 3)})
@@ -90,7 +91,8 @@ def test_weights_are_frozen_for_onednn_and_freed_with_the_session(library):
     assert packed_weights() == before
 
 
-def test_a_missing_cpp_compiler_is_a_dispatch_error(tmp_path):
+def test_a_missing_cpp_compiler_is_a_dispatch_error(library, tmp_path):
+    require_compiler(library)
     model = tmp_path / "chain.onnx"
     model.write_bytes(parse(CHAIN).SerializeToString())
     program = """
@@ -105,3 +107,12 @@ except aa.DispatchError as error:
     message = subprocess.check_output(command, env=os.environ | settings, text=True)
     assert "failed to compile" in message
     assert "C++ compiler" in message
+
+
+def test_an_old_torch_has_no_compiler(library, monkeypatch):
+    import torch
+    from onnx_aa_backends.torch.compiler import compiler_for
+
+    for version, has_one in (("2.5.1", False), ("2.6.0", True), ("2.13.0+cpu", True)):
+        monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
+        assert (compiler_for(library.backend.device) is not None) == has_one

@@ -6,7 +6,7 @@ from scipy import stats
 
 import onnx_aa as aa
 from onnx_aa.primitives.seeds import threefry
-from tests.support import assert_matches, parse
+from tests.support import assert_matches, parse, require_compiler
 from tests.training.models import NOISY
 
 pytestmark = pytest.mark.x32
@@ -69,6 +69,7 @@ def test_a_traced_seed_gives_the_numbers_of_a_plain_one(library):
 
 @pytest.mark.only("torch", "jax")
 def test_vmap_over_seeds(library):
+    require_compiler(library)
     vmap = pytest.importorskip(library.name).vmap
     fn, _ = aa.to_function(NOISY, library.backend, compile=True)
     x, seeds = library.array(ZEROS), library.array(np.int32([7, 8]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from onnx_ir import DataType
 
 from onnx_aa.context import Context
@@ -9,7 +10,12 @@ from onnx_aa.primitives.bits import bitcast
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 
+_BATCHES_VIEWS = torch.__version__ >= "2.13"
+"""torch 2.4 cannot view another dtype under `vmap`. The versions between are untested."""
+
 
 @override(bitcast)
 def torch_bitcast(ctx: Context, x: Array, *, to: DataType) -> Array:
+    if not _BATCHES_VIEWS and torch._C._functorch.is_functorch_wrapped_tensor(x):
+        return NotImplemented
     return x.detach().resolve_conj().resolve_neg().view(ctx.dtype(to))

@@ -25,7 +25,11 @@ _DYNAMIC_QUANTIZATION = frozenset(
 """On a CPU, Inductor's code for these takes several times as long as our overrides."""
 
 
-def compiler_for(device: torch.device) -> Compiler:
+def compiler_for(device: torch.device) -> Compiler | None:
+    # Older Inductors leave out the rounding of a Cast to a half, or make the whole process flush
+    # subnormal numbers to zero (pytorch/pytorch#136466).
+    if torch.__version__ < "2.6":
+        return None
     leaves = _DYNAMIC_QUANTIZATION if device.type == "cpu" else frozenset()
     return Compiler(compile=_compile, accepts=is_plain_inference, describe=_describe, leaves=leaves)
 

@@ -44,10 +44,11 @@ def prepare(module: GraphModule) -> None:
 
 
 def inductor_options() -> dict[str, Any]:
-    options: dict[str, Any] = {"freezing": True, "post_grad_custom_pre_pass": _multiply_in_onednn}
-    if torch.__version__ >= "2.5":  # Otherwise a Cast to a half and back may round nothing.
-        options["emulate_precision_casts"] = True
-    return options
+    return {
+        "freezing": True,
+        "post_grad_custom_pre_pass": _multiply_in_onednn,
+        "emulate_precision_casts": True,  # Otherwise a Cast to a half and back may round nothing.
+    }
 
 
 def _inline_scalar(module: GraphModule, node: Node) -> None:

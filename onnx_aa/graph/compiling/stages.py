@@ -39,7 +39,7 @@ def require_compiler(backend: Backend) -> None:
     if backend.compiler is None:
         raise InvalidArgumentError(
             f"compile=True needs a library with a compiler, and {backend.name} has no compiler. "
-            'Pass backend="torch" or backend="jax", or leave out `compile`.'
+            'Pass backend="torch" (2.6 or later) or backend="jax", or leave out `compile`.'
         )
 
 
