@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnx_aa as aa
-from tests.support import assert_matches
+from tests.support import assert_matches, require_compiler
 from tests.training.models import LINEAR, SCATTERED, B, W, X
 
 pytestmark = pytest.mark.x32
@@ -15,6 +15,8 @@ BY_W, BY_B, BY_X = X.T @ np.ones_like(X), np.float32([2, 2]), np.ones_like(X) @ 
 @pytest.mark.only("torch", "jax")
 @pytest.mark.parametrize("options", [{}, {"native": False}, {"compile": True}], ids=str)
 def test_grad_and_vmap(library, options):
+    if "compile" in options:
+        require_compiler(library)
     transforms = pytest.importorskip({"torch": "torch.func", "jax": "jax"}[library.name])
     fn, params = aa.to_function(LINEAR, library.backend, **options)
     gradient = transforms.grad(lambda p, x: fn(p, x)[0].sum(), (0, 1))
