@@ -28,7 +28,8 @@ class Constants:
 
     def on_device(self, tensor: ir.TensorProtocol, backend: Backend, shape: bool) -> Array:
         if backend.is_host:
-            return self.on_host(tensor)
+            array = self.on_host(tensor)
+            return backend.upload_constant(array) if backend.upload_constant else array
         key = (id(tensor), backend, shape and tensor.dtype in backend.narrowed)
         with self._lock:
             if key not in self._arrays:

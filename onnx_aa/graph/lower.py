@@ -26,6 +26,7 @@ from onnx_aa.dispatcher.operator import Operator
 from onnx_aa.dispatcher.parameters import Role
 from onnx_aa.errors import Error, InvalidModelError, TracedValueError
 from onnx_aa.graph import nodes
+from onnx_aa.graph.bindings import Bindings
 from onnx_aa.graph.constants import Constants
 from onnx_aa.graph.host_values import wanted_on_host
 from onnx_aa.graph.plan import NOTHING, Kind, Plan, Schedule, Step, step_by_step, with_frees
@@ -55,6 +56,7 @@ class Lowering:
     """If given, errors are collected here and lowering goes on past them."""
     schedule: Schedule = step_by_step
     fallbacks: Fallbacks = field(default_factory=Fallbacks)
+    bindings: Bindings = field(default_factory=Bindings)
 
     def lower(
         self, graph: ir.Graph, inputs: Mapping[ir.Value, Type], outputs: Sequence[ir.Value]
@@ -222,7 +224,7 @@ class _Builder:
             is_late = not call.bodies and any(
                 type_ is not None and element_type(type_) == UNKNOWN for type_ in call.input_types
             )
-            bound = None if is_late else bind(call, backend, lowering.limits)
+            bound = None if is_late else lowering.bindings.bind(call, backend, lowering.limits)
         except Exception as error:
             raise explain(error, where, backend, None, ()) from error.__cause__
 
@@ -235,7 +237,7 @@ class _Builder:
             kind, roles = Kind.SHAPE, bound.roles
             run, made_on = bound.run, bound.backend
             if not operator.reads_shape_only and not backend.is_host:
-                on_host = bind(call, host_for(backend), lowering.limits)
+                on_host = lowering.bindings.bind(call, host_for(backend), lowering.limits)
                 roles = tuple(role if role is Role.UNUSED else Role.CONDITION for role in roles)
                 run, made_on = on_host.run, on_host.backend
                 if not all(self._is_on_host(value) for value in values if value is not None):

@@ -124,8 +124,11 @@ def run_steps(steps: Sequence[Step], backend: Backend, slots: list[Value]) -> No
             results = step.run(*map(read, step.inputs))
         except Exception as error:
             results = _after_failure(step, error, backend, list(map(read, step.inputs)))
-        for slot, value in zip(step.outputs, results, strict=False):
-            slots[slot] = value
+        if len(outputs := step.outputs) == 1:  # Most are, and `zip` costs as much as a small sum.
+            slots[outputs[0]] = results[0]
+        else:
+            for slot, value in zip(outputs, results, strict=False):
+                slots[slot] = value
         results = value = None  # type: ignore[assignment]
         for slot in step.frees:
             slots[slot] = None

@@ -12,6 +12,7 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnx_aa.allocator import keep_freed_memory
 from onnx_aa.backend import Backend
 from onnx_aa.dispatcher import registry
 from onnx_aa.dispatcher.failures import Fallback
@@ -130,6 +131,7 @@ class Program:
         )
 
     def _lower(self, backend: Backend, inputs: Mapping[str, Type], outputs: Sequence[str]) -> Plan:
+        keep_freed_memory()
         types = {self.value(name): type_ for name, type_ in inputs.items()}
         results = [self.value(name) for name in outputs]
         # The user's own nodes are bound first, so no rewrite can hide an error or a fallback.

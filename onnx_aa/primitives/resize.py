@@ -12,6 +12,8 @@ from onnx_ir import DataType
 from onnx_aa.context import Context, primitive
 from onnx_aa.value_types import Array, DType, HostArray
 
+_MOST_KEPT = 16
+
 
 class Stretch(NamedTuple):
     """How one axis changes."""
@@ -140,9 +142,11 @@ def _interpolate(ctx: Context, x: Array, axis: int, stretch: Stretch, method: Me
 
 
 def _kept(ctx: Context, axis: int, build: Callable[..., Any], *arguments: Any) -> Any:
-    """Tables for the first sizes that a node meets stay on the device. Most never meet others."""
-    first, tables = ctx.once((build, axis), lambda: (arguments, build(ctx, *arguments)))
-    return tables if first == arguments else build(ctx, *arguments)
+    """Tables for the first few sizes stay on the device. Equal nodes of a pyramid meet one each."""
+    key, seen = (build, axis, *arguments), ctx.once(_kept, set[Any])
+    if len(seen) < _MOST_KEPT:
+        seen.add(key)
+    return ctx.once(key, lambda: build(ctx, *arguments)) if key in seen else build(ctx, *arguments)
 
 
 def _nearest_table(ctx: Context, stretch: Stretch, method: Method) -> Array:

@@ -12,6 +12,7 @@ from onnx_ir import DataType
 from onnx_aa.backend import Backend
 from onnx_aa.value_types import NUMPY_DTYPES, WIDER, Array
 from onnx_aa_backends._overrides import overrides_in
+from onnx_aa_backends.numpy.constants import note_constant
 
 _HELD = WIDER.keys() - {DataType.UINT16, DataType.UINT32}
 
@@ -26,6 +27,7 @@ def start(device: Any) -> Backend:
         dtypes={t: dtype for t, dtype in NUMPY_DTYPES.items() if t not in _HELD},
         holds={t: NUMPY_DTYPES[t] for t in _HELD},
         upload=np.asarray,
+        upload_constant=note_constant,
         download=np.asarray,
         overrides=overrides_in(__name__),
         release=_release,

@@ -25,6 +25,7 @@ _LEAST_PRODUCTS = 2**19
 """A call costs 15 µs or more, which is the time of about this many multiplications."""
 _MOST_TO_PACK = 2**24
 """A larger weight that lies as [out, in], as a tied embedding does, gains too little for a copy."""
+_BLOCK_ROWS = 32
 _POST_OPERATIONS = {"gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh"), "silu": ("swish", "")}
 """oneDNN's ReLU is left out, because it turns NaN into 0."""
 
@@ -43,6 +44,8 @@ def packed_linear(
 ) -> Array:
     if x.numel() * weight.shape[1] < _LEAST_PRODUCTS or not _suits(x, weight, bias, residual):
         return NotImplemented
+    if x.numel() == len(weight) and weight.is_contiguous() and not len(weight) % _BLOCK_ROWS:
+        return _finish(ctx, _row_product(x, weight, bias), residual, activation)
     if weight.numel() > _MOST_TO_PACK and weight.T.is_contiguous():
         packed = weight.T
     else:
@@ -51,6 +54,13 @@ def packed_linear(
     rows = x.reshape(-1, x.shape[-1])
     y = mkldnn._linear_pointwise.default(rows, packed, _dense(bias), name, [], algorithm)
     return _finish(ctx, y.view(*x.shape[:-1], -1), residual, rest)
+
+
+def _row_product(x: Array, weight: Array, bias: Array | None) -> Array:
+    """One row waits for memory. By blocks, each thread reads its part of the weight in order."""
+    blocks = weight.view(-1, _BLOCK_ROWS, weight.shape[1])
+    y = torch.bmm(x.reshape(-1, 1, _BLOCK_ROWS), blocks).sum(0).view(*x.shape[:-1], -1)
+    return y if bias is None else y.add_(bias)
 
 
 @override(fused_conv)

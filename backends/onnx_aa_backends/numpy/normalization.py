@@ -1,0 +1,49 @@
+"""Normalisation of the last axis, in place on one new array."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnx_aa.context import Context
+from onnx_aa.primitives.normalization import layer_norm, rms_norm
+from onnx_aa.value_types import Array, HostArray
+from onnx_aa_backends._overrides import override
+
+
+@override(layer_norm)
+def numpy_layer_norm(
+    ctx: Context, x: Array, scale: Array | None, bias: Array | None, *, axis: int, epsilon: float
+) -> Array:
+    if not _suits(x, axis):
+        return NotImplemented
+    y = x - _mean(x)
+    y /= _root_mean_square(y, epsilon)
+    if scale is not None:
+        y *= scale
+    if bias is not None:
+        y += bias
+    return y
+
+
+@override(rms_norm)
+def numpy_rms_norm(
+    ctx: Context, x: Array, scale: Array | None, *, axis: int, epsilon: float
+) -> Array:
+    if not _suits(x, axis):
+        return NotImplemented
+    y = x / _root_mean_square(x, epsilon)
+    if scale is not None:
+        y *= scale
+    return y
+
+
+def _suits(x: Array, axis: int) -> bool:
+    return bool(x.dtype.char in "fd" and x.size and axis in (-1, x.ndim - 1))
+
+
+def _mean(x: HostArray) -> Array:
+    return np.add.reduce(x, -1, keepdims=True) / x.shape[-1]
+
+
+def _root_mean_square(x: HostArray, epsilon: float) -> Array:
+    return np.sqrt(_mean(x * x) + epsilon)

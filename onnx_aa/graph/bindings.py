@@ -1,0 +1,39 @@
+"""Binds equal calls once. A large graph has few distinct ones, so it loads and runs faster."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from onnx_aa.backend import Backend
+from onnx_aa.dispatcher.attributes import freeze
+from onnx_aa.dispatcher.binder import Bound, Call, bind
+from onnx_aa.limits import Limits
+
+_FEW = 16
+"""Longer attributes, such as a forest's tables, seldom repeat and are slow to compare."""
+
+
+class Bindings:
+    def __init__(self) -> None:
+        self._bound: dict[Hashable, Bound] = {}
+
+    def bind(self, call: Call, backend: Backend, limits: Limits) -> Bound:
+        if not _is_shareable(call):
+            return bind(call, backend, limits)
+        key = (
+            (call.operator, backend, limits, call.num_outputs, call.omitted_outputs),
+            tuple(call.input_types),
+            freeze(call.attributes),
+            freeze(call.constants),
+        )
+        if key not in self._bound:
+            self._bound[key] = bind(call, backend, limits)
+        return self._bound[key]
+
+
+def _is_shareable(call: Call) -> bool:
+    """A user's kernel may keep state in its context, and a random one does."""
+    if call.bodies or not call.operator.is_built_in or call.operator.kernel.random:
+        return False
+    values = [*call.attributes.values(), *call.constants.values()]
+    return all((len(v) if isinstance(v, tuple) else getattr(v, "size", 1)) <= _FEW for v in values)
