@@ -12,6 +12,7 @@ from onnx_aa.primitives.activations import clip, erf, gelu, leaky_relu, power, r
 from onnx_aa.primitives.softmax import softmax
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.torch.modes import is_recorded_on_cpu
 
 _FUSED_GELU_FROM = 2**12
 """torch's exact GELU is off by up to 1e-6 on a CPU, which is much for small negative results. It
@@ -22,7 +23,8 @@ _HAS_MKL = torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
 
 @override(relu)
 def torch_relu(ctx: Context, x: Array) -> Array:
-    return torch.relu(x)
+    # Inductor would fuse it into a layer, as oneDNN's ReLU, which turns NaN into 0.
+    return NotImplemented if is_recorded_on_cpu(x) else torch.relu(x)
 
 
 @override(leaky_relu)
@@ -55,6 +57,8 @@ def torch_softmax(ctx: Context, x: Array, *, axis: int) -> Array:
 
 @override(clip)
 def torch_clip(ctx: Context, x: Array, low: Array | float, high: Array | float) -> Array:
+    if is_recorded_on_cpu(x):  # As with ReLU; and that fusion fails on bounds that are tensors.
+        return NotImplemented
     low, high = _as_number(ctx, low), _as_number(ctx, high)
     if isinstance(low, torch.Tensor) or isinstance(high, torch.Tensor):
         return x.clamp(min=low).clamp(max=high)

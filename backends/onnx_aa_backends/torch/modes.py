@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
 
 
@@ -23,3 +24,8 @@ def is_plain_inference(tensors: Iterable[torch.Tensor | None]) -> bool:
     return not is_transformed and not any(
         x is not None and (x.is_meta or (wants_gradients and x.requires_grad)) for x in tensors
     )
+
+
+def is_recorded_on_cpu(x: torch.Tensor) -> bool:
+    """Whether a tensor stands in for one of a graph that Inductor may hand to oneDNN."""
+    return isinstance(x, FakeTensor) and x.is_cpu

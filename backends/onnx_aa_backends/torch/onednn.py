@@ -17,7 +17,7 @@ from onnx_aa.primitives.fused import fused_conv, fused_linear
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import is_constant
-from onnx_aa_backends.torch.modes import is_plain_inference
+from onnx_aa_backends.torch.modes import is_plain_inference, is_recorded_on_cpu
 
 _PACKED = "_onnx_aa_packed"
 """A constant's packed forms are kept on it, and go when it does."""
@@ -42,8 +42,19 @@ def packed_linear(
     *,
     activation: str | None,
 ) -> Array:
-    if x.numel() * weight.shape[1] < _LEAST_PRODUCTS or not _suits(x, weight, bias, residual):
+    if x.numel() * weight.shape[1] < _LEAST_PRODUCTS:
         return NotImplemented
+    if not _suits(x, weight, bias, residual):
+        if (
+            x.ndim <= 2
+            or residual is not None
+            or activation not in _POST_OPERATIONS
+            or not is_recorded_on_cpu(x)
+        ):
+            return NotImplemented
+        # Inductor hands an activation to oneDNN only if no reshaping parts it from the product.
+        y = ctx.primitives.linear(x.reshape(-1, x.shape[-1]), weight, bias)
+        return ctx.primitives.activate(y, activation).view(*x.shape[:-1], -1)
     if x.numel() == len(weight) and weight.is_contiguous() and not len(weight) % _BLOCK_ROWS:
         return _finish(ctx, _row_product(x, weight, bias), residual, activation)
     if weight.numel() > _MOST_TO_PACK and weight.T.is_contiguous():
@@ -77,9 +88,17 @@ def packed_conv(
     dilations: Sequence[int],
     group: int,
 ) -> Array:
-    if not _suits_windows(x, w, pads) or not _suits(x, w, bias, residual):
+    if not _suits_windows(x, w, pads):
         return NotImplemented
-    image, placement = _as_image(x), (*_placement(pads, strides, dilations), group)
+    padding, steps, gaps = _placement(pads, strides, dilations)
+    image, placement = _as_image(x), (padding, steps, gaps, group)
+    if not _suits(x, w, bias, residual):
+        if x.ndim != 3 or x.dtype is not torch.float32 or not is_recorded_on_cpu(x):
+            return NotImplemented
+        # Inductor packs the weights of two-dimensional convolutions only.
+        y = torch.conv2d(image, _as_image(w), bias, steps, padding, gaps, group)
+        y = y if residual is None else y + _as_image(residual)
+        return ctx.primitives.activate(y, activation).squeeze(2)
     packed = packed_once(
         w,
         ("conv", *placement),
