@@ -14,7 +14,8 @@ from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 
 _relu = jax.jit(lambda x: jnp.where(x <= 0, 0, x))
-_exact_gelu = jax.jit(lambda x: jax.nn.gelu(x, approximate=False))
+# `jax.nn.gelu` goes through erfc, which takes more than twice as long.
+_exact_gelu = jax.jit(lambda x: x * ((jax.lax.erf(x * 0.5**0.5) + 1) * 0.5))
 _tanh_gelu = jax.jit(lambda x: x * jax.lax.logistic(gelu_logit(x)))
 _softmax = jax.jit(jax.nn.softmax, static_argnames="axis")
 

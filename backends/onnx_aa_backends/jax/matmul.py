@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from math import prod
+
 import jax
 import jax.numpy as jnp
 
@@ -10,7 +12,10 @@ from onnx_aa.primitives.einsum import as_sublists, einsum
 from onnx_aa.primitives.matmul import can_multiply, linear, matmul
 from onnx_aa.value_types import Array, DType
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.jax.compiler import folds_weights
 from onnx_aa_backends.jax.precision import precision
+
+_TILE = 64
 
 
 def accumulator(x: Array) -> DType:
@@ -25,8 +30,31 @@ def _product(a: Array, b: Array, bias: Array | None) -> Array:
 
 @override(linear)
 def jax_linear(ctx: Context, x: Array, weight: Array, bias: Array | None = None) -> Array:
-    is_suitable = jnp.issubdtype(x.dtype, jnp.floating) and can_multiply(x, weight)
-    return _product(x, weight, bias) if is_suitable else NotImplemented
+    if not (jnp.issubdtype(x.dtype, jnp.floating) and can_multiply(x, weight)):
+        return NotImplemented
+    if not _is_faster_transposed(ctx, x, weight):
+        return _product(x, weight, bias)
+    keep = jax.lax.optimization_barrier  # XLA would swap the operands back.
+    columns = keep(x.reshape(-1, len(weight)).T)
+    y = keep(_product(weight.T, columns, None)).T.reshape(*x.shape[:-1], -1)
+    return y if bias is None else y + bias
+
+
+def _is_faster_transposed(ctx: Context, x: Array, weight: Array) -> bool:
+    """On a CPU, XLA repacks the right operand on every run, which a few rows do not repay.
+
+    As that operand, though, the rows are padded to whole tiles.
+    """
+    if not (ctx.on_cpu and folds_weights.get()) or ctx.is_traced(weight):
+        return False
+    rows = prod(x.shape[:-1])
+    fills_tiles = 1 < rows <= _TILE // 2 or rows in (_TILE, 2 * _TILE)
+    return bool(
+        fills_tiles
+        and x.dtype == jnp.float32
+        and weight.ndim == 2
+        and min(weight.shape) >= 2 * rows
+    )
 
 
 @override(matmul)

@@ -68,11 +68,11 @@ def jax_fused_conv(
     activation: str | None,
     **placement: Any,
 ) -> Array:
-    if residual is None or not ctx.is_traced(x):
+    if not ctx.is_traced(x):
         return NotImplemented
     # With the channels last here too, XLA cancels every transposition in a chain of layers.
-    y = ctx.primitives.conv(x, w, bias, **placement)
-    total = jnp.moveaxis(y, 1, -1) + jnp.moveaxis(residual, 1, -1)
+    y = jnp.moveaxis(ctx.primitives.conv(x, w, bias, **placement), 1, -1)
+    total = y if residual is None else y + jnp.moveaxis(residual, 1, -1)
     return jnp.moveaxis(ctx.primitives.activate(total, activation), -1, 1)
 
 
@@ -170,37 +170,48 @@ def _conv_by_phases(
 
 @override(max_pool)
 def jax_max_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
-    if max(windows.dilations) > 1:  # JAX has no gradient for it.
+    # JAX has no gradient for dilated windows.
+    if max(windows.dilations) > 1 or _is_empty(x, windows):
         return NotImplemented
-    y = _reduce(x, lowest(ctx, x), lax.max, windows)
-    is_exact = y is NotImplemented or not ctx.type_of(x).is_floating_point()
-    return y if is_exact else _restore_nan(x, y, windows)
+    return _max_pool(x, lowest(ctx, x), Windows(*map(tuple, windows)))
 
 
-@partial(jax.jit, static_argnames="windows")
-def _restore_nan(x: Array, y: Array, windows: Windows) -> Array:
-    """XLA on the CPU drops NaN from windows that do not overlap. One sum mostly rules it out."""
+@partial(jax.jit, static_argnames=("least", "windows"), inline=True)
+def _max_pool(x: Array, least: float, windows: Windows) -> Array:
+    x = jnp.moveaxis(x, 1, -1)
+    y = _reduce(x, least, lax.max, windows)
 
-    def restore() -> Array:
+    def restore_nan() -> Array:
         return jnp.where(_reduce(jnp.isnan(x), False, lax.bitwise_or, windows), jnp.nan, y)
 
-    return lax.cond(jnp.isnan(x.sum()), restore, lambda: y)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return jnp.moveaxis(y, -1, 1)
+    # XLA on the CPU drops NaN from windows that do not overlap. One sum mostly rules it out.
+    return jnp.moveaxis(lax.cond(jnp.isnan(x.sum()), restore_nan, lambda: y), -1, 1)
 
 
 @override(sum_pool)
 def jax_sum_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
-    return _reduce(x, 0, lax.add, windows)
+    return NotImplemented if _is_empty(x, windows) else _sum_pool(x, Windows(*map(tuple, windows)))
+
+
+@partial(jax.jit, static_argnames="windows", inline=True)
+def _sum_pool(x: Array, windows: Windows) -> Array:
+    return jnp.moveaxis(_reduce(jnp.moveaxis(x, 1, -1), 0, lax.add, windows), -1, 1)
+
+
+def _is_empty(x: Array, windows: Windows) -> bool:
+    return not x.size or 0 in windows.counts(x.shape[2:])
 
 
 def _reduce(x: Array, identity: float, combine: Callable[..., Array], windows: Windows) -> Array:
-    if not x.size or 0 in windows.counts(x.shape[2:]):
-        return NotImplemented
+    """With the channels last, as the convolutions around a pool have them."""
     return lax.reduce_window(
         x,
         np.asarray(identity, x.dtype),
         combine,
-        (1, 1, *windows.kernel),
-        (1, 1, *windows.strides),
-        ((0, 0), (0, 0), *windows.pads),
-        window_dilation=(1, 1, *windows.dilations),
+        (1, *windows.kernel, 1),
+        (1, *windows.strides, 1),
+        ((0, 0), *windows.pads, (0, 0)),
+        window_dilation=(1, *windows.dilations, 1),
     )
