@@ -26,6 +26,11 @@ deferred_faults: ContextVar[list[Array] | None] = ContextVar("faults", default=N
 """While a session compiles: the flags that the compiled function returns for failed checks."""
 
 
+def is_compiling() -> bool:
+    """Whether a session's compiler records this call, and so does work on constants only once."""
+    return deferred_faults.get() is not None
+
+
 def primitive(function: F) -> F:
     """Make a portable function available as `ctx.primitives.<name>`, for backends to override."""
     if PRIMITIVES.setdefault(function.__name__, function) is not function:

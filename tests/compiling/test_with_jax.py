@@ -99,3 +99,19 @@ def test_convolution_and_attention_keep_a_batch_sharded(library, monkeypatch, ax
     y = aa.Session(graph, "jax", weights=weights, compile=True)({"x": feed})["y"]
     assert_matches(y, aa.Session(graph, weights=weights)({"x": x})["y"], atol=1e-4)
     assert y.sharding.is_equivalent_to(feed.sharding, ndim=4)
+
+
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+def test_a_few_rows_against_a_large_weight_keep_a_batch_sharded(library, axis_type):
+    import jax
+    from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+    if jax.device_count() < 2:
+        pytest.skip("sharding takes two devices")
+    graph = onnx.parser.parse_graph("g (x) => (y) { p = MatMul(x, w) y = Add(p, b) }")
+    x, weights = floats(2, 4, 32), {"w": floats(32, 48), "b": floats(48)}
+    mesh = jax.make_mesh((2,), ("batch",), (AxisType[axis_type],), devices=jax.devices()[:2])
+    feed = jax.device_put(x, NamedSharding(mesh, PartitionSpec("batch")))
+    y = aa.Session(graph, "jax", weights=weights, compile=True)({"x": feed})["y"]
+    assert_matches(y, x @ weights["w"] + weights["b"], atol=1e-5)
+    assert y.sharding.is_equivalent_to(feed.sharding, ndim=3)

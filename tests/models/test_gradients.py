@@ -11,6 +11,7 @@ import onnx_aa as aa
 from benchmarks.models import MODELS, distilgpt2_module, relative_error, resnet50_module
 from tests.models.test_real_models import check
 from tests.oracles import run_onnxruntime
+from tests.support import Runner
 
 pytestmark = [pytest.mark.models, pytest.mark.x32, pytest.mark.only("torch", "jax")]
 BOUND = 1e-3
@@ -35,16 +36,17 @@ def backward(module, x):
     import torch
 
     logits = module(x)
-    logits.backward(torch.from_numpy(direction(logits.shape)))
+    logits.backward(torch.from_numpy(direction(logits.shape)).to(logits.dtype))
     return tuple(logits.shape)
 
 
-def gradients(library, name, shape, arguments, outputs=None):
+def gradients(library, name, shape, arguments, **options):
     """The weights, the gradients, and the outputs that follow the logits."""
     grad, _, jit = transforms(library)
     path = MODELS[name].path()
-    fn, params = aa.to_function(path, library.backend, fallback="error", outputs=outputs)
-    (x,) = map(library.array, MODELS[name].feeds().values())
+    fn, params = aa.to_function(path, library.backend, fallback="error", **options)
+    (x,) = MODELS[name].feeds().values()
+    x = library.array(x.astype(options.get("float_dtype", x.dtype)))
 
     def loss(params, x, along):
         logits, *others = fn(params, x)
@@ -79,13 +81,12 @@ def take_the_same_branches(module, relus):
             layer.register_forward_hook(gate if isinstance(layer, torch.nn.ReLU) else pool)
 
 
-def resnet50_reference(relus):
+def resnet50_reference(module):
     """The input's gradient, and each convolution with its normalisation."""
     import torch
 
-    module = resnet50_module()
-    take_the_same_branches(module, relus)
-    (x,) = (torch.from_numpy(x).requires_grad_() for x in MODELS["resnet50"].feeds().values())
+    (x,) = MODELS["resnet50"].feeds().values()
+    x = torch.tensor(x, dtype=next(module.parameters()).dtype, requires_grad=True)
     backward(module, x)
     layers = [
         (m.convolution, m.normalization) for m in module.modules() if hasattr(m, "convolution")
@@ -93,11 +94,24 @@ def resnet50_reference(relus):
     return x.grad.numpy(), layers, module.model.classifier[1]
 
 
-def test_resnet50_gradients_match_its_torch_module(library):
+def test_resnet50_gradients_match_its_torch_module_in_float64(library):
+    with Runner(library.name, library.device, x64=True) as wide:
+        params, found, _ = gradients(wide, "resnet50", (1, 1000), (0, 1), float_dtype="float64")
+    check_resnet50(resnet50_module().double(), params, *found)
+
+
+def test_resnet50_gradients_match_in_float32_on_the_same_branches(library):
     graph = onnx.load(MODELS["resnet50"].path()).graph
     outputs = [graph.output[0].name, *(n.output[0] for n in graph.node if n.op_type == "Relu")]
-    params, (found, by_input), relus = gradients(library, "resnet50", (1, 1000), (0, 1), outputs)
-    expected_by_input, layers, classifier = resnet50_reference(relus)
+    params, found, relus = gradients(library, "resnet50", (1, 1000), (0, 1), outputs=outputs)
+    module = resnet50_module()
+    take_the_same_branches(module, relus)
+    check_resnet50(module, params, *found)
+
+
+def check_resnet50(module, params, found, by_input):
+    graph = onnx.load(MODELS["resnet50"].path()).graph
+    expected_by_input, layers, classifier = resnet50_reference(module)
     errors = {"input": relative_error(by_input, expected_by_input)}
     for name, parameter in classifier.named_parameters("model.classifier.1"):
         errors[name] = relative_error(found[name], parameter.grad)

@@ -1,5 +1,7 @@
 """Matrix products and determinants."""
 
+import gc
+
 import ml_dtypes
 import numpy as np
 import onnx.parser
@@ -170,3 +172,45 @@ def test_a_tied_weight_gives_the_same_packed_or_not(library, monkeypatch, most_t
     graph = onnx.parser.parse_graph("g (x) => (y) { w = Transpose(table) y = MatMul(x, w) }")
     session = aa.Session(graph, library.backend, weights={"table": table})
     assert_matches(session({"x": x})["y"], x @ table.T, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(2304, 512), (512, 2304), (2305, 512)])
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("rows", [(), (1,), (1, 1)])
+def test_one_row_against_a_large_weight(library, shape, order, rows):
+    rng = np.random.default_rng(0)
+    x, w = (
+        rng.standard_normal((*rows, shape[0]), np.float32),
+        rng.standard_normal(shape, np.float32),
+    )
+    b, r = rng.standard_normal((2, shape[1]), np.float32)
+    lead = "w = Identity(stored)" if order == "C" else "w = Transpose(stored)"
+    nodes = "p = MatMul(x, w) q = Add(p, b) s = Add(q, r) y = Relu(s)"
+    graph = onnx.parser.parse_graph(f"g (x, r) => (y) {{ {lead} {nodes} }}")
+    weights = {"stored": w if order == "C" else w.T.copy(), "b": b}
+    found = library.run_model(graph, {"x": x, "r": r.reshape(*rows, -1)}, weights=weights)
+    expected = np.maximum(x.astype(np.float64) @ w + b + r, 0).astype(np.float32)
+    assert_matches(found, [expected], atol=3e-4)
+
+
+def test_only_a_constant_weight_is_kept_in_another_order_and_it_goes_with_its_session():
+    from onnx_aa_backends.numpy.constants import _turned
+
+    def copies():
+        gc.collect()
+        return sum(copy is not None for copy in _turned.values())
+
+    graph = onnx.parser.parse_graph("g (x) => (y) { y = Gemm(x, w) }")
+    x, w, before = np.ones((1, 2304), np.float32), np.ones((2304, 512), np.float32), copies()
+    session = aa.Session(graph, weights={"w": w})
+    assert_matches(session({"x": x})["y"], x @ w)
+    assert copies() == before + 1
+    del session
+    assert copies() == before
+
+    fn, params = aa.to_function(
+        onnx.parser.parse_graph("g (x, w) => (y) { y = Gemm(x, w) }"), "numpy"
+    )
+    for value in (2, 3):
+        w[:] = value
+        assert_matches(fn(params, x, w), [x @ w])

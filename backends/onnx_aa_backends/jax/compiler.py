@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -18,19 +17,12 @@ from onnx_aa_backends.jax._staging import is_staging
 _OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}
 """Otherwise a Cast to a half and back may round nothing."""
 
-folds_weights = ContextVar("folds_weights", default=False)
-"""True while tracing for `_compile`, where rearranging a constant costs a run nothing."""
-
 
 def _compile(
     function: Callable[..., Sequence[Array]], arguments: Sequence[Array]
 ) -> Callable[[Sequence[Array]], Sequence[Array]]:
-    token = folds_weights.set(True)
-    try:
-        # A new function each time, because JAX remembers traces by the function's identity.
-        traced = jax.make_jaxpr(lambda *arrays: function(*arrays))(*arguments)
-    finally:
-        folds_weights.reset(token)
+    # A new function each time, because JAX remembers traces by the function's identity.
+    traced = jax.make_jaxpr(lambda *arrays: function(*arrays))(*arguments)
     jaxpr, values = _fold_weights(traced.jaxpr, traced.consts)
     # XLA simplifies around the scalars that it sees, but would copy each weight into the program.
     scalars = [x if np.size(x) == 1 else None for x in values]

@@ -7,12 +7,11 @@ from math import prod
 import jax
 import jax.numpy as jnp
 
-from onnx_aa.context import Context
+from onnx_aa.context import Context, is_compiling
 from onnx_aa.primitives.einsum import as_sublists, einsum
 from onnx_aa.primitives.matmul import can_multiply, linear, matmul
 from onnx_aa.value_types import Array, DType
 from onnx_aa_backends._overrides import override
-from onnx_aa_backends.jax.compiler import folds_weights
 from onnx_aa_backends.jax.precision import precision
 
 _TILE = 64
@@ -35,17 +34,18 @@ def jax_linear(ctx: Context, x: Array, weight: Array, bias: Array | None = None)
     if not _is_faster_transposed(ctx, x, weight):
         return _product(x, weight, bias)
     keep = jax.lax.optimization_barrier  # XLA would swap the operands back.
-    columns = keep(x.reshape(-1, len(weight)).T)
-    y = keep(_product(weight.T, columns, None)).T.reshape(*x.shape[:-1], -1)
+    columns = keep(jnp.moveaxis(x, -1, 0))
+    y = jnp.moveaxis(keep(jnp.tensordot(weight.T, columns, 1, precision=precision())), 0, -1)
     return y if bias is None else y + bias
 
 
 def _is_faster_transposed(ctx: Context, x: Array, weight: Array) -> bool:
     """On a CPU, XLA repacks the right operand on every run, which a few rows do not repay.
 
-    As that operand, though, the rows are padded to whole tiles.
+    As that operand the rows are padded to whole tiles, though, and the weight must be transposed
+    in advance.
     """
-    if not (ctx.on_cpu and folds_weights.get()) or ctx.is_traced(weight):
+    if not (ctx.on_cpu and is_compiling()) or ctx.is_traced(weight):
         return False
     rows = prod(x.shape[:-1])
     fills_tiles = 1 < rows <= _TILE // 2 or rows in (_TILE, 2 * _TILE)

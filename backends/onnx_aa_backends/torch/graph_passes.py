@@ -46,6 +46,7 @@ def prepare(module: GraphModule) -> None:
 def inductor_options() -> dict[str, Any]:
     return {
         "freezing": True,
+        "joint_custom_post_pass": _keep_from_filters,
         "post_grad_custom_pre_pass": _multiply_in_onednn,
         "emulate_precision_casts": True,  # Otherwise a Cast to a half and back may round nothing.
     }
@@ -84,6 +85,27 @@ def _clamp_indices(graph: Graph, node: Node) -> None:
     else:
         pairs = zip(arguments[1], sizes, strict=False)
         node.update_arg(1, [clamped(indices, size, -size) for indices, size in pairs])
+
+
+def _keep_from_filters(graph: Graph) -> None:
+    """Stop freezing from folding a scale or shift into the convolution before it.
+
+    It gives all such Python numbers the value of the last one, and scales a transposed
+    convolution's filters along the wrong axis. Two negations hide the pattern and cost nothing.
+    """
+    for node in list(graph.nodes):
+        if node.target not in _WITH_NUMBER or not isinstance(y := node.args[0], Node):
+            continue
+        if y.target is not aten.convolution.default:
+            continue
+        other, shape = node.args[1], y.meta["val"].shape
+        if isinstance(other, Node) and other.meta["val"].shape == shape and max(shape[2:]) > 1:
+            continue  # A residual, which oneDNN adds well.
+        with graph.inserting_before(node):
+            for _ in range(2):
+                negated = graph.call_function(aten.neg.default, (node.args[0],))
+                negated.meta["val"] = torch.empty_like(y.meta["val"])
+                node.update_arg(0, negated)
 
 
 def _multiply_in_onednn(graph: Graph) -> None:

@@ -42,8 +42,14 @@ def torch_dynamic_quantize(ctx: Context, x: Array) -> Any:
         return NotImplemented
     zero_point = min(round(-low / scale), 255)
     divisor = torch.scalar_tensor(float(scale), dtype=x.dtype, device=x.device)
-    y = x.div(divisor).round_().to(torch.int16).add_(zero_point).clamp_(0, 255).to(torch.uint8)
-    return y, divisor, torch.scalar_tensor(zero_point, dtype=torch.uint8, device=x.device)
+    y = x.div(divisor).round_().to(torch.int16).add_(zero_point)
+    if not 0 <= round(low / scale) + zero_point <= round(high / scale) + zero_point <= 255:
+        y.clamp_(0, 255)
+    return (
+        y.to(torch.uint8),
+        divisor,
+        torch.scalar_tensor(zero_point, dtype=torch.uint8, device=x.device),
+    )
 
 
 @override(quantized_linear)
@@ -61,7 +67,7 @@ def torch_quantized_linear(
         return NotImplemented
     if not is_plain_inference([a, a_zero_point, b_zero_point, scale, bias]):
         return NotImplemented
-    if b_zero_point is not None and b_zero_point.any():
+    if b_zero_point is not None and _has_nonzero(b_zero_point):
         return NotImplemented
     if not (_has_byte_products() or packed_once(b, "pairs", lambda: _fits_pair_products(b))):
         return NotImplemented
@@ -75,6 +81,13 @@ def torch_quantized_linear(
         a, 1.0, offset, weight, one, zero, None, 1.0, 0, torch.float32, "none", [], ""
     ).mul_(scale)
     return y if bias is None else y.add_(bias)
+
+
+def _has_nonzero(x: Array) -> bool:
+    def look() -> bool:
+        return bool(x.any())
+
+    return bool(packed_once(x, "any", look)) if is_whole_constant(x) else look()
 
 
 def _fits_pair_products(weight: Array) -> bool:
