@@ -96,8 +96,9 @@ def _scatter_mean(ctx: Context, x: Array, targets: Array, updates: Array) -> Arr
 
     if type_.is_integer() and type_.bitwidth < 32:
         x, updates = xp.astype(x, ctx.index_dtype), xp.astype(updates, ctx.index_dtype)
-    ones = xp.ones(x.shape[:1], dtype=targets.dtype, device=ctx.device)
-    counts = reshape_along(ctx, xp.astype(total(ones, xp.ones_like(targets)), x.dtype), 0, x.ndim)
+    zeros = xp.zeros(x.shape[:1], dtype=targets.dtype, device=ctx.device)
+    hits = total(zeros, xp.ones_like(targets))
+    counts = reshape_along(ctx, xp.astype(hits + 1, x.dtype), 0, x.ndim)
     shares = ctx.primitives.take(counts, targets, axis=0)
     # The sum may overflow where the mean does not. Dividing first avoids that.
     if type_.is_integer():

@@ -18,7 +18,7 @@ _FUSED_GELU_FROM = 2**12
 """torch's exact GELU is off by up to 1e-6 on a CPU, which is much for small negative results. It
 is three times faster than the spelt-out form on large tensors, but saves little below this size."""
 _HAS_MKL = torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
-"""Without it, torch's erf on a CPU is off by up to 4e-7, which is much near zero."""
+"""Without it, as in Inductor, torch's erf on a CPU is off by up to 4e-7: much, near zero."""
 
 
 @override(relu)
@@ -40,7 +40,8 @@ def torch_sigmoid(ctx: Context, x: Array) -> Array:
 
 @override(erf)
 def torch_erf(ctx: Context, x: Array) -> Array:
-    return NotImplemented if x.is_cpu and not _HAS_MKL else torch.erf(x)
+    is_rough = x.is_cpu and (not _HAS_MKL or is_recorded_on_cpu(x))
+    return NotImplemented if is_rough else torch.erf(x)
 
 
 @override(gelu)

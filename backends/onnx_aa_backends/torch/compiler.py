@@ -18,6 +18,7 @@ from onnx_aa.backend import Compiler
 from onnx_aa.value_types import Array
 from onnx_aa_backends.torch import graph_passes
 from onnx_aa_backends.torch.modes import is_plain_inference
+from onnx_aa_backends.torch.substitutes import SUBSTITUTES
 
 _DYNAMIC_QUANTIZATION = frozenset(
     {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QuantizedLinear"}
@@ -46,6 +47,7 @@ def _compile(
         examples = [_plain(x).detach().clone() for x in arguments]
         record = make_fx(
             lambda *arrays: list(function(*arrays)),
+            SUBSTITUTES,
             tracing_mode="fake",
             _allow_non_fake_inputs=True,
         )

@@ -10,6 +10,7 @@ from onnx_aa.context import Context
 from onnx_aa.primitives.indexing import pad, scatter
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.torch.modes import is_recorded_on_cpu
 
 _REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
 
@@ -41,6 +42,9 @@ def torch_scatter(
         return x
     indices = indices.long()
     by_row = (-1, *(1,) * (x.ndim - 1))
+    if reduction != "none" and is_recorded_on_cpu(updates):
+        # Inductor writes into `x` even while it reads it as `updates`. It would drop a plain copy.
+        updates = updates.neg().neg()
     if reduction == "add":
         return x.index_add(0, indices, updates)
     if reduction == "none":

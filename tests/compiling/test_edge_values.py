@@ -1,0 +1,64 @@
+"""Compiled code keeps the results at the values where a compiler's own formulas go wrong."""
+
+from math import erf
+
+import numpy as np
+import onnx.parser
+import pytest
+
+from tests.support import assert_matches, require_compiler
+
+pytestmark = pytest.mark.only("torch", "jax")
+
+
+def run_compiled(library, expressions, feeds, constants=""):
+    require_compiler(library)
+    outputs = ", ".join(f"y{i}" for i in range(len(expressions)))
+    nodes = " ".join(f"y{i} = {expression}" for i, expression in enumerate(expressions))
+    graph = onnx.parser.parse_graph(
+        f"g ({', '.join(feeds)}) => ({outputs}) {constants} {{{nodes}}}"
+    )
+    return library.run_model(graph, feeds, compile=True)
+
+
+def test_remainders_are_exact(library):
+    values = np.float32([0, 0.1, 1, -1, 3, -7.5, 1e10, -1e10, np.inf, -np.inf, np.nan])
+    a, b = (x.ravel() for x in np.meshgrid(values, values))
+    found = run_compiled(library, ["Mod(a, b)", "Mod <fmod = 1> (a, b)"], {"a": a, "b": b})
+    with np.errstate(invalid="ignore"):
+        assert_matches(found, [np.mod(a, b), np.fmod(a, b)], rtol=0, atol=0)
+
+
+def test_functions_through_zero_keep_small_arguments(library):
+    sizes = np.float32([0, *np.geomspace(1e-20, 0.99, 30), 1, 50, 100, np.inf])
+    x = np.concatenate([sizes, -sizes])
+    functions = {"Expm1": np.expm1, "Atanh": np.arctanh, "Erf": np.vectorize(erf, "d")}
+    found = run_compiled(library, [f"{op_type}(x)" for op_type in functions], {"x": x})
+    with np.errstate(all="ignore"):
+        expected = [f(x.astype(np.float64)).astype(np.float32) for f in functions.values()]
+    assert_matches(found, expected, rtol=2e-6, atol=0)
+
+
+@pytest.mark.parametrize(("dtype", "low"), [(np.int8, -100), (np.int8, 5), (np.uint8, 0)])
+def test_extremes_of_bytes(library, dtype, low):
+    x = np.random.default_rng(0).integers(low, low + 60, (6, 40)).astype(dtype)
+    x[0] = low
+    rows = ["ReduceMax(x, axes)", "ReduceMin(x, axes)", "ArgMax <axis = 1> (x)"]
+    expressions = [*rows, "ArgMin <axis = 1> (x)", "ReduceMax(x)", "ReduceMin(x)"]
+    found = run_compiled(library, expressions, {"x": x}, "<int64[1] axes = {1}>")
+    expected = [f(x, axis=1, keepdims=True) for f in (np.max, np.min, np.argmax, np.argmin)]
+    assert_matches(found, [*expected, x.max(keepdims=True), x.min(keepdims=True)])
+
+
+@pytest.mark.parametrize(
+    ("reduction", "expected"),
+    [("add", [3, 6, 3]), ("mul", [2, 6, 3]), ("max", [2, 3, 3]), ("mean", [1.5, 2, 3])],
+)
+def test_scattering_a_tensor_into_itself(library, reduction, expected):
+    require_compiler(library)
+    graph = onnx.parser.parse_graph(f"""g (x) => (y) <int64[3, 1] at = {{1, 0, 1}}> {{
+        n = Abs(x)
+        y = ScatterND <reduction = "{reduction}"> (n, at, n)
+    }}""")
+    found = library.run_model(graph, {"x": np.float32([1, -2, 3])}, compile=True)
+    assert_matches(found, [np.float32(expected)])
