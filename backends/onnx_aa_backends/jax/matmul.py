@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from math import prod
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +34,7 @@ def jax_linear(ctx: Context, x: Array, weight: Array, bias: Array | None = None)
         return NotImplemented
     if not _is_faster_transposed(ctx, x, weight):
         return _product(x, weight, bias)
-    keep = jax.lax.optimization_barrier  # XLA would swap the operands back.
+    keep: Any = jax.lax.optimization_barrier  # XLA would swap the operands back.
     columns = keep(jnp.moveaxis(x, -1, 0))
     y = jnp.moveaxis(keep(jnp.tensordot(weight.T, columns, 1, precision=precision())), 0, -1)
     return y if bias is None else y + bias

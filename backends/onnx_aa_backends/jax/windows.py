@@ -173,7 +173,7 @@ def jax_max_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
     # JAX has no gradient for dilated windows.
     if max(windows.dilations) > 1 or _is_empty(x, windows):
         return NotImplemented
-    return _max_pool(x, lowest(ctx, x), Windows(*map(tuple, windows)))
+    return _max_pool(x, lowest(ctx, x), _hashable(windows))
 
 
 @partial(jax.jit, static_argnames=("least", "windows"), inline=True)
@@ -192,12 +192,17 @@ def _max_pool(x: Array, least: float, windows: Windows) -> Array:
 
 @override(sum_pool)
 def jax_sum_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
-    return NotImplemented if _is_empty(x, windows) else _sum_pool(x, Windows(*map(tuple, windows)))
+    return NotImplemented if _is_empty(x, windows) else _sum_pool(x, _hashable(windows))
 
 
 @partial(jax.jit, static_argnames="windows", inline=True)
 def _sum_pool(x: Array, windows: Windows) -> Array:
     return jnp.moveaxis(_reduce(jnp.moveaxis(x, 1, -1), 0, lax.add, windows), -1, 1)
+
+
+def _hashable(windows: Windows) -> Windows:
+    kernel, strides, dilations, pads = windows
+    return Windows(tuple(kernel), tuple(strides), tuple(dilations), tuple(pads))
 
 
 def _is_empty(x: Array, windows: Windows) -> bool:
