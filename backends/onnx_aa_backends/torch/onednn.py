@@ -45,16 +45,10 @@ def packed_linear(
     if x.numel() * weight.shape[1] < _LEAST_PRODUCTS:
         return NotImplemented
     if not _suits(x, weight, bias, residual):
-        if (
-            x.ndim <= 2
-            or residual is not None
-            or activation not in _POST_OPERATIONS
-            or not is_recorded_on_cpu(x)
-        ):
-            return NotImplemented
-        # Inductor hands an activation to oneDNN only if no reshaping parts it from the product.
-        y = ctx.primitives.linear(x.reshape(-1, x.shape[-1]), weight, bias)
-        return ctx.primitives.activate(y, activation).view(*x.shape[:-1], -1)
+        may_fuse = activation in _POST_OPERATIONS and residual is None and is_recorded_on_cpu(x)
+        return (
+            _linear_for_inductor(ctx, x, weight, bias, activation) if may_fuse else NotImplemented
+        )
     if x.numel() == len(weight) and weight.is_contiguous() and not len(weight) % _BLOCK_ROWS:
         return _finish(ctx, _row_product(x, weight, bias), residual, activation)
     if weight.numel() > _MOST_TO_PACK and weight.T.is_contiguous():
@@ -65,6 +59,14 @@ def packed_linear(
     rows = x.reshape(-1, x.shape[-1])
     y = mkldnn._linear_pointwise.default(rows, packed, _dense(bias), name, [], algorithm)
     return _finish(ctx, y.view(*x.shape[:-1], -1), residual, rest)
+
+
+def _linear_for_inductor(
+    ctx: Context, x: Array, weight: Array, bias: Array | None, activation: str | None
+) -> Array:
+    """Inductor hands an activation to oneDNN only if no reshaping parts it from the product."""
+    y = ctx.primitives.linear(x.reshape(-1, x.shape[-1]), weight, bias)
+    return ctx.primitives.activate(y, activation).view(*x.shape[:-1], -1)
 
 
 def _row_product(x: Array, weight: Array, bias: Array | None) -> Array:
