@@ -26,6 +26,8 @@ from onnx_aa.value_types import (
     tensor_to_numpy,
 )
 
+_FEW = 64
+
 
 def from_ir_attribute(attribute: ir.Attr) -> Any:
     """A model's attribute as a number, string, tuple, NumPy array, type or graph."""
@@ -79,6 +81,13 @@ def freeze(value: Any) -> object:
             f"a {kind.__name__} cannot be an attribute. Give a number, string, list or array."
         )
     return kind, value
+
+
+def is_long(value: object) -> bool:
+    """Whether an attribute is not worth freezing. Tree ensembles have millions of values."""
+    if isinstance(value, np.ndarray):
+        return value.size > _FEW
+    return isinstance(value, tuple) and len(value) > _FEW
 
 
 def to_data_type(value: Any) -> DataType:

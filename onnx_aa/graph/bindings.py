@@ -5,12 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from onnx_aa.backend import Backend
-from onnx_aa.dispatcher.attributes import freeze
+from onnx_aa.dispatcher.attributes import freeze, is_long
 from onnx_aa.dispatcher.binder import Bound, Call, bind
 from onnx_aa.limits import Limits
-
-_FEW = 16
-"""Longer attributes, such as a forest's tables, seldom repeat and are slow to compare."""
 
 
 class Bindings:
@@ -35,5 +32,4 @@ def _is_shareable(call: Call) -> bool:
     """A user's kernel may keep state in its context, and a random one does."""
     if call.bodies or not call.operator.is_built_in or call.operator.kernel.random:
         return False
-    values = [*call.attributes.values(), *call.constants.values()]
-    return all((len(v) if isinstance(v, tuple) else getattr(v, "size", 1)) <= _FEW for v in values)
+    return not any(map(is_long, [*call.attributes.values(), *call.constants.values()]))

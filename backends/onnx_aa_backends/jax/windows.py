@@ -42,7 +42,7 @@ def jax_conv(
     group: int,
     bound: int | None = None,
 ) -> Array:
-    windows = Windows(w.shape[2:], tuple(strides), tuple(dilations), tuple(pads))
+    windows = _hashable(Windows(w.shape[2:], strides, dilations, pads))
     if not _is_supported(x, w) or 0 in windows.counts(x.shape[2:]):
         return NotImplemented
     taps, count = prod(windows.kernel), len(x) * prod(windows.counts(x.shape[2:]))

@@ -30,10 +30,11 @@ def numpy_matmul(ctx: Context, a: Array, b: Array, *, bound: int | None = None) 
 
 @override(linear)
 def numpy_linear(ctx: Context, x: Array, weight: Array, bias: Array | None = None) -> Array:
-    if bias is None or x.dtype.char not in "fd":
+    if x.dtype.char not in "fd":
         return NotImplemented
     y = ctx.primitives.matmul(x, weight)
-    y += bias  # The product is a new array.
+    if bias is not None:
+        y += bias  # The product is a new array.
     return y
 
 
@@ -51,10 +52,9 @@ def numpy_fused_linear(
         return NotImplemented
     if x.size == len(weight) and _streams_badly(weight):
         weight = in_other_order(weight)
-    y = ctx.primitives.matmul(x, weight)
-    for addend in (bias, residual):
-        if addend is not None:
-            y += addend
+    y = ctx.primitives.linear(x, weight, bias)
+    if residual is not None:
+        y += residual
     return ctx.primitives.activate(y, activation)
 
 

@@ -13,7 +13,7 @@ from onnx_ir import DataType
 
 from onnx_aa.backend import Backend
 from onnx_aa.context import Context
-from onnx_aa.dispatcher.attributes import freeze
+from onnx_aa.dispatcher.attributes import freeze, is_long
 from onnx_aa.dispatcher.binder import bind
 from onnx_aa.graph.constants import Constants
 from onnx_aa.graph.rewrites.draft import Node, Value
@@ -41,16 +41,9 @@ def work_of(node: Node) -> Hashable:
     assert node.call is not None
     attributes = {**node.call.attributes, **node.changed}
     outputs = tuple(bool(value.name) for value in node.outputs)
-    # Tree ensembles have millions of attribute values, which are not worth comparing.
-    if any(map(_is_long, attributes.values())):
+    if any(map(is_long, attributes.values())):
         return node.source
     return node.call.operator.kernel, freeze(sorted(attributes.items())), outputs
-
-
-def _is_long(value: object) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.size > _SMALL
-    return isinstance(value, tuple) and len(value) > _SMALL
 
 
 class Folder:
