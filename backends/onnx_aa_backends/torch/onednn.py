@@ -101,6 +101,9 @@ def packed_conv(
         y = torch.conv2d(image, _as_image(w), bias, steps, padding, gaps, group)
         y = y if residual is None else y + _as_image(residual)
         return ctx.primitives.activate(y, activation).squeeze(2)
+    if x.ndim == 3 and group == 1 and len(x) * (x.shape[2] + 2 * padding[1]) <= len(w):
+        y = _short_signal_conv(x, w, bias, padding[1], steps[1], gaps[1])
+        return _finish(ctx, y, residual, activation)
     packed = packed_once(
         w,
         ("conv", *placement),
@@ -111,6 +114,19 @@ def packed_conv(
     convolve = mkldnn._convolution_pointwise.default
     y = convolve(image, packed, _dense(bias), *placement, name, [], algorithm)
     return _finish(ctx, y if x.ndim == 4 else y.squeeze(2), residual, rest)
+
+
+def _short_signal_conv(
+    x: Array, w: Array, bias: Array | None, pad: int, stride: int, dilation: int
+) -> Array:
+    """One product with the weight as it lies, for windows that take less room than the weight.
+
+    Signals mostly change in length from run to run, so a packed copy would seldom serve twice.
+    """
+    padded = torch.constant_pad_nd(x, (pad, pad)) if pad else x
+    windows = padded.unfold(2, (w.shape[2] - 1) * dilation + 1, stride)[..., ::dilation]
+    rows = windows.transpose(1, 2).flatten(2)
+    return mkldnn._linear_pointwise.default(rows, w.flatten(1), _dense(bias), "none", [], "").mT
 
 
 def packed_conv_transpose(
