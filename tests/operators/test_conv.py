@@ -1,7 +1,10 @@
+from functools import partial
+
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from array_api_compat import array_namespace
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import signal
@@ -272,3 +275,22 @@ def test_a_constant_weight_serves_inputs_of_changing_size(library, op_type):
     for length in (120, 9, 9, 120):
         x = rng.standard_normal((1, 128, length), np.float32)
         assert_matches(session({"x": x})["y"], runtime(op_type, x, w, opset=21), atol=2e-4)
+
+
+@pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose"])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+@pytest.mark.parametrize(("taps", "pad", "stride"), [(1, 1, 2), (2, 5, 3)])
+def test_windows_that_meet_only_padding_give_the_bias(library, op_type, rank, taps, pad, stride):
+    sizes = [1] * rank
+    counts = [(2 * pad - 3 * (taps - 1)) // stride + 1] * rank
+    extras = [(2 * pad - 3 * (taps - 1)) % stride] * rank
+    attributes = {"pads": [pad] * 2 * rank, "strides": [stride] * rank, "dilations": [3] * rank}
+    if op_type == "ConvTranspose":
+        sizes, counts, attributes["output_padding"] = counts, sizes, extras
+    run = partial(getattr(aa.ops, op_type), **attributes)
+    w, b = library.array(noise(64, 64, *[taps] * rank)), noise(64)
+    # With the channels last, as the layer before may leave them.
+    x = library.array(noise(2, *sizes, 64))
+    x = array_namespace(x).moveaxis(x, -1, 1)
+    expected = np.broadcast_to(b.reshape(64, *[1] * rank), (2, 64, *counts))
+    assert_matches(run(x, w, library.array(b)), expected)

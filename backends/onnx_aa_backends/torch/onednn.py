@@ -90,7 +90,7 @@ def packed_conv(
     dilations: Sequence[int],
     group: int,
 ) -> Array:
-    if not _suits_windows(x, w, pads):
+    if not _suits_windows(x, w, pads) or may_miss_input(x.shape[2:], w, pads, dilations):
         return NotImplemented
     padding, steps, gaps = _placement(pads, strides, dilations)
     image, placement = _as_image(x), (padding, steps, gaps, group)
@@ -174,6 +174,19 @@ def _suits_windows(x: Array, w: Array, pads: Sequence[tuple[int, int]]) -> bool:
     if x.ndim not in (3, 4) or not x.numel() or any(not 0 <= a == b for a, b in pads):
         return False
     return bool(x.numel() // x.shape[1] * w.numel() >= _LEAST_PRODUCTS or w.shape[1] == 1)
+
+
+def may_miss_input(
+    sizes: Sequence[int], w: Array, pads: Sequence[tuple[int, int]], dilations: Sequence[int]
+) -> bool:
+    """Whether a window could read nothing but padding, which must then be added beforehand.
+
+    If all of them do, oneDNN ends the process with a segmentation fault (pytorch/pytorch#195394).
+    """
+    return any(
+        pad > (taps - 1) * gap or (pad and gap > size)
+        for size, taps, (pad, _), gap in zip(sizes, w.shape[2:], pads, dilations, strict=True)
+    )
 
 
 def is_whole_constant(weight: Array) -> bool:
