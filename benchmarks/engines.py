@@ -35,7 +35,8 @@ def import_libraries(name: str) -> None:
     if name in (BASELINE, "reference"):
         import_module("onnx.reference" if name == "reference" else name)
     else:
-        import_module("onnx_aa").get_backend(name.partition("-")[0])
+        for library in ("numpy", name.partition("-")[0]):  # NumPy computes every backend's shapes.
+            import_module("onnx_aa").get_backend(library)
     threadpool_limits(THREADS)
 
 
