@@ -171,9 +171,14 @@ def _suits(x: Array, weight: Array, *others: Array | None) -> bool:
 
 
 def _suits_windows(x: Array, w: Array, pads: Sequence[tuple[int, int]]) -> bool:
-    if x.ndim not in (3, 4) or not x.numel() or any(not 0 <= a == b for a, b in pads):
+    if x.ndim not in (3, 4) or not x.numel() or not is_even(pads):
         return False
     return bool(x.numel() // x.shape[1] * w.numel() >= _LEAST_PRODUCTS or w.shape[1] == 1)
+
+
+def is_even(pads: Sequence[tuple[int, int]]) -> bool:
+    """torch's convolutions take one amount for both ends of an axis, and no negative one."""
+    return all(before == after >= 0 for before, after in pads)
 
 
 def may_miss_input(

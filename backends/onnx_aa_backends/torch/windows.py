@@ -45,7 +45,7 @@ def torch_conv(
     would_round = cudnn_would_round(x, "conv")
     if not _is_supported(x) or 0 in w.shape or (would_round and is_replayed(x, w, bias)):
         return NotImplemented
-    if not _may_pad_natively(x.shape[2:], w, pads, dilations):
+    if not onednn.is_even(pads) or onednn.may_miss_input(x.shape[2:], w, pads, dilations):
         x, pads = _pad(ctx, x, pads, 0), [(0, 0)] * len(pads)
     y = onednn.packed_conv(
         ctx,
@@ -98,7 +98,7 @@ def torch_conv_transpose(
     dtype = x.dtype
     if x.is_cpu:  # Without oneDNN, overlapping windows would be added up as halves.
         x, w, bias = widen(ctx, x), widen(ctx, w), None if bias is None else widen(ctx, bias)
-    if all(before == after >= 0 for before, after in pads):
+    if onednn.is_even(pads):
         padding = [before for before, _ in pads]
         return native(bias, padding).to(dtype)
     whole = native(None, [0] * len(pads))
@@ -139,13 +139,6 @@ def torch_sum_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
 
 def _is_supported(x: Array) -> bool:
     return x.ndim in _CONVS and x.is_floating_point() and 0 not in x.shape
-
-
-def _may_pad_natively(
-    sizes: Sequence[int], w: Array, pads: Sequence[tuple[int, int]], dilations: Sequence[int]
-) -> bool:
-    is_even = all(before == after >= 0 for before, after in pads)
-    return is_even and not onednn.may_miss_input(sizes, w, pads, dilations)
 
 
 def _as_row(windows: Windows) -> Windows:
