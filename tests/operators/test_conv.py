@@ -1,5 +1,3 @@
-from functools import partial
-
 import ml_dtypes
 import numpy as np
 import onnx
@@ -272,7 +270,7 @@ def test_a_constant_weight_serves_inputs_of_changing_size(library, op_type):
     w = rng.standard_normal((128, 128, 5), np.float32)
     graph = onnx.parser.parse_graph(f"g (x) => (y) {{ y = {op_type}(x, w) }}")
     session = aa.Session(graph, library.backend, weights={"w": w})
-    for length in (120, 9, 9, 120):
+    for length in (120, 9, 9, 120, 600, 133, 133, 600):  # Conv packs for the long ones only.
         x = rng.standard_normal((1, 128, length), np.float32)
         assert_matches(session({"x": x})["y"], runtime(op_type, x, w, opset=21), atol=2e-4)
 
@@ -287,10 +285,9 @@ def test_windows_that_meet_only_padding_give_the_bias(library, op_type, rank, ta
     attributes = {"pads": [pad] * 2 * rank, "strides": [stride] * rank, "dilations": [3] * rank}
     if op_type == "ConvTranspose":
         sizes, counts, attributes["output_padding"] = counts, sizes, extras
-    run = partial(getattr(aa.ops, op_type), **attributes)
     w, b = library.array(noise(64, 64, *[taps] * rank)), noise(64)
     # With the channels last, as the layer before may leave them.
     x = library.array(noise(2, *sizes, 64))
     x = array_namespace(x).moveaxis(x, -1, 1)
     expected = np.broadcast_to(b.reshape(64, *[1] * rank), (2, 64, *counts))
-    assert_matches(run(x, w, library.array(b)), expected)
+    assert_matches(getattr(aa.ops, op_type)(x, w, library.array(b), **attributes), expected)
