@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +11,6 @@ from onnx_aa.context import Context
 from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels._kernel import kernel
-from onnx_aa.kernels._re2 import compile_re2
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.value_types import Array, HostArray
 
@@ -72,9 +72,25 @@ def string_normalizer(
 
 @kernel("RegexFullMatch", since=20, host_only=_ON_HOST)
 def regex_full_match(ctx: Context, x: Array, pattern: str) -> HostArray:
-    expression = ctx.once("pattern", lambda: compile_re2(pattern))
-    matches = [expression.fullmatch(text) is not None for text in x.flat]
+    expression = ctx.once("pattern", lambda: compile_pattern(pattern))
+    matches = [expression.fullmatch(text.encode()) is not None for text in x.flat]
     return np.array(matches, dtype=bool).reshape(x.shape)
+
+
+def compile_pattern(pattern: str) -> Any:
+    """An RE2 expression without groups, which matches UTF-8 in linear time."""
+    import re2  # Few models need it, so the others do not wait for it.
+
+    options = re2.Options()
+    options.log_errors, options.never_capture = False, True
+    try:
+        return re2.compile(pattern.encode(), options)
+    except re2.error as error:
+        reason = error.args[0].decode(errors="replace")
+        raise InvalidArgumentError(
+            f"cannot use the pattern {pattern!r:.200}: {reason:.200}. Write it in RE2's syntax, "
+            "which has no lookaround and no backreferences."
+        ) from error
 
 
 def _change_case(word: str, action: str, is_turkic: bool) -> str:

@@ -31,7 +31,7 @@ SUBJECTS = texts(
     a(?i)b (?i)é (?i:a)b (a(?i))b a(?i)b|a (?i)a(?-i)b (?i)\W (?i)[^k] (?U)a+?b a{,2} a{01} a{2}b
     a{1,}b? [[:alpha:]]+ [[:^digit:]] [[:punct:][:space:]] []] [^]a] [a-] [[] [a&&b] [\d-z] [^\W\d]
     \pL \PL \p{Lu} \p{^Nd} \P{^N} [\p{Ll}7] \p{Any} \Qa.b\E \Qa.b \Qaa\E?b \x61 \x{1F600} \141 \0
-    \_ \\ \v (?P<n>a)b (?<n>a)b (|a)+ ^*a () (?:a|ab)(?:b|) [\]-a]
+    \_ \\ \v (?P<n>a)b (?<n>a)b (|a)+ ^*a () (?:a|ab)(?:b|) [\]-a] \p{Arabic} \C \C\C
     """.split(),  # noqa: SIM905
 )
 def test_regex_means_what_it_means_in_re2(pattern):
@@ -46,17 +46,20 @@ def test_regex_means_what_it_means_in_re2(pattern):
     [[:word2:]] \p{Xx} \x{110000} [\b] \é \
     """.split(),  # noqa: SIM905
 )
-def test_regex_refuses_what_re2_refuses(pattern):
+def test_regex_refuses_what_re2_refuses(pattern, capfd):
     with pytest.raises((Fail, RuntimeException), match="regex"):
         runtime("RegexFullMatch", SUBJECTS, pattern=pattern, opset=20)
+    capfd.readouterr()
     with pytest.raises(aa.InvalidArgumentError, match="cannot use the pattern"):
         aa.ops.RegexFullMatch(SUBJECTS, pattern=pattern)
+    assert capfd.readouterr().err == ""
 
 
-@pytest.mark.parametrize(("pattern", "message"), [(r"\p{Greek}", "script"), (r"\C", "one byte")])
-def test_regex_names_what_it_cannot_honour(pattern, message):
-    with pytest.raises(aa.InvalidArgumentError, match=message):
-        aa.ops.RegexFullMatch(SUBJECTS, pattern=pattern)
+def test_regex_does_not_backtrack():
+    """A matcher that does would need more than 2**50 steps for the first of these."""
+    sentence = "Please send the quarterly report to the accounting department today"
+    y = aa.ops.RegexFullMatch(texts([f"{sentence}!", sentence]), pattern="([a-zA-Z0-9]+ ?)*")
+    assert_matches(y, np.array([False, True]))
 
 
 def test_scalar_strings(library):
