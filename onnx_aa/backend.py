@@ -12,6 +12,7 @@ import array_api_compat
 import numpy as np
 from onnx_ir import DataType
 
+from onnx_aa.sums import with_steady_sums
 from onnx_aa.value_types import NUMPY_DTYPES, WIDER, Array, DType, HostArray
 
 
@@ -139,7 +140,7 @@ class Backend:
             "upload": lambda array: xp.asarray(np.array(array), device=device),
             "download": lambda x: np.from_dlpack(x, device="cpu"),
         }
-        return cls(name=name, xp=xp, device=device, **(defaults | fields))
+        return cls(name=name, xp=with_steady_sums(xp), device=device, **(defaults | fields))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -10,6 +10,7 @@ import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.backend import Backend
+from onnx_aa.sums import with_steady_sums
 from onnx_aa.value_types import NUMPY_DTYPES, WIDER, Array
 from onnx_aa_backends._overrides import overrides_in
 from onnx_aa_backends.numpy.constants import note_constant
@@ -22,7 +23,7 @@ def start(device: Any) -> Backend:
         raise ValueError('NumPy has only "cpu"')
     return Backend(
         name="numpy",
-        xp=array_api_compat.numpy,
+        xp=with_steady_sums(array_api_compat.numpy),
         device=None,
         dtypes={t: dtype for t, dtype in NUMPY_DTYPES.items() if t not in _HELD},
         holds={t: NUMPY_DTYPES[t] for t in _HELD},

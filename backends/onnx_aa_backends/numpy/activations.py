@@ -95,7 +95,7 @@ def numpy_softmax(ctx: Context, x: Array, *, axis: int) -> Array:
     wide = widen(ctx, x)
     y = wide - wide.max(axis, keepdims=True, initial=-np.inf)
     np.exp(y, out=y)
-    y /= y.sum(axis, keepdims=True)
+    y /= ctx.xp.sum(y, axis=axis, keepdims=True)
     return y.astype(x.dtype, copy=False)
 
 

@@ -42,7 +42,8 @@ def _suits(x: Array, axis: int) -> bool:
 
 
 def _mean(x: HostArray) -> Array:
-    return np.add.reduce(x, -1, keepdims=True) / x.shape[-1]
+    # Only along a contiguous axis does NumPy add in pairs.
+    return np.add.reduce(np.ascontiguousarray(x), -1, keepdims=True) / x.shape[-1]
 
 
 def _root_mean_square(x: HostArray, epsilon: float) -> Array:

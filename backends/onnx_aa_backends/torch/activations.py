@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 
 from onnx_aa.context import Context
 from onnx_aa.primitives.activations import clip, erf, gelu, leaky_relu, power, relu, sigmoid
+from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.softmax import softmax
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
@@ -17,6 +18,9 @@ from onnx_aa_backends.torch.modes import is_recorded_on_cpu
 _FUSED_GELU_FROM = 2**12
 """torch's exact GELU is off by up to 1e-6 on a CPU, which is much for small negative results. It
 is three times faster than the spelt-out form on large tensors, but saves little below this size."""
+_STEADY_SOFTMAX = (2**8, 2**12)
+"""The longest outer and last axis over which torch's softmax on a CPU keeps its sum within 2e-6.
+It adds one term at a time in each lane of a vector, which `torch.sum` does not."""
 _HAS_MKL = torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
 """Without it, as in Inductor, torch's erf on a CPU is off by up to 4e-7: much, near zero."""
 
@@ -53,7 +57,10 @@ def torch_gelu(ctx: Context, x: Array, *, approximate: bool) -> Array:
 
 @override(softmax)
 def torch_softmax(ctx: Context, x: Array, *, axis: int) -> Array:
-    return torch.softmax(x, dim=axis)
+    if not x.is_cpu or x.shape[axis] <= _STEADY_SOFTMAX[axis in (-1, x.ndim - 1)]:
+        return torch.softmax(x, dim=axis)
+    y = torch.softmax(widen(ctx, x), dim=axis)
+    return (y / y.sum(axis, keepdim=True)).to(x.dtype)
 
 
 @override(clip)
