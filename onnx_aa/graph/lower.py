@@ -253,6 +253,8 @@ class _Builder:
         inputs = [self._slot(value, role, node) for value, role in zip(values, roles, strict=True)]
         if fusion := nodes.fusion_of(node):
             run = _or_spelt_out(run, fusion, call, replace(lowering, backend=made_on or backend))
+        if backend.unmixed is not None and node.meta.get(nodes.UNMIXED):
+            run = backend.unmixed(run)
         if call.bodies:
             run = _with_closures(run, len(inputs), list(call.bodies.values()))
             captured = (value for body in call.bodies.values() for value in body.captures)

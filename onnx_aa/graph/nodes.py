@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -11,6 +12,11 @@ from onnx_aa.dispatcher import registry
 from onnx_aa.dispatcher.operator import Operator, qualified_name
 from onnx_aa.errors import Error, InvalidModelError
 from onnx_aa.kernels._kernel import FUSED
+
+OWN_KERNEL = "kernel"
+"""In a node's `meta`: what runs it in place of its operator's built-in kernel."""
+UNMIXED = "unmixed"
+"""In a node's `meta`: its float32 stands for a half, so `autocast` must leave it alone."""
 
 
 class Fusion(NamedTuple):
@@ -45,7 +51,8 @@ def operator_of(node: ir.Node, opsets: Mapping[str, int], kernels: registry.Kern
     except Error as error:
         error.locate(describe(node, opsets))
         raise
-    return operator
+    own = node.meta.get(OWN_KERNEL)
+    return replace(operator, kernel=own) if own and operator.is_built_in else operator
 
 
 def node_name(node: ir.Node) -> str:
