@@ -85,5 +85,5 @@ def affine_grid(ctx: Context, theta: Array, size: tuple[int, ...], align_corners
 def _pixel_centres(length: int, align_corners: bool) -> HostArray:
     if not align_corners:
         return (2 * np.arange(length) + 1) / length - 1
-    # A lone pixel is both corners at once. onnxruntime puts it at the far one.
-    return np.linspace(-1, 1, length) if length != 1 else np.ones(1)
+    # A lone pixel is both corners at once. torch, whose operator this is, puts it between them.
+    return np.linspace(-1, 1, length) if length != 1 else np.zeros(1)

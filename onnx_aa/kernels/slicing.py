@@ -48,17 +48,29 @@ def _positions(start: int, end: int, step: int, size: int) -> range:
 
 @kernel("Concat", halves=True)
 def concat(ctx: Context, inputs: Sequence[Array], axis: int = 1) -> Array:
-    first = inputs[0].shape
-    axis = normalize_axis(axis, len(first))
+    rank = inputs[0].ndim
+    axis = normalize_axis(axis, rank)
+    if not _line_up(inputs, axis):
+        # As in onnxruntime, what adds nothing need not fit, such as a cache for another batch size.
+        kept = [x for x in inputs if x.ndim != rank or x.shape[axis]] or inputs[:1]
+        if kept[0].ndim != rank or not _line_up(kept, axis):
+            shapes = ", ".join(dict.fromkeys(str(list(x.shape)) for x in inputs))
+            raise InvalidArgumentError(
+                f"cannot join the shapes {shapes:.200} along axis {axis}. They must have the same "
+                "rank, and the same size on every other axis."
+            )
+        inputs = kept
+    return ctx.xp.concat(inputs, axis=axis) if len(inputs) > 1 else inputs[0]
+
+
+def _line_up(arrays: Sequence[Array], axis: int) -> bool:
+    first = arrays[0].shape
     before, after = first[:axis], first[axis + 1 :]
-    for x in inputs[1:]:
+    for x in arrays[1:]:
         shape = x.shape
         if len(shape) != len(first) or shape[:axis] != before or shape[axis + 1 :] != after:
-            raise InvalidArgumentError(
-                f"cannot join the shapes {list(first)} and {list(shape)} along axis {axis}. They "
-                "must have the same rank, and the same size on every other axis."
-            )
-    return ctx.xp.concat(inputs, axis=axis) if len(inputs) > 1 else inputs[0]
+            return False
+    return True
 
 
 @kernel("Split", since=1, halves=True)

@@ -114,6 +114,7 @@ def test_bad_arguments_are_refused(library, x, grid, attributes, message):
 
 @given(lengths=st.lists(st.integers(1, 3), min_size=2, max_size=3), align_corners=st.integers(0, 1))
 def test_affine_grid_agrees_with_onnxruntime(library, lengths, align_corners):
+    lengths = [length + align_corners for length in lengths]  # A lone pixel is in the atlas.
     inputs = (IMAGES[:, : len(lengths), 0, : len(lengths) + 1], np.array([2, 1, *lengths]))
     expected = runtime("AffineGrid", *inputs, align_corners=align_corners, opset=20)
     assert_matches(library.run("AffineGrid", *inputs, align_corners=align_corners), expected)

@@ -1,4 +1,4 @@
-"""Small scikit-learn models, exported by skl2onnx, beside onnxruntime."""
+"""Small scikit-learn models, exported by skl2onnx, beside onnxruntime or their own results."""
 
 from functools import cache
 
@@ -76,6 +76,45 @@ def test_classifiers(library, name, target):
 @pytest.mark.parametrize("name", REGRESSORS)
 def test_regressors(library, name):
     check_model(library, exported(name, "values"), ROWS)
+
+
+@pytest.mark.parametrize(
+    ("name", "y"),
+    [
+        ("RandomForestClassifier", TARGETS["classes"]),
+        ("ExtraTreesRegressor", np.stack([VALUES, -VALUES], axis=1)),
+    ],
+)
+def test_leaves_and_paths_are_those_of_scikit_learn(library, name, y):
+    forest = estimator(name, n_estimators=2, max_depth=2, random_state=0)
+    options = {"decision_leaf": True, "decision_path": True}
+    options |= {"zipmap": False} if name.endswith("Classifier") else {}
+    model = export(forest, ROWS, y, options=options)
+    *_, paths, leaves = library.run_model(model, {"X": ROWS})
+    assert leaves.tolist() == forest.apply(ROWS).tolist()
+    visited = forest.decision_path(ROWS)[0].toarray()
+    assert ["".join(row) for row in paths] == ["".join(map(str, row)) for row in visited]
+
+
+@pytest.mark.parametrize("raw", [False, True])
+@pytest.mark.parametrize("threshold", [-0.5, 3])
+def test_boosting_without_a_split_gives_the_likelier_class(library, threshold, raw):
+    booster = estimator("HistGradientBoostingClassifier", max_iter=1, min_samples_leaf=len(ROWS))
+    y = np.where(threshold < VALUES, 8, 3)
+    model = export(booster, ROWS, y, options={"zipmap": False, "raw_scores": raw})
+    labels, scores = library.run_model(model, {"X": ROWS})
+    margins = booster.decision_function(ROWS)
+    expected = np.stack([-margins, margins], axis=1) if raw else booster.predict_proba(ROWS)
+    assert_matches([labels, scores], [booster.predict(ROWS), np.float32(expected)])
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("Normalizer", {"norm": "max"}), ("OrdinalEncoder", {})]
+)
+def test_negative_values_and_zeros_are_transformed_as_in_scikit_learn(library, name, options):
+    x, step = np.round(ROWS), estimator(name, **options)
+    (y,) = library.run_model(export(step, x, None), {"X": x})
+    assert_matches(y, np.float32(step.transform(x)))
 
 
 def test_preprocessing(library):

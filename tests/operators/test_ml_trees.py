@@ -66,7 +66,13 @@ def test_classifier_matches_onnxruntime(library, transform, dtype, labels):
 def test_binary_classifier_with_one_score(library, transform, weights, column, base):
     tree = stump("class", [(1, column, weights[0]), (2, column, weights[1])]) | base
     options = {"classlabels_int64s": [7, 9], "post_transform": transform, "outputs": 2}
-    check(library, "TreeEnsembleClassifier", BOTH_SIDES, **tree, **options)
+    labels, scores = runtime(
+        "TreeEnsembleClassifier", BOTH_SIDES, domain=ML, opset=3, **tree, **options
+    )
+    if transform == "LOGISTIC":  # onnxruntime's label may contradict its probabilities.
+        labels = np.where(scores[:, 1] > 0.5, 9, 7)
+    y = run(library, "TreeEnsembleClassifier", BOTH_SIDES, **tree, **options)
+    assert_matches(y, (labels, scores))
 
 
 def test_binary_classifier_with_two_scores_gives_the_top_class(library):

@@ -61,12 +61,8 @@ def label_encoder_1(
 def label_encoder_2(ctx: Context, x: Array, **attributes: Any) -> Array:
     def build() -> Encoder:
         keys, values, default = _read_mapping(ctx, attributes)
-        # Before opset 4 the first of equal keys counts, and zeros match only with their sign.
-        keys, values = keys[::-1], values[::-1]
-        find = finder(ctx, keys, x.dtype)
-        if keys.dtype.kind == "f" and (keys == 0).any():
-            find = _with_signed_zeros(ctx, find, keys)
-        return _encoder(ctx, find, values, default)
+        # Before opset 4 the first of equal keys counts.
+        return _encoder(ctx, finder(ctx, keys[::-1], x.dtype), values[::-1], default)
 
     return ctx.once("encoder", build)(x)
 
@@ -134,10 +130,3 @@ def _encoder(ctx: Context, find: Finder, values: HostArray, default: Any) -> Enc
         return ctx.xp.reshape(flat, x.shape)
 
     return encode
-
-
-def _with_signed_zeros(ctx: Context, find: Finder, keys: HostArray) -> Finder:
-    xp = ctx.xp
-    by_sign = {bool(np.signbit(keys[i])): int(i) for i in np.flatnonzero(keys == 0)}
-    negative, positive = (ctx.asarray(by_sign.get(sign, len(keys))) for sign in (True, False))
-    return lambda x: xp.where(x == 0, xp.where(xp.signbit(x), negative, positive), find(x))

@@ -96,8 +96,8 @@ def normalizer(ctx: Context, x: Array, norm: str) -> Array:
     xp, x = ctx.xp, as_float(ctx, x)
     if not x.shape[-1]:  # An empty row has no maximum.
         return x
-    if norm == "MAX":
-        total = ctx.primitives.extreme(x, largest=True, axis=-1, keepdims=True)
+    if norm == "MAX":  # Of magnitudes, as in scikit-learn. onnxruntime keeps their signs.
+        total = ctx.primitives.extreme(xp.abs(x), largest=True, axis=-1, keepdims=True)
     else:
         total = xp.sum(xp.abs(x) if norm == "L1" else x * x, axis=-1, keepdims=True)
     total = xp.where(total == 0, 1.0, total)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from onnx_aa.kernels.ml._scores import (
     transform,
     two_classes,
 )
-from onnx_aa.kernels.ml._trees import Trees, read_by_ids, read_by_position, read_floats
+from onnx_aa.kernels.ml._trees import Trees, check_range, read_by_ids, read_by_position, read_floats
 from onnx_aa.value_types import Array, DType
 
 
@@ -58,6 +59,7 @@ def tree_ensemble_regressor(
     def build() -> tuple[Forest, Array]:
         trees, dtype = read_by_ids(attributes, "target"), _float_for(ctx, x)
         targets = _count_targets(trees, n_targets)
+        trees = _first_votes(trees) if targets == 1 else trees
         base = read_floats(attributes, "base_values")
         check_length("base_values", base, targets, 0, why="one for each target")
         forest = Forest(ctx, trees, targets, aggregate_function, dtype)
@@ -76,12 +78,13 @@ def tree_ensemble_classifier(
         "forest", lambda: _Classifier(ctx, attributes, labels.shape[0], _float_for(ctx, x))
     )
     scores = model.forest.scores(as_rows(ctx, x)) + model.base
+    is_margin = model.is_boosted or post_transform == "LOGISTIC"
     if model.column is None:
         winners = ctx.xp.argmax(scores, axis=1)
     else:
-        winners = scores[:, model.column] > (0 if model.is_margin else 0.5)
+        winners = scores[:, model.column] > (0 if is_margin else 0.5)
     if model.is_mirrored:
-        scores = two_classes(ctx, scores, post_transform, is_margin=model.is_margin)
+        scores = two_classes(ctx, scores, post_transform, is_margin=is_margin)
     else:
         scores = transform(ctx, scores, post_transform)
     return pick(ctx, labels, winners), scores
@@ -91,14 +94,15 @@ class _Classifier:
     """A forest, and how its scores are read.
 
     Exporters give a binary classifier one score, which speaks for the second class even where it is
-    filed under the first. onnxruntime reads it as a probability unless some weight is negative.
+    filed under the first. It is a probability from a forest, and a margin from boosting.
     """
 
     def __init__(self, ctx: Context, attributes: Attributes, classes: int, dtype: DType) -> None:
         trees, base = read_by_ids(attributes, "class"), read_floats(attributes, "base_values")
         voted = np.unique(trees.vote_targets).tolist()
         self.column = voted[0] if classes == 2 and len(voted) == 1 else None
-        self.is_margin = bool((trees.vote_weights < 0).any())
+        is_prior_alone = base.size and not trees.children.size  # Boosting has found no split.
+        self.is_boosted = bool((trees.vote_weights < 0).any() or (base < 0).any() or is_prior_alone)
         self.is_mirrored = self.column == 0 and base.size < 2
         columns = 1 if self.is_mirrored else classes
         if classes == 2 and base.size == 1:
@@ -106,6 +110,14 @@ class _Classifier:
         check_length("base_values", base, columns, 0, why="one for each class")
         self.base = ctx.asarray(base if base.size else 0, dtype)
         self.forest = Forest(ctx, trees, columns, "SUM", dtype)
+
+
+def _first_votes(trees: Trees) -> Trees:
+    """As in onnxruntime. To report a leaf's number, skl2onnx lists it once for every class."""
+    check_range("target_ids", trees.vote_targets, 1, "targets")
+    leaves, first = np.unique(trees.vote_leaves, return_index=True)
+    targets, weights = trees.vote_targets[first], trees.vote_weights[first]
+    return replace(trees, vote_leaves=leaves, vote_targets=targets, vote_weights=weights)
 
 
 def _float_for(ctx: Context, x: Array) -> DType:
