@@ -18,6 +18,7 @@ from benchmarks.models.cache import cached
 from benchmarks.models.sources import distilgpt2_module, resnet50_module
 
 __all__ = [
+    "KOKORO",
     "MODELS",
     "OTHERS",
     "VARIANTS",
@@ -95,6 +96,14 @@ VARIANTS: dict[str, Model] = _by_name(
     Model("minilm_optimized", _from_minilm(sources.fuse_transformer), inputs.minilm_text),
     Model("minilm_int4", _from_minilm(sources.quantize_4_bits), inputs.minilm_text),
     Model("distilgpt2_kv", sources.distilgpt2_kv, inputs.gpt2_prompt),
+)
+
+# Its phases are atan2 of bins near zero, so two runtimes agree only on the length of its audio.
+KOKORO = Model(
+    "kokoro",
+    partial(sources.download, "onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+    inputs.kokoro_phonemes,
+    math.inf,
 )
 
 # Further architectures, which show whether results carry over.

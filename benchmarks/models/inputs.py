@@ -110,3 +110,13 @@ def phonemes() -> Feeds:
         "input_lengths": np.array([len(ids)], np.int64),
         "scales": np.array([0, 1, 0], np.float32),
     }
+
+
+def kokoro_phonemes() -> Feeds:
+    """Sixteen ids between and including two pads, in a style of zeros."""
+    ids = [0, 50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 4, 0]
+    return {
+        "input_ids": np.array([ids], np.int64),
+        "style": np.zeros((1, 256), np.float32),
+        "speed": np.ones(1, np.float32),
+    }

@@ -2,6 +2,7 @@
 
 `files` and `wire` turn a file into a proto, and `protos` a proto into an onnx_ir model. `tensors`
 and `external` read its weights, `structure` orders its nodes, and `functions` inlines its calls.
+`atan2` gives an exporter's spelling of that function its meaning.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ import onnx_ir as ir
 
 from onnx_aa.dispatcher import registry
 from onnx_aa.errors import Error, InvalidArgumentError, InvalidModelError, LimitError
-from onnx_aa.graph.load import files, functions, gradients, protos, structure
+from onnx_aa.graph.load import atan2, files, functions, gradients, protos, structure
 from onnx_aa.graph.load.copier import copy_model
 from onnx_aa.graph.load.external import ExternalData
 from onnx_aa.graph.load.tensors import TensorReader
@@ -55,6 +56,7 @@ def finish(
         for node in model.graph.all_nodes():
             if _VERSION in node.metadata_props:
                 node.version = int(node.metadata_props[_VERSION])
+        atan2.mark(model.graph)
         return model
 
 
@@ -77,8 +79,7 @@ def parse(source: ModelSource) -> tuple[onnx.ModelProto, Payloads, ExternalData]
 def read(source: ModelSource, limits: Limits, weights: Mapping[str, Any] | None = None) -> ir.Model:
     """The model checked and in order, with its functions as they were given.
 
-    Sparse weights are dense, map types are in their values' `meta`, and a tensor that is stored
-    beside the model has that file's name in `meta["location"]`.
+    Sparse weights are dense, and map types are in their values' `meta`.
     """
     with naming_file(source), _as_our_errors():
         return _read(source, weights or {}, limits)
@@ -151,7 +152,7 @@ def _as_our_errors() -> Iterator[None]:
         if isinstance(cause, MemoryError):
             raise LimitError(
                 f"the model does not fit in memory ({cause}). Save its weights as external data, "
-                "which is mapped and not copied."
+                "which need not fit."
             ) from cause
         raise InvalidModelError(
             f"the model breaks the rules of ONNX: {str(cause).rstrip('.'):.500}. Export it again."

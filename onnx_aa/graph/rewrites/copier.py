@@ -86,7 +86,9 @@ class Copier:
 
     def _known_call(self, source: ir.Node) -> Call | None:
         call, kernels = self._calls.get(source), self._lowering.kernels
-        if call is None or call.bodies or not call.operator.is_built_in:
+        if call is None or call.bodies:
+            return None
+        if not (call.operator.is_built_in or nodes.OWN_KERNEL in source.meta):
             return None
         return None if registry.is_replaced(source.domain, source.op_type, kernels) else call
 

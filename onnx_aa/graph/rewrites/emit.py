@@ -72,4 +72,6 @@ class _Emitter:
         )
         if node.parts:
             emitted.meta[FUSED] = nodes.Fusion(source, partial(_spell_out, node))
+        elif nodes.OWN_KERNEL in source.meta:
+            emitted.meta[nodes.OWN_KERNEL] = source.meta[nodes.OWN_KERNEL]
         return emitted
