@@ -1,4 +1,4 @@
-"""Weights in files beside the model are mapped, and nothing outside its folder is read."""
+"""Weights in files beside the model are copied, and nothing outside its folder is read."""
 
 import os
 import sys
@@ -11,6 +11,7 @@ import pytest
 from onnx import numpy_helper
 
 import onnx_aa as aa
+from onnx_aa.graph.load import external, snapshots
 from tests.robustness.models import (
     W,
     X,
@@ -69,6 +70,54 @@ def test_the_working_folder_may_change_after_loading(tmp_path, monkeypatch):
     session = aa.Session("model.onnx")
     monkeypatch.chdir(tmp_path)
     assert_matches(session({"x": X})["y"], Y)
+
+
+@pytest.fixture(params=["memory", "disk", "no room"])
+def data_file(request, tmp_path, monkeypatch):
+    """The file of W, beside model.onnx, with each place that its copy may take."""
+    if request.param != "memory":
+        monkeypatch.setattr(external, "_IN_MEMORY", 0)
+    if request.param == "no room":
+        monkeypatch.setattr(snapshots, "_SPARE_BYTES", 2**70)
+    write_external(tmp_path)
+    W.tofile(tmp_path / "w.bin")
+    return tmp_path / "w.bin"
+
+
+@pytest.mark.parametrize("give", [str, ir.load])
+@pytest.mark.parametrize("content", [(2 * W).tobytes(), b""], ids=["overwritten", "emptied"])
+def test_a_loaded_model_keeps_its_weights(library, data_file, give, content):
+    path = data_file.with_name("model.onnx")
+    used, unused = (aa.Session(give(path), library.backend) for _ in range(2))
+    fn, params = aa.to_function(give(path), library.backend)
+    assert_matches(used({"x": X})["y"], Y)
+    data_file.write_bytes(content)
+    assert_matches([used({"x": X})["y"], unused({"x": X})["y"], *fn(params, X)], [Y] * 3)
+    assert sorted(os.listdir(path.parent)) == ["model.onnx", "w.bin"] or os.name == "nt"
+
+
+@pytest.mark.parametrize("content", [b"", bytes(16)])
+def test_data_that_changes_while_it_is_read_is_refused(data_file, monkeypatch, content):
+    def stretches(file, size):
+        data_file.write_bytes(content)
+        yield 0, size
+
+    monkeypatch.setattr(snapshots, "_stretches", stretches)
+    with pytest.raises(aa.InvalidModelError, match=r"w\.bin.*changed while it was read"):
+        aa.Session(data_file.with_name("model.onnx"))
+
+
+@pytest.mark.parametrize("has_kernel_copy", [True, False])
+def test_a_file_with_holes_is_copied_whole(data_file, monkeypatch, has_kernel_copy):
+    if not has_kernel_copy:
+        monkeypatch.delattr(os, "copy_file_range", raising=False)
+    with data_file.open("r+b") as file:
+        file.seek(2**21 + 8)
+        file.write(W.tobytes())
+        file.truncate(2**22)
+    for offset, weight in [(0, W), (2**20, 0 * W), (2**21 + 8, W), (2**22 - 8, 0 * W)]:
+        path = write_external(data_file.parent, offset=offset, length=8)
+        assert_matches(aa.Session(path).run(["w"], {"x": X}), [weight])
 
 
 def link(path, target):

@@ -1,28 +1,30 @@
-"""Finds and maps the files that hold a model's weights, and opens none outside its folder."""
+"""Finds and copies the files that hold a model's weights, and opens none outside its folder."""
 
 from __future__ import annotations
 
-import mmap
 import os
 from pathlib import Path
 
-import numpy as np
 import onnx_ir as ir
 
 from onnx_aa.errors import InvalidModelError
+from onnx_aa.graph.load.snapshots import snapshot
 from onnx_aa.value_types import HostArray
 
 _LFS_POINTER = b"version https://git-lfs"
 _STORE_MARKER = ".huggingface-shared-blobs"
+_IN_MEMORY = 2**26
+"""So many bytes of a model's data files are copied to memory, and the others to a disk."""
 
 
 class ExternalData:
-    """The data files of one model, each mapped once."""
+    """The data files of one model, each as it was when the model first asked for it."""
 
     def __init__(self, folder: Path | None, model: Path | None = None) -> None:
         self.folder = folder
         self._model = model
         self._files: dict[tuple[Path, str], HostArray] = {}
+        self._memory_left = _IN_MEMORY
 
     @classmethod
     def of_file(cls, path: Path | None) -> ExternalData:
@@ -36,7 +38,7 @@ class ExternalData:
         return cls(Path(next(folders, "")))
 
     def bytes_of(self, tensor: ir.ExternalTensor, size: int) -> HostArray:
-        """A read-only view of the file. Nothing is read until it is used."""
+        """A read-only view of the file's copy."""
         location, offset = os.fspath(tensor.location), tensor.offset or 0
         folder = Path(tensor.base_dir) if tensor.base_dir else self.folder
         if folder is None:
@@ -47,7 +49,7 @@ class ExternalData:
             )
         if (folder, location) not in self._files:
             try:
-                self._files[folder, location] = _map(self._find(folder, location))
+                self._files[folder, location] = self._copy(self._find(folder, location))
             except (OSError, RuntimeError) as error:  # A loop of links may be either.
                 raise InvalidModelError(
                     f'its external data file "{location}" cannot be read: {error}.'
@@ -60,6 +62,18 @@ class ExternalData:
                 "file again."
             )
         return file[offset : offset + size]
+
+    def _copy(self, path: Path) -> HostArray:
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise InvalidModelError(
+                    f'its external data file "{path.name}" is a Git LFS pointer, not the data '
+                    "itself. Fetch that with `git lfs pull`."
+                )
+            size = os.fstat(file.fileno()).st_size
+            in_memory = size <= self._memory_left
+            self._memory_left -= size if in_memory else 0
+            return snapshot(file, path.parent, in_memory)
 
     def _find(self, folder: Path, location: str) -> Path:
         def outside(how: str) -> InvalidModelError:
@@ -92,16 +106,3 @@ class ExternalData:
         store = blobs.parent.parent / "blobs"
         is_in_store = path.is_relative_to(store) and (store / _STORE_MARKER).is_file()
         return is_in_store or path.parent in (blobs, self._model.resolve().parent)
-
-
-def _map(path: Path) -> HostArray:
-    with path.open("rb") as file:
-        head = file.read(len(_LFS_POINTER))
-        if head == _LFS_POINTER:
-            raise InvalidModelError(
-                f'its external data file "{path.name}" is a Git LFS pointer, not the data itself. '
-                "Fetch that with `git lfs pull`."
-            )
-        # An empty file cannot be mapped.
-        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if head else b""
-    return np.frombuffer(content, dtype=np.uint8)

@@ -1,4 +1,4 @@
-"""Checks a model's tensors, and holds each once: as an array, or as a view of a mapped file.
+"""Checks a model's tensors, and holds each once: as an array, or as a view of a data file's copy.
 
 No tensor that is made here refers to a proto, so the proto's memory is freed after loading.
 """
@@ -108,9 +108,7 @@ class TensorReader:
 
         # What must be unpacked or aligned is copied, so that waits until a run needs it.
         is_view = type_.bitwidth >= 8 and data.ctypes.data % NUMPY_DTYPES[type_].alignment == 0
-        own = decode() if is_view else ir.LazyTensor(decode, type_, ir.Shape(shape), name=name)
-        own.meta["location"] = tensor.location
-        return own
+        return decode() if is_view else ir.LazyTensor(decode, type_, ir.Shape(shape), name=name)
 
 
 def from_array(array: HostArray, name: str | None) -> ir.TensorProtocol:
