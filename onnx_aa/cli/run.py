@@ -15,7 +15,9 @@ from onnx_aa.cli._options import add_backend, add_model
 from onnx_aa.cli._text import print_table
 from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.files import replacing
+from onnx_aa.graph.load import naming_file
 from onnx_aa.graph.session import Session
+from onnx_aa.graph.training.save import refuse_data_file
 from onnx_aa.transfer import to_numpy, type_of
 from onnx_aa.value_types import NUMPY_DTYPES, WIDER, HostArray, Value, element_type
 
@@ -42,6 +44,9 @@ def main(arguments: Namespace) -> int:
         raise InvalidArgumentError(
             f'the output file "{arguments.output}" must end in .npy or .npz.'
         )
+    if arguments.output:
+        with naming_file(arguments.model):
+            refuse_data_file(arguments.output, arguments.model)
     session = Session(arguments.model, arguments.backend, arguments.device)
     feeds = feeds_from(arguments, session.get_inputs())
     if feeds and not arguments.inputs:

@@ -10,6 +10,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import onnx_aa as aa
+from onnx_aa.cli import main
 from onnx_aa.graph.training import save
 from tests.oracles import run_onnxruntime
 from tests.support import assert_matches, parse
@@ -116,7 +117,7 @@ def test_external_data_goes_beside_the_new_file(external, form):
     assert_matches(run_onnxruntime(target.with_name("again.onnx"), FEEDS), fn(params, IMAGES))
 
 
-def test_saving_over_a_mapped_source_spares_its_session_and_leaves_one_data_file(external):
+def test_saving_over_the_source_spares_its_session_and_adds_no_files(external):
     session = aa.Session(external)
     for _ in range(3):
         fn, params = trained(external)
@@ -125,6 +126,27 @@ def test_saving_over_a_mapped_source_spares_its_session_and_leaves_one_data_file
         assert_matches(run_onnxruntime(external, FEEDS), fn(params, IMAGES))
         assert len(contents(external.parent)) == 2
     assert_matches(session.run(None, FEEDS), run_onnxruntime(DIGITS, FEEDS))
+
+
+@pytest.mark.parametrize("most_inline", [save._MAX_INLINE, 10000])
+def test_no_save_changes_a_data_file_that_a_copy_may_read(external, monkeypatch, most_inline):
+    monkeypatch.setattr(save, "_MAX_INLINE", most_inline)
+    copies = []
+    for _ in range(3):
+        copies.append((external.read_bytes(), run_onnxruntime(external, FEEDS)))
+        aa.save(external, trained(external)[1], external)
+    for content, expected in copies:
+        external.write_bytes(content)
+        assert_matches(run_onnxruntime(external, FEEDS), expected)
+
+
+def test_the_models_own_data_file_is_refused_as_a_target(path):
+    onnx.save(onnx.load(DIGITS), path, save_as_external_data=True, location="w.npy")
+    before, target = contents(path.parent), path.with_name("w.npy")
+    with pytest.raises(aa.InvalidArgumentError, match="holds external data"):
+        aa.save(path, {}, target)
+    assert main(["run", str(path), "--value", "logits", "-o", str(target)]) != 0
+    assert contents(path.parent) == before
 
 
 def test_a_source_that_shares_the_targets_data_keeps_it(external):
@@ -152,6 +174,7 @@ def test_a_failure_after_the_data_is_written_leaves_the_old_files_whole(external
         raise KeyboardInterrupt
 
     before = contents(external.parent)
+    monkeypatch.setattr(save, "_MAX_INLINE", 10000)
     monkeypatch.setattr(onnx, "save_model", interrupt)
     with pytest.raises(KeyboardInterrupt):
         aa.save(external, trained(external)[1], external)

@@ -6,9 +6,8 @@ It works on the proto, so that all else stays as the user gave it.
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,7 +24,7 @@ from onnx_aa.errors import Error, InvalidArgumentError
 from onnx_aa.files import replacing
 from onnx_aa.graph import load
 from onnx_aa.graph.float_types import convert_floats
-from onnx_aa.graph.load import ModelSource, files
+from onnx_aa.graph.load import ModelSource
 from onnx_aa.graph.load.external import ExternalData
 from onnx_aa.graph.load.wire import Payloads
 from onnx_aa.graph.training.keys import Holder, holders_by_key
@@ -53,8 +52,9 @@ def save(model: ModelSource, params: Any, path: str | os.PathLike[str]) -> None:
     Args:
         model: What was given to `to_function` or `to_torch`. It is not changed.
         params: Some or all of its weights by name, from any library, or the Module of `to_torch`.
-        path: The file to write, which may be the model's own. Weights that were external, and all
-            of a model past 2 GB, go to a `.data` file beside it.
+        path: The file to write, which may be the model's own. No other file is changed or removed.
+            Weights that were external go to `<path>.data` if that name is free, and those of a
+            model past 2 GB to the first such name that is.
     """
     path = Path(path)
     params = params.state_dict() if hasattr(params, "state_dict") else params
@@ -66,7 +66,7 @@ def save(model: ModelSource, params: Any, path: str | os.PathLike[str]) -> None:
     with load.naming_file(model):
         proto, payloads, external = load.parse(model)
         holders = holders_by_key(proto)
-        borrowed = [Path(external.folder or "", name) for name in _locations(proto)]
+        _refuse_data_file(path, proto, external)
         for key, weight in params.items():
             if key not in holders:
                 raise InvalidArgumentError(
@@ -77,11 +77,26 @@ def save(model: ModelSource, params: Any, path: str | os.PathLike[str]) -> None:
         contents = list(_contents(proto, payloads, external))
     if sum(content.data.size for content in contents) > _MAX_INLINE:
         contents = [c._replace(is_external=c.data.size >= _SMALL) for c in contents]
-    superseded = _own_data_files(path)
-    if not (isinstance(model, str | os.PathLike) and _place(Path(model)) == _place(path)):
-        # The source lives on, and may be a copy of the old model that shares its data.
-        superseded = [file for file in superseded if _place(file) not in map(_place, borrowed)]
-    _write(proto, contents, path, superseded)
+    elif os.path.lexists(next(_data_paths(path))):
+        # Nothing tells who else reads that file, so it stays, and further ones would pile up.
+        contents = [content._replace(is_external=False) for content in contents]
+    _write(proto, contents, path)
+
+
+def refuse_data_file(path: Path, model: ModelSource) -> None:
+    """Raise if writing to `path` would replace some of a model's weights."""
+    if path.exists():
+        proto, _, external = load.parse(model)
+        _refuse_data_file(path, proto, external)
+
+
+def _refuse_data_file(path: Path, proto: onnx.ModelProto, external: ExternalData) -> None:
+    entries = (entry for tensor in _tensors(proto) for entry in tensor.external_data)
+    names = {entry.value for entry in entries if entry.key == "location"}
+    if os.path.realpath(path) in (os.path.realpath(Path(external.folder or "", n)) for n in names):
+        raise InvalidArgumentError(
+            f'"{path}" holds external data of the model, which would be lost. Choose another file.'
+        )
 
 
 def _put(holder: Holder, key: str, weight: Any, payloads: Payloads) -> None:
@@ -145,16 +160,6 @@ def _tensors(message: Any) -> Iterator[TensorProto]:
                 yield from _tensors(item)
 
 
-def _locations(proto: onnx.ModelProto) -> set[str]:
-    entries = (entry for tensor in _tensors(proto) for entry in tensor.external_data)
-    return {entry.value for entry in entries if entry.key == "location"}
-
-
-def _place(path: Path) -> Path:
-    """The same for all spellings of one entry of a folder, even if that is a link."""
-    return path.parent.resolve() / path.name
-
-
 def _contents(
     proto: onnx.ModelProto, payloads: Payloads, external: ExternalData
 ) -> Iterator[_Content]:
@@ -169,32 +174,37 @@ def _contents(
             yield _Content(tensor, external.bytes_of(stored, stored.nbytes), True)
 
 
-def _write(
-    proto: onnx.ModelProto, contents: list[_Content], path: Path, superseded: list[Path]
-) -> None:
+def _data_paths(path: Path) -> Iterator[Path]:
+    return (path.with_name(path.name + (f".{n}.data" if n > 1 else ".data")) for n in count(1))
+
+
+def _claim_data_path(path: Path) -> Path:
+    """Make an empty file, which another save at the same moment cannot take too."""
+    paths = _data_paths(path)
+    while True:
+        with suppress(FileExistsError):
+            (data_path := next(paths)).touch(exist_ok=False)
+            return data_path
+
+
+def _write(proto: onnx.ModelProto, contents: list[_Content], path: Path) -> None:
     """The data goes to a file that is not there yet, so replacing the model decides everything."""
-    names = (f"{path.name}.{n}.data" if n > 1 else f"{path.name}.data" for n in count(1))
-    data_path = next(p for name in names if not os.path.lexists(p := path.with_name(name)))
     for tensor, data, is_external in contents:
         tensor.ClearField("external_data")
         tensor.ClearField("raw_data")
         if not is_external:
             tensor.ClearField("data_location")
             tensor.raw_data = data.tobytes()
-    is_written = False
-    try:
-        with replacing(path) as scratch:
-            if outside := [content for content in contents if content.is_external]:
-                _write_data(outside, scratch.with_name(data_path.name)).replace(data_path)
-            onnx.save_model(proto, scratch)
-        is_written = True
-    finally:
-        for file in superseded if is_written else [data_path]:
-            with suppress(OSError):  # Windows removes no file that is mapped.
-                file.unlink()
+    with replacing(path) as scratch, ExitStack() as undo:
+        if outside := [content for content in contents if content.is_external]:
+            data_path = _claim_data_path(path)
+            undo.callback(data_path.unlink)
+            _write_data(outside, data_path)
+        onnx.save_model(proto, scratch)
+        undo.pop_all()
 
 
-def _write_data(contents: list[_Content], path: Path) -> Path:
+def _write_data(contents: list[_Content], path: Path) -> None:
     with path.open("wb") as file:
         for tensor, data, _ in contents:
             file.write(bytes(-file.tell() % _ALIGNMENT))
@@ -203,14 +213,3 @@ def _write_data(contents: list[_Content], path: Path) -> Path:
                 tensor.external_data.add(key=key, value=str(value))
             tensor.data_location = TensorProto.EXTERNAL
             file.write(data.data)
-    return path
-
-
-def _own_data_files(path: Path) -> list[Path]:
-    """The data files that the model at `path` uses and that are named after it."""
-    pattern = re.compile(rf"{re.escape(path.name)}(\.\d+)?\.data")
-    with suppress(Error, OSError):
-        found = [file for file in path.parent.iterdir() if pattern.fullmatch(file.name)]
-        used = _locations(files.parse_file(path)[0]) if found else set()
-        return [file for file in found if file.name in used]
-    return []
