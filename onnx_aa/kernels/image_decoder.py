@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from io import BytesIO
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from onnx_aa.context import Context
-from onnx_aa.errors import DispatchError, LimitError
+from onnx_aa.errors import DispatchError, InvalidArgumentError, LimitError
 from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import check_shape
@@ -37,8 +36,7 @@ def image_decoder(ctx: Context, encoded_stream: Array, pixel_format: str) -> Hos
     channels = _CHANNELS[pixel_format]
     try:
         with PIL.Image.open(BytesIO(encoded_stream.tobytes()), formats=_FORMATS) as image:
-            shape = (image.height, image.width, channels)
-            ctx.reserve(shape, encoded_stream.dtype)
+            ctx.reserve((image.height, image.width, channels), encoded_stream.dtype)
             pixels = np.array(_to_8_bits(image).convert("L" if channels == 1 else "RGB"))
     except PIL.Image.DecompressionBombError as error:
         raise LimitError(
@@ -47,20 +45,20 @@ def image_decoder(ctx: Context, encoded_stream: Array, pixel_format: str) -> Hos
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         is_unknown = isinstance(error, PIL.UnidentifiedImageError)
         reason = f"they are none of {', '.join(_FORMATS)}" if is_unknown else error
-        warnings.warn(
-            f"ImageDecoder cannot decode these {encoded_stream.size:,} bytes: {reason}. The result "
-            "is an empty image, as ONNX specifies. Feed the whole content of an image file.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-        return np.zeros((0, 0, channels), dtype=np.uint8)
-    return pixels[:, :, ::-1].copy() if pixel_format == "BGR" else pixels.reshape(shape)
+        # ONNX asks for an empty image, which later nodes would turn into a wrong answer.
+        raise InvalidArgumentError(
+            f"cannot decode these {encoded_stream.size:,} bytes: {reason}. Feed the whole content "
+            "of an image file."
+        ) from error
+    return pixels[:, :, ::-1].copy() if pixel_format == "BGR" else np.atleast_3d(pixels)
 
 
 def _to_8_bits(image: Image) -> Image:
-    """Pillow would clip 16-bit grey to 255. This keeps the high byte, as it does for colour."""
+    """Pillow would clip wider grey to 255. Of 16 bits this keeps the top 8, as for colour."""
     import PIL.Image
 
     if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
         return PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    return image
+    if image.mode in ("I", "F"):
+        raise OSError("their samples are signed, floats or 32 bits wide, and have no agreed white")
+    return image.convert("RGBA") if image.mode == "P" else image  # A palette may hold alpha.
