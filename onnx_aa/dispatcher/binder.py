@@ -18,6 +18,7 @@ from onnx_aa.dispatcher.parameters import Parameter, Role
 from onnx_aa.errors import InvalidArgumentError, InvalidOutputCountError
 from onnx_aa.libraries import host
 from onnx_aa.limits import Limits
+from onnx_aa.primitives.random import counting_draws
 from onnx_aa.value_types import (
     HALVES,
     UNKNOWN,
@@ -115,6 +116,8 @@ def bind(call: Call, backend: Backend, limits: Limits) -> Bound:
     function = _wired(operator, ctx, fixed, wiring, len(roles) + len(call.bodies))
     if backend.unmixed is not None and not _may_mix_floats(call, output_types):
         function = backend.unmixed(function)
+    if graphs:
+        function = counting_draws(function)
     run = _finished(function, finish, count)
     return Bound(call, run, roles, output_types, backend, fallback)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -20,11 +21,14 @@ from onnx_aa.graph.placement import Placement, placements
 from onnx_aa.graph.program import Options, Program
 from onnx_aa.libraries import Provider, backend_of, first_that_starts, get_backend, host, library_of
 from onnx_aa.limits import Limits
+from onnx_aa.primitives.random import Run
 from onnx_aa.value_types import Array, Value
 
 
 class Session:
-    """Runs a model in an array library. Runs are independent, and threads may share a session.
+    """Runs a model in an array library. Threads may share a session.
+
+    Runs are independent, except that each takes the next numbers of a random node's `seed`.
 
     Args:
         model: A path, bytes, a ModelProto, an onnx_ir model, or a GraphProto (at the newest opset).
@@ -86,6 +90,7 @@ class Session:
         self._inputs = {value.name or "": value for value in program.model.graph.inputs}
         self._required = {value.name for value in program.inputs}
         self._output_names = [value.name or "" for value in program.outputs]
+        self._run_numbers = count()
         with naming_file(model):
             survey = program.survey(self._backend)
         program.report_fallbacks(survey)
@@ -126,7 +131,7 @@ class Session:
                 values.append(value)
         names = output_names or self._output_names
         plan = self._program.plan(backend, types, names)
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), Run(self._run_numbers):
             results = plan.run(values)
         borrowed = list(_arrays(feeds.values()))
         for index, (name, type_) in enumerate(zip(names, plan.output_types, strict=True)):

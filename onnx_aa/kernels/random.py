@@ -11,7 +11,7 @@ from onnx_aa.context import Context
 from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.kernels._kernel import Anywhere, kernel, type_from
 from onnx_aa.kernels._shape_checks import check_shape
-from onnx_aa.primitives.random import Draw
+from onnx_aa.primitives.seeds import Numbers
 from onnx_aa.value_types import Array
 
 _DTYPE = type_from("dtype")
@@ -100,7 +100,7 @@ def multinomial(
 
 def unit_uniform(ctx: Context, shape: Sequence[int], seed: float | None) -> Array:
     """Numbers in [0, 1), as float32 because every backend has it."""
-    return ctx.primitives.draw(Draw("uniform", (0.0, 1.0), tuple(shape), DataType.FLOAT, seed))
+    return ctx.primitives.draw(Numbers("uniform", (0.0, 1.0), tuple(shape), DataType.FLOAT), seed)
 
 
 def _draw(
@@ -113,4 +113,4 @@ def _draw(
     if min(shape, default=0) < 0:
         raise InvalidArgumentError(f'"shape" is {list(shape)}. Give sizes of 0 or more.')
     type_ = ctx.output_types[0] if ctx.has(ctx.output_types[0]) else DataType.FLOAT
-    return ctx.primitives.draw(Draw(distribution, parameters, tuple(shape), type_, seed))
+    return ctx.primitives.draw(Numbers(distribution, parameters, tuple(shape), type_), seed)

@@ -1,46 +1,95 @@
-"""Random numbers. NumPy draws them, so that a seed gives the same ones on every backend."""
+"""Random numbers. NumPy draws them, so that a seed gives the same ones on every backend.
+
+A node with a `seed` attribute draws by that seed, the number of the run, and how often it has drawn
+in this run. No generator is kept, so neither threads nor the order of the nodes can disturb it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-from onnx_ir import DataType
 
 from onnx_aa.context import Context, primitive
+from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.primitives.seeds import Numbers, current_stream
 from onnx_aa.value_types import NUMPY_DTYPES, Array, HostArray
 
-if TYPE_CHECKING:
-    from onnx_aa.primitives.seeds import Stream
+T = TypeVar("T")
 
-current_stream: ContextVar[Stream | None] = ContextVar("stream", default=None)
-"""Where draws without a seed of their own come from. None stands for fresh entropy."""
+
+class Run:
+    """Counts the draws of seeded nodes within a `with`. Its number is taken at the first."""
+
+    def __init__(self, numbers: Iterator[int] | None = None) -> None:
+        self._numbers = numbers
+        self._number = 0
+        self._counts: dict[Hashable, int] = {}
+
+    def __enter__(self) -> None:
+        self._token = _current_run.set(self)
+
+    def __exit__(self, *exception: object) -> None:
+        _current_run.reset(self._token)
+
+    def advance(self, node: Hashable) -> tuple[int, int]:
+        """The number of this run, and of the node's draws before this one."""
+        # A pure function has a stream, and is the same on every call.
+        if not self._counts and self._numbers is not None and current_stream.get() is None:
+            self._number = next(self._numbers)
+        count = self._counts.get(node, 0)
+        self._counts[node] = count + 1
+        return self._number, count
+
+
+_current_run: ContextVar[Run | None] = ContextVar("run", default=None)
+
+
+def counting_draws(function: Callable[..., T]) -> Callable[..., T]:
+    """A kernel with subgraphs, whose trips draw anew even where no session has begun a run."""
+
+    def counted(*inputs: object) -> T:
+        if _current_run.get() is not None:
+            return function(*inputs)
+        with Run():
+            return function(*inputs)
+
+    return counted
 
 
 class Draw(NamedTuple):
-    """All that decides a draw. No tensor does, so it can be made outside a compiled function."""
+    """A node's draw. No tensor decides it, so it can be made outside a compiled function."""
 
-    distribution: Literal["uniform", "normal"]
-    parameters: tuple[float, float]
-    """The lower and upper bound, or the mean and standard deviation."""
-    shape: tuple[int, ...]
-    type: DataType
+    numbers: Numbers
     seed: float | None
+    node: Hashable
 
     def sample(self) -> HostArray:
         if self.seed is None and (stream := current_stream.get()) is not None:
-            return np.asarray(stream.sample(self))
-        source, dtype = _source(self.seed), NUMPY_DTYPES[self.type]
-        first, second = self.parameters
-        if self.distribution == "normal":
-            return np.asarray(first + second * source.standard_normal(self.shape)).astype(dtype)
-        exact = np.asarray(first + (second - first) * source.random(self.shape))
+            return np.asarray(stream.sample(self.numbers))
+        distribution, (first, second), shape, type_ = self.numbers
+        source, dtype = self._generator(), NUMPY_DTYPES[type_]
+        if distribution == "normal":
+            return np.asarray(first + second * source.standard_normal(shape)).astype(dtype)
+        exact = np.asarray(first + (second - first) * source.random(shape))
         # Rounding toward the lower bound never reaches the upper one, which is excluded.
         rounded = exact.astype(dtype)
         is_past = rounded > exact if second >= first else rounded < exact
         return np.where(is_past, np.nextafter(rounded, np.asarray(first, dtype)), rounded)
+
+    def _generator(self) -> np.random.Generator | np.random.RandomState:
+        if (seed := self.seed) is None:
+            return np.random.default_rng()
+        # RandomState's stream never changes, and ONNX's Dropout cases were made with it.
+        if isinstance(seed, float):
+            seed = float(np.float32(seed))  # As a model stores it.
+        is_word = 0 <= seed < 2**32 and seed == int(seed)
+        key = [int(seed)] if is_word else list(repr(seed).encode())
+        if any(place := (_current_run.get() or Run()).advance(self.node)):
+            return np.random.RandomState([*key, *place])
+        return np.random.RandomState(key[0] if is_word else key)
 
 
 deferred_draws: ContextVar[Callable[[Draw], Array] | None] = ContextVar("deferred", default=None)
@@ -48,28 +97,26 @@ deferred_draws: ContextVar[Callable[[Draw], Array] | None] = ContextVar("deferre
 
 
 @primitive
-def draw(ctx: Context, request: Draw) -> Array:
+def draw(ctx: Context, numbers: Numbers, seed: float | None) -> Array:
     """The one source of randomness for all kernels."""
-    dtype = ctx.dtype(request.type)
-    ctx.reserve(request.shape, dtype)
+    dtype = ctx.dtype(numbers.type)
+    ctx.reserve(numbers.shape, dtype)
+    request = Draw(numbers, seed, node=ctx)  # Random nodes never share a context.
     if (defer := deferred_draws.get()) is not None:
         return defer(request)
-    if request.seed is not None or (stream := current_stream.get()) is None:
-        return ctx.asarray(request.sample(), dtype)
-    numbers = stream.sample(request)
-    if not stream.is_traced:
-        numbers = ctx.asarray(numbers, dtype)
-    if ctx.is_traced(numbers):
-        stream.refuse_freezing()
-    return numbers
+    stream = current_stream.get()
+    if seed is None and stream is not None and stream.is_traced:
+        return stream.sample(numbers)
+    drawn = ctx.asarray(request.sample(), dtype)
+    is_fresh = seed is None and (stream is None or not stream.has_seed)
+    if is_fresh and ctx.is_traced(drawn) and _holds_values(ctx):
+        raise InvalidArgumentError(
+            "it draws random numbers, which this trace would freeze, so that every call got the "
+            "same ones. Trace the function from `aa.to_function`, with `seed=` as an argument."
+        )
+    return drawn
 
 
-def _source(seed: float | None) -> np.random.Generator | np.random.RandomState:
-    if seed is None:
-        return np.random.default_rng()
-    # RandomState's stream never changes, and ONNX's Dropout cases were made with it.
-    if isinstance(seed, float):
-        seed = float(np.float32(seed))  # As a model stores it.
-    if 0 <= seed < 2**32 and seed == int(seed):
-        return np.random.RandomState(int(seed))
-    return np.random.RandomState(list(repr(seed).encode()))
+def _holds_values(ctx: Context) -> bool:
+    """Whether arrays have values outside a trace, unlike on a device that only follows shapes."""
+    return ctx.once("holds values", lambda: not ctx.is_traced(ctx.asarray(0)))

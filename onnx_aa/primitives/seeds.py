@@ -9,9 +9,10 @@ from __future__ import annotations
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cached_property
 from math import prod, tau
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from onnx_ir import DataType
@@ -20,13 +21,26 @@ from onnx_aa import transfer
 from onnx_aa.backend import Backend
 from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.libraries import backend_of, host, library_of
-from onnx_aa.primitives.random import Draw, current_stream
 from onnx_aa.value_types import INTEGERS, NUMPY_DTYPES, Array
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA
 _BITS = 24
 """As many as float32 holds."""
+
+
+class Numbers(NamedTuple):
+    """What is to be drawn."""
+
+    distribution: Literal["uniform", "normal"]
+    parameters: tuple[float, float]
+    """The lower and upper bound, or the mean and standard deviation."""
+    shape: tuple[int, ...]
+    type: DataType
+
+
+current_stream: ContextVar[Stream | None] = ContextVar("stream", default=None)
+"""Where draws without a seed of their own come from. None stands for fresh entropy."""
 
 
 class Stream:
@@ -44,8 +58,12 @@ class Stream:
         return stream
 
     @property
+    def has_seed(self) -> bool:
+        return self._seed is not None
+
+    @property
     def is_traced(self) -> bool:
-        return self._seed is not None and not self._key[0].is_host
+        return self.has_seed and not self._key[0].is_host
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -55,15 +73,8 @@ class Stream:
         finally:
             current_stream.reset(token)
 
-    def refuse_freezing(self) -> None:
-        if self._seed is None:
-            raise InvalidArgumentError(
-                "it draws random numbers, which this trace would freeze, so that every call got "
-                "the same ones. Pass `seed=` as an argument of the traced function."
-            )
-
     @np.errstate(all="ignore")
-    def sample(self, request: Draw) -> Array:
+    def sample(self, request: Numbers) -> Array:
         """On the host, unless the seed is traced."""
         backend, key = self._key
         xp, device = backend.xp, backend.device

@@ -20,7 +20,7 @@ def test_a_library_without_a_compiler_says_so(library):
         session({"x": library.array(floats(2))})
 
 
-def test_random_numbers_are_drawn_afresh_and_seeded_ones_stay_the_same(compiler):
+def test_random_numbers_are_drawn_afresh_and_seeded_ones_follow_their_series(compiler):
     text = """g (float[64] x) => (float[64] fresh, float[64] seeded, float[64] dropped) <
         float ratio = {0.5}, bool yes = {1}, bool no = {0}
     > {
@@ -35,12 +35,13 @@ def test_random_numbers_are_drawn_afresh_and_seeded_ones_stay_the_same(compiler)
     first, second = (aa.to_numpy(session.run(None, feeds)) for _ in range(2))
     assert (first[0] != second[0]).all()
     assert 0.5 < np.std(first[0] - feeds["x"]) < 1.5
-    expected = aa.Session(parse(text)).run(None, feeds)
-    assert_matches([first[1:], second[1:]], [expected[1:]] * 2)
+    plain = aa.Session(parse(text))
+    assert_matches([first[1:], second[1:]], [plain.run(None, feeds)[1:] for _ in range(2)])
     assert (compiler.count, compiler.calls) == (1, 2)
 
 
-def test_each_trip_of_a_loop_draws_its_own_numbers(compiler):
+@pytest.mark.parametrize("seed", ["", "<seed = 3.0>"])
+def test_each_trip_of_a_loop_draws_its_own_numbers(compiler, seed):
     text = """g (float[8] x) => (float[3, 8] rows) <int64 trips = {3}> {
         rows = Loop(trips, "") <
             body = b (int64 i, bool go) => (bool more, float[8] row) {
@@ -49,10 +50,13 @@ def test_each_trip_of_a_loop_draws_its_own_numbers(compiler):
                 row = Add(x, noise)
             }
         >
-    }"""
-    session = compiler.session(text)
-    draws = [aa.to_numpy(session({"x": floats(8)})["rows"]) for _ in range(2)]
+    }""".replace("RandomNormalLike", f"RandomNormalLike{seed}")
+    draws, plain = (
+        [aa.to_numpy(session({"x": floats(8)})["rows"]) for _ in range(2)]
+        for session in (compiler.session(text), aa.Session(parse(text)))
+    )
     assert len(np.unique(draws)) == 48
+    assert np.allclose(draws, plain) == bool(seed)
 
 
 INDEXING = """g (float[4, 64] x, int64[N] i, int64[N, 64] j, float[N, 64] u) => (

@@ -254,7 +254,7 @@ def test_host_counter_moves_to_the_device_once_the_condition_is_traced(library):
 def test_each_trip_draws_its_own_random_numbers(library):
     model = """g (float[2] x) => (rows) <int64 n = {4}> {
         rows = Loop(n, "") <body = b (int64 i, bool c) => (c, row) {
-            noise = RandomNormal<shape = [2]>()  row = Add(x, noise) }> }"""
+            noise = RandomNormal<shape = [2], seed = 1.0>()  row = Add(x, noise) }> }"""
     (rows,) = traced(library, function_of(library, model, "x"), X)
     assert len(np.unique(rows)) == 8
 

@@ -82,16 +82,14 @@ def traced_once(function: Callable[..., Any]) -> Any:
     return jax.jit(function, inline=True)
 
 
-def repeatable(ctx: Context, body: Callable[..., Any]) -> Callable[..., Any]:
-    """The body, refusing fresh random numbers: one trace stands for all its iterations."""
+def repeatable(body: Callable[..., Any]) -> Callable[..., Any]:
+    """The body, refusing random numbers: one trace stands for all its iterations."""
 
     def draw(request: Draw) -> Array:
-        if request.seed is None:
-            raise TracedValueError(
-                "it draws new random numbers on each trip of a loop whose end is not known while "
-                "tracing. Draw them before the loop, or run without tracing."
-            )
-        return ctx.asarray(request.sample(), ctx.dtype(request.type))
+        raise TracedValueError(
+            "it draws new random numbers on each trip of a loop whose end is not known while "
+            "tracing. Draw them before the loop, or run without tracing."
+        )
 
     def guarded(*inputs: Value) -> Any:
         token = deferred_draws.set(draw)

@@ -80,7 +80,7 @@ def jax_scan(
     length = len(inputs[0])
     if not length or not _pays(length, [state, inputs]) or has_host_part(hide(list(inputs))):
         return NotImplemented
-    body, first = repeatable(ctx, body), hide(list(state))
+    body, first = repeatable(body), hide(list(state))
 
     @traced_once
     def step(old: Values, slices: Values) -> tuple[Values, Values]:
@@ -125,7 +125,7 @@ class _Trip:
     """One trace of a loop's body, which stands for every trip that starts from such a state."""
 
     def __init__(self, run: LoopRun, state: Values) -> None:
-        ctx, body = run.ctx, repeatable(run.ctx, run.body)
+        ctx, body = run.ctx, repeatable(run.body)
         is_true = np.ones(run.condition.shape, dtype=bool)  # Or the body would not run.
 
         @traced_once

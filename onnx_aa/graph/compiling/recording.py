@@ -20,7 +20,8 @@ from onnx_aa.context import deferred_faults
 from onnx_aa.errors import DispatchError, Error, TracedValueError
 from onnx_aa.graph.compiling.phases import Phase, draws_by_itself, has_bodies, is_users
 from onnx_aa.graph.plan import Plan, Step, run_steps
-from onnx_aa.primitives.random import Draw, current_stream, deferred_draws
+from onnx_aa.primitives.random import Draw, Run, deferred_draws
+from onnx_aa.primitives.seeds import current_stream
 from onnx_aa.value_types import NUMPY_DTYPES, Array, Value, read_only
 
 T = TypeVar("T")
@@ -71,7 +72,7 @@ def compile_phase(phase: Phase, backend: Backend, slots: Sequence[Value]) -> Com
             try:
                 function = backend.compiler.compile(recording.run, arrays)
             except _NewDrawsError:
-                with _setting(current_stream, None):  # Examples must not use up a seed's draws.
+                with _setting(current_stream, None), Run():  # Examples use up no seed's draws.
                     arrays += _sample(backend, recording.draws)
                 function = backend.compiler.compile(recording.run, arrays)
     except (Error, UntraceableError):
@@ -166,9 +167,9 @@ class Recording:
         if argument is not None:
             return argument
         self.draws.append(request)
-        backend = self._backend
-        dtype = backend.dtype(request.type)
-        return backend.xp.zeros(request.shape, dtype=dtype, device=backend.device)
+        backend, numbers = self._backend, request.numbers
+        dtype = backend.dtype(numbers.type)
+        return backend.xp.zeros(numbers.shape, dtype=dtype, device=backend.device)
 
 
 current_recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
@@ -196,7 +197,7 @@ def _refuse_draw(request: Draw) -> Array:
 
 
 def _sample(backend: Backend, draws: Sequence[Draw]) -> list[Array]:
-    dtypes = (NUMPY_DTYPES[backend.storage[draw.type]] for draw in draws)
+    dtypes = (NUMPY_DTYPES[backend.storage[draw.numbers.type]] for draw in draws)
     return [backend.upload(d.sample().astype(t)) for d, t in zip(draws, dtypes, strict=True)]
 
 
