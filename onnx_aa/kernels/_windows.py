@@ -153,7 +153,7 @@ def pool_windows(
     pads: Ints | None,
     strides: Ints | None,
 ) -> tuple[Windows, Windows]:
-    """A pool's windows, with and without the end padding that `ceil_mode` adds."""
+    """A pool's windows, with and without the end padding that the last one overhangs."""
     sizes = spatial_sizes(x)
     if auto_pad in ("VALID", *SAME):
         pads = None  # onnxruntime ignores them in a pool, and refuses them in a convolution.
@@ -162,10 +162,12 @@ def pool_windows(
     extended = []
     for size, (before, after), span, stride in axes:
         room = before + size + after - span
-        last_start = room + -room % stride if ceil_mode else room - room % stride
+        # onnxruntime rounds toward zero, so a first window may overhang by less than a stride.
+        rounds_up = ceil_mode or (room < 0 and size > 0)
+        last_start = room + -room % stride if rounds_up else room - room % stride
         if last_start < -stride and size:
             raise refuse_small_input(sizes, declared)
-        if ceil_mode:
+        if rounds_up:
             last_start -= stride * (last_start >= before + size)
             after = max(last_start + span - before - size, 0)
         extended.append((before, after))

@@ -14,9 +14,9 @@ from onnx_aa.kernels._indices import check_indices
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels._windows import Ints, place_windows, pool_windows, spatial_sizes
-from onnx_aa.primitives.pooling import find_maxima
-from onnx_aa.primitives.windows import Windows, join_blocks
-from onnx_aa.value_types import Array, HostArray
+from onnx_aa.primitives.pooling import Parts, find_maxima, reduce_windows
+from onnx_aa.primitives.windows import Windows
+from onnx_aa.value_types import Array
 
 
 @kernel("MaxPool", halves=True)
@@ -45,20 +45,39 @@ def _max_pool_with_indices(
     ctx: Context, x: Array, windows: Windows, storage_order: int
 ) -> tuple[Array, Array]:
     xp, (batch, channels, *sizes) = ctx.xp, x.shape
-    numbers = np.arange(prod(sizes)).reshape(sizes, order="F" if storage_order else "C")
-    numbers = np.append(numbers, -1)  # For a window that holds only padding.
-    planes = ctx.asarray(np.arange(batch * channels).reshape(batch, channels, 1, 1) * prod(sizes))
-    values, indices = [], []
-    for maxima, taps, table in find_maxima(ctx, x, windows):
-        found = xp.take_along_axis(ctx.asarray(numbers[table][None, None]), taps, axis=2)
-        values.append(maxima)
-        indices.append(xp.where(found < 0, found, found + planes))
-    shape = (batch, channels, *windows.counts(sizes))
-    return join_blocks(ctx, values, shape), join_blocks(ctx, indices, shape)
+    ctx.reserve((batch, channels, *windows.counts(sizes)), ctx.index_dtype)
+    maxima, found = find_maxima(ctx, x, windows)
+    if 0 in x.shape:
+        return maxima, xp.full_like(found, -1)
+    is_padding = found == prod(sizes)
+    if storage_order:
+        found = sum(
+            found // prod(sizes[axis + 1 :]) % size * prod(sizes[:axis])
+            for axis, size in enumerate(sizes)
+        )
+    planes = np.arange(batch * channels).reshape(batch, channels, *[1] * len(sizes)) * prod(sizes)
+    return maxima, xp.where(is_padding, -1, found + ctx.asarray(planes))
 
 
 @kernel("AveragePool")
-def average_pool(
+def average_pool_1(
+    ctx: Context,
+    x: Array,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Array:
+    windows, declared = pool_windows(ctx, x, kernel_shape, auto_pad, ceil_mode, None, pads, strides)
+    # Before opset 19, onnxruntime takes an overhang for padding unless `ceil_mode` made it.
+    counted = declared if ceil_mode else windows
+    return _average(ctx, x, windows, counted.pads if count_include_pad else None)
+
+
+@kernel("AveragePool", since=19)
+def average_pool_19(
     ctx: Context,
     x: Array,
     kernel_shape: Ints,
@@ -72,25 +91,26 @@ def average_pool(
     windows, declared = pool_windows(
         ctx, x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides
     )
+    # ONNX's conformance suite counts the overhang of `ceil_mode` in a dilated pool. Exported
+    # models, whose pools are not dilated, need onnxruntime's rule, which leaves it out.
+    counted = windows if ceil_mode and max(windows.dilations) > 1 else declared
+    return _average(ctx, x, windows, counted.pads if count_include_pad else None)
+
+
+def _average(
+    ctx: Context, x: Array, windows: Windows, counted: Sequence[tuple[int, int]] | None
+) -> Array:
+    """Divide each sum by its taps on the input and on the padding that is `counted`, or by 1."""
     sums = ctx.primitives.sum_pool(x, windows=windows)
-    if not count_include_pad:
-        counted: Sequence[tuple[int, int]] = ((0, 0),) * len(kernel_shape)
-    elif max(windows.dilations) > 1:
-        # ONNX's conformance suite counts the overhang of `ceil_mode` in a dilated pool. Exported
-        # models, whose pools are not dilated, need onnxruntime's rule, which leaves it out.
-        counted = windows.pads
-    else:
-        counted = declared.pads
-    if counted == windows.pads:
-        return sums / prod(kernel_shape)
-    return sums / ctx.asarray(_divisors(windows, x.shape[2:], counted), x.dtype)
-
-
-def _divisors(windows: Windows, sizes: Ints, counted: Sequence[tuple[int, int]]) -> HostArray:
-    """How many taps of each window lie on the input or on the padding that counts; at least 1."""
-    axes = zip(windows.positions(sizes), sizes, counted, strict=True)
-    taps = [np.sum((at >= -before) & (at < size + after), 0) for at, size, (before, after) in axes]
-    return np.asarray(np.maximum(reduce(np.multiply.outer, taps), 1))
+    counted = counted or ((0, 0),) * len(windows.pads)
+    if counted == windows.pads or 0 in sums.shape:
+        return sums / float(prod(windows.kernel))
+    # Padding that counts is as good as input.
+    pairs = zip(windows.pads, counted, strict=True)
+    rest = windows._replace(pads=[(pads[0] - own[0], pads[1] - own[1]) for pads, own in pairs])
+    sizes = windows._replace(pads=counted).padded(x.shape[2:])
+    taps = [np.maximum(rest.runs(axis, size)[1], 1.0) for axis, size in enumerate(sizes)]
+    return sums / ctx.asarray(reduce(np.multiply.outer, taps), x.dtype)
 
 
 @kernel("LpPool")
@@ -106,19 +126,45 @@ def lp_pool(
     strides: Ints | None = None,
 ) -> Array:
     windows, _ = pool_windows(ctx, x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
-    return _lp_norm(ctx, x, p, lambda powers: ctx.primitives.sum_pool(powers, windows=windows))
+    return _lp_norm(ctx, x, p, windows, partial(ctx.primitives.sum_pool, windows=windows))
 
 
 @kernel("GlobalLpPool")
 def global_lp_pool(ctx: Context, x: Array, p: float = 2) -> Array:
-    axes = _spatial_axes(x)
-    return _lp_norm(ctx, x, p, lambda powers: ctx.xp.sum(powers, axis=axes, keepdims=True))
+    add_up = partial(ctx.xp.sum, axis=_spatial_axes(x), keepdims=True)
+    ones = (1,) * (x.ndim - 2)
+    return _lp_norm(ctx, x, p, Windows(x.shape[2:], ones, ones, ((0, 0),) * len(ones)), add_up)
 
 
-def _lp_norm(ctx: Context, x: Array, p: float, add_up: Callable[[Array], Array]) -> Array:
+def _lp_norm(
+    ctx: Context, x: Array, p: float, windows: Windows, add_up: Callable[[Array], Array]
+) -> Array:
     if not p > 0:
         raise InvalidArgumentError(f'"p" is {p:g}, which gives no norm. Make it positive.')
-    return _power(ctx, add_up(_power(ctx, ctx.xp.abs(x), p)), 1 / p)
+    xp, magnitudes = ctx.xp, ctx.xp.abs(x)
+    if p <= 1 or 0 in x.shape or _powers_fit(ctx, magnitudes, p):
+        return _power(ctx, add_up(_power(ctx, magnitudes, p)), 1 / p)
+
+    def join(first: Parts, second: Parts) -> Parts:
+        """The norm of two norms. Only their ratio is raised to a power."""
+        (a,), (b,) = first, second
+        larger, smaller = xp.where(a < b, b, a), xp.where(a < b, a, b)
+        is_plain = (larger > 0) & (larger < inf)
+        larger, smaller = xp.where(is_plain, larger, 1.0), xp.where(is_plain, smaller, 0.0)
+        return [xp.where(is_plain, larger * ((smaller / larger) ** p + 1) ** (1 / p), a + b)]
+
+    # Libraries differ in the slope of abs at zero.
+    return reduce_windows(ctx, [xp.where(x == 0, 0.0, magnitudes)], windows, join, [0])[0]
+
+
+def _powers_fit(ctx: Context, magnitudes: Array, p: float) -> bool:
+    """Whether it is known that no power underflows, and that no sum of them overflows."""
+    if not ctx.may_check(magnitudes):
+        return False
+    xp, info = ctx.xp, ctx.xp.finfo(magnitudes.dtype)
+    low = float(info.smallest_normal) ** (1 / p)
+    high = (float(info.max) / 2 / prod(magnitudes.shape[2:])) ** (1 / p)
+    return bool(ctx.to_host(xp.all((magnitudes < high) & ((magnitudes > low) | (magnitudes == 0)))))
 
 
 def _power(ctx: Context, x: Array, exponent: float) -> Array:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 
 from onnx_aa.context import Context, primitive
+from onnx_aa.primitives.indexing import slice_axis
 from onnx_aa.primitives.matmul import widen
-from onnx_aa.primitives.windows import Windows, gather_blocks, join_blocks
+from onnx_aa.primitives.windows import Windows, gather_windows, join_blocks
 from onnx_aa.value_types import Array
+
+_FEW_COLUMNS, _MOST_OVERLAP = 2**21, 16
+"""A transposed convolution spreads this many elements at once, or so many times its result."""
 
 
 @primitive
@@ -40,8 +44,8 @@ def conv(
     if windows.is_pointwise:
         products = [multiply(widen(ctx, x), prod(sizes))]
     else:
-        blocks = gather_blocks(ctx, widen(ctx, x), windows.tables(sizes))
-        products = [multiply(block, block.shape[-1]) for block, _ in blocks]
+        blocks = gather_windows(ctx, widen(ctx, x), windows)
+        products = [multiply(block, block.shape[-1]) for block in blocks]
     y = join_blocks(ctx, products, (batch, maps, *windows.counts(sizes)))
     return xp.astype(add_bias(ctx, y, bias), x.dtype, copy=False)
 
@@ -62,15 +66,35 @@ def conv_transpose(
 
     The pads are cut from the result. A negative one is a margin that holds only the bias.
     """
-    xp, (batch, channels, *counts) = ctx.xp, x.shape
     windows = Windows(w.shape[2:], strides, dilations, pads)
-    shape = (batch, group * w.shape[1], *windows.kernel, *counts)
+    y = _spread(ctx, widen(ctx, x), widen(ctx, w), windows, group)
+    return ctx.xp.astype(add_bias(ctx, y, bias), x.dtype, copy=False)
+
+
+def _spread(ctx: Context, x: Array, w: Array, windows: Windows, group: int) -> Array:
+    xp, (batch, channels, *counts) = ctx.xp, x.shape
+    maps, sizes = group * w.shape[1], windows.covered(counts)
+    shape = (batch, maps, *windows.kernel, *counts)
+    room = max(_FEW_COLUMNS, _MOST_OVERLAP * batch * maps * prod(sizes))
+    if prod(shape) > room and max(windows.kernel) > 1:
+        first, second = (_spread(ctx, x, *half, group) for half in _halves(w, windows))
+        return first + second
     ctx.reserve(shape, x.dtype)
-    filters = xp.reshape(widen(ctx, w), (group, channels // group, prod(w.shape[1:])))
-    rows = xp.reshape(widen(ctx, x), (batch, group, channels // group, prod(counts)))
+    filters = xp.reshape(w, (group, channels // group, prod(w.shape[1:])))
+    rows = xp.reshape(x, (batch, group, channels // group, prod(counts)))
     columns = xp.reshape(ctx.primitives.matmul(xp.matrix_transpose(filters), rows), shape)
-    y = ctx.primitives.fold(columns, windows=windows, sizes=windows.covered(counts))
-    return xp.astype(add_bias(ctx, y, bias), x.dtype, copy=False)
+    return ctx.primitives.fold(columns, windows=windows, sizes=sizes)
+
+
+def _halves(w: Array, windows: Windows) -> Iterator[tuple[Array, Windows]]:
+    """Each half of the kernel's longest axis, with a margin where the other half's taps were."""
+    taps = max(windows.kernel)
+    axis, pads = list(windows.kernel).index(taps), list(windows.pads)
+    (before, after), dilation = pads[axis], windows.dilations[axis]
+    for start, stop in ((0, taps // 2), (taps // 2, taps)):
+        half = slice_axis(w, axis + 2, start, stop)
+        pads[axis] = (before - start * dilation, after - (taps - stop) * dilation)
+        yield half, windows._replace(kernel=half.shape[2:], pads=tuple(pads))
 
 
 def add_bias(ctx: Context, y: Array, bias: Array | None) -> Array:

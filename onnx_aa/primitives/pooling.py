@@ -1,21 +1,45 @@
-"""Reductions over sliding windows."""
+"""Reductions over sliding windows, at a cost that follows the input and the result.
+
+A window is reduced along one axis after another. Along each, neighbours are combined in pairs,
+those in pairs again, and so on. A window is then one such run for each binary digit of its length.
+So padding is never made, sums are pairwise, and an infinity or NaN stays in its own windows.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from math import inf
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from math import inf, prod
+from typing import TypeAlias
 
 import numpy as np
 
 from onnx_aa.context import Context, primitive
-from onnx_aa.primitives.windows import OUTSIDE, Windows, gather_blocks, join_blocks, sum_gathered
+from onnx_aa.primitives.windows import Windows
 from onnx_aa.value_types import INTEGERS, Array, HostArray
+
+Parts: TypeAlias = Sequence[Array]
+"""Arrays of one shape that are pooled together, such as values and their positions."""
+Combine: TypeAlias = Callable[[Parts, Parts], Parts]
+"""What two runs of taps give together, the earlier one first. It must be associative."""
+
+_MOST_TAPS = 128
+"""A float32 sum of more, taken one by one, drifts."""
+_MOST_READS = 32
+"""For each element of the input and the result."""
 
 
 @primitive
 def sum_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
     """The sum of each window of x, which is float32 or float64."""
-    return sum_gathered(ctx, x, windows.tables(x.shape[2:]))
+    if (tiles := _tiles(ctx, x, windows)) is not None:
+        return ctx.xp.sum(tiles, axis=tuple(range(3, tiles.ndim, 2)))
+    axes = _pooled_axes(windows, x.shape[2:])
+    if len(axes) < 2:
+        return reduce_windows(ctx, [x], windows, lambda a, b: [a[0] + b[0]], [0])[0]
+    for axis in axes:  # A library may take each of these, though it declined the whole.
+        x = ctx.primitives.sum_pool(x, windows=windows.along(axis))
+    return x
 
 
 @primitive
@@ -24,18 +48,42 @@ def max_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
 
     At a tie, the whole gradient goes to the first of the maxima.
     """
-    blocks = [maxima for maxima, _, _ in find_maxima(ctx, x, windows)]
-    return join_blocks(ctx, blocks, (*x.shape[:2], *windows.counts(x.shape[2:])))
+
+    def larger(a: Parts, b: Parts) -> Parts:
+        return [ctx.xp.where((a[0] >= b[0]) | (a[0] != a[0]), a[0], b[0])]
+
+    axes = _pooled_axes(windows, x.shape[2:], last_first=True)
+    if len(axes) == 1 and (tiles := _tiles(ctx, x, windows)) is not None:
+        xp, taps = ctx.xp, 3 + 2 * axes[0]
+        y = xp.take_along_axis(tiles, xp.argmax(tiles, axis=taps, keepdims=True), axis=taps)
+        return xp.reshape(y, (*x.shape[:2], *tiles.shape[2::2]))
+    if len(axes) < 2:
+        return reduce_windows(ctx, [x], windows, larger, [lowest(ctx, x)])[0]
+    if axes != sorted(axes, reverse=True):  # In any other order, only positions can break a tie.
+        return find_maxima(ctx, x, windows)[0]
+    for axis in axes:
+        x = ctx.primitives.max_pool(x, windows=windows.along(axis))
+    return x
 
 
-def find_maxima(
-    ctx: Context, x: Array, windows: Windows
-) -> Iterator[tuple[Array, Array, HostArray]]:
-    """For each block of windows: the maxima, the taps that hold them, and the block's table."""
-    tables = [_avoid_padding(table) for table in windows.tables(x.shape[2:])]
-    for block, table in gather_blocks(ctx, x, tables, fill=lowest(ctx, x)):
-        taps = ctx.xp.argmax(block, axis=2, keepdims=True)
-        yield ctx.xp.take_along_axis(block, taps, axis=2), taps, table
+def find_maxima(ctx: Context, x: Array, windows: Windows) -> Parts:
+    """What `max_pool` gives, and each maximum's flat position in its channel.
+
+    For a window that holds only padding, that is the position past the last.
+    """
+    xp, size = ctx.xp, prod(x.shape[2:])
+
+    def larger(first: Parts, second: Parts) -> Parts:
+        (a, a_at), (b, b_at) = first, second
+        keeps = ((a_at < b_at) & ((a >= b) | (a != a))) | ~((a <= b) | (b != b))
+        return [xp.where(keeps, a, b), xp.where(keeps, a_at, b_at)]
+
+    if 0 in x.shape:
+        positions = xp.zeros(x.shape, dtype=ctx.index_dtype, device=ctx.device)
+    else:
+        numbers = xp.arange(size, dtype=ctx.index_dtype, device=ctx.device)
+        positions = xp.broadcast_to(xp.reshape(numbers, x.shape[2:]), x.shape)
+    return reduce_windows(ctx, [x, positions], windows, larger, [lowest(ctx, x), size])
 
 
 def lowest(ctx: Context, x: Array) -> float:
@@ -44,8 +92,105 @@ def lowest(ctx: Context, x: Array) -> float:
     return int(type_.min) if type_ in INTEGERS else -inf
 
 
-def _avoid_padding(table: HostArray) -> HostArray:
-    """Read a window's first real element in place of padding, which then cannot win a tie."""
-    is_real = table != OUTSIDE
-    first = np.take_along_axis(table, is_real.argmax(axis=0, keepdims=True), axis=0)
-    return np.where(is_real, table, first)
+def suits_taps(
+    x: Array, windows: Windows, count_taps: Callable[[Iterable[int]], int] = prod
+) -> bool:
+    """Whether a library's own pool, which pads and then goes tap by tap, is cheap and accurate."""
+    sizes, taps = x.shape[2:], count_taps(windows.kernel)
+    size, count = prod(sizes), prod(windows.counts(sizes))
+    reads = max(taps * count, 4 * prod(windows.padded(sizes)))
+    return (
+        0 not in x.shape
+        and count > 0
+        and taps <= _MOST_TAPS
+        and reads <= _MOST_READS * (size + count)
+    )
+
+
+def reduce_windows(
+    ctx: Context, parts: Parts, windows: Windows, combine: Combine, of_nothing: Sequence[float]
+) -> Parts:
+    """Combine the taps of each window that lie on the input. Each part has a value `of_nothing`."""
+    xp, (batch, channels, *sizes) = ctx.xp, parts[0].shape
+    shape = (batch, channels, *windows.counts(sizes))
+    if 0 in shape:  # Made from the input, so that a gradient finds its way back.
+        return [xp.reshape(xp.reshape(x, (prod(x.shape),))[:0], shape) for x in parts]
+    blanks = [
+        xp.full((), value, dtype=x.dtype, device=ctx.device)
+        for x, value in zip(parts, of_nothing, strict=True)
+    ]
+    for axis in _pooled_axes(windows, sizes):
+        starts, lengths = windows.runs(axis, sizes[axis])
+        if not lengths.any():
+            return [xp.broadcast_to(blank, shape) for blank in blanks]
+        step = min(windows.dilations[axis], sizes[axis])
+        parts = _reduce_runs(ctx, parts, axis + 2, starts, lengths, step, combine, blanks)
+    return parts
+
+
+def _tiles(ctx: Context, x: Array, windows: Windows) -> Array | None:
+    """[batch, channels, windows, taps, windows, taps, ...], if the windows lie side by side."""
+    sizes, shape, spans = x.shape[2:], list(x.shape[:2]), []
+    for size, count, taps, stride, dilation, (before, _) in zip(
+        sizes, windows.counts(sizes), *windows, strict=True
+    ):
+        length = min(taps, size)
+        if before or dilation > 1 or (count > 1 and (taps != stride or count * taps > size)):
+            return None
+        shape += [count, length]
+        spans.append(slice(count * length))
+    return None if 0 in shape else ctx.xp.reshape(x[(..., *spans)], tuple(shape))
+
+
+def _pooled_axes(windows: Windows, sizes: Sequence[int], last_first: bool = False) -> list[int]:
+    """Those that grow come last, so that nothing on the way outgrows both the input and result."""
+    counts = windows.counts(sizes)
+    axes = [axis for axis in range(len(sizes)) if not windows.along(axis).is_pointwise]
+    return sorted(axes[::-1] if last_first else axes, key=lambda axis: counts[axis] > sizes[axis])
+
+
+def _reduce_runs(
+    ctx: Context,
+    parts: Parts,
+    axis: int,
+    starts: HostArray,
+    lengths: HostArray,
+    step: int,
+    combine: Combine,
+    blanks: Parts,
+) -> Parts:
+    """From each start along an axis, combine so many elements that lie `step` apart."""
+    total: Parts = ()
+    while True:
+        if (is_odd := lengths & 1 == 1).any():
+            taken = _pick(ctx, parts, axis, starts, is_odd, blanks)
+            total = combine(total, taken) if total else taken
+        starts, lengths = starts + is_odd * step, lengths >> 1
+        if not (is_open := lengths > 0).any():
+            return total
+        first, stop = int(starts[is_open].min()), parts[0].shape[axis] - step
+        # Where no two pairs overlap, only those that are used are made.
+        every = 1 if ((starts[is_open] - first) % (2 * step)).any() else 2 * step
+        earlier, later = (slice(first + shift, stop + shift, every) for shift in (0, step))
+        parts = combine(_sliced(parts, axis, earlier), _sliced(parts, axis, later))
+        starts, step = (starts - first) // every, 2 * step // every
+
+
+def _pick(
+    ctx: Context, parts: Parts, axis: int, starts: HostArray, is_used: HostArray, blanks: Parts
+) -> Parts:
+    """The element at each start that is used, and a blank for each other."""
+    gaps = np.diff(starts)
+    gap = int(gaps[0]) if len(gaps) else 1
+    if is_used.all() and gap > 0 and (gaps == gap).all():
+        return _sliced(parts, axis, slice(int(starts[0]), int(starts[-1]) + 1, gap))
+    indices = ctx.asarray(np.where(is_used, starts, 0))
+    taken = [ctx.primitives.take(x, indices, axis=axis) for x in parts]
+    if is_used.all():
+        return taken
+    mask = ctx.asarray(is_used.reshape(-1, *[1] * (parts[0].ndim - axis - 1)))
+    return list(map(partial(ctx.xp.where, mask), taken, blanks))
+
+
+def _sliced(parts: Parts, axis: int, span: slice) -> Parts:
+    return [x[(*[slice(None)] * axis, span, ...)] for x in parts]

@@ -1,11 +1,12 @@
-"""Sliding windows, as tables of positions. Convolution and pooling are built on these.
+"""Sliding windows, as tables of positions. Convolutions are built on these.
 
 One gather serves any kernel size and any number of axes, where slicing takes a call for each tap.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -17,8 +18,10 @@ from onnx_aa.value_types import Array, HostArray
 
 OUTSIDE = -1
 """In a table, a position in the padding."""
-_BLOCK_SIZE = 2**23
+BLOCK_SIZE = 2**23
 """How many elements are gathered at a time."""
+_TABLE_COST = 8
+"""While it is made, a table takes the memory of so many channels."""
 
 
 class Windows(NamedTuple):
@@ -44,6 +47,24 @@ class Windows(NamedTuple):
         """The keywords of the convolution primitives, which take the kernel from the weight."""
         return {"strides": self.strides, "pads": self.pads, "dilations": self.dilations}
 
+    def along(self, axis: int) -> Windows:
+        """These windows along one axis, and single elements along the others."""
+        fields: list[Any] = [[value] * len(self.kernel) for value in (1, 1, 1, (0, 0))]
+        for field, own in zip(fields, self, strict=True):
+            field[axis] = own[axis]
+        return Windows(*fields)
+
+    def padded(self, sizes: Sequence[int]) -> tuple[int, ...]:
+        """The sizes with their padding."""
+        return tuple(size + sum(pads) for size, pads in zip(sizes, self.pads, strict=True))
+
+    def is_mostly_padding(self, shape: Sequence[int]) -> bool:
+        """Whether a padded copy would be large, and dwarf both the tensor and its windows."""
+        batch, channels, *sizes = shape
+        padded = prod(self.padded(sizes))
+        is_large = batch * channels * padded > BLOCK_SIZE
+        return is_large and padded > 16 * (prod(sizes) + prod(self.counts(sizes)))
+
     def counts(self, sizes: Sequence[int]) -> tuple[int, ...]:
         """How many windows fit along each axis."""
         axes = zip(sizes, self.pads, self.spans, self.strides, strict=True)
@@ -56,6 +77,17 @@ class Windows(NamedTuple):
         axes = zip(counts, self.pads, self.spans, self.strides, strict=True)
         return tuple((count - 1) * stride + span - sum(pads) for count, pads, span, stride in axes)
 
+    def runs(self, axis: int, size: int) -> tuple[HostArray, HostArray]:
+        """For each window along an axis: where its first tap on the input is, and how many are."""
+        taps, stride, dilation, (before, after) = (field[axis] for field in self)
+        count = (before + size + after - self.spans[axis]) // stride + 1
+        is_vast = before + size + after + stride + dilation >= 2**62
+        origins = np.arange(count, dtype=object if is_vast else np.int64) * stride - before
+        skipped = np.maximum(-(origins // dilation), 0)
+        lengths = np.maximum(np.minimum(-((origins - size) // dilation), taps) - skipped, 0)
+        firsts = np.where(lengths > 0, origins + skipped * dilation, 0)
+        return firsts.astype(np.int64), lengths.astype(np.int64)
+
     def positions(self, sizes: Sequence[int]) -> list[HostArray]:
         """For each axis, the position [tap, window]. In the padding it is out of range."""
         return [
@@ -65,35 +97,44 @@ class Windows(NamedTuple):
             )
         ]
 
-    def tables(self, sizes: Sequence[int]) -> list[HostArray]:
-        """For each axis, what [tap, window] adds to a flat position, or OUTSIDE."""
-        return [
-            np.where((at >= 0) & (at < sizes[axis]), at * prod(sizes[axis + 1 :]), OUTSIDE)
-            for axis, at in enumerate(self.positions(sizes))
-        ]
+    def table(self, sizes: Sequence[int], axis: int, numbers: HostArray) -> HostArray:
+        """What [tap, window] adds to a flat position, or OUTSIDE, for some windows of an axis."""
+        taps, stride, dilation, (before, _) = (field[axis] for field in self)
+        at = np.add.outer(np.arange(taps) * dilation, numbers * stride - before)
+        return np.where((at >= 0) & (at < sizes[axis]), at * prod(sizes[axis + 1 :]), OUTSIDE)
 
 
-def gather_blocks(
-    ctx: Context, x: Array, tables: Sequence[HostArray], fill: float | str = 0
-) -> Iterator[tuple[Array, HostArray]]:
-    """Gather [batch, channels, taps, windows] from x, for a run of windows at a time.
+def gather_windows(ctx: Context, x: Array, windows: Windows) -> Iterator[Array]:
+    """Gather [batch, channels, taps, windows] from x, for a run of windows at a time."""
+    sizes = x.shape[2:]
+    table = partial(windows.table, sizes)
+    return _gather(ctx, x, table, prod(windows.kernel), windows.counts(sizes))
 
-    Each block comes with the flat positions [taps, windows] that it was read from. There, the
-    padding is the position past the last.
-    """
+
+def _gather(
+    ctx: Context,
+    x: Array,
+    table: Callable[[int, HostArray], HostArray],
+    taps: int,
+    counts: Sequence[int],
+) -> Iterator[Array]:
+    """`table(axis, numbers)` gives those columns of an axis's table. OUTSIDE reads a zero."""
     xp, (batch, channels, *sizes) = ctx.xp, x.shape
-    size = prod(sizes)
-    flat = xp.reshape(x, (batch, channels, size))
-    if any((table == OUTSIDE).any() for table in tables):
-        filler = xp.full((batch, channels, 1), fill, dtype=x.dtype, device=ctx.device)
-        flat = xp.concat([flat, filler], axis=2)
-    taps, total = (prod(table.shape[axis] for table in tables) for axis in (0, 1))
-    run = max(_BLOCK_SIZE // max(batch * channels * taps, 1), 1)
+    size, total = prod(sizes), prod(counts)
+    zero = "" if ctx.type_of(x) == DataType.STRING else 0
+    filler = xp.full((batch, channels, 1), zero, dtype=x.dtype, device=ctx.device)
+    flat = xp.concat([xp.reshape(x, (batch, channels, size)), filler], axis=2)
+    run = max(BLOCK_SIZE // max(max(batch * channels, _TABLE_COST) * taps, 1), 1)
     ctx.reserve((batch, channels, taps), x.dtype)
     for start in range(0, max(total, 1), run):
-        table = _flat_table(tables, np.arange(start, min(start + run, total)), outside=size)
-        block = xp.take(flat, ctx.asarray(table.ravel()), axis=2)
-        yield xp.reshape(block, (batch, channels, *table.shape)), table
+        numbers = np.arange(start, min(start + run, total))
+        at = np.zeros((1, len(numbers)), dtype=np.int64)
+        for axis, columns in enumerate(np.unravel_index(numbers, np.maximum(counts, 1))):
+            offsets = table(axis, columns)
+            offsets = np.where(offsets == OUTSIDE, size, offsets)
+            at = (at[:, None] + offsets).reshape(len(at) * len(offsets), len(numbers))
+        block = xp.take(flat, ctx.asarray(np.minimum(at, size).ravel()), axis=2)
+        yield xp.reshape(block, (batch, channels, *at.shape))
 
 
 def join_blocks(ctx: Context, blocks: Sequence[Array], shape: Sequence[int]) -> Array:
@@ -102,15 +143,8 @@ def join_blocks(ctx: Context, blocks: Sequence[Array], shape: Sequence[int]) -> 
     return ctx.xp.reshape(joined, tuple(shape))
 
 
-def sum_gathered(ctx: Context, x: Array, tables: Sequence[HostArray]) -> Array:
-    """Add up the taps of each column of the tables."""
-    blocks = gather_blocks(ctx, x, tables, fill="" if ctx.type_of(x) == DataType.STRING else 0)
-    sums = [ctx.xp.sum(block, axis=2, dtype=x.dtype) for block, _ in blocks]
-    return join_blocks(ctx, sums, (*x.shape[:2], *(table.shape[1] for table in tables)))
-
-
-def fold_tables(windows: Windows, sizes: Sequence[int]) -> list[HostArray]:
-    """The reverse of `Windows.tables`: for each position, the taps of windows that lie on it."""
+def _fold_tables(windows: Windows, sizes: Sequence[int]) -> list[HostArray]:
+    """The reverse of `Windows.table`: for each position, the taps of windows that lie on it."""
     source = (*windows.kernel, *windows.counts(sizes))
     tables = []
     for axis, at in enumerate(windows.positions(sizes)):
@@ -131,14 +165,8 @@ def fold(ctx: Context, columns: Array, *, windows: Windows, sizes: Sequence[int]
 
     A negative pad is a margin of zeros.
     """
-    return sum_gathered(ctx, columns, fold_tables(windows, sizes))
-
-
-def _flat_table(tables: Sequence[HostArray], windows: HostArray, outside: int) -> HostArray:
-    """Combine the tables of all axes, for some windows that are given by their flat numbers."""
-    flat = np.zeros((1, len(windows)), dtype=np.int64)
-    counts = [max(table.shape[1], 1) for table in tables]
-    for table, columns in zip(tables, np.unravel_index(windows, counts), strict=True):
-        offsets = np.where(table[:, columns] == OUTSIDE, outside, table[:, columns])
-        flat = (flat[:, None] + offsets).reshape(len(flat) * len(table), len(windows))
-    return np.minimum(flat, outside)
+    tables = _fold_tables(windows, sizes)
+    taps = prod(map(len, tables))
+    blocks = _gather(ctx, columns, lambda axis, numbers: tables[axis][:, numbers], taps, sizes)
+    sums = [ctx.xp.sum(block, axis=2, dtype=columns.dtype) for block in blocks]
+    return join_blocks(ctx, sums, (*columns.shape[:2], *sizes))

@@ -64,7 +64,7 @@ def test_conv_takes_four_spatial_axes_and_strided_views(backend):
 @pytest.mark.only("numpy", "torch", "strict")
 @pytest.mark.parametrize("shape", [(1, 4, 150, 101), (70, 4, 17, 9)])
 def test_conv_in_several_blocks_equals_the_whole(backend, monkeypatch, shape):
-    monkeypatch.setattr(window_tables, "_BLOCK_SIZE", 100_000)
+    monkeypatch.setattr(window_tables, "BLOCK_SIZE", 100_000)
     assert_agrees(backend, "Conv", noise(*shape), noise(3, 4, 5, 3), noise(3), pads=[2, 1, 2, 1])
 
 

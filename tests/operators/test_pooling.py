@@ -4,7 +4,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import onnx_aa as aa
-from onnx_aa.primitives import windows as window_tables
 from tests.operators.windows import assert_agrees, noise, row, windows
 from tests.oracles import runtime
 from tests.support import assert_matches
@@ -87,12 +86,34 @@ def test_padding_never_wins_a_tie(library, dtype, lowest):
     assert_matches(results, [row(*[lowest] * 4, dtype=dtype), row(0, 0, 1, -1, dtype=np.int64)])
 
 
-@pytest.mark.only("numpy", "torch", "strict")
-def test_pools_in_several_blocks_equal_the_whole(backend, monkeypatch):
-    monkeypatch.setattr(window_tables, "_BLOCK_SIZE", 100)
-    x, attributes = noise(2, 2, 5, 4), {"kernel_shape": [2, 3], "pads": [1, 1, 0, 1]}
-    assert_agrees(backend, "MaxPool", x, outputs=2, **attributes)
-    assert_agrees(backend, "AveragePool", x, **attributes)
+@pytest.mark.parametrize(
+    ("op_type", "options"),
+    [
+        ("MaxPool", {"opset": 11}),
+        ("MaxPool", {"outputs": 2, "dilations": [2, 1], "storage_order": 1}),
+        ("AveragePool", {"opset": 11}),
+        ("AveragePool", {"opset": 11, "count_include_pad": 1, "pads": [0, 1, 1, 0]}),
+        ("AveragePool", {"opset": 11, "count_include_pad": 1, "ceil_mode": 1}),
+        ("AveragePool", {"count_include_pad": 1, "pads": [1, 1, 0, 0]}),
+        ("AveragePool", {"count_include_pad": 1, "dilations": [2, 1]}),
+        ("AveragePool", {"auto_pad": "VALID"}),
+        ("LpPool", {"p": 3}),
+    ],
+)
+@pytest.mark.parametrize("height", [1, 2])
+@pytest.mark.full_on_jax
+def test_a_window_may_overhang_its_input(backend, op_type, options, height):
+    x = noise(2, 3, height, 7)
+    assert_agrees(backend, op_type, x, kernel_shape=[4, 2], strides=[4, 2], **options)
+
+
+@pytest.mark.parametrize("op_type", ["LpPool", "GlobalLpPool"])
+@pytest.mark.parametrize("scale", [1e30, 1e-30])
+@pytest.mark.full_on_jax
+def test_a_norm_that_fits_is_found_though_its_powers_do_not(library, op_type, scale):
+    x = np.float32([[[3, 0, -4], [0, 0, 0], [np.inf, 1, np.inf], [0, np.nan, 0]]]) * scale
+    y = library.run(op_type, x, **({"kernel_shape": [3]} if op_type == "LpPool" else {}))
+    assert_matches(y, np.float32([[[5], [0], [np.inf], [np.nan]]]) * scale, atol=0)
 
 
 @pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool"])
@@ -148,6 +169,16 @@ def test_max_pool_gives_the_gradient_to_the_first_of_a_tie(backend, channels, di
     assert_matches(
         gradient(backend, "MaxPool", x, **attributes), np.float32([[expected] * channels])
     )
+
+
+@pytest.mark.only("torch", "jax")
+@pytest.mark.full_on_jax
+@pytest.mark.parametrize("pads", [[0, 0, 0, 0], [0, 3, 0, 3]], ids=["shrinking", "growing"])
+def test_a_large_max_pool_gives_the_gradient_to_the_first_of_a_tie(backend, pads):
+    x = np.zeros((1, 1, 200, 2), np.float32)
+    x[0, 0, 5, 1] = x[0, 0, 9, 0] = 1
+    slopes = gradient(backend, "MaxPool", x, kernel_shape=[200, 2 + pads[1]], pads=pads)
+    assert (slopes[0, 0, 5, 1], slopes[0, 0, 9, 0]) == ((4, 0) if pads[1] else (1, 0))
 
 
 @pytest.mark.only("torch", "jax")

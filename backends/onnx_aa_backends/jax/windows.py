@@ -18,7 +18,7 @@ from onnx_aa.context import Context
 from onnx_aa.primitives.conv import add_bias, conv, conv_transpose
 from onnx_aa.primitives.fused import fused_conv
 from onnx_aa.primitives.matmul import widen
-from onnx_aa.primitives.pooling import lowest, max_pool, sum_pool
+from onnx_aa.primitives.pooling import lowest, max_pool, suits_taps, sum_pool
 from onnx_aa.primitives.windows import Windows
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
@@ -44,6 +44,8 @@ def jax_conv(
 ) -> Array:
     windows = _hashable(Windows(w.shape[2:], strides, dilations, pads))
     if not _is_supported(x, w) or 0 in windows.counts(x.shape[2:]):
+        return NotImplemented
+    if windows.is_mostly_padding(x.shape):
         return NotImplemented
     taps, count = prod(windows.kernel), len(x) * prod(windows.counts(x.shape[2:]))
     is_depthwise = group == x.shape[1] == w.shape[0] > 1
@@ -171,7 +173,7 @@ def _conv_by_phases(
 @override(max_pool)
 def jax_max_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
     # JAX has no gradient for dilated windows.
-    if max(windows.dilations) > 1 or _is_empty(x, windows):
+    if max(windows.dilations) > 1 or not suits_taps(x, windows):
         return NotImplemented
     return _max_pool(x, lowest(ctx, x), _hashable(windows))
 
@@ -192,7 +194,7 @@ def _max_pool(x: Array, least: float, windows: Windows) -> Array:
 
 @override(sum_pool)
 def jax_sum_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
-    return NotImplemented if _is_empty(x, windows) else _sum_pool(x, _hashable(windows))
+    return _sum_pool(x, _hashable(windows)) if suits_taps(x, windows) else NotImplemented
 
 
 @partial(jax.jit, static_argnames="windows", inline=True)
@@ -203,10 +205,6 @@ def _sum_pool(x: Array, windows: Windows) -> Array:
 def _hashable(windows: Windows) -> Windows:
     kernel, strides, dilations, pads = windows
     return Windows(tuple(kernel), tuple(strides), tuple(dilations), tuple(pads))
-
-
-def _is_empty(x: Array, windows: Windows) -> bool:
-    return not x.size or 0 in windows.counts(x.shape[2:])
 
 
 def _reduce(x: Array, identity: float, combine: Callable[..., Array], windows: Windows) -> Array:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import product
 from math import prod
+from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from onnx_aa.context import Context
 from onnx_aa.primitives.conv import conv
-from onnx_aa.primitives.pooling import lowest, max_pool, sum_pool
+from onnx_aa.primitives.pooling import lowest, max_pool, suits_taps, sum_pool
 from onnx_aa.primitives.windows import Windows, fold
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
@@ -19,8 +21,10 @@ _BLOCK_SIZE = 2**18
 """How many elements are copied for one product: few enough to stay in the processor's cache."""
 _LEAST_WINDOWS = 1024
 """Products with fewer columns spend too long on packing the weight."""
+_MOST_COPIED = 2**23
+"""A long kernel gets fewer columns than that, so that they fit in so many elements."""
 _MOST_TAPS = 256
-"""Beyond this, a call for each tap is slower than a table."""
+"""Beyond this, a call for each tap is slower than a table, unless it has as many elements."""
 
 
 @override(conv)
@@ -36,51 +40,65 @@ def numpy_conv(
     group: int,
     bound: int | None = None,
 ) -> Array:
-    if not x.size or not w.size:
+    windows = Windows(w.shape[2:], strides, dilations, pads)
+    if not x.size or not w.size or windows.is_mostly_padding(x.shape):
         return NotImplemented
     is_integer = x.dtype.kind in "iu"
     dtype = x.dtype if is_integer else np.float64 if x.dtype == np.float64 else np.float32
-    windows = Windows(w.shape[2:], strides, dilations, pads)
     view = _window_view(_pad(ctx, x.astype(dtype, copy=False), pads, 0), windows)
     batch, maps, depth = len(x), len(w), prod(w.shape[1:])
     filters = w.astype(dtype, copy=False).reshape(group, -1, depth)
-    rows, *rest = view.shape[x.ndim :]
-    y = np.empty((batch, group, maps // group, rows * prod(rest)), dtype)
-
-    # A block is a run of rows of one image, or a run of whole images.
-    least = _LEAST_WINDOWS if maps > group else 1
-    run = -(-max(_BLOCK_SIZE // (group * depth), least) // prod(rest))
-    row_run = rows if windows.is_pointwise else -(-rows // max(rows // run, 1))
-    image_run = max(run // rows, 1)
-    for first in range(0, batch, image_run):
-        images = slice(first, first + image_run)
-        for row in range(0, rows, row_run):
-            block = view[(images, *[slice(None)] * (x.ndim - 1), slice(row, row + row_run))]
-            columns = np.ascontiguousarray(block).reshape(len(block), group, depth, -1)
-            out = y[images, ..., row * prod(rest) : (row + row_run) * prod(rest)]
-            if is_integer:
-                out[...] = ctx.primitives.matmul(filters, columns, bound=bound)
-            else:
-                np.matmul(filters, columns, out=out)
+    counts = view.shape[x.ndim :]
+    y = np.empty((batch, group, maps // group, prod(counts)), dtype)
+    least = min(_LEAST_WINDOWS, _MOST_COPIED // (group * depth)) if maps > group else 1
+    run = max(_BLOCK_SIZE // (group * depth), least, prod(counts) * windows.is_pointwise, 1)
+    for images, spans, start in _blocks(batch, counts, run):
+        block = view[(images, *[slice(None)] * (x.ndim - 1), *spans)]
+        columns = np.ascontiguousarray(block).reshape(len(block), group, depth, -1)
+        out = y[images, ..., start : start + columns.shape[-1]]
+        if is_integer:
+            out[...] = ctx.primitives.matmul(filters, columns, bound=bound)
+        else:
+            np.matmul(filters, columns, out=out)
     if bias is not None:
         y += bias.astype(dtype, copy=False).reshape(group, -1, 1)
-    return y.reshape(batch, maps, rows, *rest).astype(x.dtype, copy=False)
+    return y.reshape(batch, maps, *counts).astype(x.dtype, copy=False)
+
+
+def _blocks(batch: int, counts: Sequence[int], run: int) -> Iterator[tuple[slice, list[Any], int]]:
+    """About `run` windows at a time: whole images, rows of one image, or a part of one row.
+
+    Each block is its images, its index into the windows, and the flat number of the first.
+    """
+    axis = 0
+    while prod(counts[axis + 1 :]) > 4 * run:
+        axis += 1
+    rows, row_size = counts[axis], prod(counts[axis + 1 :])
+    row_run = -(-rows // max(rows // -(-run // row_size), 1))
+    image_run = max(run // prod(counts), 1)
+    for first in range(0, batch, image_run):
+        for number, outer in enumerate(product(*map(range, counts[:axis]))):
+            for row in range(0, rows, row_run):
+                spans = [*outer, slice(row, row + row_run)]
+                yield slice(first, first + image_run), spans, (number * rows + row) * row_size
 
 
 @override(fold)
 def numpy_fold(ctx: Context, columns: Array, *, windows: Windows, sizes: Sequence[int]) -> Array:
-    if not columns.size or columns.dtype == object or prod(windows.kernel) > _MOST_TAPS:
+    taps, shape = prod(windows.kernel), (*columns.shape[:2], *sizes)
+    if not columns.size or columns.dtype == object or windows.is_mostly_padding(shape):
         return NotImplemented
-    if any(before < 0 for before, _ in windows.pads):
+    if taps > _MOST_TAPS > columns.size // taps:
         return NotImplemented
-    axes = zip(sizes, windows.pads, strict=True)
-    shape = (*columns.shape[:2], *(before + size + max(after, 0) for size, (before, after) in axes))
+    cuts = [(max(before, 0), max(after, 0)) for before, after in windows.pads]
+    shape = (*shape[:2], *windows._replace(pads=cuts).padded(sizes))
     ctx.reserve(shape, columns.dtype)
     y = np.zeros(shape, columns.dtype)
-    view = _window_view(y, windows)[(..., *map(slice, windows.counts(sizes)))]
+    covered = y[..., *(slice(max(-before, 0), None) for before, _ in windows.pads)]
+    view = _window_view(covered, windows)[(..., *map(slice, windows.counts(sizes)))]
     for tap in np.ndindex(*windows.kernel):
         view[:, :, *tap] += columns[:, :, *tap]
-    return _interior(y, sizes, windows.pads)
+    return _interior(y, sizes, cuts)
 
 
 @override(max_pool)
@@ -95,10 +113,9 @@ def numpy_sum_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
 
 def _pool(ctx: Context, x: Array, windows: Windows, combine: np.ufunc, fill: float) -> Array:
     """Pool along one axis after another, which takes the sum of the kernel's sizes in calls."""
-    counts = windows.counts(x.shape[2:])
-    if not x.size or 0 in counts or sum(windows.kernel) > _MOST_TAPS:
+    if not suits_taps(x, windows, count_taps=max):
         return NotImplemented
-    y = _pad(ctx, x, windows.pads, fill)
+    y, counts = _pad(ctx, x, windows.pads, fill), windows.counts(x.shape[2:])
     for axis, (taps, stride, dilation, _, count) in enumerate(zip(*windows, counts, strict=True)):
         starts = range(0, taps * dilation, dilation)
         spans = [slice(start, start + (count - 1) * stride + 1, stride) for start in starts]

@@ -104,6 +104,9 @@ def causal_conv(d: Draw) -> None:
 def pool(d: Draw) -> None:
     window = _window(d)
     is_max = d.op_type == "MaxPool"
+    if d.get("auto_pad") in ("NOTSET", "VALID") and d.chance(0.1):
+        window.image = np.maximum(window.span - window.padding - window.strides + 1, 1)
+    d.mark("a window longer than the input", any(window.image + window.padding < window.span))
     x = d.tensor(0, [min(d.size(), 2), d.integer(1, 2), *window.image], special=is_max)
     d.flags("count_include_pad storage_order")
     d.maybe(p=d.integer(1, 3))
