@@ -14,9 +14,11 @@ import torch
 
 from onnx_aa.context import Context
 from onnx_aa.primitives.fused import fused_conv, fused_linear
+from onnx_aa.primitives.windows import Windows
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import is_constant
+from onnx_aa_backends.torch.conv_faults import is_faulty, may_miss_input
 from onnx_aa_backends.torch.modes import is_plain_inference, is_recorded_on_cpu
 
 _PACKED = "_onnx_aa_packed"
@@ -90,7 +92,10 @@ def packed_conv(
     dilations: Sequence[int],
     group: int,
 ) -> Array:
-    if not _suits_windows(x, w, pads) or may_miss_input(x.shape[2:], w, pads, dilations):
+    if not _suits_windows(x, w, pads):
+        return NotImplemented
+    windows = Windows(w.shape[2:], strides, dilations, pads)
+    if may_miss_input(x.shape[2:], windows) or is_faulty(x, w, windows):
         return NotImplemented
     padding, steps, gaps = _placement(pads, strides, dilations)
     image, placement = _as_image(x), (padding, steps, gaps, group)
@@ -179,19 +184,6 @@ def _suits_windows(x: Array, w: Array, pads: Sequence[tuple[int, int]]) -> bool:
 def is_even(pads: Sequence[tuple[int, int]]) -> bool:
     """torch's convolutions take one amount for both ends of an axis, and no negative one."""
     return all(before == after >= 0 for before, after in pads)
-
-
-def may_miss_input(
-    sizes: Sequence[int], w: Array, pads: Sequence[tuple[int, int]], dilations: Sequence[int]
-) -> bool:
-    """Whether a window could read nothing but padding, which must then be added beforehand.
-
-    If all of them do, oneDNN ends the process with a segmentation fault (pytorch/pytorch#195394).
-    """
-    return any(
-        pad > (taps - 1) * gap or (pad and gap > size)
-        for size, taps, (pad, _), gap in zip(sizes, w.shape[2:], pads, dilations, strict=True)
-    )
 
 
 def is_whole_constant(weight: Array) -> bool:

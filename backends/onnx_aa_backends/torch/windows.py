@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from math import inf
+from math import inf, prod
 from operator import gt
 from typing import TypeAlias
 
@@ -13,11 +13,12 @@ from torch.nn import functional
 from onnx_aa.context import Context
 from onnx_aa.primitives.conv import add_bias, conv, conv_transpose
 from onnx_aa.primitives.matmul import widen
-from onnx_aa.primitives.pooling import max_pool, sum_pool
+from onnx_aa.primitives.pooling import max_pool, suits_taps, sum_pool
 from onnx_aa.primitives.windows import Windows
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import onednn
+from onnx_aa_backends.torch.conv_faults import is_faulty, is_faulty_transposed, may_miss_input
 from onnx_aa_backends.torch.precision import cudnn_would_round, exact_convolution, is_replayed
 
 _ByRank: TypeAlias = Mapping[int, Callable[..., Array]]
@@ -27,6 +28,9 @@ _CONV_TRANSPOSES = {3: torch.conv_transpose1d, 4: torch.conv_transpose2d, 5: tor
 _MAX_POOLS: _ByRank = {4: torch.max_pool2d, 5: torch.max_pool3d}
 _AVERAGE_POOLS: _ByRank = {4: functional.avg_pool2d, 5: functional.avg_pool3d}
 _VECTOR_LENGTH = 16
+_LONG_KERNEL, _MOST_UNFOLDED = 128, 2**27
+_LEAST_FOR_ONEDNN = 20480
+"""torch may not hand a smaller input to oneDNN."""
 
 
 @override(conv)
@@ -45,7 +49,12 @@ def torch_conv(
     would_round = cudnn_would_round(x, "conv")
     if not _is_supported(x) or 0 in w.shape or (would_round and is_replayed(x, w, bias)):
         return NotImplemented
-    if not onednn.is_even(pads) or onednn.may_miss_input(x.shape[2:], w, pads, dilations):
+    windows = Windows(w.shape[2:], strides, dilations, pads)
+    if x.is_cpu and (is_faulty(x, w, windows) or _unfolds_too_much(x, w, windows.counts)):
+        return NotImplemented
+    if not onednn.is_even(pads) or may_miss_input(x.shape[2:], windows):
+        if windows.is_mostly_padding(x.shape):
+            return NotImplemented
         x, pads = _pad(ctx, x, pads, 0), [(0, 0)] * len(pads)
     y = onednn.packed_conv(
         ctx,
@@ -78,8 +87,11 @@ def torch_conv_transpose(
     dilations: Sequence[int],
     group: int,
 ) -> Array:
-    sizes = Windows(w.shape[2:], strides, dilations, pads).covered(x.shape[2:])
+    windows = Windows(w.shape[2:], strides, dilations, pads)
+    sizes = windows.covered(x.shape[2:])
     if not _is_supported(x) or 0 in w.shape or 0 in sizes:
+        return NotImplemented
+    if x.is_cpu and (is_faulty_transposed(x, w, windows) or _unfolds_too_much(x, w, tuple)):
         return NotImplemented
     y = onednn.packed_conv_transpose(x, w, bias, strides, pads, dilations, group)
     if y is not NotImplemented:
@@ -111,7 +123,7 @@ def torch_conv_transpose(
 
 @override(max_pool)
 def torch_max_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
-    if not _is_supported(x) or 0 in windows.counts(x.shape[2:]):
+    if not _is_supported(x) or not suits_taps(x, windows):
         return NotImplemented
     if x.ndim == 3:
         return torch_max_pool(ctx, x[:, :, None], windows=_as_row(windows))[:, :, 0]
@@ -128,7 +140,7 @@ def torch_max_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
 
 @override(sum_pool)
 def torch_sum_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
-    if not _is_supported(x) or 0 in windows.counts(x.shape[2:]) or max(windows.dilations) > 1:
+    if not _is_supported(x) or not suits_taps(x, windows) or max(windows.dilations) > 1:
         return NotImplemented
     if x.ndim == 3:
         return torch_sum_pool(ctx, x[:, :, None], windows=_as_row(windows))[:, :, 0]
@@ -139,6 +151,14 @@ def torch_sum_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
 
 def _is_supported(x: Array) -> bool:
     return x.ndim in _CONVS and x.is_floating_point() and 0 not in x.shape
+
+
+def _unfolds_too_much(x: Array, w: Array, count: Callable[[Sequence[int]], Sequence[int]]) -> bool:
+    """Without oneDNN, torch copies all of an image's windows, which a long kernel makes vast."""
+    if prod(w.shape[2:]) < _LONG_KERNEL:
+        return False
+    has_onednn = x.dtype is torch.float32 and x.numel() > _LEAST_FOR_ONEDNN
+    return not has_onednn and prod(w.shape[1:]) * prod(count(x.shape[2:])) > _MOST_UNFOLDED
 
 
 def _as_row(windows: Windows) -> Windows:

@@ -1,0 +1,143 @@
+"""Shapes that oneDNN gets wrong on some processors never reach it, on any processor."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx.parser
+import pytest
+
+import onnx_aa as aa
+from tests.operators.windows import noise
+from tests.oracles import runtime
+from tests.support import assert_matches, require_compiler
+
+pytestmark = pytest.mark.only("torch")
+
+FAULTY = {
+    "one wide": ("Conv", (2, 1, 100, 3), (64, 1, 3, 3), {"strides": [1, 2]}),
+    "one wide, with a rest": ("Conv", (2, 1, 100, 6), (64, 1, 5, 5), {"strides": [1, 5]}),
+    "one wide, in groups": ("Conv", (2, 2, 90, 4), (64, 1, 3, 3), {"strides": [1, 2], "group": 2}),
+    "one wide, many channels": ("Conv", (2, 32, 90, 3), (64, 32, 3, 2), {"strides": [1, 2]}),
+    "one wide, padded": ("Conv", (2, 1, 100, 1), (64, 1, 3, 3), {"pads": [1, 2, 1, 0]}),
+    "side by side": ("Conv", (2, 1, 50, 17), (64, 1, 3, 4), {"strides": [1, 5]}),
+    "volume": ("Conv", (2, 1, 3, 50, 3), (64, 1, 3, 3, 3), {"strides": [1, 1, 2]}),
+    "transposed": ("ConvTranspose", (2, 64, 98, 1), (64, 1, 3, 3), {"strides": [1, 2]}),
+    "few channels, skipped": ("Conv", (32, 4, 32, 32), (8, 4, 1, 1), {"strides": [2, 2]}),
+}
+SOUND = {
+    "image": ("Conv", (1, 3, 60, 60), (64, 3, 7, 7), {"strides": [2, 2]}),
+    "grey image": ("Conv", (1, 1, 60, 60), (64, 1, 3, 3), {"strides": [1, 2]}),
+    "shortcut": ("Conv", (1, 64, 20, 20), (64, 64, 1, 1), {"strides": [2, 2]}),
+    "column": ("Conv", (1, 64, 100, 1), (64, 64, 3, 1), {}),
+    "signal": ("Conv", (2, 1, 600), (64, 1, 256), {"strides": [128]}),
+    "transposed": ("ConvTranspose", (1, 64, 20, 20), (64, 8, 4, 4), {"strides": [2, 2]}),
+}
+
+
+@pytest.fixture
+def convolutions():
+    """Runs a function, and gives its result and the convolutions that torch was asked for."""
+    from torch.overrides import TorchFunctionMode
+
+    class Watch(TorchFunctionMode):  # Unlike a dispatch mode, this leaves the packed paths on.
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            self.names.append(getattr(function, "__name__", ""))
+            return function(*args, **(kwargs or {}))
+
+    def run(function):
+        watch = Watch()
+        watch.names = []
+        with watch:
+            y = function()
+        return y, [name for name in watch.names if "conv" in name]
+
+    return run
+
+
+def layer(op_type, x_shape, w_shape, attributes):
+    """The graph, its input and weight, and the right result."""
+    listed = ", ".join(f"{name} = {value}" for name, value in attributes.items())
+    call = f"{op_type} <{listed}>" if listed else op_type
+    graph = onnx.parser.parse_graph(f"g (x, w) => (y) {{ c = {call} (x, w) y = Relu(c) }}")
+    x, w = noise(*x_shape), noise(*w_shape)
+    return graph, x, w, np.maximum(runtime(op_type, x, w, opset=22, **attributes), 0)
+
+
+def channels_last(x):
+    return x.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+def holding(graph, w):
+    del graph.input[1]
+    graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
+    return graph
+
+
+@pytest.mark.parametrize("is_constant", [True, False], ids=["constant", "fed"])
+@pytest.mark.parametrize(
+    ("case", "is_faulty"),
+    [
+        pytest.param(case, cases is FAULTY, id=name)
+        for cases in (FAULTY, SOUND)
+        for name, case in cases.items()
+    ],
+)
+def test_torch_convolves_only_sound_shapes(library, convolutions, case, is_faulty, is_constant):
+    graph, x, w, expected = layer(*case)
+    session = library.session(holding(graph, w) if is_constant else graph)
+    feeds = {"x": channels_last(library.array(x))} | (
+        {} if is_constant else {"w": library.array(w)}
+    )
+    y, seen = convolutions(lambda: session(feeds)["y"])
+    assert_matches(y, expected, atol=1e-4)
+    assert (not seen) == (is_faulty and library.backend.on_cpu)
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_inductor_is_handed_no_faulty_convolution(library, name):
+    require_compiler(library)
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    recorded = []
+
+    def record(function, arguments):
+        traced = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*arguments)
+        recorded.extend(str(node.target) for node in traced.graph.nodes)
+        return lambda arrays: list(traced(*arrays))
+
+    backend = replace(library.backend, compiler=replace(library.backend.compiler, compile=record))
+    graph, x, w, _ = layer(*FAULTY[name])
+    aa.Session(holding(graph, w), backend, compile=True)({"x": library.array(x)})
+    assert recorded
+    assert any("conv" in target for target in recorded) != backend.on_cpu
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["one wide", "transposed"])
+def test_compiled_results_are_right(library, name):
+    require_compiler(library)
+    graph, x, w, expected = layer(*FAULTY[name])
+    (y,) = library.run_model(holding(graph, w), {"x": x}, compile=True)
+    assert_matches(y, expected, atol=1e-4)
+
+
+def test_the_gradient_of_a_strided_layer_of_few_channels(library):
+    x, w = noise(32, 4, 32, 32), library.array(noise(8, 4, 1, 1)).requires_grad_()
+    library.call("Conv", channels_last(library.array(x)), w, strides=[2, 2]).sum().backward()
+    totals = x[:, :, ::2, ::2].sum((0, 2, 3), np.float64).astype(np.float32)
+    assert_matches(w.grad[:, :, 0, 0], np.tile(totals, (8, 1)), atol=1e-3)
+
+
+def test_rows_are_not_skipped_in_halves(library, convolutions):
+    x, w = np.round(4 * noise(1, 32, 67, 5)), np.round(4 * noise(48, 32, 2, 2))
+    halves = [library.array(array).bfloat16() for array in (x, w)]
+    y, seen = convolutions(lambda: library.call("Conv", *halves, strides=[3, 1]))
+    assert_matches(y.float(), runtime("Conv", x, w, opset=22, strides=[3, 1]), rtol=2**-8)
+    assert (not seen) == library.backend.on_cpu
+
+
+def test_quantised_convolutions_are_products(library, convolutions):
+    x, w = ((99 * noise(*shape) + 99).astype(np.uint8) for shape in FAULTY["one wide"][1:3])
+    y, seen = convolutions(lambda: library.call("ConvInteger", x, w, strides=[1, 2]))
+    assert_matches(y, runtime("ConvInteger", x, w, opset=10, strides=[1, 2]))
+    assert not seen
