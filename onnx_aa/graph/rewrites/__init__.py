@@ -1,22 +1,26 @@
 """Rewrites a graph into one that gives the same results sooner, on any backend.
 
 `copier` makes a draft of what is needed, and on the way folds constants and drops no-ops and
-repeated nodes. Sweeps over the draft then fuse patterns, and `emit` makes it a graph again.
+repeated nodes, while `widening` turns float16 into float32. Sweeps over the draft then fuse
+patterns, and `emit` makes it a graph again.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 
 import onnx_ir as ir
+from onnx_ir import DataType
 
+from onnx_aa.dispatcher import registry
 from onnx_aa.graph.lower import Lowering
 from onnx_aa.graph.rewrites import activations, attention, layers, normalization, weights
 from onnx_aa.graph.rewrites.copier import Copier
-from onnx_aa.graph.rewrites.draft import Node, fused
+from onnx_aa.graph.rewrites.draft import Draft, Node, fused
 from onnx_aa.graph.rewrites.emit import to_graph
 from onnx_aa.graph.rewrites.folding import Folder
+from onnx_aa.graph.rewrites.widening import roots_of_squares
 from onnx_aa.kernels._kernel import MICROSOFT
 from onnx_aa.value_types import FLOATS
 
@@ -34,15 +38,27 @@ def rewrite(
     folder: Folder,
 ) -> ir.Graph:
     """A new graph between the values, which `lowering` has just bound node for node."""
-    draft = Copier(lowering, folder).copy(graph, inputs, outputs)
-    draft.prune()
-    for rules in _sweeps(folder):
-        for node in draft.all_nodes():
-            for ops, rule in rules:
-                if node.op in ops and node.outputs[0].type in FLOATS:
-                    rule(node)
+
+    def simplified(widened: Container[ir.Node] | None) -> Draft:
+        draft = Copier(lowering, folder, widened).copy(graph, inputs, outputs)
         draft.prune()
-    return to_graph(draft)
+        for rules in _sweeps(folder):
+            for node in draft.all_nodes():
+                for ops, rule in rules:
+                    if node.op in ops and node.outputs[0].type in FLOATS:
+                        rule(node)
+            draft.prune()
+        return draft
+
+    has_halves = DataType.FLOAT16 in lowering.types.values()
+    if not has_halves or registry.is_replaced("", "Cast", lowering.kernels):
+        return to_graph(simplified(()))
+    if lowering.backend.on_cpu:
+        return to_graph(simplified(None))
+    # Here float16 is faster, but a normalisation that runs node by node overflows in its squares.
+    draft = simplified(())
+    unsafe = roots_of_squares(graph).intersection(normalization.unfused_sources(draft))
+    return to_graph(simplified(unsafe) if unsafe else draft)
 
 
 def _sweeps(folder: Folder) -> list[list[Rule]]:

@@ -69,8 +69,8 @@ def _maskings(masked: Value) -> Iterator[tuple[Value, Value | None, Value | None
 
 def _hides(fill: Value) -> bool:
     number = scalar(fill)
-    assert isinstance(fill.type, DataType)
-    return number is not None and number <= max(_HIDING, float(fill.type.min))
+    assert isinstance(fill.declared_type, DataType)
+    return number is not None and number <= max(_HIDING, float(fill.declared_type.min))
 
 
 def _without_divisor(scores: Value) -> tuple[Value, Value | None, list[Node]]:

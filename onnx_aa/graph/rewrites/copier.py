@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 
 import onnx_ir as ir
 
@@ -14,39 +14,45 @@ from onnx_aa.graph.lower import Lowering
 from onnx_aa.graph.rewrites import no_ops
 from onnx_aa.graph.rewrites.draft import Draft, Node, Value
 from onnx_aa.graph.rewrites.folding import Folder, is_pure, work_of
+from onnx_aa.graph.rewrites.widening import Widener
 from onnx_aa.value_types import UNKNOWN
 
 
 class Copier:
     """Goes through the nodes once, in order, so each sees its inputs already simplified."""
 
-    def __init__(self, lowering: Lowering, folder: Folder) -> None:
+    def __init__(
+        self, lowering: Lowering, folder: Folder, widened: Container[ir.Node] | None
+    ) -> None:
+        """`widened` has the nodes that work on float32 in place of float16. None stands for all."""
         self._lowering = lowering
         self._folder = folder
         self._calls = {
             step.node: step.bound.call if step.bound else None for step in lowering.steps
         }
         self._values: dict[ir.Value, Value] = {}
-        self._constants: dict[int, Value] = {}
+        self._constants: dict[tuple[int, bool], Value] = {}
+        self._widener = Widener(widened, self._add_cast)
 
     def copy(
         self,
         graph: ir.Graph,
         inputs: Sequence[ir.Value],
         outputs: Sequence[ir.Value],
-        is_body: bool = False,
+        parent: Draft | None = None,
     ) -> Draft:
-        draft, results = Draft(graph), set(outputs)
+        draft, results = Draft(graph, parent=parent), set(outputs)
         for source in inputs:
             self._values[source] = Value(source.name, self._lowering.types.get(source, UNKNOWN))
             draft.inputs.append(self._values[source])
+        self._widener.homes.update(dict.fromkeys(draft.inputs, draft))
         done: dict[Hashable, Node] = {}
         for node in graph:
             # A user's kernel may have a subgraph that it never asked to be lowered.
-            if node in self._calls or (is_body and node.op_type != "Constant"):
+            if node in self._calls or (parent is not None and node.op_type != "Constant"):
                 self._add(self._node(node, draft, results), done)
         for source in outputs:
-            value = self._value(source)
+            value = self._widener.declared(self._value(source), draft)
             if value.tensor is not None:  # An onnx_ir value can be an output of one graph only.
                 value = Value(source.name, value.type, value.tensor)
             draft.outputs.append(value)
@@ -58,31 +64,32 @@ class Copier:
             self._values[source] = (
                 Value(source.name, UNKNOWN)
                 if tensor is None
-                else self._constant(source.name, tensor)
+                else self._constant(Value(source.name, tensor.dtype), tensor)
             )
         return self._values[source]
 
-    def _constant(self, name: str | None, tensor: ir.TensorProtocol) -> Value:
+    def _constant(self, like: Value, tensor: ir.TensorProtocol) -> Value:
         tensor = self._folder.shared(tensor)
-        if id(tensor) not in self._constants:
-            self._constants[id(tensor)] = Value(name, tensor.dtype, tensor)
-        return self._constants[id(tensor)]
+        if (key := (id(tensor), like.is_widened)) not in self._constants:
+            self._constants[key] = Value(like.name, like.type, tensor, is_widened=like.is_widened)
+        return self._constants[key]
 
     def _node(self, source: ir.Node, draft: Draft, results: set[ir.Value]) -> Node:
         call = self._known_call(source)
         inputs = [None if value is None else self._value(value) for value in source.inputs]
-        bodies = {name: self._body(graph) for name, graph in nodes.subgraphs(source).items()}
+        bodies = {name: self._body(g, draft) for name, g in nodes.subgraphs(source).items()}
         node = Node(source, call, _matchable_name(call), inputs, [], draft, bodies)
         for output in source.outputs:
             type_ = self._lowering.types.get(output, UNKNOWN)
             node.outputs.append(Value(output.name, type_, None, node, 0, output in results))
             self._values.setdefault(output, node.outputs[-1])  # One that is fed stays so.
+        self._widener.adapt(node)
         return node
 
-    def _body(self, graph: ir.Graph) -> Draft:
+    def _body(self, graph: ir.Graph, parent: Draft) -> Draft:
         # Old models list their weights as inputs. Those that lowering gave no type are constants.
         inputs = [value for value in graph.inputs if self._lowering.constant(value) is None]
-        return self.copy(graph, inputs, list(graph.outputs), is_body=True)
+        return self.copy(graph, inputs, list(graph.outputs), parent)
 
     def _known_call(self, source: ir.Node) -> Call | None:
         call, kernels = self._calls.get(source), self._lowering.kernels
@@ -109,15 +116,23 @@ class Copier:
         if len(stand_ins) < len(node.outputs):  # It stays only if its other outputs are used.
             node.graph.nodes.append(node)
 
+    def _add_cast(self, node: Node) -> Value:
+        if (tensors := self._folder.fold(node)) is not None:
+            return self._constant(node.outputs[0], tensors[0])
+        node.graph.nodes.append(node)
+        return node.outputs[0]
+
     def _stand_ins(self, node: Node, done: dict[Hashable, Node]) -> Sequence[Value] | None:
         """Values that there are already, or constants, which equal the node's first outputs."""
-        if (unchanged := no_ops.passed_through(node)) is not None:
+        unchanged = no_ops.passed_through(node)
+        # A Cast to float32 changes what the model declares, even if its input is that already.
+        if unchanged is not None and unchanged.is_widened == node.outputs[0].is_widened:
             return [unchanged]
         if not is_pure(node):
             return None
         if (tensors := self._folder.fold(node)) is not None:
-            return [self._constant(tensor.name, tensor) for tensor in tensors]
-        earlier = done.setdefault((work_of(node), *node.inputs), node)
+            return list(map(self._constant, node.outputs, tensors))
+        earlier = done.setdefault((work_of(node), node.outputs[0].is_widened, *node.inputs), node)
         return None if earlier is node else earlier.outputs
 
 

@@ -30,6 +30,12 @@ class Value:
     uses: int = 0
     is_result: bool = False
     """It is an output of its graph, so no other value may stand in for it."""
+    is_widened: bool = False
+    """It is float32, where the model declares float16."""
+
+    @property
+    def declared_type(self) -> Type:
+        return ir.DataType.FLOAT16 if self.is_widened else self.type
 
     def made_by(self, *ops: str) -> Node | None:
         """Its producer, if that is one of these operators."""
@@ -77,6 +83,11 @@ class Draft:
     inputs: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
+    parent: Draft | None = None
+
+    @property
+    def root(self) -> Draft:
+        return self if self.parent is None else self.parent.root
 
     def all_nodes(self) -> Iterator[Node]:
         """Its nodes and those of its subgraphs."""

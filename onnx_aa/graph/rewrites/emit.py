@@ -74,4 +74,6 @@ class _Emitter:
             emitted.meta[FUSED] = nodes.Fusion(source, partial(_spell_out, node))
         elif nodes.OWN_KERNEL in source.meta:
             emitted.meta[nodes.OWN_KERNEL] = source.meta[nodes.OWN_KERNEL]
+        if node.outputs and node.outputs[0].is_widened:
+            emitted.meta[nodes.UNMIXED] = True
         return emitted

@@ -29,8 +29,8 @@ def scalar(value: Value) -> float | None:
 
 def is_about(number: float, wanted: float, like: Value) -> bool:
     """Whether a number is the wanted one, but for a few roundings in the value's type."""
-    assert isinstance(like.type, DataType)
-    return isclose(number, wanted, rel_tol=2 * float(like.type.eps))
+    assert isinstance(like.declared_type, DataType)
+    return isclose(number, wanted, rel_tol=2 * float(like.declared_type.eps))
 
 
 def either_way(node: Node) -> Iterator[tuple[Value, Value]]:

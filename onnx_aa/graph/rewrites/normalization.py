@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from onnx_aa.graph.rewrites.draft import Node, Value, fuse, fused
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from onnx_aa.graph.rewrites.draft import Draft, Node, Value, fuse, fused
 from onnx_aa.graph.rewrites.matching import (
     either_way,
     is_weight,
@@ -10,6 +14,8 @@ from onnx_aa.graph.rewrites.matching import (
     scalar,
     with_scalar,
 )
+
+_NORMS = (fused("LayerNorm"), fused("RMSNorm"))
 
 
 def rms_norm(node: Node) -> None:
@@ -45,7 +51,7 @@ def layer_norm(node: Node) -> None:
 def scale_and_bias(node: Node) -> None:
     """A normalisation times a weight, or a layer normalisation plus one."""
     for y, weight in either_way(node):
-        norm = y.made_by(fused("LayerNorm"), fused("RMSNorm"))
+        norm = y.made_by(*_NORMS)
         if norm is None or not is_weight(weight):
             continue
         x, scale, bias = norm.inputs
@@ -55,6 +61,18 @@ def scale_and_bias(node: Node) -> None:
         elif node.op == "Add" and bias is None:
             fuse(node, [norm], op_type, [x, scale, weight], norm.changed, norm)
         return
+
+
+def unfused_sources(draft: Draft) -> Iterator[ir.Node]:
+    """The user's nodes on float16, except those of normalisations that surely run as one."""
+    pending = [n for n in draft.all_nodes() if n.outputs[0].type == ir.DataType.FLOAT16]
+    while pending:
+        node = pending.pop()
+        if not node.parts:
+            yield node.source
+        # Axes that count from the front may turn out not to be the last ones.
+        elif node.op not in _NORMS or max(node.attribute("axes")) >= 0:
+            pending += node.parts
 
 
 def _divisions_by_root(node: Node) -> list[tuple[Value, Value, list[Node]]]:
