@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import TypeAlias
 
 import onnx_ir as ir
@@ -30,6 +30,8 @@ _RETURN = ir.Node("", "Return", [])
 _COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 _FACTORS = {"Mul", "Div", "Pow", "Sqrt", "Log", "Reciprocal", "Sign", *_COMPARISONS}
 _FACTORS |= {"QuantizeLinear", "DequantizeLinear"}
+_BOUNDS = {"Clip", "Min", "Max", "ReduceMin", "ReduceMax", "ArgMin", "ArgMax", *_COMPARISONS}
+_DIVISORS = {("Div", 1), ("Reciprocal", 0)}
 _SUMS = ("Add", "Sub", "Sum")
 _BIASED = {"Conv", "ConvTranspose", "Gemm"}
 _BIASED |= {f"{kind}Normalization" for kind in ("Layer", "Batch", "Instance", "Group")}
@@ -42,27 +44,69 @@ _ATTENTION_MASKS = {
 }
 
 
-def is_factor(read: Read) -> bool:
-    """Whether each element counts by itself, however small it is beside the others."""
-    return read[0] in _FACTORS
+class Use:
+    """How a value is read, where only its readers' operators are known."""
+
+    def __init__(self, reads: Collection[Read]) -> None:
+        self._reads = reads
+
+    @staticmethod
+    def of(value: ir.Value, is_data: bool = False) -> Use:
+        """`is_data`: it is a feed, where some elements are near zero in the ordinary course."""
+        return _UseInGraph(value, is_data)
+
+    def reads(self) -> Collection[Read]:
+        return self._reads
+
+    def is_factor(self) -> bool:
+        """Whether each element counts by itself, however small it is beside the others."""
+        return any(op_type in _FACTORS for op_type, _ in self.reads())
+
+    def is_addend(self) -> bool:
+        return bool(reads := self.reads()) and all(map(_adds, reads))
+
+    def is_bound(self) -> bool:
+        """Whether it is only compared with other values."""
+        return bool(reads := self.reads()) and all(op_type in _BOUNDS for op_type, _ in reads)
+
+    def is_epsilon(self) -> bool:
+        """Whether a small number only keeps a divisor, or its square, away from zero."""
+        return self.is_addend()
+
+    def is_mask(self, is_lowest: bool) -> bool:
+        """Whether a very negative value only hides scores. `is_lowest`: no float is lower."""
+        return False
 
 
-def is_addend(read: Read) -> bool:
+class _UseInGraph(Use):
+    """It follows the value only when asked, which few constants need."""
+
+    def __init__(self, value: ir.Value, is_data: bool) -> None:
+        self._value, self._is_data = value, is_data
+
+    def reads(self) -> Collection[Read]:
+        return {(node.op_type, index) for node, index in _ends(self._value, _moves)}
+
+    def is_factor(self) -> bool:
+        return not _DIVISORS.isdisjoint(self.reads()) if self._is_data else super().is_factor()
+
+    def is_epsilon(self) -> bool:
+        return _is_epsilon(self._value)
+
+    def is_mask(self, is_lowest: bool) -> bool:
+        ends = _ends_as_mask(self._value)
+        # Masked scores may also be a model's result. Any other number could be data there.
+        return (bool(ends) or is_lowest) and _ATTENTION_MASKS.issuperset(ends)
+
+
+def _adds(read: Read) -> bool:
     op_type, index = read
     is_statistic = op_type == "BatchNormalization" and index > 2
     return op_type in _SUMS or (op_type in _BIASED and index == 2) or is_statistic
 
 
-def reads_of(value: ir.Value) -> set[Read]:
-    """What computes with a value, wherever it is moved first."""
-    return {(node.op_type, index) for node, index in _ends(value, _moves)}
-
-
-def is_mask(value: ir.Value) -> bool:
-    """Whether a very negative value can only hide scores from a Softmax.
-
-    It may be moved, chosen, multiplied by 0 or 1, and added to scores on the way there.
-    """
+def _ends_as_mask(value: ir.Value) -> list[tuple[str, str, int]]:
+    """What reads a value once it is moved, chosen, multiplied by 0 or 1, and added to scores."""
 
     def hands_on(node: ir.Node, index: int) -> bool:
         if node.op_type == "Mul":
@@ -72,21 +116,18 @@ def is_mask(value: ir.Value) -> bool:
         is_chosen &= node.attributes.get_string("reduction", "none") == "none"
         return is_added or is_chosen or _moves(node, index)
 
-    ends = [
+    return [
         (node.domain, node.op_type, index)
         for node, index in _ends(value, hands_on)
         if _cast_target(node) != DataType.BOOL
     ]
-    return bool(ends) and _ATTENTION_MASKS.issuperset(ends)
 
 
-def is_epsilon(value: ir.Value) -> bool:
-    """Whether a small number only keeps a divisor, or its square, away from zero."""
-
+def _is_epsilon(value: ir.Value) -> bool:
     def is_divisor(node: ir.Node, index: int) -> bool:
         if (node.op_type, index) == ("Pow", 0):
             return (_number(node.inputs[1]) or 0) < 0
-        return (node.op_type, index) in (("Div", 1), ("Reciprocal", 0))
+        return (node.op_type, index) in _DIVISORS
 
     def keeps_from_zero(node: ir.Node, index: int) -> bool:
         if node.op_type not in ("Add", "Max") and (node.op_type, index) != ("Clip", 1):

@@ -1,7 +1,8 @@
 """The rewrite that gives a model's floats another type.
 
-Every float value takes the new type under its old name, except sizes and what only a schema's fixed
-type reads. A node that cannot work in the new type gets Casts on both sides.
+Every float value takes the new type under its old name, except sizes, what only a schema's fixed
+type reads, and what may lie outside the new type's range. A node that cannot work in the new type
+gets Casts on both sides.
 """
 
 from __future__ import annotations
@@ -16,7 +17,10 @@ from onnx_aa.dispatcher import registry
 from onnx_aa.dispatcher.operator import Operator
 from onnx_aa.dispatcher.parameters import Role
 from onnx_aa.graph import nodes
+from onnx_aa.graph.float_ranges import FITS, FloatRanges
 from onnx_aa.graph.float_sizes import FloatSizes, all_nodes, survey_types
+from onnx_aa.graph.float_types import Fit
+from onnx_aa.graph.float_uses import READ_BITS, ROUNDS_NOTHING
 from onnx_aa.graph.load import structure
 from onnx_aa.graph.lower import Lowering
 from onnx_aa.graph.retype_operators import (
@@ -42,7 +46,6 @@ from onnx_aa.value_types import (
 )
 
 _ONLY_FLOAT = frozenset[Type]([DataType.FLOAT])
-_READ_BITS = ("BitCast", "Pack", "Unpack")
 
 
 class _Need(NamedTuple):
@@ -62,6 +65,10 @@ class _Retyper:
     def __init__(self, model: ir.Model, target: DataType, survey: Lowering) -> None:
         self._model, self._target, self._survey = model, target, survey
         self._sizes = FloatSizes(model.graph, survey)
+        self._wide = FloatRanges(model.graph, self._sizes, target)
+        self._in_containers = DataType.FLOAT if target == DataType.BFLOAT16 else target
+        if any(map(self._is_container, self._wide.values)):
+            self._in_containers = self._wide.type
         self._needs: dict[tuple[ir.Node, int], _Need] = {}
         self._types: dict[ir.Value, DataType] = {}
         """The new element type of each float."""
@@ -106,11 +113,9 @@ class _Retyper:
         return is_optional or isinstance(self._sizes.type_of(value), SequenceOf)
 
     def _usual(self, *values: ir.Value | None) -> DataType:
-        """The new type, unless it is bfloat16 for a sequence or optional, which hold none."""
-        is_barred = self._target == DataType.BFLOAT16 and any(
-            value is not None and self._is_container(value) for value in values
-        )
-        return DataType.FLOAT if is_barred else self._target
+        """The new type. Sequences and optionals all have one, which is never bfloat16."""
+        has_container = any(value is not None and self._is_container(value) for value in values)
+        return self._in_containers if has_container else self._target
 
     def _set_type(self, value: ir.Value, type_: DataType) -> None:
         self._types[value] = type_
@@ -125,15 +130,19 @@ class _Retyper:
             return None
         hands_on = node.op_type in ("If", "Loop")
         wanted = self._target if hands_on else self._usual(*node.inputs, *node.outputs)
+        is_wide = node in self._wide.nodes
+        wanted = self._wide.type if is_wide else wanted
         has_container = any(self._is_container(v) for v in [*floats.values(), *node.outputs])
-        if node.op_type in _READ_BITS or (node in self._sizes.nodes and not has_container):
+        if node.op_type in READ_BITS or (node in self._sizes.nodes and not has_container):
             self._needs.update({(node, i): _Need(self._old(v), True) for i, v in floats.items()})
             return operator
         results = [index for index, value in enumerate(node.outputs) if self._is_float(value)]
         operator = version_for(node, operator, [*floats], results, wanted, self._survey.kernels)
         signature = operator.signature
         if nodes.subgraphs(node):
-            self._in_bodies[node] = type_in_bodies(node, operator, self._target)
+            self._in_bodies[node] = type_in_bodies(
+                node, operator, wanted if is_wide else self._target
+            )
         for index, value in floats.items() if signature.inputs else ():
             formal = signature.input(index)
             alike = [i for i in floats if signature.input(i).variable == formal.variable]
@@ -148,7 +157,7 @@ class _Retyper:
                 # It gives float32 whatever it reads, and trees have thresholds fitted to that.
                 need = _Need(self._old(value), self._target in HALVES)
             elif allows(formal, wanted):
-                need = _Need(wanted)
+                need = _Need(wanted, is_wide and FITS not in value.meta)
             else:
                 stand_in = self._in_bodies.get(node) or self._old(value)
                 need = _Need(stand_in, not allows(formal, DataType.FLOAT16))
@@ -157,8 +166,11 @@ class _Retyper:
         named = {a.value for name, a in node.attributes.items() if name in TYPE_ATTRIBUTES}
         makes_floats = any(map(self._is_float, node.outputs)) or not FLOATS.isdisjoint(named)
         if makes_floats and allows(signature.output(0), wanted):
-            retype_attributes(node, operator, wanted)
+            retype_attributes(node, operator, wanted, self._fit(node.outputs[0]))
         return operator
+
+    def _fit(self, value: ir.Value) -> Fit:
+        return self._wide.fits.get(value, Fit.ROUNDED)
 
     def _carried_type(self, node: ir.Node, value: ir.Value) -> DataType:
         """The type in which a value enters or leaves a node's subgraph."""
@@ -175,7 +187,7 @@ class _Retyper:
         fixed = [need for need in needs if need is not None and need.is_fixed]
         is_result = value.is_graph_output() and value not in self._sizes.values
         keeps = not is_result and (value.is_graph_output() or needs) and len(fixed) == len(needs)
-        new = old if keeps else self._usual(value)
+        new = old if keeps or value in self._wide.values else self._usual(value)
         self._set_type(value, new)
         if value.is_graph_input():
             value.meta["takes_any_float"] = True
@@ -187,8 +199,7 @@ class _Retyper:
             name = _form_name(value, old)
             self._forms[value, old] = unrounded = ir.Value(name=name, const_value=tensor)
             graph.initializers[name] = unrounded
-        is_bound = all(node.op_type == "Clip" for node, _ in value.uses())
-        value.const_value = converted(tensor, new, is_bound)
+        value.const_value = converted(tensor, new, self._fit(value))
         if maker is not None:
             maker.attributes.clear()
             maker.attributes["value"] = ir.AttrTensor("value", value.const_value)
@@ -210,8 +221,9 @@ class _Retyper:
         for index, value in enumerate(node.outputs):
             if self._is_float(value):
                 type_ = element_type(made[min(index, len(made) - 1)]) or self._old(value)
-                is_size = value in self._sizes.values and value not in self._model.graph.outputs
-                if is_size or self._is_container(value) or type_ == self._target:
+                keeps = value in self._sizes.values or value in self._wide.values
+                keeps = keeps and value not in self._model.graph.outputs
+                if keeps or self._is_container(value) or type_ == self._target:
                     self._set_type(value, type_)
                 else:
                     self._cast_output(node, value, type_)
@@ -267,4 +279,6 @@ def _cast(source: ir.Value, result: ir.Value, type_: DataType) -> ir.Node:
     result.dtype = type_
     attributes = [ir.AttrInt64("to", int(type_))]
     # Cast knows bfloat16 from opset 13 on, whatever the model imports.
-    return ir.Node("", "Cast", [source], attributes, outputs=[result], version=13, name=result.name)
+    cast = ir.Node("", "Cast", [source], attributes, outputs=[result], version=13, name=result.name)
+    cast.meta[ROUNDS_NOTHING] = True
+    return cast

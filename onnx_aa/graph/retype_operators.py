@@ -16,7 +16,8 @@ from onnx_aa.dispatcher.operator import Operator
 from onnx_aa.dispatcher.signature import Formal
 from onnx_aa.errors import Error
 from onnx_aa.graph import nodes
-from onnx_aa.graph.float_types import convert_floats
+from onnx_aa.graph.float_types import Fit, convert_floats
+from onnx_aa.graph.float_uses import ROUNDS_NOTHING
 from onnx_aa.value_types import HALVES, UNKNOWN, SequenceOf, Type, from_ir_type, to_ir_type
 
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
@@ -77,15 +78,17 @@ def type_in_bodies(node: ir.Node, operator: Operator, target: DataType) -> DataT
     return target if allows(operator.signature.outputs[0], target) else DataType.FLOAT
 
 
-def retype_attributes(node: ir.Node, operator: Operator, target: DataType) -> None:
+def retype_attributes(node: ir.Node, operator: Operator, target: DataType, fit: Fit) -> None:
     """Have a node whose attributes choose a float type for its result choose this one."""
+    if node.op_type == "Cast":
+        node.meta[ROUNDS_NOTHING] = node.attributes.get_int("to") != DataType.FLOAT16
     for name in TYPE_ATTRIBUTES:
         if operator.schema is not None and name in operator.signature.attributes:
             node.attributes[name] = ir.AttrInt64(name, int(target))
     if node.op_type == "ConstantOfShape":
         given = node.attributes.get("value")
         fill = given.as_tensor() if given else ir.Tensor(np.zeros(1, np.float32))
-        node.attributes["value"] = ir.AttrTensor("value", converted(fill, target))
+        node.attributes["value"] = ir.AttrTensor("value", converted(fill, target, fit))
     if node.op_type == "Optional" and "type" in node.attributes:
         is_sequence = isinstance(from_ir_type(node.attributes["type"].value.type), SequenceOf)
         content = to_ir_type(SequenceOf(target) if is_sequence else target)
@@ -105,13 +108,11 @@ def output_types(node: ir.Node, operator: Operator, types: list[Type | None]) ->
         return [UNKNOWN]  # It is reported when the node is bound.
 
 
-def converted(
-    tensor: ir.TensorProtocol, type_: DataType, is_bound: bool = False
-) -> ir.TensorProtocol:
+def converted(tensor: ir.TensorProtocol, type_: DataType, fit: Fit) -> ir.TensorProtocol:
     """The tensor in another type. It is read only when a run needs it."""
 
     def convert() -> ir.TensorProtocol:
-        return ir.Tensor(convert_floats(tensor.numpy(), type_, is_bound), type_)
+        return ir.Tensor(convert_floats(tensor.numpy(), type_, fit), type_)
 
     shape = ir.Shape(tensor.shape.numpy())
     return ir.LazyTensor(convert, type_, shape, cache=True, name=tensor.name)

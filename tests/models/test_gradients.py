@@ -167,7 +167,7 @@ def test_a_model_exported_with_batch_1_runs_at_batch_8(library, name):
         pytest.param(name, dtype, marks=pytest.mark.full if (name, dtype) in SLOW else [])
         for name in MODELS
         for dtype in ("float64", "bfloat16", "float16")
-        if name != "minilm_int8"  # Its int32 sums pass float16's range.
+        if name != "minilm_int8"  # Any rounding flips its steps. See below.
     ],
 )
 def test_a_retyped_model_gives_its_results(name, dtype):
@@ -182,6 +182,16 @@ def test_a_retyped_model_gives_its_results(name, dtype):
             assert found.size == pytest.approx(expected.size, rel=0.05)
         else:
             assert relative_error(found, expected) <= {"bfloat16": 0.1, "float16": 0.02}[dtype]
+
+
+@pytest.mark.only("numpy")
+@pytest.mark.parametrize("optimize", [True, False])
+def test_a_quantised_model_in_float16_is_as_near_to_the_float_model(optimize):
+    model = MODELS["minilm_int8"]
+    session = aa.Session(model.path(), float_dtype="float16", optimize=optimize)
+    (exact,) = run_onnxruntime(MODELS["minilm"].path(), model.feeds())
+    most = 1.25 * relative_error(run_onnxruntime(model.path(), model.feeds())[0], exact)
+    assert relative_error(session.run(None, model.feeds())[0], exact) <= most
 
 
 @pytest.mark.only("numpy")

@@ -13,6 +13,7 @@ from onnx_aa.errors import InvalidArgumentError, TracedValueError
 from onnx_aa.graph.training.function import ModelFunction
 from onnx_aa.graph.training.stored import from_plain, to_plain
 from onnx_aa.primitives.seeds import Stream
+from onnx_aa.transfer import to_numpy
 from onnx_aa.value_types import Value
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -33,6 +34,9 @@ class Scope(torch.nn.Module):
 class OnnxModule(Scope):
     """An ONNX model."""
 
+    _misfits: frozenset[str] = frozenset()
+    """The weights that keep their type, because `_float_dtype` cannot hold their values."""
+
     def __init__(
         self,
         function: ModelFunction,
@@ -44,6 +48,7 @@ class OnnxModule(Scope):
         self._device: torch.device = function.session().backend.device
         self._first_device: torch.device | None = self._device
         self._float_dtype: str | None = function.options.get("float_dtype")
+        self._misfits = function.misfits
         self._recordings: OrderedDict[Hashable, torch.fx.GraphModule | None] = OrderedDict()
         # Not through `register_parameter`, which refuses such names as "training" and "type".
         for name, tensor in parameters.items():
@@ -79,13 +84,16 @@ class OnnxModule(Scope):
         return owner, leaf
 
     def _feeds(self, inputs: Sequence[Value], named: Mapping[str, Value]) -> dict[str, Value]:
+        return self._weights() | self._function.feeds(inputs, named)
+
+    def _weights(self) -> dict[str, Any]:
         weights = {}
         for name in self._function.weights:
             owner, leaf = self._owner(name)
             weight = owner._parameters.get(leaf, owner._buffers.get(leaf))
             # Pruning, parametrizations and DataParallel put an attribute in its place.
             weights[name] = getattr(owner, leaf) if weight is None else weight
-        return weights | self._function.feeds(inputs, named)
+        return weights
 
     def _run(self, feeds: Mapping[str, Value], seed: Any) -> tuple[Value, ...]:
         function, changes = self._function, dict[str, Any]()
@@ -96,7 +104,7 @@ class OnnxModule(Scope):
             changes.update(float_dtype=self._float_dtype)
         stream = Stream(lambda: torch.randint(2**62, (), device=device))
         with (stream if seed is None else Stream.of(seed)).in_use():
-            return tuple(function.session(**changes).run(None, feeds))
+            return tuple(function.session(self._misfits, **changes).run(None, feeds))
 
     def _record(
         self, inputs: Sequence[Value], named: Mapping[str, Value], seed: Any
@@ -112,7 +120,7 @@ class OnnxModule(Scope):
                 (n, x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
                 for n, x in feeds.items()
             ),
-            self._float_dtype,
+            (self._float_dtype, self._misfits),
             torch.is_grad_enabled(),
             torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
         )
@@ -140,14 +148,29 @@ class OnnxModule(Scope):
         """`.to`, `.half` and their like all come here. What `fn` does shows on empty tensors."""
         device = next((x.device for x in [*self.parameters(), *self.buffers()]), self._device)
         probes = [fn(torch.empty(0, dtype=dtype, device=device)) for dtype in _FLOATS[::2]]
-        if probes[0].dtype == probes[1].dtype:
+        if is_retyping := probes[0].dtype == probes[1].dtype:
             if probes[0].dtype not in _FLOATS:
                 raise InvalidArgumentError(
                     f"a model's floats cannot become {probes[0].dtype}. Choose from {_FLOATS}."
                 )
             self._float_dtype = str(probes[0].dtype).removeprefix("torch.")
+            self._misfits = self._find_misfits(probes[0].dtype)
         self._device = probes[0].device
-        return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
+        weights = [x for name, x in self._weights().items() if name in self._misfits]
+        kept = [*weights, *(x.grad for x in weights if x.is_leaf)] if is_retyping else []
+
+        def convert(x: torch.Tensor) -> torch.Tensor:
+            return x.to(self._device) if any(x is other for other in kept) else fn(x)
+
+        return super()._apply(convert, recurse)  # type: ignore[no-any-return, no-untyped-call]
+
+    def _find_misfits(self, dtype: torch.dtype) -> frozenset[str]:
+        narrowed = (
+            (name, to_numpy(x))
+            for name, x in self._weights().items()
+            if torch.finfo(x.dtype).max > torch.finfo(dtype).max and not x.is_meta
+        )
+        return self._function.find_misfits(narrowed, dtype)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]

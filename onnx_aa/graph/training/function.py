@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import onnx_ir as ir
@@ -13,7 +13,9 @@ from onnx_aa import transfer
 from onnx_aa.backend import Backend
 from onnx_aa.dispatcher.operator import did_you_mean
 from onnx_aa.errors import InvalidArgumentError
-from onnx_aa.graph.float_types import convert_floats, float_type
+from onnx_aa.graph.float_ranges import FITS
+from onnx_aa.graph.float_types import Fit, convert_floats, fit_of, float_type
+from onnx_aa.graph.float_uses import Use
 from onnx_aa.graph.load import ModelSource, naming_file
 from onnx_aa.graph.session import Session
 from onnx_aa.graph.training.cut import Names, is_used
@@ -38,11 +40,22 @@ class ModelFunction:
         # An input that nothing reads, as after a cut, need not be given.
         self._unread = set(self._inputs) - set(self._needed)
         self._sessions: dict[tuple[Any, ...], Session] = {}
+        self.misfits: frozenset[str] = frozenset()
+        """The weights that keep their type, because `float_dtype` cannot hold their values."""
 
-    def session(self, **changes: Any) -> Session:
-        key = tuple(changes.items())
+    def find_misfits(self, weights: Iterable[tuple[str, HostArray]], dtype: Any) -> frozenset[str]:
+        type_, inputs = float_type(dtype), {v.name: v for v in self.model.graph.inputs}
+        fits = ((name, fit_of(array, type_, Use.of(inputs[name]))) for name, array in weights)
+        return frozenset(name for name, fit in fits if fit is not Fit.ROUNDED)
+
+    def session(self, misfits: frozenset[str] | None = None, **changes: Any) -> Session:
+        misfits = self.misfits if misfits is None else misfits
+        key = (misfits, *changes.items())
         if key not in self._sessions:
             graph = self.model.graph
+            for value in graph.inputs:
+                if value.name in self.weights:
+                    value.meta[FITS] = value.name not in misfits
             part = ir.GraphView(
                 [value for value in graph.inputs if value.name not in self._unread],
                 graph.outputs,
@@ -181,6 +194,9 @@ def _prepare(
         options["float_dtype"] = float_type(options["float_dtype"]).numpy().name
     split = split_weights(model, inputs, outputs, options, with_statistics)
     function = ModelFunction(split.model, [*split.parameters, *split.statistics], options)
+    if options.get("float_dtype") is not None:
+        weights = (split.parameters | split.statistics).items()
+        function.misfits = function.find_misfits(weights, options["float_dtype"])
     with naming_file(model):
         function.session()
     return function, split

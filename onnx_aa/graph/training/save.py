@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import onnx
@@ -23,13 +23,16 @@ from onnx_aa.dispatcher.operator import did_you_mean
 from onnx_aa.errors import Error, InvalidArgumentError
 from onnx_aa.files import replacing
 from onnx_aa.graph import load
-from onnx_aa.graph.float_types import convert_floats
+from onnx_aa.graph.float_types import convert_or_refuse
+from onnx_aa.graph.float_uses import Read, Use
 from onnx_aa.graph.load import ModelSource
 from onnx_aa.graph.load.external import ExternalData
 from onnx_aa.graph.load.wire import Payloads
 from onnx_aa.graph.training.keys import Holder, holders_by_key
 from onnx_aa.libraries import library_of
 from onnx_aa.value_types import FLOATS, HostArray
+
+T = TypeVar("T")
 
 _MAX_INLINE = 2**31 - 2**27
 """protobuf holds 2 GB, and the graph needs some of that."""
@@ -65,7 +68,7 @@ def save(model: ModelSource, params: Any, path: str | os.PathLike[str]) -> None:
         )
     with load.naming_file(model):
         proto, payloads, external = load.parse(model)
-        holders = holders_by_key(proto)
+        holders, reads = holders_by_key(proto), _reads_by_name(proto)
         _refuse_data_file(path, proto, external)
         for key, weight in params.items():
             if key not in holders:
@@ -73,7 +76,9 @@ def save(model: ModelSource, params: Any, path: str | os.PathLike[str]) -> None:
                     f'the model has no weight "{key}".{did_you_mean(str(key), list(holders))} '
                     "Give only those that `to_function` or `to_torch` took from it."
                 )
-            _put(holders[key], key, weight, payloads)
+            # A key may have its scope in front.
+            use = Use(reads.get(key) or reads.get(key.rpartition("/")[2], ()))
+            _put(holders[key], key, weight, use, payloads)
         contents = list(_contents(proto, payloads, external))
     if sum(content.data.size for content in contents) > _MAX_INLINE:
         contents = [c._replace(is_external=c.data.size >= _SMALL) for c in contents]
@@ -91,7 +96,7 @@ def refuse_data_file(path: Path, model: ModelSource) -> None:
 
 
 def _refuse_data_file(path: Path, proto: onnx.ModelProto, external: ExternalData) -> None:
-    entries = (entry for tensor in _tensors(proto) for entry in tensor.external_data)
+    entries = (entry for tensor in _parts(proto, TensorProto) for entry in tensor.external_data)
     names = {entry.value for entry in entries if entry.key == "location"}
     if os.path.realpath(path) in (os.path.realpath(Path(external.folder or "", n)) for n in names):
         raise InvalidArgumentError(
@@ -99,12 +104,14 @@ def _refuse_data_file(path: Path, proto: onnx.ModelProto, external: ExternalData
         )
 
 
-def _put(holder: Holder, key: str, weight: Any, payloads: Payloads) -> None:
+def _put(holder: Holder, key: str, weight: Any, use: Use, payloads: Payloads) -> None:
     if isinstance(holder, AttributeProto) and holder.floats:
-        holder.floats[:] = _checked(key, weight, DataType.FLOAT, (len(holder.floats),)).tolist()
+        holder.floats[:] = _checked(
+            key, weight, use, DataType.FLOAT, (len(holder.floats),)
+        ).tolist()
         return
     tensor = _dense(holder)
-    array = _checked(key, weight, DataType(tensor.data_type), tuple(tensor.dims))
+    array = _checked(key, weight, use, DataType(tensor.data_type), tuple(tensor.dims))
     for field in _DATA_FIELDS:
         tensor.ClearField(field)
     bits = np.ascontiguousarray(array).reshape(-1).view(f"u{array.itemsize}")
@@ -129,10 +136,12 @@ def _dense(holder: Holder) -> TensorProto:
     return holder.t
 
 
-def _checked(key: str, weight: Any, type_: DataType, shape: tuple[int, ...]) -> HostArray:
+def _checked(key: str, weight: Any, use: Use, type_: DataType, shape: tuple[int, ...]) -> HostArray:
     try:
         is_array = library_of(weight) is not None
-        array = transfer.to_numpy(weight) if is_array else transfer.from_python(weight, type_)
+        array = (
+            transfer.to_numpy(weight) if is_array else transfer.from_python(weight, DataType.DOUBLE)
+        )
         given = transfer.type_of(array)
     except Error as error:
         error.locate(f'weight "{key}"')
@@ -147,23 +156,38 @@ def _checked(key: str, weight: Any, type_: DataType, shape: tuple[int, ...]) -> 
             f'the weight "{key}" has the shape {list(array.shape)}, but {list(shape)} in the '
             "model. Give it in that shape."
         )
-    return array if given == type_ else convert_floats(array, type_)
+    try:
+        remedy = "The model stores it in that type: rescale it, or save into a wider model."
+        return convert_or_refuse(array, type_, use, remedy)
+    except Error as error:
+        error.locate(f'weight "{key}"')
+        raise
 
 
-def _tensors(message: Any) -> Iterator[TensorProto]:
-    if isinstance(message, TensorProto):
+def _parts(message: Any, kind: type[T]) -> Iterator[T]:
+    """The messages of one kind, at any depth."""
+    if isinstance(message, kind):
         yield message
+    if isinstance(message, TensorProto):  # Listing its fields would copy its data.
         return
     for field, value in message.ListFields():
         if field.message_type is not None:
             for item in [value] if hasattr(value, "ListFields") else value:
-                yield from _tensors(item)
+                yield from _parts(item, kind)
+
+
+def _reads_by_name(proto: onnx.ModelProto) -> dict[str, list[Read]]:
+    reads: dict[str, list[Read]] = {}
+    for node in _parts(proto, onnx.NodeProto):
+        for index, name in enumerate(node.input):
+            reads.setdefault(name, []).append((node.op_type, index))
+    return reads
 
 
 def _contents(
     proto: onnx.ModelProto, payloads: Payloads, external: ExternalData
 ) -> Iterator[_Content]:
-    for tensor in _tensors(proto):
+    for tensor in _parts(proto, TensorProto):
         is_external = tensor.data_location == TensorProto.EXTERNAL
         if raw := tensor.raw_data:
             data = payloads[raw] if raw in payloads else np.frombuffer(raw, np.uint8)
