@@ -12,6 +12,7 @@ from onnx_ir import DataType
 from onnx_aa import transfer
 from onnx_aa.backend import Backend
 from onnx_aa.errors import Error, InvalidArgumentError
+from onnx_aa.graph.float_types import convert_feed
 from onnx_aa.libraries import library_of
 from onnx_aa.value_types import (
     FLOATS,
@@ -108,12 +109,15 @@ def _check(backend: Backend, type_: Type, feed: Value, declared: ir.Value) -> tu
 
     assert isinstance(type_, DataType)
     if library_of(feed) is None:
-        feed = _from_python(feed, type_, declared.shape)
+        is_rounded = declared.meta.get("takes_any_float") and type_ in FLOATS
+        feed = _from_python(feed, DataType.DOUBLE if is_rounded else type_, declared.shape)
     actual = transfer.type_of(feed)
     if type_ not in (actual, UNKNOWN) and backend.narrowed.get(type_) != actual:
         converts = declared.meta.get("takes_any_float") or backend.mixes_floats()
         if not (converts and {type_, actual} <= FLOATS):
             raise _mismatch(type_, type_name(actual))
+        if declared.meta.get("takes_any_float"):
+            feed = convert_feed(declared, feed, type_)
     if declared.shape is not None:
         _check_shape(declared.shape, feed.shape)
     return type_ or actual, np.asarray(feed) if isinstance(feed, np.generic) else feed

@@ -17,6 +17,8 @@ from onnx_aa.graph.float_uses import Use
 from onnx_aa.libraries import backend_of
 from onnx_aa.value_types import FLOATS, NUMPY_DTYPES, Array, HostArray
 
+MAY_OVERFLOW = "may_overflow"
+"""In an input's `meta`: an experiment wants to see what rounding does to any feed."""
 _BY_NAME = {NUMPY_DTYPES[type_].name: type_ for type_ in FLOATS}
 _MASK_HEADROOM = 4
 """A saturated mask is this many times too small to overflow: two of them and a score still fit."""
@@ -114,6 +116,8 @@ def convert_feed(declared: ir.Value, feed: Array, type_: DataType) -> Array:
         return feed  # Reading it would stall a device, or break a trace.
     array, use = transfer.to_numpy(feed), Use.of(declared, is_data=True)
     if (fit := fit_of(array, type_, use)) is Fit.ROUNDED:
+        return feed
+    if fit is Fit.NONE and declared.meta.get(MAY_OVERFLOW):
         return feed
     remedy = "Rescale it, or choose a wider `float_dtype`."
     converted = convert_or_refuse(array, type_, use, remedy)

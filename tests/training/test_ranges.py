@@ -26,7 +26,8 @@ MISFITS = {
     "two levels": "a = Add(x, levels) y = Softmax(a)",
     "under a logarithm": "z = Sub(x, x) a = Add(z, tiny) y = Log(a)",
     "lower bound": "a = Clip(x, big) y = Div(a, big)",
-    "fill": "s = Shape(x) f = ConstantOfShape<value = float[1] {1e5}>(s) a = Div(x, f) y = Mul(a, f)",
+    "fill": """s = Shape(x) f = ConstantOfShape<value = float[1] {1e5}>(s)
+        a = Div(x, f) y = Mul(a, f)""",
     "attribute": "n = Neg(x) a = LeakyRelu<alpha = 1e5>(n) b = Neg(a) y = Log(b)",
     "integer": "c = Cast<to = 1>(whole) a = Mul(x, c) y = Log(a)",
     "sequence": "a = Mul(x, big) s = SequenceConstruct(a, x) b = SequenceAt(s, first) y = Log(b)",
@@ -87,6 +88,22 @@ def test_the_sums_of_a_dynamically_quantised_layer_do_not_overflow(optimize):
     model = build(nodes, feeds, {"w": np.full((64, 2), 100, np.uint8), "scale": 1e-4})
     session = aa.Session(model, float_dtype="float16", optimize=optimize)
     check(session.run(None, feeds), model, feeds)
+
+
+@pytest.mark.only("numpy", "torch", "jax")
+@pytest.mark.parametrize(("numbers", "problem"), [([1, 1e5], "large"), ([1e-10, 0], "small")])
+def test_a_feed_that_does_not_fit_is_refused(library, numbers, problem):
+    session = library.session(build("y = Sqrt(x)", X), float_dtype="float16")
+    for feed in (numbers, library.array(np.float32(numbers))):
+        with pytest.raises(aa.InvalidArgumentError, match=f'feed "x".*too {problem} for float16'):
+            session({"x": feed})
+
+
+@pytest.mark.only("numpy", "torch", "jax")
+def test_a_fed_mask_and_data_with_tiny_elements_are_taken(library):
+    feeds = {"x": np.float32([[1, 1e-12], [0, 0]]), "mask": np.float32([[0, -1e9], [-1e9, -1e9]])}
+    model = build("s = Mul(x, x) a = Add(s, mask) y = Softmax(a)", feeds)
+    check(library.run_model(model, feeds, float_dtype="float16"), model, feeds)
 
 
 def scaled():
