@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import isnan
 from operator import getitem
@@ -12,11 +12,15 @@ from typing import Any
 import numpy as np
 from array_api_compat import is_dask_array
 
+from onnx_aa.dispatcher.operator import qualified_name
 from onnx_aa.errors import Error, InvalidArgumentError
 from onnx_aa.graph.feeds import ValueInfo
 from onnx_aa.graph.load import ModelSource, read
+from onnx_aa.graph.program import Options, Program
 from onnx_aa.graph.session import Session
+from onnx_aa.kernels._kernel import KERNELS
 from onnx_aa.limits import Limits
+from onnx_aa.row_mixing import find_mixing
 from onnx_aa.shipping import Shipment
 from onnx_aa.transfer import to_numpy
 from onnx_aa.value_types import NUMPY_DTYPES, HostArray, Value, element_type, parse_type
@@ -59,8 +63,10 @@ def map_batches(
     batched = _batched(feeds)
     whole = {name: feed for name, feed in feeds.items() if name not in batched}
     loaded = read(model, options.get("limits") or Limits())
-    local = Session(loaded, **{k: v for k, v in options.items() if k not in _DEVICE_OPTIONS})
-    layouts = _layouts(local, batched, whole, outputs)
+    local = {name: value for name, value in options.items() if name not in _DEVICE_OPTIONS}
+    layouts = _layouts(Session(loaded, **local), batched, whole, outputs)
+    if any(array.npartitions > 1 for array in batched.values()):
+        _refuse_mixing(_as_written(loaded, **local), batched, whole, [y.name for y in layouts])
     return _lazy_outputs(Shipment(loaded, options, whole), batched, layouts)
 
 
@@ -111,6 +117,38 @@ def _layouts(
             raise
         declared.update(zip(unknown, map(_observed_layout, unknown, *results), strict=True))
     return [layout for name in names if (layout := declared[name])]
+
+
+def _as_written(
+    model: ModelSource, weights: Any = None, kernels: Any = None, **options: Any
+) -> Program:
+    """A user's kernel for a built-in operator is taken to keep rows apart where that does."""
+    built_in = {name for key in KERNELS for name in (key[1], qualified_name(*key))}
+    kernels = {name: kernel for name, kernel in (kernels or {}).items() if name not in built_in}
+    return Program(model, weights, Options(**{**options, "optimize": False}, kernels=kernels))
+
+
+def _refuse_mixing(
+    program: Program, batched: Mapping[str, Any], whole: Mapping[str, Value], outputs: Sequence[str]
+) -> None:
+    def search(row: Callable[[Any], HostArray]) -> str | None:
+        return find_mixing(program, {name: row(x) for name, x in batched.items()}, whole, outputs)
+
+    try:
+        mixing = search(lambda array: _blank(array, 1))
+    except Error:  # The model takes no zeros, or no empty strings.
+        mixing = search(_first_row)
+    if mixing:
+        raise InvalidArgumentError(
+            f"{mixing}, so the results would depend on the chunks. Run all rows together, with "
+            "`aa.Session` or as one chunk. If each chunk is meant to be a batch of its own, run a "
+            "session in Dask's `map_blocks`."
+        )
+
+
+def _first_row(array: Any) -> HostArray:
+    chunks = (to_numpy(block.compute()) for block in array.blocks)
+    return next((chunk[:1] for chunk in chunks if len(chunk)), _blank(array, 1))
 
 
 def _blank(array: Any, rows: int) -> HostArray:
