@@ -29,9 +29,9 @@ MIXING = {
     "Gather": f"{COUNT}  t = Cast<to = 1>(n)  c = Greater(t, huge)  y = Where(c, huge, x)",
     "RandomUniformLike": "t = RandomUniformLike<seed = 1.0>(x)  y = Add(x, t)",
     "RandomNormal": "t = RandomNormal<shape = [4]>()  y = Add(x, t)",
-    "Scan": """t, y = Scan<num_scan_inputs = 1, body = b (float[4] old, float[4] row) => (new, out) {
+    "Scan": """t, y = Scan<num_scan_inputs = 1, body = b (old, row) => (new, out) {
         new = Add(old, row)  out = Identity(new) }>(w, x)""",
-    "ConcatFromSequence": """q = SplitToSequence<axis = 0>(x)  head = SequenceAt(q, zero)
+    "SequenceAt": """q = SplitToSequence<axis = 0>(x)  head = SequenceAt(q, zero)
         a = SequenceErase(q, zero)  b = SequenceInsert(a, head)
         y = ConcatFromSequence<axis = 0>(b)""",
 }
