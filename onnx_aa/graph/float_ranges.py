@@ -22,6 +22,8 @@ _BOUNDING = {"Softmax", "Hardmax", "Sigmoid", "HardSigmoid", "Tanh", "Softsign",
 _BOUNDING |= {"Sin", "Cos", "Atan", "Log"}
 _NORMS = {f"{kind}Normalization" for kind in ("Layer", "RMS", "Instance", "Group", "Lp")}
 _INTEGER_SUMS = ("MatMulInteger", "ConvInteger")
+_SAFE = ("epsilon", "mask_filter_value")
+"""Attributes that kernels apply in float32, and that take no result out of range."""
 _AS_FACTOR = Use({("Mul", 0)})
 
 
@@ -72,11 +74,10 @@ class FloatRanges:
             return self._target == DataType.FLOAT16
         if node.op_type in ("Cast", "CastLike") and node.inputs and node.inputs[0]:
             return self._has_large_integers(node.inputs[0])
-        # Kernels add an epsilon in float32.
         numbers = [
             np.array(attribute.value, np.float32)
             for name, attribute in node.attributes.items()
-            if attribute.type in (AttributeType.FLOAT, AttributeType.FLOATS) and name != "epsilon"
+            if attribute.type in (AttributeType.FLOAT, AttributeType.FLOATS) and name not in _SAFE
         ]
         return any(fit_of(x, self._target, _AS_FACTOR) is Fit.NONE for x in numbers)
 

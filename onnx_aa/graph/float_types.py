@@ -20,6 +20,11 @@ from onnx_aa.value_types import FLOATS, NUMPY_DTYPES, Array, HostArray
 MAY_OVERFLOW = "may_overflow"
 """In an input's `meta`: an experiment wants to see what rounding does to any feed."""
 _BY_NAME = {NUMPY_DTYPES[type_].name: type_ for type_ in FLOATS}
+_RANGES = {
+    limits.dtype: (float(limits.smallest_subnormal), float(limits.max))
+    for limits in map(ml_dtypes.finfo, (NUMPY_DTYPES[type_] for type_ in FLOATS))
+}
+_SHORT = 64
 _MASK_HEADROOM = 4
 """A saturated mask is this many times too small to overflow: two of them and a score still fit."""
 _HIDING, _LOWEST = -1e9, -1e38
@@ -60,11 +65,10 @@ def is_narrower(type_: DataType, than: DataType) -> bool:
 
 def fit_of(array: HostArray, type_: DataType, use: Use, lost: float = _LOST) -> Fit:
     """`lost` is the share that rounding may take from each element of a factor."""
-    limits = ml_dtypes.finfo(NUMPY_DTYPES[type_])
-    most, least = float(limits.max), float(limits.smallest_subnormal)
-    if not array.size or most >= float(ml_dtypes.finfo(array.dtype).max):
+    least, most = _RANGES[NUMPY_DTYPES[type_]]
+    if not array.size or most >= _RANGES[np.dtype(array.dtype.type)][1]:
         return Fit.ROUNDED
-    array = array if array.itemsize > 2 else array.astype(np.float32)
+    shape, array = array.shape, array if array.itemsize > 2 else array.astype(np.float32)
     low, high = float(array.min()), float(array.max())
     if not np.isfinite([low, high]).all():
         array = array[np.isfinite(array)]
@@ -82,18 +86,21 @@ def fit_of(array: HostArray, type_: DataType, use: Use, lost: float = _LOST) -> 
         if array.size == 1:
             return Fit.EPSILON if use.is_epsilon() else Fit.NONE
         return Fit.ROUNDED if use.is_addend() else Fit.NONE
+    # Trained tables and gains have elements that are all but zero, and that count for nothing.
+    is_table = array.size > max(shape, default=1) and not use.is_divisor()
+    if array.size > _SHORT and (is_table or use.is_gain()):
+        return Fit.ROUNDED
     if use.is_factor() and _loses(array[np.abs(array) < least / lost], type_, lost):
         return Fit.NONE
     return Fit.ROUNDED
 
 
 def convert_floats(array: HostArray, type_: DataType, fit: Fit = Fit.ROUNDED) -> HostArray:
-    limits = ml_dtypes.finfo(NUMPY_DTYPES[type_])
+    least, most = _RANGES[NUMPY_DTYPES[type_]]
     if fit is Fit.MASK:
-        most = float(limits.max)
         array = np.where(np.isfinite(array) & (array <= -most), -most / _MASK_HEADROOM, array)
     elif fit is Fit.EPSILON:
-        array = np.copysign(np.maximum(np.abs(array), float(limits.smallest_subnormal)), array)
+        array = np.copysign(np.maximum(np.abs(array), least), array)
     return _rounded(np.asarray(array), type_)
 
 

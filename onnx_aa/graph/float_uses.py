@@ -33,6 +33,7 @@ _FACTORS |= {"QuantizeLinear", "DequantizeLinear"}
 _BOUNDS = {"Clip", "Min", "Max", "ReduceMin", "ReduceMax", "ArgMin", "ArgMax", *_COMPARISONS}
 _DIVISORS = {("Div", 1), ("Reciprocal", 0)}
 _SUMS = ("Add", "Sub", "Sum")
+_LAYERS = {"MatMul", "Gemm", "Conv", "ConvTranspose"}
 _BIASED = {"Conv", "ConvTranspose", "Gemm"}
 _BIASED |= {f"{kind}Normalization" for kind in ("Layer", "Batch", "Instance", "Group")}
 _ATTENTION_MASKS = {
@@ -62,6 +63,13 @@ class Use:
         """Whether each element counts by itself, however small it is beside the others."""
         return any(op_type in _FACTORS for op_type, _ in self.reads())
 
+    def is_divisor(self) -> bool:
+        return not _DIVISORS.isdisjoint(self.reads())
+
+    def is_gain(self) -> bool:
+        """Whether it only multiplies, and each product is then summed with others."""
+        return False
+
     def is_addend(self) -> bool:
         return bool(reads := self.reads()) and all(map(_adds, reads))
 
@@ -88,7 +96,13 @@ class _UseInGraph(Use):
         return {(node.op_type, index) for node, index in _ends(self._value, _moves)}
 
     def is_factor(self) -> bool:
-        return not _DIVISORS.isdisjoint(self.reads()) if self._is_data else super().is_factor()
+        return self.is_divisor() if self._is_data else super().is_factor()
+
+    def is_gain(self) -> bool:
+        readers = [node for node, _ in _ends(self._value, _moves)]
+        later = (read for node in readers for read in Use.of(node.outputs[0]).reads())
+        is_product = all(node.op_type == "Mul" for node in readers)
+        return is_product and all(_adds(read) or read[0] in _LAYERS for read in later)
 
     def is_epsilon(self) -> bool:
         return _is_epsilon(self._value)

@@ -66,7 +66,7 @@ class _Retyper:
         self._model, self._target, self._survey = model, target, survey
         self._sizes = FloatSizes(model.graph, survey)
         self._wide = FloatRanges(model.graph, self._sizes, target)
-        self._in_containers = DataType.FLOAT if target == DataType.BFLOAT16 else target
+        self._in_containers: DataType = DataType.FLOAT if target == DataType.BFLOAT16 else target
         if any(map(self._is_container, self._wide.values)):
             self._in_containers = self._wide.type
         self._needs: dict[tuple[ir.Node, int], _Need] = {}

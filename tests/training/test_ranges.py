@@ -12,9 +12,17 @@ from tests.support import assert_matches, parse
 
 X = {"x": np.float32([0.25, 2])}
 CONSTANTS = {
-    "big": 1e5, "huge": 1e10, "tiny": 1e-10, "low": -1e9, "one": 1.0, "first": np.int64(0),
-    "mixed": np.float32([1, 1e-10]), "levels": np.float32([-1e9, -2e9]),
-    "whole": np.int64(100_000), "yes": np.True_, "two": np.int64(2),
+    "big": 1e5,
+    "huge": 1e10,
+    "tiny": 1e-10,
+    "low": -1e9,
+    "one": 1.0,
+    "first": np.int64(0),
+    "mixed": np.float32([1, 1e-10]),
+    "levels": np.float32([-1e9, -2e9]),
+    "whole": np.int64(100_000),
+    "yes": np.True_,
+    "two": np.int64(2),
 }
 MISFITS = {
     "divisor": "a = Mul(x, big) y = Div(a, big)",
@@ -115,6 +123,23 @@ def test_a_parameter_that_does_not_fit_keeps_its_type(library):
     fn, params = aa.to_function(scaled(), library.backend, float_dtype="float16")
     assert_matches([params["w"], params["v"]], [WEIGHTS["w"], WEIGHTS["v"].astype(np.float16)])
     check(list(fn(params, X["x"])), scaled(), X)
+
+
+def test_trained_weights_with_elements_near_zero_take_the_type():
+    weight, feeds = np.float32([1e-9] + [1] * 99), {"x": np.ones(100, np.float32)}
+    weights = {"gain": weight, "bias": weight * 1e-9, "w": np.diag(weight)}
+    nodes = "a = Mul(x, gain) b = Add(a, bias) s = Mul(w, x) y = MatMul(b, s)"
+    model = build(nodes, feeds, weights)
+    params = aa.to_function(model, float_dtype="float16")[1]
+    assert [weight.dtype for weight in params.values()] == [np.float16] * 3
+
+
+@pytest.mark.parametrize(
+    ("nodes", "names"),
+    [("y = Div(x, w)", ["w"]), ("a = Add(x, w) y = Softmax(a)", []), ("y = Max(x, w)", [])],
+)
+def test_a_large_tensor_is_a_parameter_unless_it_is_a_mask_or_a_bound(nodes, names):
+    assert list(aa.to_function(build(nodes, X, {"w": np.float32([1, -1e9])}))[1]) == names
 
 
 @pytest.mark.only("torch")

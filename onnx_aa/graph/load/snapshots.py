@@ -97,7 +97,7 @@ def _copy(file: BufferedReader, copy: IO[bytes], start: int, stop: int) -> None:
 
 def _read(file: BufferedReader, start: int, stop: int) -> bytes:
     """A piece from `start` on. The file's buffer is passed by, as `_stretches` moves behind it."""
-    file.raw.seek(start)
+    file.raw.seek(start, os.SEEK_SET)
     piece, size = b"", min(stop - start, _PIECE)
     while len(piece) < size:
         if not (more := file.raw.read(size - len(piece))):
