@@ -169,9 +169,9 @@ class Context:
         *arrays: Array,
         is_steep: Callable[..., Array] | None = None,
     ) -> Array:
-        """`function(*arrays)`, passing no gradient through results that are NaN or infinite.
+        """`function(*arrays)`, where a NaN or infinite result passes on a gradient of 0 as 0.
 
-        A later Where gives such elements a gradient of 0, but 0 times their derivative is NaN.
+        A later Where gives unused elements that gradient, but 0 times their derivative is NaN.
         `is_steep(*arrays)` marks finite results whose derivative is not. The arrays must
         broadcast to the result's shape, or the result to theirs.
         """

@@ -1,20 +1,23 @@
-"""Keeps NaN out of gradients. See `Context.guard_gradient`."""
+"""Keeps the NaN of unused results out of gradients. See `Context.guard_gradient`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from onnx_aa.value_types import Array
 
+Function = Callable[..., Array]
 
-def guard_gradient(
-    function: Callable[..., Array], arrays: Sequence[Array], is_steep: Callable[..., Array] | None
-) -> Array:
+
+def guard_gradient(function: Function, arrays: Sequence[Array], is_steep: Function | None) -> Array:
     # Under `jit` nothing says whether a gradient will be taken. A custom rule is free until it is.
     traced = [index for index, x in enumerate(arrays) if isinstance(x, jax.core.Tracer)]
     if not traced:
@@ -25,22 +28,80 @@ def guard_gradient(
     def guarded(given: dict[int, Array]) -> Array:
         return function(*_merge(known, given))
 
-    def derivative(primals: Any, tangents: Any) -> Any:
+    def derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
         inputs = _merge(known, primals[0])
-        passes = jnp.isfinite(function(*inputs))
-        if is_steep is not None:
-            passes &= ~is_steep(*inputs)
-
-        def gated(varied: dict[int, Array]) -> Array:
-            gates = {i: jnp.where(passes, x, jax.lax.stop_gradient(x)) for i, x in varied.items()}
-            return function(*_merge(inputs, gates))
-
         moves = {i: t for i, t in tangents[0].items() if not isinstance(t, SymbolicZero)}
-        return jax.jvp(gated, [{index: inputs[index] for index in moves}], [moves])
+        y = guard_gradient(function, inputs, is_steep)  # For the next derivative.
+        is_finite = jnp.isfinite(y)
+        is_smooth = is_finite if is_steep is None else is_finite & ~is_steep(*inputs)
+        tangent = jnp.where(is_smooth, _gated_tangent(function, inputs, moves, is_smooth), 0)
+        if _is_known_to_hold(is_finite):
+            return y, tangent
+        gated = [_gate(~is_finite, x) for x in inputs]
+        for index, move in moves.items():
+            slope = guard_gradient(partial(_slope, function, index), gated, None)
+            tangent += jnp.where(is_finite, 0, _times_slope(move, slope, y))
+        return y, tangent
 
     guarded.defjvp(derivative, symbolic_zeros=True)
     return guarded({index: arrays[index] for index in traced})
 
 
+def _is_known_to_hold(condition: Array) -> bool:
+    """Where looking stalls no device, it is far quicker than guarding what needs no guard."""
+    if isinstance(condition, jax.core.Tracer):
+        return False
+    return all(device.platform == "cpu" for device in condition.devices()) and bool(condition.all())
+
+
+def _gated_tangent(
+    function: Function, inputs: Sequence[Array], moves: dict[int, Array], passes: Array
+) -> Array:
+    def gated(varied: dict[int, Array]) -> Array:
+        return function(*_merge(inputs, {i: _gate(passes, x) for i, x in varied.items()}))
+
+    return jax.jvp(gated, [{index: inputs[index] for index in moves}], [moves])[1]
+
+
+def _slope(function: Function, index: int, *inputs: Array) -> Array:
+    x = inputs[index]
+    return jax.jvp(lambda x: function(*_merge(inputs, {index: x})), [x], [jnp.ones_like(x)])[1]
+
+
+def _times_slope(move: Array, slope: Array, y: Array) -> Array:
+    """The product, with the shape of `y`, in which a move or a gradient of 0 gives 0."""
+    move = move.astype(y.dtype) * jnp.ones_like(slope)
+    product = _scale.bind(move, slope * jnp.ones_like(move))
+    reduced = tuple(axis for axis, size in enumerate(y.shape) if size != product.shape[axis])
+    return product.sum(reduced, keepdims=True)
+
+
+def _gate(passes: Array, x: Array) -> Array:
+    return jnp.where(passes, x, jax.lax.stop_gradient(x))
+
+
 def _merge(arrays: Sequence[Array], replacements: dict[int, Array]) -> list[Array]:
     return [replacements.get(index, x) for index, x in enumerate(arrays)]
+
+
+def _scaled(factor: Array, slope: Array) -> Array:
+    return jnp.where(factor == 0, 0, factor * slope)
+
+
+def _batched(arrays: Sequence[Array], axes: Sequence[int | None]) -> tuple[Array, int]:
+    pairs = zip(arrays, axes, strict=True)
+    factor, slope = (x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs)
+    return _scale.bind(*jnp.broadcast_arrays(factor, slope)), 0
+
+
+# JAX transposes only what it knows to be linear, so `_scaled` must be a primitive.
+_scale: Any = Primitive("scale_unless_zero")
+_scale.def_impl(_scaled)
+_scale.def_abstract_eval(lambda factor, slope: factor)
+mlir.register_lowering(_scale, mlir.lower_fun(_scaled, multiple_results=False))
+batching.primitive_batchers[_scale] = _batched
+ad.defbilinear(
+    _scale,
+    lambda gradient, _, slope: _scale.bind(gradient, slope),
+    lambda gradient, factor, _: _scale.bind(factor, gradient),
+)

@@ -1,19 +1,24 @@
-"""Keeps NaN out of gradients. See `Context.guard_gradient`."""
+"""Keeps the NaN of unused results out of gradients. See `Context.guard_gradient`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
 
 from onnx_aa.value_types import Array
+
+Function = Callable[..., Array]
 
 
 def guard_gradient(
     is_traced: Callable[[Array], bool],
-    function: Callable[..., Array],
+    function: Function,
     arrays: Sequence[Array],
-    is_steep: Callable[..., Array] | None,
+    is_steep: Function | None,
 ) -> Array:
     y = function(*arrays)
     if not _needs_gradient(y):
@@ -23,9 +28,77 @@ def guard_gradient(
     may_look = y.is_cpu and not is_traced(y)
     if may_look and y.detach().sum().isfinite() and (steep is None or not steep.any()):
         return y
-    passes = y.isfinite() if steep is None else y.isfinite() & ~steep
-    gates = (torch.where(passes, x, x.detach()) if _needs_gradient(x) else x for x in arrays)
-    return function(*gates)
+    is_finite = y.isfinite()
+    is_smooth = is_finite if steep is None else is_finite & ~steep
+    if isinstance(y, FakeTensor) or get_innermost_proxy_mode() is not None:
+        return _recordable(function, arrays, is_finite, is_smooth)
+    return _Guarded.apply(function, is_finite, is_smooth, *arrays)  # type: ignore[no-untyped-call]
+
+
+class _Guarded(torch.autograd.Function):
+    """Its backward pass sees which results are used: those whose gradient is not 0."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(function: Function, is_finite: Array, is_smooth: Array, *arrays: Array) -> Array:
+        return function(*arrays)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
+        ctx.function, *tensors = inputs
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Array) -> tuple[Array | None, ...]:
+        is_finite, is_smooth, *arrays = ctx.saved_tensors
+        passes = torch.where(is_finite, is_smooth, gradient != 0)
+        varied = [index for index, needed in enumerate(ctx.needs_input_grad[3:]) if needed]
+        y, pull = _pullback(ctx.function, arrays, varied, passes)
+        (found,) = pull(gradient.to(y.dtype))
+        return None, None, None, *map(found.get, range(len(arrays)))
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Array | None) -> Array:
+        is_finite, is_smooth, *arrays = ctx.saved_tensors
+        moves = {i: t for i, t in enumerate(tangents[3:]) if arrays[i].is_floating_point()}
+        # Forward mode does not nest, but it is the transpose of the backward pass.
+        y, pull = _pullback(ctx.function, arrays, list(moves), is_smooth | ~is_finite)
+        _, push = torch.func.vjp(pull, torch.ones_like(y))[:2]
+        return torch.where(is_smooth | ~is_finite, push((moves,))[0], 0)
+
+
+def _pullback(
+    function: Function, arrays: Sequence[Array], varied: Sequence[int], passes: Array
+) -> Any:
+    def gated(given: dict[int, Array]) -> Array:
+        gates = (_gate(passes, given[i]) if i in given else x for i, x in enumerate(arrays))
+        return function(*gates)
+
+    return torch.func.vjp(gated, {index: arrays[index] for index in varied})
+
+
+def _recordable(
+    function: Function, arrays: Sequence[Array], is_finite: Array, is_smooth: Array
+) -> Array:
+    """For a graph that is differentiated later, and keeps no backward pass of ours.
+
+    A result that is not finite gets a slope so large that any gradient but 0 overflows.
+    """
+    y = function(*(_gate(is_smooth, x) if _needs_gradient(x) else x for x in arrays))
+    wide = torch.promote_types(y.dtype, torch.float32)
+    total = y
+    for x in filter(_needs_gradient, arrays):
+        # This is 0 or, where `x` is not finite, such that adding it leaves the result as it is.
+        move = (x - x.detach().nan_to_num(0, 0, 0)).to(wide)
+        huge = torch.where(x.signbit() == y.signbit(), 1, -1).to(wide) * torch.finfo(wide).max
+        total = total + (move * huge * huge * huge).sum_to_size(y.shape).to(y.dtype)
+    return torch.where(is_finite, y, total)
+
+
+def _gate(passes: Array, x: Array) -> Array:
+    return torch.where(passes, x, x.detach())
 
 
 def _needs_gradient(x: torch.Tensor) -> bool:
