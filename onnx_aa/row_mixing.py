@@ -149,8 +149,9 @@ class _Search:
         return {}
 
     def _noise(self, like: HostArray, rows: _Rows) -> Pair:
+        noise: HostArray
         if _is_float(like):
-            noise = self._generator.random(like.shape, np.float32) + 0.25
+            noise = self._generator.random(list(like.shape), np.float32) + 0.25
         elif like.dtype == object:
             noise = rows.numbers(like).astype(str)
         else:

@@ -100,7 +100,7 @@ _scale.def_impl(_scaled)
 _scale.def_abstract_eval(lambda factor, slope: factor)
 mlir.register_lowering(_scale, mlir.lower_fun(_scaled, multiple_results=False))
 batching.primitive_batchers[_scale] = _batched
-ad.defbilinear(
+ad.defbilinear(  # type: ignore[no-untyped-call]
     _scale,
     lambda gradient, _, slope: _scale.bind(gradient, slope),
     lambda gradient, factor, _: _scale.bind(factor, gradient),
