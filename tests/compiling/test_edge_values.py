@@ -62,3 +62,11 @@ def test_scattering_a_tensor_into_itself(library, reduction, expected):
     }}""")
     found = library.run_model(graph, {"x": np.float32([1, -2, 3])}, compile=True)
     assert_matches(found, [np.float32(expected)])
+
+
+@pytest.mark.only("torch")
+def test_convolutions_of_doubles(library):
+    nodes = [f"{op_type} <strides = [2, 2]> (x, w)" for op_type in ("Conv", "ConvTranspose")]
+    weight = f"<double[4, 4, 2, 2] w = {{{', '.join(['0.1'] * 64)}}}>"
+    found = run_compiled(library, nodes, {"x": np.ones((1, 4, 8, 8))}, weight)
+    assert_matches(found, [np.full((1, 4, 4, 4), 1.6), np.full((1, 4, 16, 16), 0.4)], 1e-14, 0)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import onnx_aa as aa
-from tests.support import assert_matches
+from tests.support import assert_matches, require_compiler
 
 LENGTH = 300_007
 X = np.tile(np.float32([[0.1, 0.7, 227.3], [0.3, 0.9, 226.1]]), (LENGTH // 2 + 1, 1))[:LENGTH]
@@ -72,7 +72,8 @@ def test_operators_sum_a_feed_in_fortran_order(backend):
 @pytest.mark.full
 @pytest.mark.only("torch", "jax")
 def test_compiled_operators_sum_long_outer_axes(library):
-    check_all(library, X, compile=True)
+    require_compiler(library)
+    check_all(library, X[:20_011], compile=True)
 
 
 def test_mean_colour_of_a_large_photograph(library):

@@ -56,7 +56,7 @@ def _compile(
         modules: list[ModuleType] = getattr(PyCodeCache, "modules", [])
         before = len(modules)
         try:
-            code = inductor_compile(module, examples, graph_passes.inductor_options())
+            code = inductor_compile(module, examples, graph_passes.inductor_options(module))
         finally:
             _disown(modules, before)
         shared = _shared_results(code, examples)

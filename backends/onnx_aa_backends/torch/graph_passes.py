@@ -43,13 +43,18 @@ def prepare(module: GraphModule) -> None:
     module.recompile()
 
 
-def inductor_options() -> dict[str, Any]:
+def inductor_options(module: GraphModule) -> dict[str, Any]:
     return {
-        "freezing": True,
+        "freezing": not any(map(_is_double_convolution, module.graph.nodes)),
         "joint_custom_post_pass": _keep_from_filters,
         "post_grad_custom_pre_pass": _multiply_in_onednn,
         "emulate_precision_casts": True,  # Otherwise a Cast to a half and back may round nothing.
     }
+
+
+def _is_double_convolution(node: Node) -> bool:
+    """Freezing would pack its weight for oneDNN, which has no float64."""
+    return node.target is aten.convolution.default and node.meta["val"].dtype is torch.float64
 
 
 def _inline_scalar(module: GraphModule, node: Node) -> None:
