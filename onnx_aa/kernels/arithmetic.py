@@ -12,6 +12,7 @@ from onnx_aa.kernels import _integers
 from onnx_aa.kernels._elementwise import binary_kernel, is_integer, narrowest_type, through_floats
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import as_scalar, check_shape
+from onnx_aa.primitives.ranges import without_overflow
 from onnx_aa.value_types import Array
 
 
@@ -100,12 +101,16 @@ def max_(ctx: Context, data: Sequence[Array]) -> Array:
 
 @_variadic_kernel("Sum")
 def sum_(ctx: Context, data: Sequence[Array]) -> Array:
-    return sum(data[1:], start=data[0])
+    return _add_up(*data) if len(data) < 3 else without_overflow(ctx, _add_up, *data)
 
 
 @_variadic_kernel("Mean")
 def mean(ctx: Context, data: Sequence[Array]) -> Array:
-    return sum_(ctx, data) / len(data)
+    return without_overflow(ctx, lambda *terms: _add_up(*terms) / len(terms), *data)
+
+
+def _add_up(first: Array, *others: Array) -> Array:
+    return sum(others, start=first)
 
 
 @kernel("Clip", since=11, halves=True)

@@ -16,6 +16,7 @@ from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.kernels._kernel import FUSED, F, kernel
 from onnx_aa.kernels._shape_checks import check_broadcasts
 from onnx_aa.kernels._windows import Ints, conv_windows
+from onnx_aa.primitives.matmul import widen
 from onnx_aa.value_types import Array
 
 
@@ -73,8 +74,10 @@ def rms_norm(
     rank: int,
 ) -> Array:
     axis = _first_of_last_axes(x, axes, rank, scale, bias)
-    y = ctx.primitives.rms_norm(x, scale, axis=axis, epsilon=epsilon)
-    return y if bias is None else y + bias
+    if bias is None:
+        return ctx.primitives.rms_norm(x, scale, axis=axis, epsilon=epsilon)
+    y = ctx.primitives.rms_norm(widen(ctx, x), scale, axis=axis, epsilon=epsilon)
+    return y + widen(ctx, bias)
 
 
 def _first_of_last_axes(x: Array, axes: Ints, rank: int, *parameters: Array | None) -> int:

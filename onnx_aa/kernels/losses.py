@@ -7,6 +7,7 @@ from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.kernels._indices import check_indices
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import check_shape
+from onnx_aa.primitives.ranges import without_overflow
 from onnx_aa.value_types import Array
 
 _REDUCTIONS = ("none", "sum", "mean")
@@ -78,4 +79,5 @@ def _loss(
         losses = losses * shares
     if reduction == "none":
         return losses
-    return xp.sum(losses) if reduction == "sum" else xp.sum(losses) / xp.sum(shares)
+    divisor = 1.0 if reduction == "sum" else xp.sum(shares)
+    return without_overflow(ctx, lambda losses: xp.sum(losses) / divisor, losses)

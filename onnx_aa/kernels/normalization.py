@@ -12,7 +12,8 @@ from onnx_aa.kernels._axes import normalize_axes, normalize_axis
 from onnx_aa.kernels._kernel import kernel, type_from
 from onnx_aa.kernels._shape_checks import check_broadcasts, check_rank, check_shape
 from onnx_aa.primitives.matmul import widen
-from onnx_aa.primitives.normalization import average
+from onnx_aa.primitives.normalization import moments, trailing_axes
+from onnx_aa.primitives.ranges import to_unit_norm
 from onnx_aa.value_types import FLOATS, Array
 
 
@@ -73,13 +74,12 @@ def _batch_normalization(
         return ((x - mean) * (scale / xp.sqrt(var + epsilon)) + bias,)
 
     axes = (0, *range(1 + len(shape), x.ndim))
-    own_mean = average(ctx, x, axes)
-    centered = x - own_mean
-    own_var = average(ctx, centered * centered, axes)
+    own = moments(ctx, x, axes, epsilon)
+    own_mean, own_var = own.mean * own.unit, own.variance * own.unit * own.unit
     running_mean = mean * momentum + own_mean * (1 - momentum)
     running_var = var * momentum + own_var * (1 - momentum)
     statistics = (xp.reshape(s, shape) for s in (running_mean, running_var, own_mean, own_var))
-    return centered * (scale / xp.sqrt(own_var + epsilon)) + bias, *statistics
+    return own.centered * (scale / own.deviation(ctx)) + bias, *statistics
 
 
 @kernel("InstanceNormalization", halves=True)
@@ -198,25 +198,20 @@ def _stashed(ctx: Context, x: Array, stash_type: DataType) -> Array:
 def mean_and_inverse_deviation(
     ctx: Context, x: Array, axis: int, epsilon: float
 ) -> tuple[Array, Array]:
-    x = widen(ctx, x)
-    mean = average(ctx, x, tuple(range(axis % x.ndim, x.ndim)))
-    return mean, inverse_rms(ctx, x - mean, axis, epsilon)
+    found = moments(ctx, widen(ctx, x), trailing_axes(x, axis), epsilon)
+    return found.mean * found.unit, 1.0 / (found.deviation(ctx) * found.unit)
 
 
 def inverse_rms(ctx: Context, x: Array, axis: int, epsilon: float) -> Array:
-    x = widen(ctx, x)
-    return (average(ctx, x * x, tuple(range(axis % x.ndim, x.ndim))) + epsilon) ** -0.5
+    found = moments(ctx, widen(ctx, x), trailing_axes(x, axis), epsilon, center=False)
+    return 1.0 / (found.deviation(ctx) * found.unit)
 
 
 @kernel("LpNormalization")
 def lp_normalization(ctx: Context, input: Array, axis: int, p: int) -> Array:
-    xp, axis = ctx.xp, normalize_axis(axis, input.ndim)
     if p not in (1, 2):
         raise InvalidArgumentError(f"p is {p}. Choose 1 or 2.")
-    total = xp.sum(xp.abs(input) if p == 1 else input * input, axis=axis, keepdims=True)
-    is_zero = total == 0
-    total = xp.where(is_zero, 1.0, total)
-    return xp.where(is_zero, 0.0, input / (total if p == 1 else xp.sqrt(total)))
+    return to_unit_norm(ctx, input, normalize_axis(axis, input.ndim), p)
 
 
 @kernel("MeanVarianceNormalization", since=9)
@@ -224,8 +219,9 @@ def mean_variance_normalization(
     ctx: Context, x: Array, axes: tuple[int, ...], epsilon: float = 1e-9
 ) -> Array:
     xp, axes = ctx.xp, normalize_axes(axes or range(x.ndim), x.ndim)
-    centered = x - average(ctx, x, axes)
-    variance = average(ctx, centered * centered, axes)
+    centered, _, variance, _, unit = moments(ctx, x, axes, 0.0)
     is_flat = variance == 0  # The square root has no gradient there.
-    deviation = xp.where(is_flat, 0.0, xp.sqrt(xp.where(is_flat, 1.0, variance)))
-    return centered / (deviation + epsilon)
+    deviation = xp.sqrt(xp.where(is_flat, 1.0, variance))
+    # Where it is flat, epsilon alone divides, and must not underflow.
+    centered = xp.where(is_flat, centered * unit, centered)
+    return centered / xp.where(is_flat, epsilon, deviation + epsilon / unit)

@@ -15,6 +15,7 @@ from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels._windows import Ints, place_windows, pool_windows, spatial_sizes
 from onnx_aa.primitives.pooling import Parts, find_maxima, reduce_windows
+from onnx_aa.primitives.ranges import average, norm, power_of_size
 from onnx_aa.primitives.windows import Windows
 from onnx_aa.value_types import Array
 
@@ -126,24 +127,11 @@ def lp_pool(
     strides: Ints | None = None,
 ) -> Array:
     windows, _ = pool_windows(ctx, x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
-    return _lp_norm(ctx, x, p, windows, partial(ctx.primitives.sum_pool, windows=windows))
-
-
-@kernel("GlobalLpPool")
-def global_lp_pool(ctx: Context, x: Array, p: float = 2) -> Array:
-    add_up = partial(ctx.xp.sum, axis=_spatial_axes(x), keepdims=True)
-    ones = (1,) * (x.ndim - 2)
-    return _lp_norm(ctx, x, p, Windows(x.shape[2:], ones, ones, ((0, 0),) * len(ones)), add_up)
-
-
-def _lp_norm(
-    ctx: Context, x: Array, p: float, windows: Windows, add_up: Callable[[Array], Array]
-) -> Array:
-    if not p > 0:
-        raise InvalidArgumentError(f'"p" is {p:g}, which gives no norm. Make it positive.')
+    _check_order(p)
     xp, magnitudes = ctx.xp, ctx.xp.abs(x)
     if p <= 1 or 0 in x.shape or _powers_fit(ctx, magnitudes, p):
-        return _power(ctx, add_up(_power(ctx, magnitudes, p)), 1 / p)
+        total = ctx.primitives.sum_pool(power_of_size(ctx, magnitudes, p), windows=windows)
+        return power_of_size(ctx, total, 1 / p)
 
     def join(first: Parts, second: Parts) -> Parts:
         """The norm of two norms. Only their ratio is raised to a power."""
@@ -167,21 +155,28 @@ def _powers_fit(ctx: Context, magnitudes: Array, p: float) -> bool:
     return bool(ctx.to_host(xp.all((magnitudes < high) & ((magnitudes > low) | (magnitudes == 0)))))
 
 
-def _power(ctx: Context, x: Array, exponent: float) -> Array:
-    if exponent >= 1:
-        return x**exponent
-    is_zero = x == 0  # A root's slope is infinite there.
-    return ctx.xp.where(is_zero, 0.0, ctx.xp.where(is_zero, 1.0, x) ** exponent)
+def _check_order(p: float) -> None:
+    if not p > 0:
+        raise InvalidArgumentError(f'"p" is {p:g}, which gives no norm. Make it positive.')
+
+
+@kernel("GlobalLpPool")
+def global_lp_pool(ctx: Context, x: Array, p: float = 2) -> Array:
+    _check_order(p)
+    return _global_pool(ctx, x, partial(norm, ctx, p=p), of_nothing=0.0)
 
 
 @kernel("GlobalAveragePool")
 def global_average_pool(ctx: Context, x: Array) -> Array:
-    return _global_pool(ctx, x, ctx.xp.mean, of_nothing=nan)
+    return _global_pool(ctx, x, partial(average, ctx), of_nothing=nan)
 
 
 @kernel("GlobalMaxPool", halves=True)
 def global_max_pool(ctx: Context, x: Array) -> Array:
-    return _global_pool(ctx, x, partial(ctx.primitives.extreme, largest=True), of_nothing=-inf)
+    def peak(x: Array, axes: Ints) -> Array:
+        return ctx.primitives.extreme(x, largest=True, axis=axes, keepdims=True)
+
+    return _global_pool(ctx, x, peak, of_nothing=-inf)
 
 
 def _global_pool(ctx: Context, x: Array, pool: Callable[..., Array], of_nothing: float) -> Array:
@@ -189,7 +184,7 @@ def _global_pool(ctx: Context, x: Array, pool: Callable[..., Array], of_nothing:
     if 0 in x.shape:
         shape = (*x.shape[:2], *[1] * len(axes))
         return ctx.xp.full(shape, of_nothing, dtype=x.dtype, device=ctx.device)
-    return pool(x, axis=axes, keepdims=True)
+    return pool(x, axes)
 
 
 def _spatial_axes(x: Array) -> Ints:

@@ -13,6 +13,9 @@ from onnx_aa.kernels._kernel import kernel
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.value_types import Array
 
+_LEEWAY = 0.95 * 2**-12
+"""As a share of any float16, this is less than half a unit in its last place."""
+
 
 @kernel("Softmax", since=13, halves=True)
 def softmax(ctx: Context, input: Array, axis: int) -> Array:
@@ -24,9 +27,10 @@ def softmax(ctx: Context, input: Array, axis: int) -> Array:
 
 
 def _float16_softmax(ctx: Context, x: Array, axis: int) -> Array:
-    """Round the exponentials and their sum to float16, as the schema's function body does.
+    """One of the two float16 numbers beside the true value, so within a unit in the last place.
 
-    ONNX's expanded float16 Attention cases depend on it. A sum too large for float16 stays wide.
+    The schema's function body rounds the exponentials and their sum, and so strays further. We
+    lean its way as far as that bound allows: ONNX's expanded Attention cases depend on it.
     """
     xp = ctx.xp
 
@@ -34,9 +38,12 @@ def _float16_softmax(ctx: Context, x: Array, axis: int) -> Array:
         return widen(ctx, xp.astype(y, x.dtype))
 
     wide = widen(ctx, x)
-    weights = rounded(xp.exp(wide - xp.max(wide, axis=axis, keepdims=True)))
-    total = xp.sum(weights, axis=axis, keepdims=True)
-    return weights / xp.where(xp.isinf(rounded(total)), total, rounded(total))
+    weights = xp.exp(wide - xp.max(wide, axis=axis, keepdims=True))
+    exact = weights / xp.sum(weights, axis=axis, keepdims=True)
+    weights = rounded(weights)
+    stepwise = weights / rounded(xp.sum(weights, axis=axis, keepdims=True))
+    low, high = exact * (1 - _LEEWAY), exact * (1 + _LEEWAY)
+    return xp.where(stepwise < low, low, xp.where(stepwise > high, high, stepwise))
 
 
 @kernel("LogSoftmax", since=13, halves=True)

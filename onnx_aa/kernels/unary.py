@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 from onnx_aa.context import Context
 from onnx_aa.kernels._elementwise import is_integer, through_floats
@@ -34,13 +35,34 @@ for _op_type in ("Abs", "Ceil", "Floor"):
 for _op_type in ("Round", "Sin", "Cos", "Tan", "Atan", "Tanh", "Asinh"):
     _from_standard(_op_type)
 
-for _op_type in ("Reciprocal", "Exp", "Expm1", "Log", "Log1p", "Sinh", "Cosh", "Atanh"):
+for _op_type in ("Reciprocal", "Exp", "Expm1", "Log", "Log1p", "Atanh"):
     _singular(_op_type)
 
 for _op_type in ("Asin", "Acos", "Acosh"):
     _singular(_op_type, lambda x: abs(x) == 1)
 
 _singular("Sqrt", lambda x: x == 0)
+
+
+@kernel("Sinh")
+def sinh(ctx: Context, input: Array) -> Array:
+    return ctx.guard_gradient(partial(_hyperbolic, ctx, is_odd=True), input)
+
+
+@kernel("Cosh")
+def cosh(ctx: Context, input: Array) -> Array:
+    return ctx.guard_gradient(partial(_hyperbolic, ctx, is_odd=False), input)
+
+
+def _hyperbolic(ctx: Context, x: Array, *, is_odd: bool) -> Array:
+    """Far from zero both are exp(|x|) / 2, and libraries overflow where exp(|x|) does."""
+    xp = ctx.xp
+    is_far = xp.abs(x) > 20.0
+    near = (xp.sinh if is_odd else xp.cosh)(xp.where(is_far, 0.0, x))
+    root = xp.exp(xp.abs(x) * 0.5)
+    # A compiler that sees a constant factor may apply it last, which is too late.
+    half = xp.where(x < 0, root * -0.5, root * 0.5) if is_odd else xp.where(is_far, root * 0.5, 0.0)
+    return xp.where(is_far, half * root, near)
 
 
 @kernel("Neg", halves=True)

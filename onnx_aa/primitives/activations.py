@@ -5,19 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.context import Context, primitive
 from onnx_aa.primitives.matmul import widen
-from onnx_aa.value_types import Array
+from onnx_aa.value_types import HALVES, Array
 
 GELU_SCALE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 """The constants of GELU's tanh approximation."""
 
-_ERF_IS_ONE = 6.0
-"""From here on, erf rounds to 1 even in float64."""
+_ERFC_IS_ZERO = 28.0
+"""From here on, erfc rounds to 0 even in float64."""
 
 
 @primitive
@@ -71,8 +72,13 @@ def gelu(ctx: Context, x: Array, *, approximate: bool) -> Array:
     if approximate:
         share = ctx.primitives.sigmoid(gelu_logit(wide))
     else:
-        share = (ctx.primitives.erf(wide * math.sqrt(0.5)) + 1.0) * 0.5
+        share = ctx.primitives.erfc(wide * -math.sqrt(0.5)) * 0.5
     return xp.astype(wide * share, x.dtype, copy=False)
+
+
+def ends_in_halves(ctx: Context, x: Array) -> bool:
+    """Whether GELU is rounded to halves. Far below zero, 1e-7 is many of their steps."""
+    return not HALVES.isdisjoint((ctx.type_of(x), *ctx.output_types))
 
 
 def gelu_logit(x: Array) -> Array:
@@ -84,17 +90,34 @@ def gelu_logit(x: Array) -> Array:
 def erf(ctx: Context, x: Array) -> Array:
     """The error function, to a few units in the last place."""
     xp, wide = ctx.xp, widen(ctx, x)
-    series, tail = _erf_polynomials(ctx.type_of(wide) == DataType.DOUBLE)
     size = xp.abs(wide)
     is_far = size > 1.0
 
     # Each branch sees only arguments from its own range, which keeps its gradient finite.
     near = xp.where(is_far, 0.0, wide)
-    near = near + near * _polynomial(series, near * near)
+    near = near + near * _polynomial(_erf_series(ctx.type_of(wide) == DataType.DOUBLE), near * near)
 
-    far = xp.where(is_far, xp.where(size > _ERF_IS_ONE, _ERF_IS_ONE, size), 1.0)
-    far = xp.exp(-(far * far)) * _polynomial(tail, _to_unit_interval(far)) - 1.0
+    far = _erfc_of_size(xp, xp.where(is_far, size, 1.0)) - 1.0
     return xp.astype(xp.where(is_far, xp.where(wide < 0, far, -far), near), x.dtype, copy=False)
+
+
+@primitive
+def erfc(ctx: Context, x: Array) -> Array:
+    """1 - erf(x) of a float32 or float64. Results near zero keep their digits."""
+    return fitted_erfc(ctx.xp, x)
+
+
+def fitted_erfc(xp: Any, x: Array) -> Array:
+    is_negative = x < 0
+    tail = _erfc_of_size(xp, xp.where(is_negative, -x, x))
+    return xp.where(is_negative, -tail + 2.0, tail)
+
+
+def _erfc_of_size(xp: Any, x: Array) -> Array:
+    x = xp.where(x > _ERFC_IS_ZERO, _ERFC_IS_ZERO, x)
+    inverse = (x + 3.0) ** -1
+    fit = _polynomial(_erfc_fit(x.dtype == xp.float64), (x - 3.0) * inverse)
+    return xp.exp(-(x * x)) * (fit * inverse)
 
 
 def _polynomial(coefficients: Sequence[float], x: Array) -> Array:
@@ -104,22 +127,24 @@ def _polynomial(coefficients: Sequence[float], x: Array) -> Array:
     return y
 
 
-def _to_unit_interval(x: Array) -> Array:
-    """Maps [1, 6] to [-1, 1], so that erfc(x) exp(x²) becomes nearly a straight line."""
-    return (x * 11.0 - 26.0) / (x * 5.0 + 10.0)
+@cache
+def _erf_series(is_double: bool) -> list[float]:
+    """Taylor's series of erf(x) / x - 1 in x², with enough terms for an x up to 1."""
+    scale, terms = 2 / math.sqrt(math.pi), 19 if is_double else 11
+    series = [scale * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(terms)]
+    series[0] -= 1
+    return series
 
 
 @cache
-def _erf_polynomials(is_double: bool) -> tuple[list[float], list[float]]:
-    """Taylor's series of erf(x) / x - 1 in x² up to 1, and erfc(x) exp(x²) fitted beyond."""
-    terms, degree = (19, 15) if is_double else (11, 7)
-    scale = 2 / math.sqrt(math.pi)
-    series = [scale * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(terms)]
-    series[0] -= 1
-
-    points = np.geomspace(1, _ERF_IS_ONE, 400)
-    values = np.array([math.erfc(x) * math.exp(x * x) for x in points])
-    powers = np.vander(_to_unit_interval(points), degree + 1, increasing=True)
-    tail = np.linalg.lstsq(powers, values)[0]
-    tail += np.linalg.lstsq(powers, values - powers @ tail)[0]  # Removes the solver's rounding.
-    return series, tail.tolist()
+def _erfc_fit(is_double: bool) -> list[float]:
+    """erfc(x) exp(x²) (x + 3) as a polynomial in (x - 3) / (x + 3), until erfc underflows."""
+    last, degree = (26, 21) if is_double else (10, 8)
+    crowded_at_ends = (1 - np.cos(np.linspace(0, math.pi, 600))) / 2
+    points = 1 / np.interp(crowded_at_ends, (0, 1), (1 / 3, 1 / (last + 3))) - 3
+    points = points.astype(np.float32).astype(np.float64)  # Their squares are exact.
+    values = np.array([math.erfc(x) * math.exp(x * x) * (x + 3) for x in points])
+    powers = np.vander((points - 3) / (points + 3), degree + 1, increasing=True) / values[:, None]
+    fit = np.linalg.lstsq(powers, np.ones_like(values))[0]
+    fit += np.linalg.lstsq(powers, 1 - powers @ fit)[0]  # Removes the solver's rounding.
+    return fit.tolist()  # type: ignore[no-any-return]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnx_aa.context import Context, primitive
+from onnx_aa.primitives.matmul import widen
 from onnx_aa.value_types import Array
 
 
@@ -16,7 +17,8 @@ def activate(ctx: Context, x: Array, activation: str | None) -> Array:
     if activation == "relu":
         return ctx.primitives.relu(x)
     if activation == "silu":
-        return x * ctx.primitives.sigmoid(x)
+        wide = widen(ctx, x)
+        return ctx.xp.astype(wide * ctx.primitives.sigmoid(wide), x.dtype, copy=False)
     return ctx.primitives.gelu(x, approximate={"gelu": False, "gelu_tanh": True}[activation])
 
 

@@ -2,19 +2,66 @@
 
 from __future__ import annotations
 
-from math import prod
+from math import sqrt
+from typing import NamedTuple
 
 from onnx_aa.context import Context, primitive
 from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.ranges import SAFE_SUM, Axes, count_along, is_known_finite, magnitude
 from onnx_aa.value_types import Array
 
+LARGEST_PLAIN = 2.0**48
+"""Sums of squares of values up to this do not overflow. A row that is scaled down to it still has
+a variance of 0, or one so large that it makes no difference whether epsilon is scaled too."""
 
-def average(ctx: Context, x: Array, axes: tuple[int, ...]) -> Array:
-    """The mean over `axes`, which are kept. The mean of nothing is zero."""
-    if not axes:
-        return x
-    count = prod(x.shape[axis] for axis in axes)
-    return ctx.xp.sum(x, axis=axes, keepdims=True) / max(count, 1)
+
+def allows_shrinking(epsilon: float) -> bool:
+    """Whether epsilon hides squares that underflow, and is nothing beside `LARGEST_PLAIN`."""
+    return SAFE_SUM < epsilon <= 1
+
+
+class Moments(NamedTuple):
+    """Statistics of a tensor, measured in a `unit` that keeps their squares within range."""
+
+    centered: Array
+    mean: Array | float
+    variance: Array
+    epsilon: Array | float
+    unit: Array | float
+
+    def deviation(self, ctx: Context) -> Array:
+        return ctx.xp.sqrt(self.variance + self.epsilon)
+
+
+def moments(ctx: Context, x: Array, axes: Axes, epsilon: float, *, center: bool = True) -> Moments:
+    """Over `axes`, which are kept. Without `center`, the mean is taken to be zero."""
+    xp, count = ctx.xp, max(count_along(x, axes), 1)
+
+    def average(x: Array) -> Array:
+        return xp.sum(x, axis=axes, keepdims=True) / count if axes else x
+
+    if ctx.may_check(x):
+        mean = average(x) if center else 0.0
+        centered = x - mean if center else x
+        variance = average(centered * centered)
+        if is_known_finite(ctx, variance, SAFE_SUM - epsilon):
+            return Moments(centered, mean, variance, epsilon, 1.0)
+
+    unit = magnitude(ctx, x, axes, sqrt(abs(epsilon)))
+    centered, mean = x / unit, 0.0
+    # The second round takes off the first one's rounding, beside which epsilon may be nothing.
+    for _ in range(2 * center):
+        rest = average(centered)
+        centered, mean = centered - rest, mean + rest
+    variance = average(centered * centered)
+    if center and epsilon:  # In large units epsilon underflows, and a flat row has nothing else.
+        back = xp.where(variance == 0, unit, 1.0)
+        centered, mean, unit = centered * back, mean * back, unit / back
+    return Moments(centered, mean, variance, epsilon / unit / unit, unit)
+
+
+def trailing_axes(x: Array, axis: int) -> Axes:
+    return tuple(range(axis % x.ndim, x.ndim))
 
 
 @primitive
@@ -22,9 +69,8 @@ def layer_norm(
     ctx: Context, x: Array, scale: Array | None, bias: Array | None, *, axis: int, epsilon: float
 ) -> Array:
     """Give the axes from `axis` on mean 0 and variance 1, then apply what broadcasts to `x`."""
-    wide = widen(ctx, x)
-    centered = wide - average(ctx, wide, tuple(range(axis % x.ndim, x.ndim)))
-    y = ctx.primitives.rms_norm(centered, None, axis=axis, epsilon=epsilon)
+    found = moments(ctx, widen(ctx, x), trailing_axes(x, axis), epsilon)
+    y = found.centered / found.deviation(ctx)
     y = y if scale is None else y * widen(ctx, scale)
     return ctx.xp.astype(y if bias is None else y + widen(ctx, bias), x.dtype, copy=False)
 
@@ -32,7 +78,6 @@ def layer_norm(
 @primitive
 def rms_norm(ctx: Context, x: Array, scale: Array | None, *, axis: int, epsilon: float) -> Array:
     """Divide the axes from `axis` on by their root mean square, then multiply by `scale`."""
-    wide = widen(ctx, x)
-    mean_square = average(ctx, wide * wide, tuple(range(axis % x.ndim, x.ndim)))
-    y = wide / ctx.xp.sqrt(mean_square + epsilon)
+    found = moments(ctx, widen(ctx, x), trailing_axes(x, axis), epsilon, center=False)
+    y = found.centered / found.deviation(ctx)
     return ctx.xp.astype(y if scale is None else y * widen(ctx, scale), x.dtype, copy=False)

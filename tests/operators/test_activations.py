@@ -93,15 +93,8 @@ def test_halves_are_rounded_once(backend, op_type, function, dtype):
 
 
 @pytest.mark.parametrize("dtype", HALVES)
-def test_softmax_of_halves(backend, dtype):
+def test_softmax_of_very_many_halves(backend, dtype):
     require(backend, dtype)
-    x = np.linspace(-3, 3, 10).astype(dtype)
-    weights = np.exp(x.astype(np.float64) - 3)
-    total = weights.sum()
-    if dtype == np.float16:  # It rounds where the schema's function body does.
-        weights = weights.astype(dtype).astype(np.float64)
-        total = weights.sum().astype(dtype)
-    assert_matches(backend.run("Softmax", x), (weights / total).astype(dtype), rtol=0, atol=0)
     many = np.zeros(2**17, dtype=dtype)  # Their sum is too large for float16.
     assert_matches(backend.run("Softmax", many), many + dtype(2**-17), rtol=0, atol=0)
 
@@ -135,6 +128,13 @@ def test_exact_gelu_is_accurate_at_either_size(backend, size, error):
     x = np.linspace(-12, 12, 2 * size, dtype=np.float32)[::-2]
     expected = f32(x * special.ndtr(x.astype(np.float64)))
     assert_matches(backend.run("Gelu", x), expected, rtol=1e-6, atol=error)
+
+
+@pytest.mark.only("jax", "strict")
+def test_exact_gelu_keeps_the_digits_of_small_results(backend):
+    x = np.linspace(-12, 12, 4099, dtype=np.float32)
+    expected = f32(x * special.ndtr(x.astype(np.float64)))
+    assert_matches(backend.run("Gelu", x), expected, rtol=3e-5, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -7,26 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx_aa.context import Context
-from onnx_aa.primitives.activations import erf, gelu, gelu_logit, power, relu, sigmoid
+from onnx_aa.primitives.activations import erf, fitted_erfc, gelu, gelu_logit, power, relu, sigmoid
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.softmax import softmax
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 
-_GELU_BY_ERF_FROM = 2**12
-"""Through erf, GELU is off by up to 1e-6, as torch's is. On large arrays it is over twice as fast
-as `jax.nn.gelu`, which goes through erfc."""
-
 _relu = jax.jit(lambda x: jnp.where(x <= 0, 0, x))
 _tanh_gelu = jax.jit(lambda x: x * jax.lax.logistic(gelu_logit(x)))
+# XLA's own erfc takes twice as long, and its erf leaves few digits of a result far below zero.
+_exact_gelu = jax.jit(lambda x: x * (fitted_erfc(jnp, x * -(0.5**0.5)) * 0.5))
 _softmax = jax.jit(jax.nn.softmax, static_argnames="axis")
-
-
-@jax.jit
-def _exact_gelu(x: Array) -> Array:
-    if x.size < _GELU_BY_ERF_FROM:
-        return jax.nn.gelu(x, approximate=False)
-    return x * ((jax.lax.erf(x * 0.5**0.5) + 1) * 0.5)
 
 
 @override(relu)

@@ -5,9 +5,16 @@ from __future__ import annotations
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 
 from onnx_aa.context import Context
-from onnx_aa.primitives.normalization import layer_norm, rms_norm
+from onnx_aa.primitives.normalization import (
+    LARGEST_PLAIN,
+    allows_shrinking,
+    layer_norm,
+    rms_norm,
+    trailing_axes,
+)
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.jax.matmul import accumulator
@@ -17,7 +24,10 @@ from onnx_aa_backends.jax.matmul import accumulator
 def _normalize(
     x: Array, scale: Array | None, bias: Array | None, axis: int, epsilon: float, center: bool
 ) -> Array:
-    y, axes = x.astype(accumulator(x)), tuple(range(axis % x.ndim, x.ndim))
+    y, axes = x.astype(accumulator(x)), trailing_axes(x, axis)
+    if x.dtype != jnp.float16:
+        peak = jnp.abs(jax.lax.stop_gradient(y)).max(axes, keepdims=True, initial=LARGEST_PLAIN)
+        y = y * (LARGEST_PLAIN / peak)
     y = y - y.mean(axes, keepdims=True) if center else y
     y = y * jax.lax.rsqrt((y * y).mean(axes, keepdims=True) + epsilon)
     y = y if scale is None else y * scale
@@ -28,6 +38,8 @@ def _normalize(
 def jax_layer_norm(
     ctx: Context, x: Array, scale: Array | None, bias: Array | None, *, axis: int, epsilon: float
 ) -> Array:
+    if not allows_shrinking(epsilon):
+        return NotImplemented
     return _normalize(x, scale, bias, axis, epsilon, True)
 
 
@@ -35,4 +47,6 @@ def jax_layer_norm(
 def jax_rms_norm(
     ctx: Context, x: Array, scale: Array | None, *, axis: int, epsilon: float
 ) -> Array:
+    if not allows_shrinking(epsilon):
+        return NotImplemented
     return _normalize(x, scale, None, axis, epsilon, False)

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnx_aa.context import Context
 from onnx_aa.primitives import activations
-from onnx_aa.primitives.activations import GELU_CUBIC, GELU_SCALE
+from onnx_aa.primitives.activations import GELU_CUBIC, GELU_SCALE, ends_in_halves
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.softmax import softmax
 from onnx_aa.value_types import Array, HostArray
@@ -79,7 +79,7 @@ def numpy_erf(ctx: Context, x: Array) -> Array:
 
 @override(activations.gelu)
 def numpy_gelu(ctx: Context, x: Array, *, approximate: bool) -> Array:
-    if x.dtype == np.float64:
+    if x.dtype == np.float64 or (not approximate and ends_in_halves(ctx, x)):
         return NotImplemented
     y = np.empty_like(x, dtype=np.float32)
     coefficients = _TANH_GELU if approximate else _EXACT_GELU

@@ -6,6 +6,7 @@ import numpy as np
 
 from onnx_aa.context import Context
 from onnx_aa.primitives.normalization import layer_norm, rms_norm
+from onnx_aa.primitives.ranges import SAFE_SUM
 from onnx_aa.value_types import Array, HostArray
 from onnx_aa_backends._overrides import override
 
@@ -17,7 +18,9 @@ def numpy_layer_norm(
     if not _suits(x, axis):
         return NotImplemented
     y = x - _mean(x)
-    y /= _root_mean_square(y, epsilon)
+    if (deviation := _root_mean_square(y, epsilon)) is None:
+        return NotImplemented
+    y /= deviation
     if scale is not None:
         y *= scale
     if bias is not None:
@@ -29,9 +32,9 @@ def numpy_layer_norm(
 def numpy_rms_norm(
     ctx: Context, x: Array, scale: Array | None, *, axis: int, epsilon: float
 ) -> Array:
-    if not _suits(x, axis):
+    if not _suits(x, axis) or (deviation := _root_mean_square(x, epsilon)) is None:
         return NotImplemented
-    y = x / _root_mean_square(x, epsilon)
+    y = x / deviation
     if scale is not None:
         y *= scale
     return y
@@ -46,5 +49,8 @@ def _mean(x: HostArray) -> Array:
     return np.add.reduce(np.ascontiguousarray(x), -1, keepdims=True) / x.shape[-1]
 
 
-def _root_mean_square(x: HostArray, epsilon: float) -> Array:
-    return np.sqrt(_mean(x * x) + epsilon)
+def _root_mean_square(x: HostArray, epsilon: float) -> Array | None:
+    """None if the squares leave the range of their type."""
+    square = _mean(x * x) + epsilon
+    is_in_range = square.max() < np.inf and (epsilon > SAFE_SUM or square.min() > SAFE_SUM)
+    return np.sqrt(square) if is_in_range else None

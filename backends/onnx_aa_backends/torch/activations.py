@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 from onnx_aa.context import Context
-from onnx_aa.primitives.activations import clip, erf, gelu, leaky_relu, power, relu, sigmoid
+from onnx_aa.primitives.activations import (
+    clip,
+    ends_in_halves,
+    erf,
+    erfc,
+    gelu,
+    leaky_relu,
+    power,
+    relu,
+    sigmoid,
+)
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.softmax import softmax
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch.modes import is_recorded_on_cpu
+from onnx_aa_backends.torch.substitutes import drifts
 
 _FUSED_GELU_FROM = 2**12
 """torch's exact GELU is off by up to 1e-6 on a CPU, which is much for small negative results. It
 is three times faster than the spelt-out form on large tensors, but saves little below this size."""
-_STEADY_SOFTMAX = (2**8, 2**12)
-"""The longest outer and last axis over which torch's softmax on a CPU keeps its sum within 2e-6.
-It adds one term at a time in each lane of a vector, which `torch.sum` does not."""
+_GELU_IS_IDENTITY = 10.0
 _HAS_MKL = torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
-"""Without it, as in Inductor, torch's erf on a CPU is off by up to 4e-7: much, near zero."""
+"""Without it, as in Inductor or for halves, erf on a CPU is off by up to 4e-7: much, near zero."""
 
 
 @override(relu)
@@ -44,21 +54,39 @@ def torch_sigmoid(ctx: Context, x: Array) -> Array:
 
 @override(erf)
 def torch_erf(ctx: Context, x: Array) -> Array:
-    is_rough = x.is_cpu and (not _HAS_MKL or is_recorded_on_cpu(x))
+    is_rough = x.is_cpu and (not _HAS_MKL or is_recorded_on_cpu(x) or x.dtype.itemsize == 2)
     return NotImplemented if is_rough else torch.erf(x)
+
+
+@override(erfc)
+def torch_erfc(ctx: Context, x: Array) -> Array:
+    return torch.erfc(x)
 
 
 @override(gelu)
 def torch_gelu(ctx: Context, x: Array, *, approximate: bool) -> Array:
-    if not approximate and x.numel() < _FUSED_GELU_FROM:
+    if x.is_cpu and ends_in_halves(ctx, x):
         return NotImplemented
-    return torch.nn.functional.gelu(x, approximate="tanh" if approximate else "none")
+    if approximate:
+        return torch.nn.functional.gelu(x, approximate="tanh")
+    if x.numel() < _FUSED_GELU_FROM:
+        return NotImplemented
+    y = torch.nn.functional.gelu(x)
+    if not x.is_cpu or (not ctx.is_traced(y) and not gelu_may_have_overflowed(y)):
+        return y
+    return torch.where(x > _GELU_IS_IDENTITY, x, y)
+
+
+def gelu_may_have_overflowed(y: Array) -> bool:
+    """With AVX-512, oneDNN's exact GELU gives inf past half the largest float, and NaN for inf."""
+    return not math.isfinite(y.sum().item())
 
 
 @override(softmax)
 def torch_softmax(ctx: Context, x: Array, *, axis: int) -> Array:
-    if not x.is_cpu or x.shape[axis] <= _STEADY_SOFTMAX[axis in (-1, x.ndim - 1)]:
+    if not x.is_cpu or not drifts(x, [axis]):
         return torch.softmax(x, dim=axis)
+    # `torch.sum` adds in a cascade, which softmax does not.
     y = torch.softmax(widen(ctx, x), dim=axis)
     return (y / y.sum(axis, keepdim=True)).to(x.dtype)
 

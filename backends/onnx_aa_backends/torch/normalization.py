@@ -7,7 +7,13 @@ from torch.nn import functional
 
 from onnx_aa.context import Context
 from onnx_aa.primitives.matmul import widen
-from onnx_aa.primitives.normalization import layer_norm, rms_norm
+from onnx_aa.primitives.normalization import (
+    LARGEST_PLAIN,
+    allows_shrinking,
+    layer_norm,
+    rms_norm,
+    trailing_axes,
+)
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 
@@ -21,14 +27,19 @@ def torch_layer_norm(
     ctx: Context, x: Array, scale: Array | None, bias: Array | None, *, axis: int, epsilon: float
 ) -> Array:
     shape = x.shape[axis:]
-    if x.numel() == 0:
+    is_fused = _fuses(scale, x, shape) and _fuses(bias, x, shape)
+    if x.numel() == 0 or not allows_shrinking(epsilon):
         return NotImplemented
-    if _fuses(scale, x, shape) and _fuses(bias, x, shape):
-        return functional.layer_norm(x, shape, scale, bias, epsilon)
-    if scale is None or bias is None:
+    if not is_fused and (scale is None or bias is None):
         return NotImplemented
-    y = functional.layer_norm(widen(ctx, x), shape, eps=epsilon)
-    return torch.addcmul(widen(ctx, bias), y, widen(ctx, scale)).to(x.dtype)
+    rows, weight, shift = (x, scale, bias) if is_fused else (widen(ctx, x), None, None)
+    if ctx.may_check(x):
+        y, _, inverse_deviation = torch.native_layer_norm(rows, shape, weight, shift, epsilon)
+        if not inverse_deviation.min().item() > 0:
+            return NotImplemented
+    else:
+        y = functional.layer_norm(_shrunk(rows, axis, x.dtype), shape, weight, shift, epsilon)
+    return y if is_fused else torch.addcmul(widen(ctx, bias), y, widen(ctx, scale)).to(x.dtype)
 
 
 @override(rms_norm)
@@ -36,8 +47,24 @@ def torch_rms_norm(
     ctx: Context, x: Array, scale: Array | None, *, axis: int, epsilon: float
 ) -> Array:
     shape = x.shape[axis:]
-    if x.numel() == 0 or not _fuses(scale, x, shape):
+    if x.numel() == 0 or not _fuses(scale, x, shape) or not allows_shrinking(epsilon):
         return NotImplemented
     # torch 2.4 would square halves as they are.
-    scale = None if scale is None else widen(ctx, scale)
-    return functional.rms_norm(widen(ctx, x), list(shape), scale, epsilon).to(x.dtype)
+    wide, scale = widen(ctx, x), None if scale is None else widen(ctx, scale)
+    if not (x.is_cpu and ctx.may_check(x)):
+        y = functional.rms_norm(_shrunk(wide, axis, x.dtype), list(shape), scale, epsilon)
+        return y.to(x.dtype)
+    square = (wide * wide).mean(trailing_axes(x, axis), keepdim=True)
+    if not square.max().item() < torch.inf:
+        return NotImplemented
+    y = wide * (square + epsilon).rsqrt()
+    return (y if scale is None else y * scale).to(x.dtype)
+
+
+def _shrunk(x: Array, axis: int, source: torch.dtype) -> Array:
+    """Scale down the rows whose squares could overflow, without looking at them."""
+    if source is torch.float16:
+        return x
+    peak = x.detach().abs().amax(trailing_axes(x, axis), keepdim=True)
+    shrink = (peak / LARGEST_PLAIN).clamp(min=1)
+    return x * shrink.reciprocal()

@@ -18,6 +18,7 @@ from onnx_aa.primitives.windows import Windows
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import is_constant
+from onnx_aa_backends.torch.activations import gelu_may_have_overflowed
 from onnx_aa_backends.torch.conv_faults import is_faulty, may_miss_input
 from onnx_aa_backends.torch.modes import is_plain_inference, is_recorded_on_cpu
 
@@ -60,6 +61,8 @@ def packed_linear(
     name, algorithm, rest = _post_operation(activation, residual)
     rows = x.reshape(-1, x.shape[-1])
     y = mkldnn._linear_pointwise.default(rows, packed, _dense(bias), name, [], algorithm)
+    if (name, algorithm) == _POST_OPERATIONS["gelu"] and gelu_may_have_overflowed(y):
+        return NotImplemented
     return _finish(ctx, y.view(*x.shape[:-1], -1), residual, rest)
 
 
@@ -118,6 +121,8 @@ def packed_conv(
     name, algorithm, rest = _post_operation(activation, residual)
     convolve = mkldnn._convolution_pointwise.default
     y = convolve(image, packed, _dense(bias), *placement, name, [], algorithm)
+    if (name, algorithm) == _POST_OPERATIONS["gelu"] and gelu_may_have_overflowed(y):
+        return NotImplemented
     return _finish(ctx, y if x.ndim == 4 else y.squeeze(2), residual, rest)
 
 

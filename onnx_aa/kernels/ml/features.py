@@ -15,6 +15,7 @@ from onnx_aa.kernels._kernel import ML, kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels.ml._attributes import check_length, floats
 from onnx_aa.kernels.ml._scores import as_float, table
+from onnx_aa.primitives.ranges import to_unit_norm
 from onnx_aa.transfer import from_python
 from onnx_aa.value_types import Array, HostArray
 
@@ -96,12 +97,11 @@ def normalizer(ctx: Context, x: Array, norm: str) -> Array:
     xp, x = ctx.xp, as_float(ctx, x)
     if not x.shape[-1]:  # An empty row has no maximum.
         return x
-    if norm == "MAX":  # Of magnitudes, as in scikit-learn. onnxruntime keeps their signs.
-        total = ctx.primitives.extreme(xp.abs(x), largest=True, axis=-1, keepdims=True)
-    else:
-        total = xp.sum(xp.abs(x) if norm == "L1" else x * x, axis=-1, keepdims=True)
-    total = xp.where(total == 0, 1.0, total)
-    return x / (xp.sqrt(total) if norm == "L2" else total)
+    if norm != "MAX":
+        return to_unit_norm(ctx, x, x.ndim - 1, 1 if norm == "L1" else 2)
+    # Of magnitudes, as in scikit-learn. onnxruntime keeps their signs.
+    peak = ctx.primitives.extreme(xp.abs(x), largest=True, axis=-1, keepdims=True)
+    return x / xp.where(peak == 0, 1.0, peak)
 
 
 @kernel("Scaler", domain=ML)
