@@ -6,7 +6,6 @@ from onnx_aa import ops, testing
 from onnx_aa.backend import Backend, Library
 from onnx_aa.batches import map_batches
 from onnx_aa.context import Context
-from onnx_aa.dispatcher.eager import EagerContext, dispatch
 from onnx_aa.dispatcher.registry import register_kernel
 from onnx_aa.dispatcher.scopes import opset, use
 from onnx_aa.errors import (
@@ -20,6 +19,7 @@ from onnx_aa.errors import (
     LimitError,
     NoKernelError,
 )
+from onnx_aa.graph.eager import EagerContext, dispatch
 from onnx_aa.graph.session import Session
 from onnx_aa.graph.training.function import to_function, to_torch
 from onnx_aa.graph.training.save import save

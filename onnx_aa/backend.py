@@ -12,8 +12,9 @@ import array_api_compat
 import numpy as np
 from onnx_ir import DataType
 
+from onnx_aa.errors import Error
 from onnx_aa.sums import with_steady_sums
-from onnx_aa.value_types import NUMPY_DTYPES, WIDER, Array, DType, HostArray
+from onnx_aa.value_types import NUMPY_DTYPES, WIDER, Array, DType, HostArray, Value
 
 
 def _copy(x: Array, borrowed: Sequence[Array]) -> Array:
@@ -42,6 +43,18 @@ class Compiler:
     """The operators that the interpreter runs faster than compiled code does."""
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Widening:
+    """How a library that narrows 64-bit types computes in them all the same."""
+
+    run: Callable[[Callable[[Sequence[Value]], list[Value]], Sequence[Value]], list[Value]]
+    """`function(values)`, with 64-bit types."""
+    narrow: Callable[[Array, str, bool], Array]
+    """A result in the narrow type, if it fits. Takes its name, and whether it may not fit."""
+    is_in_force: Callable[[], bool]
+    """Whether the library has 64-bit types now."""
+
+
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Backend:
     """An array library on one device: data and a few functions."""
@@ -63,6 +76,8 @@ class Backend:
     narrowed: Mapping[DataType, DataType] = field(default_factory=dict)
     """Types that the library replaces by smaller ones, as JAX does with x64 off."""
     narrowing_advice: str = ""
+    widening: Widening | None = None
+    """With it, work that needs the narrowed types gets them. They must be among `holds`."""
     overrides: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """Native versions of primitives, by name. One that returns NotImplemented declines."""
     on_cpu: bool = True
@@ -71,7 +86,11 @@ class Backend:
     untraced: Callable[[], AbstractContextManager[Any]] = nullcontext
     """A scope whose arrays are real, and safe to keep, even inside the caller's trace."""
     release: Callable[[Array, Sequence[Array]], Array] = _copy
-    """Copy a result if it shares memory with a constant or with one of the borrowed arrays."""
+    """Copy a result if it shares memory with a constant, or may with a borrowed array."""
+    memory_of: Callable[[Array], Hashable] = lambda x: None
+    """The same for any two arrays that share memory. `release` borrows only from such."""
+    refuse_later: Callable[[Array, Array, Error], Array] | None = None
+    """Hand on an array, such that traced code raises the error when it runs if the flag is set."""
     mixes_floats: Callable[[], bool] = lambda: False
     """Whether the library now picks a float type for each operation, as under `autocast`."""
     guard_gradient: Callable[..., Array] = lambda function, arrays, is_steep: function(*arrays)
@@ -111,6 +130,14 @@ class Backend:
     def portable(self) -> Backend:
         """The same backend without its native overrides."""
         return replace(self, overrides={}) if self.overrides else self
+
+    @cached_property
+    def wide(self) -> Backend:
+        """The same backend with the types that it narrows, if it can have them."""
+        if not self.narrowed or self.widening is None:
+            return self
+        dtypes = {**self.dtypes, **{type_: self.holds[type_] for type_ in self.narrowed}}
+        return replace(self, dtypes=dtypes, narrowed={})
 
     @cached_property
     def storage(self) -> Mapping[DataType, DataType]:

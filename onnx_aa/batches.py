@@ -252,6 +252,4 @@ def _run_chunk(shipment: Shipment, task: _Task, *chunks: Any) -> tuple[HostArray
                 f"not {list(layout.shape_for(rows))}, so it has no batch axis or its shape depends "
                 "on the data. Leave it out with `outputs=[...]`, or use `aa.Session`."
             )
-    # JAX narrows 64-bit types unless its x64 mode is on.
-    pairs = zip(task.outputs, to_numpy(results), strict=True)
-    return tuple(result.astype(layout.dtype, copy=False) for layout, result in pairs)
+    return tuple(to_numpy(results))

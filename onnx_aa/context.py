@@ -12,7 +12,7 @@ from onnx_ir import DataType
 
 from onnx_aa import transfer
 from onnx_aa.backend import Backend
-from onnx_aa.errors import DispatchError, InvalidArgumentError
+from onnx_aa.errors import DispatchError, InvalidArgumentError, NarrowingError
 from onnx_aa.libraries import host
 from onnx_aa.limits import Limits, check_tensor_size
 from onnx_aa.value_types import NUMPY_DTYPES, UNKNOWN, Array, DType, HostArray, Type, element_type
@@ -104,7 +104,7 @@ class Context:
             return
         problem = f"{purpose} takes {type_.name.lower()}, which {self._backend} lacks."
         if type_ in self._backend.narrowed:
-            raise InvalidArgumentError(f"{problem} {self._backend.narrowing_advice}")
+            raise NarrowingError(f"{problem} {self._backend.narrowing_advice}")
         raise NotImplementedError(problem)  # The node falls back.
 
     def type_of(self, x: Array) -> DataType:
@@ -158,6 +158,17 @@ class Context:
         """In compiled code: have the run repeated by the interpreter if any element is true."""
         if (faults := deferred_faults.get()) is not None and self._wants_checks():
             faults.append(self.xp.any(find_faults()))
+
+    def unless_faulty(self, x: Array, find_faults: Callable[[], Array], problem: str) -> Array:
+        """For values that cannot be read now: `x`, which the kernel must use from here on.
+
+        When the traced code runs, it raises if any element of `find_faults()` is true.
+        """
+        refuse = self._backend.refuse_later
+        if is_compiling() or refuse is None or not self._wants_checks():
+            self.check_later(find_faults)
+            return x
+        return refuse(x, self.xp.any(find_faults()), InvalidArgumentError(problem))
 
     def _wants_checks(self) -> bool:
         wanted = self.limits.check_indices

@@ -30,6 +30,10 @@ class TracedValueError(InvalidArgumentError):
     """A value is needed on the host, but has none while the library is tracing."""
 
 
+class NarrowingError(InvalidArgumentError):
+    """A value needs the 64 bits that its library leaves out. The work is then done with them."""
+
+
 class InvalidModelError(Error):
     """A model cannot be read, or breaks the rules of ONNX."""
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
 from numbers import Real
 
+import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.errors import InvalidArgumentError, LimitError
@@ -16,7 +16,7 @@ class Limits:
     """What one model may ask for. The defaults lie well above real models."""
 
     max_tensor_bytes: int = 2**35
-    """The size of one weight, or of one tensor whose shape comes from values or attributes."""
+    """The size of one weight, or of one tensor that a node makes."""
     max_nodes: int = 1_000_000
     """The number of nodes once functions are expanded."""
     max_depth: int = 64
@@ -35,7 +35,11 @@ class Limits:
 
 
 def check_tensor_size(limits: Limits, shape: Sequence[int], type_: DataType) -> None:
-    size = prod(map(int, shape)) * NUMPY_DTYPES[type_].itemsize
+    size = NUMPY_DTYPES[type_].itemsize
+    for length in shape:
+        if type(length) is not int and not isinstance(length, np.integer):
+            return  # A size that a trace leaves symbolic has no bound.
+        size *= int(length)
     if size > limits.max_tensor_bytes:
         raise LimitError(
             f"a {type_.name.lower()} tensor of shape {list(shape)} takes {size:,} bytes, and the "

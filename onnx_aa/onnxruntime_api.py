@@ -8,13 +8,12 @@ from enum import IntEnum
 from typing import Any
 
 import numpy as np
-from onnx_ir import DataType
 
 from onnx_aa import transfer
 from onnx_aa.errors import DeviceInitError, InvalidArgumentError
-from onnx_aa.graph.feeds import ValueInfo, declared_type
+from onnx_aa.graph.feeds import ValueInfo
 from onnx_aa.graph.load import ModelSource
-from onnx_aa.graph.session import Session
+from onnx_aa.graph.session import Session, with_declared_types
 from onnx_aa.libraries import (
     CPU_PROVIDER,
     EXECUTION_PROVIDERS,
@@ -23,7 +22,7 @@ from onnx_aa.libraries import (
     start_provider,
 )
 from onnx_aa.limits import Limits
-from onnx_aa.value_types import NUMPY_DTYPES, Value
+from onnx_aa.value_types import Value
 
 NodeArg = ValueInfo
 
@@ -143,9 +142,9 @@ class InferenceSession:
         """Load the model again, for the first of these providers that starts."""
         chosen = first_that_starts(_with_options(providers or [], provider_options))
         optimize = int(self._options.graph_optimization_level) != 0
-        self._session = Session(self._source, chosen, optimize=optimize, limits=self._limits)
+        session = Session(self._source, chosen, optimize=optimize, limits=self._limits)
+        self._session = with_declared_types(session)
         self._model = self._session._program.model
-        self._types = {value.name: declared_type(value) for value in self._model.graph.outputs}
         self._provider = _provider_name(str(self._session.backend))
 
     def run(
@@ -157,8 +156,7 @@ class InferenceSession:
         results = self._session.run(output_names, input_feed)
         if self._session.backend.is_host:
             return results
-        names = output_names or [value.name or "" for value in self._model.graph.outputs]
-        return [self._to_numpy(name, result) for name, result in zip(names, results, strict=True)]
+        return list(map(_writable, transfer.to_numpy(results)))
 
     def get_inputs(self) -> list[ValueInfo]:
         return list(map(_node_arg, self._session.get_inputs()))
@@ -200,13 +198,11 @@ class InferenceSession:
     def enable_fallback(self) -> None:
         """No effect: a failed run is never repeated on another provider."""
 
-    def _to_numpy(self, name: str | None, result: Value) -> Value:
-        """A writable array of the declared type, which the backend may have narrowed."""
-        value, type_ = transfer.to_numpy(result), self._types.get(name)
-        if not isinstance(value, np.ndarray):
-            return value
-        is_narrowed = isinstance(type_, DataType) and type_ in self._session.backend.narrowed
-        return np.require(value, NUMPY_DTYPES[type_] if is_narrowed else None, "W")  # type: ignore[index]
+
+def _writable(value: Value) -> Value:
+    if isinstance(value, list):
+        return list(map(_writable, value))
+    return np.require(value, requirements="W") if isinstance(value, np.ndarray) else value
 
 
 def get_available_providers() -> list[str]:

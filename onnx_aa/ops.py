@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from onnx_aa.dispatcher.namespace import Namespace as _Namespace
+from onnx_aa.graph.namespace import Namespace as _Namespace
 
 _default = _Namespace("")
 ml = _Namespace("ai.onnx.ml")

@@ -15,11 +15,13 @@ import numpy as np
 
 from onnx_aa.dispatcher.parameters import Role
 from onnx_aa.errors import Error
-from onnx_aa.graph.feeds import admit_feed
+from onnx_aa.graph.feeds import check_feed
 from onnx_aa.graph.plan import Plan, Step, run_steps
 from onnx_aa.graph.program import Program
 from onnx_aa.libraries import host
 from onnx_aa.primitives.random import Run
+from onnx_aa.sequences import LISTS
+from onnx_aa.transfer import admit
 from onnx_aa.value_types import HostArray, Value
 
 _TRIAL_ROWS = (3, 2)
@@ -58,9 +60,10 @@ def find_mixing(
     trials = []
     for count in _TRIAL_ROWS:
         feeds = {**{name: x.repeat(count, axis=0) for name, x in row.items()}, **whole}
-        trials.append({n: admit_feed(host(), program.value(n), x) for n, x in feeds.items()})
+        trials.append({n: check_feed(host(), program.value(n), x) for n, x in feeds.items()})
     plan = program.plan(host(), {name: type_ for name, (type_, _) in trials[0].items()}, outputs)
-    search = _Search(plan, [[x for _, x in trial.values()] for trial in trials], len(row))
+    admitted = [[admit(host(), x, type_) for type_, x in trial.values()] for trial in trials]
+    search = _Search(plan, admitted, len(row))
     with np.errstate(all="ignore"), Run():
         return search.run()
 
@@ -113,7 +116,7 @@ class _Search:
                     self._by_batch[slot] = origin or step.where
                 continue
             self._data.add(slot)
-            if isinstance(pair[0], list):
+            if isinstance(pair[0], LISTS):
                 self._sequences[slot] = pair
             elif rows and not origin:
                 self._rows[slot] = rows
@@ -199,7 +202,7 @@ def _is_float(x: HostArray) -> bool:
 
 def _agree(a: Value, b: Value) -> bool:
     """Whether two values are equal, up to the rounding of one node."""
-    if isinstance(a, list):
+    if isinstance(a, LISTS):
         return len(a) == len(b) and all(map(_agree, a, b))
     if not isinstance(a, np.ndarray | np.generic):
         return bool(a == b)

@@ -11,7 +11,7 @@ from uuid import uuid4
 import numpy as np
 import onnx_ir as ir
 
-from onnx_aa.graph.session import Session
+from onnx_aa.graph.session import Session, with_declared_types
 from onnx_aa.transfer import to_numpy
 from onnx_aa.value_types import NUMPY_DTYPES, Value, tensor_to_numpy
 
@@ -46,7 +46,8 @@ class Shipment:
     def session(self) -> Session:
         with _loading:
             if self._session is None:
-                self._session = _recent.get(self.token) or Session(self._model, **self._options)
+                session = _recent.get(self.token) or Session(self._model, **self._options)
+                self._session = with_declared_types(session)
                 _recent[self.token] = self._session
                 if len(_recent) > _MAX_RECENT:
                     _recent.popitem(last=False)

@@ -7,17 +7,20 @@ Inside a run, a value has the backend's storage type. `admit` and `publish` cros
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 
 import array_api_compat
 import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.backend import Backend
-from onnx_aa.errors import InvalidArgumentError, TracedValueError
+from onnx_aa.errors import InvalidArgumentError, NarrowingError, TracedValueError
 from onnx_aa.libraries import backend_of, host, library_of
+from onnx_aa.sequences import LISTS, SharedList, tensors_in
 from onnx_aa.value_types import (
+    HOST_ARRAYS,
     NUMPY_DTYPES,
+    ON_HOST,
     UNKNOWN,
     Array,
     HostArray,
@@ -28,15 +31,19 @@ from onnx_aa.value_types import (
     element_type,
 )
 
-HOST_ARRAYS = (np.ndarray, np.generic)
 _SENTINEL = 2**62
 """Exporters write "to the end" as a Slice bound near the limits of int64."""
 
 
 def is_on_host(value: Value) -> bool:
-    if isinstance(value, list):
-        return all(map(is_on_host, value))
-    return value is None or isinstance(value, (*HOST_ARRAYS, dict))
+    if isinstance(value, LISTS):
+        return SharedList.of(value).hosted == len(value)
+    return isinstance(value, ON_HOST)
+
+
+def device_arrays(values: Iterable[Value]) -> list[Array]:
+    """Those of the values, and of the items of sequences, that are not on the host."""
+    return [x for x in tensors_in(values) if not isinstance(x, ON_HOST)]
 
 
 def is_sequence(value: Value) -> bool:
@@ -51,7 +58,7 @@ def type_of(value: Value) -> Type:
     """The ONNX type of a user's array, list of arrays or dict."""
     if value is None:
         return UNKNOWN
-    if isinstance(value, list | tuple):
+    if isinstance(value, (*LISTS, tuple)):
         return SequenceOf(type_of(value[0]) if value else UNKNOWN)
     if isinstance(value, Mapping):
         if not value:
@@ -110,10 +117,15 @@ def admit(backend: Backend, value: Value, type_: Type) -> Value:
         return value if value is None else dict(value)
     element = element_type(type_)
     if isinstance(value, list | tuple):
-        return [admit(backend, item, element) for item in value]
+        return SharedList.of(admit(backend, item, element) for item in value)
+    if isinstance(value, SharedList):  # Only a run makes one, so it has been admitted.
+        return value
     if not isinstance(value, HOST_ARRAYS):
         source = backend_of(value)
-        if source.xp is backend.xp and element in backend.storage:
+        is_own = source.xp is backend.xp and element in backend.storage
+        if is_own and element in backend.narrowed and value.dtype != backend.dtype(element):
+            raise _does_not_fit(backend, element, "")
+        if is_own:
             # Widening comes first: the device may be unable to hold the type as it is.
             dtype = backend.dtype(element)
             value = value if value.dtype == dtype else backend.xp.astype(value, dtype)
@@ -126,22 +138,54 @@ def admit(backend: Backend, value: Value, type_: Type) -> Value:
     return value if element == UNKNOWN else np.asarray(value, dtype=host().dtype(element))
 
 
-def publish(backend: Backend, value: Value, type_: Type, borrowed: Sequence[Array] = ()) -> Value:
-    """Hand a result to the user, sharing no memory with a constant or a borrowed array."""
+class MemoryInUse:
+    """The arrays that the user has, by their memory: a run's feeds, and its results so far."""
+
+    def __init__(self, backend: Backend, values: Iterable[Value]) -> None:
+        self._backend = backend
+        self._arrays: dict[Hashable, list[Array]] = {}
+        for x in tensors_in(values):
+            # On a device, a feed that waits on the host is uploaded as a copy.
+            if isinstance(x, np.ndarray) if backend.is_host else not isinstance(x, ON_HOST):
+                self._arrays.setdefault(backend.memory_of(x), []).append(x)
+
+    def release(self, x: Array) -> Array:
+        """The array, or a copy if its memory is in use."""
+        borrowed = self._arrays.setdefault(self._backend.memory_of(x), [])
+        released = self._backend.release(x, borrowed)
+        if released is x:
+            borrowed.append(x)
+        return released
+
+
+def publish(
+    backend: Backend, value: Value, type_: Type, in_use: MemoryInUse | None = None
+) -> Value:
+    """Hand a result to the user, sharing no memory with a constant or with what is in use."""
     if value is None or isinstance(value, dict):
         return value
     element = element_type(type_)
-    if isinstance(value, list):
-        return [publish(backend, item, element, borrowed) for item in value]
+    if isinstance(value, LISTS):
+        return [publish(backend, item, element, in_use) for item in value]
     if element == UNKNOWN:
         element = element_type(type_of(value))
         value = admit(backend, value, element)
     if element in backend.dtypes or element in backend.narrowed:
-        return backend.release(to_device(backend, value, element), borrowed)
+        array = to_device(backend, value, element)
+        return backend.release(array, ()) if in_use is None else in_use.release(array)
     if element in backend.holds and not is_on_host(value):
         return backend.xp.astype(value, backend.holds[element])
     array = np.array(to_host(backend, value, element), dtype=NUMPY_DTYPES[element])
     return backend.upload(array) if element in backend.holds else array
+
+
+def narrow_result(backend: Backend, value: Value, what: str, may_outgrow: bool = True) -> Value:
+    """A result of `backend.wide` in the backend's own types, where it fits them."""
+    if backend.widening is None or not backend.narrowed or is_on_host(value):
+        return value
+    if isinstance(value, list):
+        return [narrow_result(backend, item, what, may_outgrow) for item in value]
+    return backend.widening.narrow(value, what, may_outgrow)
 
 
 def to_device(
@@ -152,8 +196,13 @@ def to_device(
     A `constant` is kept for later runs. In a `shape`, sentinels saturate if int64 is narrowed.
     """
     element = element_type(type_)
-    if isinstance(value, list):
-        return [to_device(backend, item, element, constant=constant, shape=shape) for item in value]
+    if isinstance(value, LISTS):
+        items = SharedList.of(value)
+        if not items.hosted or backend.is_host or element not in backend.storage:
+            return items
+        return SharedList.of(
+            to_device(backend, item, element, constant=constant, shape=shape) for item in items
+        )
     if backend.is_host or not isinstance(value, HOST_ARRAYS) or element not in backend.storage:
         return value
     array = np.asarray(value)
@@ -169,10 +218,10 @@ def to_device(
 def to_host(backend: Backend, value: Value, type_: Type) -> Value:
     """Download a value."""
     element = element_type(type_)
-    if isinstance(value, list):
-        return [to_host(backend, item, element) for item in value]
     if is_on_host(value):
         return value
+    if isinstance(value, LISTS):
+        return SharedList.of(to_host(backend, item, element) for item in value)
     array = read(backend, value)
     return array if element == UNKNOWN else array.astype(host().dtype(element), copy=False)
 
@@ -189,9 +238,9 @@ def read(backend: Backend, x: Array) -> HostArray:
 
 def to_numpy(value: Value) -> Value:
     """Convert a tensor, sequence, map or None from any backend to NumPy."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, (*LISTS, tuple)):
         items = [to_numpy(item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
+        return tuple(items) if isinstance(value, tuple) else items
     if isinstance(value, Mapping):
         return {key: to_numpy(item) for key, item in value.items()}
     if library_of(value) is None:
@@ -208,7 +257,12 @@ def _strings(value: HostArray | np.generic) -> HostArray:
                 "Convert it with `astype`."
             )
         if isinstance(item, bytes):
-            texts.flat[index] = item.decode()
+            try:
+                texts.flat[index] = item.decode()
+            except UnicodeError as error:
+                raise InvalidArgumentError(
+                    f"its bytes are not UTF-8 text: {error}. Give `str` items."
+                ) from error
     return texts
 
 
@@ -221,9 +275,13 @@ def _narrow(backend: Backend, array: HostArray, element: DataType, shape: bool) 
         narrow = np.clip(array, small.min, small.max).astype(narrow.dtype)
         lost &= (array > -_SENTINEL) & (array < _SENTINEL)
     if lost.any():
-        raise InvalidArgumentError(
-            f"the {element.name.lower()} value {array[lost].flat[0]} does not fit in "
-            f"{small.name.lower()}, which {backend.name} uses in its place. "
-            f"{backend.narrowing_advice}"
-        )
+        raise _does_not_fit(backend, element, f" {array[lost].flat[0]}")
     return narrow
+
+
+def _does_not_fit(backend: Backend, element: DataType, value: str) -> NarrowingError:
+    return NarrowingError(
+        f"the {element.name.lower()} value{value} does not fit in "
+        f"{backend.narrowed[element].name.lower()}, which {backend.name} uses in its place. "
+        f"{backend.narrowing_advice}"
+    )

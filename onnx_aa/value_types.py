@@ -23,6 +23,10 @@ DType: TypeAlias = Any
 Value: TypeAlias = Any
 """An array, a list (a sequence), a dict (a map) or None (an empty optional)."""
 
+HOST_ARRAYS = (np.ndarray, np.generic)
+ON_HOST = (*HOST_ARRAYS, dict, type(None))
+"""The classes of the values, short of sequences, that are on the host."""
+
 
 @dataclass(frozen=True)
 class SequenceOf:

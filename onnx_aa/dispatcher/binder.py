@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import zip_longest
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -17,14 +19,17 @@ from onnx_aa.dispatcher.operator import Operator
 from onnx_aa.dispatcher.parameters import Parameter, Role
 from onnx_aa.errors import InvalidArgumentError, InvalidOutputCountError
 from onnx_aa.libraries import host
-from onnx_aa.limits import Limits
+from onnx_aa.limits import Limits, check_tensor_size
 from onnx_aa.primitives.random import counting_draws
+from onnx_aa.sequences import SharedList, plain
 from onnx_aa.value_types import (
     HALVES,
+    NUMPY_DTYPES,
     UNKNOWN,
     Array,
     HostArray,
     MapOf,
+    SequenceOf,
     Type,
     Value,
     element_type,
@@ -112,8 +117,10 @@ def bind(call: Call, backend: Backend, limits: Limits) -> Bound:
     ctx = Context(backend, limits, call.input_types, output_types, count, call.omitted_outputs)
     fixed = _attribute_arguments(call, attributes, backend)
     wiring = _wire_inputs(call, fixed, backend)
-    finish = [None if operator.has_bodies else _conformer(backend, t) for t in output_types]
+    finish = [_conformer(operator, backend, limits, type_) for type_ in output_types]
     function = _wired(operator, ctx, fixed, wiring, len(roles) + len(call.bodies))
+    if operator.kernel.broadcasts and output_types[0] in NUMPY_DTYPES:
+        function = _bounded_broadcast(function, limits, element_type(output_types[0]))
     if backend.unmixed is not None and not _may_mix_floats(call, output_types):
         function = backend.unmixed(function)
     if graphs:
@@ -257,6 +264,8 @@ def _converter(
 ) -> Convert | None:
     if parameter.role is Role.HOST:
         return parameter.from_host
+    if isinstance(type_, SequenceOf) and not call.operator.is_built_in:
+        return plain
     if type_ in HALVES and parameter.role is Role.DEVICE and not call.operator.kernel.halves:
         astype, single = backend.xp.astype, backend.dtype(DataType.FLOAT)
         return lambda x: None if x is None else astype(x, single)
@@ -269,14 +278,45 @@ def _convert_each(converters: Sequence[Convert | None]) -> Convert:
     return lambda values: [c(v) if c else v for c, v in zip(converters, values, strict=True)]
 
 
-def _conformer(backend: Backend, type_: Type) -> Convert | None:
-    """Gives a result the dtype that carries its type; widened integers wrap as their type does."""
-    if not isinstance(type_, DataType) or type_ not in backend.storage:
+def _most_elements(limits: Limits, type_: DataType) -> int:
+    return limits.max_tensor_bytes // NUMPY_DTYPES[type_].itemsize
+
+
+def _bounded_broadcast(
+    function: Callable[..., Value], limits: Limits, type_: DataType
+) -> Callable[..., Value]:
+    most = _most_elements(limits, type_)
+
+    def bounded(*inputs: Array) -> Value:
+        size = 1  # An upper bound, which spares most calls the exact one.
+        for x in inputs:
+            size *= prod(x.shape)
+        if type(size) is int and size > most:
+            axes = zip_longest(*(reversed(x.shape) for x in inputs), fillvalue=1)
+            shape = [max(lengths) for lengths in axes][::-1]
+            check_tensor_size(limits, shape, type_)
+        return function(*inputs)
+
+    return bounded
+
+
+def _conformer(operator: Operator, backend: Backend, limits: Limits, type_: Type) -> Convert | None:
+    """Holds a result to the size limit, and gives it the dtype that carries its type.
+
+    Widened integers wrap as their type does.
+    """
+    if isinstance(type_, SequenceOf) and operator.is_built_in:
+        return lambda y: None if y is None else SharedList.of(y)
+    if operator.has_bodies or not isinstance(type_, DataType) or type_ not in backend.storage:
         return None
-    astype, dtype = backend.xp.astype, backend.dtype(type_)
+    astype, dtype, most = backend.xp.astype, backend.dtype(type_), _most_elements(limits, type_)
 
     def conform(y: Array) -> Array:
-        return y if y is None or y.dtype == dtype else astype(y, dtype)
+        if y is None:
+            return y
+        if type(size := prod(y.shape)) is int and size > most:
+            check_tensor_size(limits, y.shape, type_)
+        return y if y.dtype == dtype else astype(y, dtype)
 
     if not type_.is_integer() or backend.storage[type_].bitwidth <= type_.bitwidth:
         return conform

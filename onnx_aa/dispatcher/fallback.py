@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import get_args
@@ -14,7 +14,7 @@ from onnx_aa.dispatcher.binder import Bound, bind, host_for
 from onnx_aa.dispatcher.failures import Fallback, translate
 from onnx_aa.errors import DispatchError, FallbackWarning, InvalidArgumentError
 from onnx_aa.limits import Limits
-from onnx_aa.value_types import FLOATS, Array, Value
+from onnx_aa.value_types import FLOATS, Value
 
 _MAX_LISTED = 5
 
@@ -69,7 +69,10 @@ class Rescue:
             raise error
         reason = f"{backend} says: {_first_line(error)}"
         self.fallbacks.permit(reason, error)
-        if any(backend.is_traced(x) or backend.needs_gradient(x) for x in _device_arrays(inputs)):
+        if any(
+            backend.is_traced(x) or backend.needs_gradient(x)
+            for x in transfer.device_arrays(inputs)
+        ):
             raise cannot_leave(reason) from error
         try:
             results = self._run_on_host(inputs)
@@ -106,7 +109,7 @@ def cuts_gradients(bound: Bound) -> bool:
 
 
 def check_gradients(backend: Backend, inputs: Sequence[Value], reason: str) -> None:
-    if any(map(backend.needs_gradient, _device_arrays(inputs))):
+    if any(map(backend.needs_gradient, transfer.device_arrays(inputs))):
         raise cannot_leave(reason)
 
 
@@ -122,14 +125,6 @@ def _forbidden(reason: str) -> DispatchError:
         f'{reason}. fallback="error" forbids running it in NumPy instead. Pass '
         'fallback="allow", or choose another backend.'
     )
-
-
-def _device_arrays(values: Sequence[Value]) -> Iterator[Array]:
-    for value in values:
-        if isinstance(value, list):
-            yield from _device_arrays(value)
-        elif not transfer.is_on_host(value):
-            yield value
 
 
 def _first_line(error: Exception) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from threading import RLock
 
 import onnx_ir as ir
@@ -16,7 +17,7 @@ from onnx_aa.value_types import Array, HostArray, read_only, tensor_to_numpy
 class Constants:
     def __init__(self) -> None:
         # Tensors are not all hashable. Each entry keeps its tensor, and so its id, alive.
-        self._arrays: dict[tuple[int, Backend | None, bool], tuple[ir.TensorProtocol, Array]] = {}
+        self._arrays: dict[Hashable, tuple[ir.TensorProtocol, Array]] = {}
         self._lock = RLock()
 
     def on_host(self, tensor: ir.TensorProtocol) -> HostArray:
@@ -30,7 +31,9 @@ class Constants:
         if backend.is_host:
             array = self.on_host(tensor)
             return backend.upload_constant(array) if backend.upload_constant else array
-        key = (id(tensor), backend, shape and tensor.dtype in backend.narrowed)
+        # A backend shares its arrays with its portable and wide forms.
+        place = backend.name, backend.device, backend.storage.get(tensor.dtype)
+        key = (id(tensor), place, shape and tensor.dtype in backend.narrowed)
         with self._lock:
             if key not in self._arrays:
                 try:

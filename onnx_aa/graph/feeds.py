@@ -68,18 +68,13 @@ def declared_type(value: ir.Value) -> Type:
     return value.meta.get("type") or from_ir_type(value.type)
 
 
-def admit_feed(backend: Backend, declared: ir.Value, feed: Value) -> tuple[Type, Value]:
-    """A feed's ONNX type, and the feed as a run holds it."""
+def check_feed(backend: Backend, declared: ir.Value, feed: Value) -> tuple[Type, Value]:
+    """A feed's ONNX type, and the feed with any Python values as arrays."""
     try:
-        type_, feed = _check(backend, declared_type(declared), feed, declared)
-        return type_, transfer.admit(backend, feed, type_)
+        return _check(backend, declared_type(declared), feed, declared)
     except Error as error:
         error.locate(f'feed "{declared.name}"')
         raise
-    except UnicodeError as error:
-        raise InvalidArgumentError(
-            f'feed "{declared.name}": its bytes are not UTF-8 text: {error}. Give `str` items.'
-        ) from error
 
 
 def _check(backend: Backend, type_: Type, feed: Value, declared: ir.Value) -> tuple[Type, Value]:
@@ -132,6 +127,8 @@ def _from_python(feed: Value, type_: DataType, shape: ir.Shape | None) -> HostAr
 
 
 def _check_shape(declared: ir.Shape, actual: tuple[int, ...]) -> None:
+    if not len(declared) and tuple(actual) == (1,):  # onnxruntime takes it, and leaves it so.
+        return
     if len(declared) != len(actual):
         problem = f"rank {len(actual)}, not {len(declared)}"
     else:

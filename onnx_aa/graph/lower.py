@@ -18,8 +18,7 @@ from onnx_aa import transfer
 from onnx_aa.backend import Backend
 from onnx_aa.dispatcher import function_body, registry
 from onnx_aa.dispatcher.attributes import from_ir_attribute
-from onnx_aa.dispatcher.binder import Bound, Call, bind, host_for
-from onnx_aa.dispatcher.eager_call import Options, restore_narrowed
+from onnx_aa.dispatcher.binder import Bound, Call, host_for
 from onnx_aa.dispatcher.failures import ExplainedError, explain
 from onnx_aa.dispatcher.fallback import Fallbacks, Rescue, check_gradients, cuts_gradients
 from onnx_aa.dispatcher.operator import Operator
@@ -27,9 +26,12 @@ from onnx_aa.dispatcher.parameters import Role
 from onnx_aa.errors import Error, InvalidModelError, TracedValueError
 from onnx_aa.graph import nodes
 from onnx_aa.graph.bindings import Bindings
+from onnx_aa.graph.border import cross
 from onnx_aa.graph.constants import Constants
 from onnx_aa.graph.host_values import wanted_on_host
+from onnx_aa.graph.invocation import Invocation, restore_narrowed
 from onnx_aa.graph.plan import NOTHING, Kind, Plan, Schedule, Step, step_by_step, with_frees
+from onnx_aa.graph.widths import outgrowing_outputs
 from onnx_aa.limits import Limits
 from onnx_aa.value_types import UNKNOWN, Type, Value, element_type
 
@@ -110,10 +112,8 @@ class Subgraph:
         self._lowering = lowering
         self._graph = graph
         self.captures = [v for v in nodes.captures(graph) if lowering.constant(v) is None]
-        self.output_shapes = [
-            None if v.shape is None else tuple(d if isinstance(d, int) else None for d in v.shape)
-            for v in graph.outputs
-        ]
+        self.input_shapes = list(map(_declared_shape, graph.inputs))
+        self.output_shapes = list(map(_declared_shape, graph.outputs))
 
     def infer(self, input_types: Sequence[Type]) -> Sequence[Type]:
         graph, lowering = self._graph, self._lowering
@@ -137,8 +137,17 @@ class Subgraph:
     def fallback_reasons(self) -> list[str]:
         return self._lowering.fallback_reasons()
 
+    @property
+    def outgrowing(self) -> frozenset[int] | None:
+        return self.plan.outgrowing
+
     def __call__(self, *inputs: Value) -> Sequence[Value]:
         return self.plan.run(inputs)
+
+
+def _declared_shape(value: ir.Value) -> tuple[int | None, ...] | None:
+    dims = value.shape
+    return None if dims is None else tuple(d if isinstance(d, int) else None for d in dims)
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,6 +158,10 @@ class Closure:
     captured: Sequence[Value]
 
     @property
+    def input_shapes(self) -> Sequence[tuple[int | None, ...] | None]:
+        return self.subgraph.input_shapes
+
+    @property
     def output_shapes(self) -> Sequence[tuple[int | None, ...] | None]:
         return self.subgraph.output_shapes
 
@@ -157,10 +170,14 @@ class Closure:
 
 
 def lower_eager_body(
-    graph: ir.Graph, opsets: Mapping[str, int], backend: Backend, options: Options
+    graph: ir.Graph,
+    opsets: Mapping[str, int],
+    backend: Backend,
+    limits: Limits,
+    fallbacks: Fallbacks,
 ) -> Subgraph:
     newest = {domain: registry.newest_opset(domain) for domain in registry.KNOWN_OPSETS}
-    lowering = Lowering(backend, {**newest, **opsets}, options.limits, fallbacks=options.fallbacks)
+    lowering = Lowering(backend, {**newest, **opsets}, limits, fallbacks=fallbacks)
     return _standalone(lowering, graph)
 
 
@@ -213,7 +230,10 @@ class _Builder:
         slots = tuple(self._slot(value, Role.SHAPE, None) for value in outputs)
         backend, size, constants = self._backend, self._size, self._constants
         steps = with_frees(self._steps, set(range(size)) - {NOTHING, *slots, *constants})
-        return Plan(backend, steps, size, self._inputs, slots, types, constants, lowering.schedule)
+        plan = Plan(backend, steps, size, self._inputs, slots, types, constants, lowering.schedule)
+        if not backend.narrowed:
+            return plan
+        return replace(plan, outgrowing=outgrowing_outputs(steps, constants, slots))
 
     def _add_node(self, node: ir.Node) -> None:
         lowering, backend = self._lowering, self._backend
@@ -465,26 +485,19 @@ def _bind_late(call: Call, where: str, lowering: Lowering) -> Callable[..., Any]
     backend, limits, fallbacks = lowering.backend, lowering.limits, lowering.fallbacks
 
     @cache
-    def bind_to(types: tuple[Type | None, ...]) -> tuple[Bound, Rescue]:
-        bound = bind(replace(call, input_types=types), backend, limits)
-        if bound.fallback:
-            fallbacks.permit(bound.fallback)
-            fallbacks.note(backend, where, bound.fallback)
-        return bound, Rescue(bound, backend, where, limits, fallbacks)
+    def bind_to(types: tuple[Type | None, ...], on: Backend) -> Invocation:
+        invocation = Invocation(replace(call, input_types=types), on, where, limits, fallbacks)
+        if reason := invocation.bound.fallback:
+            fallbacks.permit(reason)
+            fallbacks.note(on, where, reason)
+        return invocation
 
     def run(*inputs: Value) -> Sequence[Value]:
-        values, types = list(inputs), list(call.input_types)
-        for index, type_ in enumerate(call.input_types):
-            if type_ is not None and element_type(type_) == UNKNOWN:
-                types[index] = found = transfer.type_of(inputs[index])
-                values[index] = transfer.admit(backend, inputs[index], found)
-        bound, rescue = bind_to(tuple(restore_narrowed(call.operator, types, backend)))
-        if bound.fallback and cuts_gradients(bound):
-            check_gradients(backend, values, bound.fallback)
-        try:
-            results = bound.run(*bound.place(backend, values))
-        except Exception as error:
-            results = rescue(error, values)
-        return [transfer.publish(backend, y, bound.output_type(i)) for i, y in enumerate(results)]
+        found = [
+            transfer.type_of(x) if type_ is not None and element_type(type_) == UNKNOWN else type_
+            for x, type_ in zip(inputs, call.input_types, strict=True)
+        ]
+        types = tuple(restore_narrowed(call.operator, found, backend))
+        return cross(backend, partial(bind_to, types), inputs, types)
 
     return run

@@ -75,6 +75,11 @@ class Plan:
     constants: Mapping[int, Callable[[], Value]]
     """How to get each constant. None is read or uploaded before the first run."""
     schedule: Schedule = step_by_step
+    outgrowing: frozenset[int] | None = None
+    """If it needs the 64-bit types that its backend narrows: the outputs that may not fit."""
+
+    def output_type(self, index: int) -> Type:
+        return self.output_types[index]
 
     @cached_property
     def stages(self) -> Sequence[Stage]:

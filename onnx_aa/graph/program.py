@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from threading import RLock
 from typing import Any
 
@@ -18,10 +18,11 @@ from onnx_aa.dispatcher import registry
 from onnx_aa.dispatcher.failures import Fallback
 from onnx_aa.dispatcher.fallback import Fallbacks
 from onnx_aa.dispatcher.operator import did_you_mean
-from onnx_aa.errors import Error, InvalidArgumentError
+from onnx_aa.errors import Error, InvalidArgumentError, NarrowingError
+from onnx_aa.graph.border import Names, cross
 from onnx_aa.graph.compiling import Compilation, require_compiler
 from onnx_aa.graph.constants import Constants
-from onnx_aa.graph.feeds import declared_type
+from onnx_aa.graph.feeds import check_feed, declared_type
 from onnx_aa.graph.float_types import float_type
 from onnx_aa.graph.load import ModelSource, load
 from onnx_aa.graph.lower import Lowering
@@ -31,7 +32,7 @@ from onnx_aa.graph.rewrites import Folder, rewrite
 from onnx_aa.graph.shape_memory import remembering_shapes
 from onnx_aa.libraries import host
 from onnx_aa.limits import Limits
-from onnx_aa.value_types import Type
+from onnx_aa.value_types import Type, Value
 
 _MAX_PLANS = 32
 
@@ -62,6 +63,7 @@ class Program:
         if options.float_dtype is not None:
             retype(self.model, float_type(options.float_dtype), self.kernels, self.limits)
         self.inputs = [value for value in self.model.graph.inputs if not value.is_initializer()]
+        self.feedable = {value.name or "": value for value in self.model.graph.inputs}
         self.outputs = list(self.model.graph.outputs)
         self._constants = Constants()
         folding_backend = host() if options.native else host().portable
@@ -84,6 +86,18 @@ class Program:
             )
         return self._values[name]
 
+    def run(
+        self, backend: Backend, feeds: Mapping[str, Value], names: Sequence[str]
+    ) -> list[Value]:
+        """The named values, from feeds of any of the graph's inputs."""
+        types, values = {}, []
+        for name, declared in self.feedable.items():
+            if name in feeds:
+                types[name], value = check_feed(backend, declared, feeds[name])
+                values.append(value)
+        prepare = partial(self.plan, inputs=types, outputs=names)
+        return cross(backend, prepare, values, list(types.values()), Names(list(types), names))
+
     def plan(self, backend: Backend, inputs: Mapping[str, Type], outputs: Sequence[str]) -> Plan:
         """The plan from any values, of the given types, to any others."""
         key = (backend, *inputs.items(), *outputs)
@@ -97,9 +111,14 @@ class Program:
 
     def survey(self, backend: Backend, problems: list[Error] | None = None) -> Lowering:
         """Bind the model node for node, as it declares itself, without reading its weights."""
-        lowering = self._lowering(backend, problems)
+        lowering = self._lowering(backend if problems is None else backend.wide, problems)
         types = {value: declared_type(value) for value in self.inputs}
-        plan = lowering.lower(self.model.graph, types, self.outputs)
+        try:
+            plan = lowering.lower(self.model.graph, types, self.outputs)
+        except NarrowingError:
+            if backend.wide is backend:
+                raise
+            return self.survey(backend.wide)
         if problems is None and not self._plans:
             self._surveyed = {(backend, *types.items(), *self.outputs): (lowering, plan)}
         return lowering

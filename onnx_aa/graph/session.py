@@ -6,16 +6,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any
 
-import numpy as np
-
 from onnx_aa import transfer
+from onnx_aa.allocator import HoldsWeights, stored_bytes
 from onnx_aa.backend import Backend
 from onnx_aa.dispatcher.failures import Fallback
 from onnx_aa.dispatcher.operator import did_you_mean
 from onnx_aa.dispatcher.registry import Kernels
-from onnx_aa.errors import Error, InvalidArgumentError
+from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.graph.compiling import require_compiler
-from onnx_aa.graph.feeds import ValueInfo, admit_feed
+from onnx_aa.graph.feeds import ValueInfo
 from onnx_aa.graph.load import ModelSource, naming_file
 from onnx_aa.graph.placement import Placement, placements
 from onnx_aa.graph.program import Options, Program
@@ -25,7 +24,7 @@ from onnx_aa.primitives.random import Run
 from onnx_aa.value_types import Array, Value
 
 
-class Session:
+class Session(HoldsWeights):
     """Runs a model in an array library. Threads may share a session.
 
     Runs are independent, except that each takes the next numbers of a random node's `seed`.
@@ -87,7 +86,8 @@ class Session:
             limits=limits,
         )
         self._program = program = Program(model, weights, options)
-        self._inputs = {value.name or "": value for value in program.model.graph.inputs}
+        self._weight_bytes = stored_bytes(program.model)
+        self._inputs = program.feedable
         self._required = {value.name for value in program.inputs}
         self._output_names = [value.name or "" for value in program.outputs]
         self._run_numbers = count()
@@ -124,24 +124,8 @@ class Session:
         # Asking again by name keeps up with the library's mode, such as JAX's x64.
         backend = get_backend(*self._choice) if self._choice else _follow(feeds.values())
         self._backend = backend
-        types, values = {}, []
-        for name, declared in self._inputs.items():
-            if name in feeds:
-                types[name], value = admit_feed(backend, declared, feeds[name])
-                values.append(value)
-        names = output_names or self._output_names
-        plan = self._program.plan(backend, types, names)
-        with np.errstate(all="ignore"), Run(self._run_numbers):
-            results = plan.run(values)
-        borrowed = list(_arrays(feeds.values()))
-        for index, (name, type_) in enumerate(zip(names, plan.output_types, strict=True)):
-            try:
-                results[index] = transfer.publish(backend, results[index], type_, borrowed)
-            except Error as error:
-                error.locate(f'output "{name}"')
-                raise
-            borrowed += _arrays([results[index]])
-        return results
+        with Run(self._run_numbers):
+            return self._program.run(backend, feeds, output_names or self._output_names)
 
     def _check_names(self, output_names: Sequence[str] | None, feeds: Mapping[str, Value]) -> None:
         if isinstance(output_names, str | Mapping) or not isinstance(feeds, Mapping):
@@ -162,6 +146,12 @@ class Session:
                 raise InvalidArgumentError(
                     f'the input "{value.name}" has no feed. Feed all of: {expected}.'
                 )
+
+
+def with_declared_types(session: Session) -> Session:
+    """For those who hand results on as NumPy arrays: have the session narrow none of them."""
+    session._choice = session.backend.wide, None
+    return session
 
 
 def _arrays(values: Iterable[Value]) -> Iterator[Array]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx_aa.backend import Backend
 from onnx_aa.graph.plan import Plan, Stage, run_steps, with_frees
-from onnx_aa.graph.stretches import Stretch, split
+from onnx_aa.graph.stretches import Stretch, is_long_sequence, split
 from onnx_aa.value_types import HostArray, Value, read_only
 
 _MAX_SIGNATURES = 32
@@ -43,6 +43,7 @@ class _Remembering:
 
     def __call__(self, slots: list[Value]) -> None:
         is_small = all(_is_small(slots[slot]) for slot in self._stretch.by_value)
+        is_small = is_small and not any(is_long_sequence(slots[s]) for s in self._stretch.by_shape)
         signature = self._stretch.signature(slots) if is_small else None
         values = self._memory.get(signature)
         if values is None:

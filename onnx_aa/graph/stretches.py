@@ -9,7 +9,10 @@ import numpy as np
 
 from onnx_aa.dispatcher.parameters import Role
 from onnx_aa.graph.plan import NOTHING, Kind, Plan, Step
+from onnx_aa.sequences import LISTS
 from onnx_aa.value_types import Value
+
+_LONGEST_SEQUENCE = 64
 
 
 @dataclass(frozen=True)
@@ -92,14 +95,19 @@ def _stretch(plan: Plan, steps: list[Step], is_static: bool, all_shape_steps: se
     return Stretch(steps, is_static, shape_steps, by_shape, by_value, outputs, frees)
 
 
+def is_long_sequence(value: Value) -> bool:
+    """Such a one is kept out of signatures, or a loop would go through it on every trip."""
+    return isinstance(value, LISTS) and len(value) > _LONGEST_SEQUENCE
+
+
 def shape_of(value: Value) -> Hashable:
-    if isinstance(value, list):
+    if isinstance(value, LISTS):
         return list, *map(shape_of, value)
     return getattr(value, "shape", None)
 
 
 def content_of(value: Value) -> Hashable:
-    if isinstance(value, list):
+    if isinstance(value, LISTS):
         return list, *map(content_of, value)
     if not isinstance(value, np.ndarray | np.generic):
         # Only a host array can be compared. Anything else makes the signature one of a kind.

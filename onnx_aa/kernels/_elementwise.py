@@ -27,7 +27,7 @@ def binary_kernel(op_type: str, **facts: Any) -> Callable[[F], F]:
         ) -> Array:
             return function(ctx, a, _align(ctx, a, b, broadcast, axis))
 
-        return kernel(op_type, since=7, **facts)(function)
+        return kernel(op_type, since=7, broadcasts=True, **facts)(function)
 
     return register
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -11,39 +11,53 @@ from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.value_types import Array
 
 
-def check_indices(ctx: Context, indices: Array, size: int, *, negative: bool = True) -> None:
-    """Refuse indices outside an axis of this size, wherever their values may be read."""
+def checked_indices(ctx: Context, indices: Array, size: int, *, negative: bool = True) -> Array:
+    """Refuse indices outside an axis of this size. Use the result, which a trace ties to that."""
     if size == 0 and 0 not in indices.shape:
         raise InvalidArgumentError(
             "the indices point into an axis of size 0, where every index is out of range. Give "
             "that axis elements, or give no indices."
         )
     first = -size if negative else 0
-    if (index := _outlier(ctx, indices, first, size - 1)) is not None:
-        raise InvalidArgumentError(
-            f"index {index} is out of range for an axis of size {size}. Give indices from {first} "
-            f"to {size - 1}."
-        )
+    return _checked(
+        ctx,
+        indices,
+        first,
+        size - 1,
+        lambda index: (
+            f"{'an index' if index is None else f'index {index}'} is out of range for an axis of "
+            f"size {size}. Give indices from {first} to {size - 1}."
+        ),
+    )
 
 
-def check_range(ctx: Context, name: str, x: Array, first: int, last: int) -> None:
-    """Refuse integers outside a range, wherever their values may be read."""
-    if (value := _outlier(ctx, x, first, last)) is not None:
-        raise InvalidArgumentError(
-            f'"{name}" holds {value}, which is out of range. Give values from {first} to {last}.'
-        )
+def checked_range(ctx: Context, name: str, x: Array, first: int, last: int) -> Array:
+    """The same for integers that must lie within a range."""
+    return _checked(
+        ctx,
+        x,
+        first,
+        last,
+        lambda value: (
+            f'"{name}" holds {"a value that" if value is None else f"{value}, which"} is out of '
+            f"range. Give values from {first} to {last}."
+        ),
+    )
 
 
-def _outlier(ctx: Context, x: Array, first: int, last: int) -> int | None:
+def _checked(
+    ctx: Context, x: Array, first: int, last: int, describe: Callable[[int | None], str]
+) -> Array:
     if 0 in x.shape:
-        return None
+        return x
     if not ctx.may_check(x):
-        ctx.check_later(lambda: (x < first) | (x > last))
-        return None
+        return ctx.unless_faulty(x, lambda: (x < first) | (x > last), describe(None))
     # On the host, because under `jit` even arithmetic on constants has no value.
     values = x if type(x) is np.ndarray else ctx.to_host(x)
     low, high = (values.min(), values.max()) if values.size > 1 else (values.item(),) * 2
-    return int(low) if low < first else int(high) if high > last else None
+    if low < first or high > last:
+        raise InvalidArgumentError(describe(int(low if low < first else high)))
+    return x
 
 
 def check_element_indices(data: Array, indices: Array, axis: int) -> None:
@@ -60,8 +74,7 @@ def check_element_indices(data: Array, indices: Array, axis: int) -> None:
 
 def normalize_indices(ctx: Context, indices: Array, size: int) -> Array:
     """Check indices, and count them from the front in `ctx.index_dtype`."""
-    check_indices(ctx, indices, size)
-    indices = ctx.xp.astype(indices, ctx.index_dtype, copy=False)
+    indices = ctx.xp.astype(checked_indices(ctx, indices, size), ctx.index_dtype, copy=False)
     return ctx.xp.where(indices < 0, indices + size, indices)
 
 

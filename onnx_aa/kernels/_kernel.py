@@ -44,6 +44,10 @@ class Body(Protocol):
     """A subgraph, or the Python callable that stands for one in an eager call."""
 
     @property
+    def input_shapes(self) -> Sequence[tuple[int | None, ...] | None]:
+        """What is declared about each input's shape."""
+
+    @property
     def output_shapes(self) -> Sequence[tuple[int | None, ...] | None]:
         """What is declared about each output's shape."""
 
@@ -72,6 +76,8 @@ class Kernel:
     domain: str = ""
     halves: bool = False
     """It takes float16 and bfloat16 as they are. Otherwise they arrive as float32."""
+    broadcasts: bool = False
+    """Its result has the shape that its inputs broadcast to, which is held to the size limit."""
     output_types: TypeRule | None = None
     """Needed where the inputs' types do not decide the outputs', as in Cast."""
     renamed: Mapping[str, str] = field(default_factory=dict)

@@ -38,7 +38,7 @@ def div(ctx: Context, a: Array, b: Array) -> Array:
     return ctx.guard_gradient(operator.truediv, a, b)
 
 
-@kernel("Mod")
+@kernel("Mod", broadcasts=True)
 def mod(ctx: Context, a: Array, b: Array, fmod: int) -> Array:
     xp = ctx.xp
     if fmod not in (0, 1):
@@ -84,7 +84,7 @@ def _variadic_kernel(
                 check_shape(f"data_{index}", x, data[0].shape)
             return function(ctx, data)
 
-        return kernel(op_type, since=8, halves=halves)(function)
+        return kernel(op_type, since=8, halves=halves, broadcasts=True)(function)
 
     return register
 

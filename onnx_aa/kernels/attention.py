@@ -24,7 +24,7 @@ from onnx_aa.kernels._attention import (
     weighted_values,
     window,
 )
-from onnx_aa.kernels._indices import check_indices
+from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import Body, kernel
 from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape
 from onnx_aa.primitives.attention import both_masks, scores_of
@@ -101,7 +101,7 @@ def attention(
                 "too. Give one of them."
             )
         check_shape("nonpad_kv_seqlen", nonpad_kv_seqlen, q.shape[:1])
-        check_indices(ctx, nonpad_kv_seqlen, keys + 1, negative=False)
+        nonpad_kv_seqlen = checked_indices(ctx, nonpad_kv_seqlen, keys + 1, negative=False)
         lengths = per_item(ctx, nonpad_kv_seqlen)
         mask, offset = both_masks(ctx, mask, positions(ctx, keys) < lengths), lengths - queries
     near = window(ctx, queries, keys, offset, left=left_window_size, right=right_window_size)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -64,10 +64,21 @@ def loop(
 ) -> tuple[Value, ...]:
     # Without `cond` the body's condition still ends the loop, as in onnxruntime.
     condition = np.asarray(True) if cond is None else cond
-    state, outputs = ctx.primitives.loop(body, m, condition, v_initial)
+    state, outputs = ctx.primitives.loop(_as_declared(ctx, body), m, condition, v_initial)
     if outputs is None:
         outputs = _no_rows(ctx, body.output_shapes[1:], len(state))
     return *state, *outputs
+
+
+def _as_declared(ctx: Context, body: Body) -> Callable[..., Sequence[Value]]:
+    """The body, which may declare its trip number and condition with the shape [1]."""
+    if all(shape is None or not shape for shape in body.input_shapes[:2]):
+        return body
+
+    def reshaped(x: Array, shape: Sequence[int | None] | None) -> Array:
+        return x if shape is None else ctx.namespace_of(x).reshape(x, (1,) * len(shape))
+
+    return lambda *inputs: body(*map(reshaped, inputs[:2], body.input_shapes), *inputs[2:])
 
 
 def _no_rows(

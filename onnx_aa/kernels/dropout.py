@@ -27,12 +27,16 @@ def dropout(
         return _unchanged(ctx, data, mask=True)
 
     check_shape("ratio", ratio, (), (1,))
+    is_computed = ratio is not None and (is_undecided or ctx.is_traced(ratio))
     if ratio is None:
         ratio = ctx.asarray(0.5)
     elif not is_undecided and ctx.may_check(ratio):
         _check_ratio(float(ctx.to_host(ratio).item()))
     if is_undecided:  # A ratio of 0 drops nothing.
         ratio = xp.where(training_mode, ratio, 0.0)
+    if is_computed:
+        problem = '"ratio" is out of range. Give one of at least 0 and below 1.'
+        ratio = ctx.unless_faulty(ratio, lambda: ~((ratio >= 0) & (ratio < 1)), problem)
     return _drop(ctx, data, xp.reshape(widen(ctx, ratio), ()), seed)
 
 

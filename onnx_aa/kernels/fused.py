@@ -109,6 +109,7 @@ def linear(
         bias, residual = None, bias
     _require(x.shape[-1] == depth and _has_shape(bias, (width,)))
     _require(_has_shape(residual, (*x.shape[:-1], width)))
+    ctx.reserve((*x.shape[:-1], width), x.dtype)
     return ctx.primitives.fused_linear(x, weight, bias, residual, activation=activation)
 
 
@@ -151,6 +152,7 @@ def quantized_linear(
     columns = (b.shape[1],)
     _require(_has_shape(a_zero_point, ()) and _has_shape(b_zero_point, (), columns))
     _require(_has_shape(scale, (), columns) and _has_shape(bias, columns))
+    ctx.reserve((*a.shape[:-1], *columns), scale.dtype)
     return ctx.primitives.quantized_linear(a, b, a_zero_point, b_zero_point, scale, bias)
 
 

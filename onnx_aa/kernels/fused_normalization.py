@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx_aa.context import Context
-from onnx_aa.kernels._indices import check_indices
+from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
 from onnx_aa.kernels._shape_checks import check_broadcasts, check_rank, check_shape, check_together
 from onnx_aa.kernels.normalization import inverse_rms, mean_and_inverse_deviation
@@ -101,7 +101,7 @@ def embed_layer_normalization(
 
     def look_up(name: str, table: Array, ids: Array) -> Array:
         check_shape(name, table, ("rows", gamma.shape[0]))
-        check_indices(ctx, ids, table.shape[0], negative=False)
+        ids = checked_indices(ctx, ids, table.shape[0], negative=False)
         return widen(ctx, ctx.primitives.take(table, ids, axis=0))
 
     if position_ids is None:

@@ -9,8 +9,8 @@ from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.kernels._axes import normalize_axis
 from onnx_aa.kernels._indices import (
     check_element_indices,
-    check_indices,
-    check_range,
+    checked_indices,
+    checked_range,
     flat_positions,
     positions_along,
     reshape_along,
@@ -24,7 +24,8 @@ from onnx_aa.value_types import Array, HostArray
 @kernel("Gather", halves=True)
 def gather(ctx: Context, data: Array, indices: Array, axis: int) -> Array:
     axis = normalize_axis(axis, data.ndim)
-    check_indices(ctx, indices, data.shape[axis])
+    indices = checked_indices(ctx, indices, data.shape[axis])
+    ctx.reserve((*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]), data.dtype)
     return ctx.primitives.take(data, indices, axis=axis)
 
 
@@ -32,7 +33,7 @@ def gather(ctx: Context, data: Array, indices: Array, axis: int) -> Array:
 def gather_elements(ctx: Context, data: Array, indices: Array, axis: int) -> Array:
     xp, axis = ctx.xp, normalize_axis(axis, data.ndim)
     check_element_indices(data, indices, axis)
-    check_indices(ctx, indices, data.shape[axis])
+    indices = checked_indices(ctx, indices, data.shape[axis])
     for other, size in enumerate(indices.shape):
         if other != axis:  # Smaller indices cover a corner of the data, and do not broadcast.
             data = slice_axis(data, other, 0, size)
@@ -59,6 +60,7 @@ def gather_nd(ctx: Context, data: Array, indices: Array, batch_dims: int = 0) ->
         items = xp.arange(prod(batch), dtype=ctx.index_dtype, device=ctx.device)
         rows = rows + xp.reshape(items, batch + (1,) * (rows.ndim - batch_dims)) * prod(indexed)
     table = xp.reshape(data, (prod(batch + indexed), *shape[len(batch + indexed) :]))
+    ctx.reserve((*rows.shape, *table.shape[1:]), data.dtype)
     return ctx.primitives.take(table, rows, axis=0)
 
 
@@ -83,7 +85,7 @@ def reverse_sequence(
             f"{list(input.shape)}. One must be its axis 0, and the other its axis 1."
         )
     check_shape("sequence_lens", sequence_lens, (input.shape[batch_axis],))
-    check_range(ctx, "sequence_lens", sequence_lens, 0, input.shape[time_axis])
+    sequence_lens = checked_range(ctx, "sequence_lens", sequence_lens, 0, input.shape[time_axis])
     if 0 in input.shape:
         return input
     lengths = reshape_along(ctx, sequence_lens, batch_axis, rank)

@@ -16,7 +16,7 @@ from onnx_aa.kernels._attention import (
     split_heads,
     window,
 )
-from onnx_aa.kernels._indices import check_indices
+from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
 from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape, check_together
 from onnx_aa.kernels.rotary import angles_at, rotate
@@ -183,14 +183,14 @@ def _spans(
     """For each item, the positions at which its new tokens start and end."""
     batch, _, queries, _ = q.shape
     check_shape("seqlens_k", seqlens_k, (batch,), (batch, 1), () if batch == 1 else (batch,))
-    check_indices(ctx, seqlens_k, total, negative=False)
+    seqlens_k = checked_indices(ctx, seqlens_k, total, negative=False)
     ends = per_item(ctx, ctx.xp.reshape(seqlens_k, (batch,))) + 1
     if query_seqlens is None:  # Fewer tokens than queries make a prompt that is padded.
         return ctx.xp.where(ends > queries, ends - queries, 0), ends
     check_shape("query_seqlens", query_seqlens, (batch,))
-    check_indices(ctx, query_seqlens, queries + 1, negative=False)
+    query_seqlens = checked_indices(ctx, query_seqlens, queries + 1, negative=False)
     starts = ends - per_item(ctx, query_seqlens)
-    check_indices(ctx, starts, total + 1, negative=False)
+    starts = checked_indices(ctx, starts, total + 1, negative=False)
     return starts, ends
 
 
@@ -228,7 +228,7 @@ def _write_cache(
     if stored == 0 and capacity == count:
         return list(news)
     ctx.reserve((batch, heads, capacity, news[0].shape[3]), news[0].dtype)
-    check_indices(ctx, starts, stored + 1, negative=False)
+    starts = checked_indices(ctx, starts, stored + 1, negative=False)
 
     # Each row of the result is a row of: past, new, and one of zeros.
     position, starts, length = positions(ctx, capacity), starts[..., 0], stored + count + 1

@@ -24,12 +24,12 @@ def less(ctx: Context, a: Array, b: Array) -> Array:
     return a < b
 
 
-@kernel("GreaterOrEqual", halves=True)
+@kernel("GreaterOrEqual", halves=True, broadcasts=True)
 def greater_or_equal(ctx: Context, a: Array, b: Array) -> Array:
     return a >= b
 
 
-@kernel("LessOrEqual", halves=True)
+@kernel("LessOrEqual", halves=True, broadcasts=True)
 def less_or_equal(ctx: Context, a: Array, b: Array) -> Array:
     return a <= b
 
@@ -49,25 +49,25 @@ def is_inf(ctx: Context, x: Array, detect_negative: bool, detect_positive: bool)
     return xp.zeros_like(x, dtype=xp.bool)
 
 
-@kernel("Where", halves=True)
+@kernel("Where", halves=True, broadcasts=True)
 def where(ctx: Context, condition: Array, x: Array, y: Array) -> Array:
     return ctx.xp.where(condition, x, y)
 
 
 @binary_kernel("And")
-@kernel("BitwiseAnd")
+@kernel("BitwiseAnd", broadcasts=True)
 def and_(ctx: Context, a: Array, b: Array) -> Array:
     return a & b
 
 
 @binary_kernel("Or")
-@kernel("BitwiseOr")
+@kernel("BitwiseOr", broadcasts=True)
 def or_(ctx: Context, a: Array, b: Array) -> Array:
     return a | b
 
 
 @binary_kernel("Xor")
-@kernel("BitwiseXor")
+@kernel("BitwiseXor", broadcasts=True)
 def xor(ctx: Context, a: Array, b: Array) -> Array:
     return a ^ b
 
@@ -78,7 +78,7 @@ def not_(ctx: Context, x: Array) -> Array:
     return ~x
 
 
-@kernel("BitShift")
+@kernel("BitShift", broadcasts=True)
 def bit_shift(ctx: Context, x: Array, y: Array, direction: str) -> Array:
     xp = ctx.xp
     if direction not in ("LEFT", "RIGHT"):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx_aa.context import Context
 from onnx_aa.errors import InvalidArgumentError
-from onnx_aa.kernels._indices import check_indices
+from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.primitives.ranges import without_overflow
@@ -67,7 +67,7 @@ def _loss(
     else:
         counts = xp.ones_like(labels, dtype=xp.bool)
     labels = xp.astype(xp.where(counts, labels, 0), ctx.index_dtype, copy=False)
-    check_indices(ctx, labels, log_prob.shape[1], negative=False)
+    labels = checked_indices(ctx, labels, log_prob.shape[1], negative=False)
 
     picked = xp.take_along_axis(log_prob, xp.expand_dims(labels, axis=1), axis=1)[:, 0, ...]
     # Not a product with a weight of 0: an ignored sample may have a probability of 0.

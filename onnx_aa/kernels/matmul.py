@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnx_aa.context import Context
-from onnx_aa.kernels._indices import check_indices
+from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
-from onnx_aa.kernels._shape_checks import check_broadcasts, check_rank, check_shape
+from onnx_aa.kernels._shape_checks import check_broadcasts, check_rank, check_shape, reserve_product
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.value_types import FLOATS, INTEGERS, Array
 
 
 @kernel("MatMul", halves=True)
 def matmul(ctx: Context, a: Array, b: Array) -> Array:
+    reserve_product(ctx, a, b, a.dtype)
     return ctx.primitives.matmul(a, b)
 
 
@@ -63,6 +64,7 @@ def gemm(
 ) -> Array:
     check_shape("B", b, ("rows", "columns"))
     a, b = _transposed(ctx, a, transa), _transposed(ctx, b, transb)
+    reserve_product(ctx, a, b, a.dtype)
     c = c if beta else None  # Not even a NaN in it counts.
     check_broadcasts("C", c, (*a.shape[:-1], b.shape[1]))
     if alpha == 1 and (c is None or beta == 1):
@@ -103,6 +105,7 @@ def fused_matmul(
         a = ctx.xp.permute_dims(a, first_as_rows) if transbatcha else a
         b = ctx.xp.permute_dims(b, first_as_rows) if transbatchb else b
     a, b = _transposed(ctx, a, transa), _transposed(ctx, b, transb)
+    reserve_product(ctx, a, b, a.dtype)
     if alpha == 1:
         return ctx.primitives.matmul(a, b)
     return alpha * ctx.primitives.matmul(widen(ctx, a), widen(ctx, b))
@@ -128,7 +131,7 @@ def grouped_matmul(
     check_shape("input", input, ("tokens", depth))
     check_shape("group_indices", group_indices, (input.shape[0], "selections"))
     check_shape("bias", bias, (num_groups, width))
-    check_indices(ctx, group_indices, num_groups, negative=False)
+    group_indices = checked_indices(ctx, group_indices, num_groups, negative=False)
     tokens, selections = group_indices.shape
     if 0 in (tokens, selections):
         return xp.zeros((tokens, selections, width), dtype=input.dtype, device=ctx.device)

@@ -9,7 +9,7 @@ from onnx_ir import DataType
 from onnx_aa.context import Context
 from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.kernels._bit_fields import split_fields
-from onnx_aa.kernels._indices import check_indices
+from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.value_types import HALVES, Array
@@ -77,9 +77,9 @@ def unpack_weight(
         weight = xp.reshape(weight, (n, -1))[:, :k]
     else:
         check_shape("g_idx", g_idx, (k,), (blocks * block_size,))
-        check_indices(ctx, g_idx[:k], blocks, negative=False)
+        g_idx = checked_indices(ctx, g_idx[:k], blocks, negative=False)
         take = ctx.primitives.take
-        zero_points, scales = (take(x, g_idx[:k], axis=1) for x in (zero_points, scales))
+        zero_points, scales = (take(x, g_idx, axis=1) for x in (zero_points, scales))
         weight = (xp.reshape(codes, (n, -1))[:, :k] - zero_points) * scales
     return xp.matrix_transpose(weight)
 

@@ -14,6 +14,7 @@ from onnx_ir import DataType
 from onnx_aa.context import Context
 from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.kernels._axes import move_axis, normalize_axis
+from onnx_aa.kernels._indices import checked_range
 from onnx_aa.kernels._kernel import kernel, type_from
 from onnx_aa.value_types import Array, DType
 
@@ -45,6 +46,8 @@ def pack(
         raise InvalidArgumentError(
             f'"X" holds the code {largest}. Give codes from 0 to {groups.radix - 1}, or allow more.'
         )
+    if ctx.is_traced(x) and groups.radix <= ctx.xp.iinfo(x.dtype).max:
+        x = checked_range(ctx, "X", x, 0, groups.radix - 1)
     indices = _join(ctx, move_axis(xp, x, axis, -1), groups.radix, groups.size, groups.dtype)
     fields = _split(ctx, indices, 2**groups.field, groups.width // groups.field)
     per_word = output_type.bitwidth // groups.field

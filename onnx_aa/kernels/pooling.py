@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx_aa.context import Context
 from onnx_aa.errors import InvalidArgumentError
-from onnx_aa.kernels._indices import check_indices
+from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels._windows import Ints, place_windows, pool_windows, spatial_sizes
@@ -211,7 +211,7 @@ def max_unpool(
             '"output_shape" with the same rank, batch and channels, and no negative size.'
         )
     ctx.reserve(shape, x.dtype)
-    check_indices(ctx, i, prod(shape), negative=False)
+    i = checked_indices(ctx, i, prod(shape), negative=False)
     zeros = xp.zeros(prod(shape), dtype=x.dtype, device=ctx.device)
     flat = (prod(x.shape),)
     return xp.reshape(

@@ -7,7 +7,7 @@ from onnx_ir import DataType
 from onnx_aa.context import Context
 from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
-from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape
+from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape, reserve_product
 from onnx_aa.kernels.quantization import (
     SINGLE,
     dynamic_quantize_linear,
@@ -116,6 +116,7 @@ def _product(
     b_zero_point = _per_column(ctx, "b_zero_point", b_zero_point, b)
     a = a[None, :] if a.ndim == 1 else a
     b = b[:, None] if b.ndim == 1 else b
+    reserve_product(ctx, a, b, xp.int32)
     if ctx.type_of(a) in _BYTES and ctx.type_of(b) in _BYTES:
         return ctx.primitives.quantized_matmul(a, b, a_zero_point, b_zero_point)
     return ctx.primitives.matmul(

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from onnx_aa.context import Context
 from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.kernels._indices import checked_range
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._named_activations import recurrent_activations
 from onnx_aa.kernels._shape_checks import check_shape
@@ -263,5 +264,7 @@ def _step_mask(ctx: Context, sequence_lens: Array | None, steps: int, batch: int
             )
         if (lengths == steps).all():
             return None
+    else:
+        sequence_lens = checked_range(ctx, "sequence_lens", sequence_lens, 0, steps)
     numbers = ctx.xp.arange(steps, dtype=sequence_lens.dtype, device=ctx.device)
     return numbers[:, None, None] < sequence_lens[:, None]

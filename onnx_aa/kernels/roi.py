@@ -10,7 +10,7 @@ import numpy as np
 from onnx_aa.context import Context
 from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.kernels._choices import check_choice
-from onnx_aa.kernels._indices import check_indices
+from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.primitives.grid_sample import pixel_rows
@@ -48,7 +48,7 @@ def roi_align(
     check_shape("rois", rois, ["num_rois", 4])
     check_shape("batch_indices", batch_indices, [rois.shape[0]])
     shape = _pooled_shape(ctx, x, rois, bins)
-    check_indices(ctx, batch_indices, x.shape[0], negative=False)
+    batch_indices = checked_indices(ctx, batch_indices, x.shape[0], negative=False)
     if sampling_ratio < 0:
         raise InvalidArgumentError(
             f'"sampling_ratio" is {sampling_ratio}. Give a positive count, or 0 to adapt it.'
@@ -176,7 +176,7 @@ def max_roi_pool(
     check_shape("rois", rois, ["num_rois", 5])
     shape = _pooled_shape(ctx, x, rois, pooled_shape)
     images = xp.astype(rois[:, 0], ctx.index_dtype)
-    check_indices(ctx, images, x.shape[0], negative=False)
+    images = checked_indices(ctx, images, x.shape[0], negative=False)
     if 0 in shape or 0 in x.shape:
         return xp.zeros(shape, dtype=x.dtype, device=ctx.device)
 

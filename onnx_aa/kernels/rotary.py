@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx_aa.context import Context
 from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.kernels._attention import merge_heads, positions, refuse_options, split_heads
-from onnx_aa.kernels._indices import check_indices
+from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.primitives.matmul import widen
@@ -80,7 +80,7 @@ def angles_at(
     ctx: Context, cos_cache: Array, sin_cache: Array, position_ids: Array
 ) -> tuple[Array, Array]:
     check_shape("sin_cache", sin_cache, cos_cache.shape)
-    check_indices(ctx, position_ids, cos_cache.shape[0], negative=False)
+    position_ids = checked_indices(ctx, position_ids, cos_cache.shape[0], negative=False)
     take = ctx.primitives.take
     return take(cos_cache, position_ids, axis=0), take(sin_cache, position_ids, axis=0)
 

@@ -10,7 +10,7 @@ from onnx_aa.kernels._axes import normalize_axis
 from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels._indices import (
     check_element_indices,
-    check_range,
+    checked_range,
     flat_positions,
     normalize_indices,
     positions_along,
@@ -137,7 +137,7 @@ def tensor_scatter(
     sources = positions_along(ctx, capacity, axis, rank)
     if write_indices is not None:
         if mode == "linear":
-            check_range(ctx, "write_indices", write_indices, 0, capacity - length)
+            write_indices = checked_range(ctx, "write_indices", write_indices, 0, capacity - length)
         starts = reshape_along(ctx, write_indices, 0, rank)
         sources = sources - starts if mode == "linear" else (sources - starts % capacity) % capacity
     is_written = (sources >= 0) & (sources < length)

@@ -11,6 +11,7 @@ from onnx_aa.kernels._axes import normalize_axis
 from onnx_aa.kernels._kernel import Anywhere, Body, Shaped, kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels.slicing import concat, cut
+from onnx_aa.sequences import LISTS, SharedList
 from onnx_aa.value_types import (
     UNKNOWN,
     Array,
@@ -81,18 +82,15 @@ def sequence_at(ctx: Context, input_sequence: Sequence[Array], position: int) ->
 @kernel("SequenceInsert", since=11, halves=True, output_types=_inserted_type)
 def sequence_insert(
     ctx: Context, input_sequence: Sequence[Array], tensor: Array, position: int | None = None
-) -> list[Array]:
+) -> SharedList:
     length = len(input_sequence)
     place = length if position is None else _place(position, length, may_append=True)
-    return [*input_sequence[:place], tensor, *input_sequence[place:]]
+    return SharedList.of(input_sequence).inserted(place, tensor)
 
 
 @kernel("SequenceErase", since=11)
-def sequence_erase(
-    ctx: Context, input_sequence: Sequence[Array], position: int = -1
-) -> list[Array]:
-    place = _place(position, len(input_sequence))
-    return [*input_sequence[:place], *input_sequence[place + 1 :]]
+def sequence_erase(ctx: Context, input_sequence: Sequence[Array], position: int = -1) -> SharedList:
+    return SharedList.of(input_sequence).erased(_place(position, len(input_sequence)))
 
 
 def _place(position: int, length: int, may_append: bool = False) -> int:
@@ -110,7 +108,7 @@ def sequence_map(
     ctx: Context, input_sequence: Anywhere, additional_inputs: Sequence[Anywhere], body: Body
 ) -> tuple[list[Anywhere], ...]:
     length = len(input_sequence)
-    columns = [x if isinstance(x, list | tuple) else [x] * length for x in additional_inputs]
+    columns = [x if isinstance(x, (*LISTS, tuple)) else [x] * length for x in additional_inputs]
     if len(lengths := {length, *map(len, columns)}) > 1:
         raise InvalidArgumentError(
             f"the sequences have the lengths {sorted(lengths)}. Give them all the same one."
@@ -145,13 +143,15 @@ def concat_from_sequence(
 ) -> Array:
     if not input_sequence:
         raise InvalidArgumentError("an empty sequence has no shape to join. Insert a tensor first.")
+    tensors = list(input_sequence)
     if not new_axis:
-        return concat(ctx, input_sequence, axis)
-    if len(shapes := {tuple(x.shape) for x in input_sequence}) > 1:
+        return concat(ctx, tensors, axis)
+    if len(shapes := {tuple(x.shape) for x in tensors}) > 1:
         raise InvalidArgumentError(
             f"cannot stack tensors of the shapes {sorted(shapes)}. Give them all the same one."
         )
-    return ctx.xp.stack(input_sequence, axis=normalize_axis(axis, input_sequence[0].ndim + 1))
+    ctx.reserve((len(tensors), *tensors[0].shape), tensors[0].dtype)
+    return ctx.xp.stack(tensors, axis=normalize_axis(axis, tensors[0].ndim + 1))
 
 
 @kernel("Optional", since=15, halves=True, output_types=_content_type)

@@ -60,6 +60,9 @@ def concat(ctx: Context, inputs: Sequence[Array], axis: int = 1) -> Array:
                 "rank, and the same size on every other axis."
             )
         inputs = kept
+    shape = list(inputs[0].shape)
+    shape[axis] = sum([x.shape[axis] for x in inputs])
+    ctx.reserve(shape, inputs[0].dtype)
     return ctx.xp.concat(inputs, axis=axis) if len(inputs) > 1 else inputs[0]
 
 

@@ -8,9 +8,11 @@ from math import prod
 
 import numpy as np
 
+from onnx_aa import transfer
 from onnx_aa.context import Context, primitive
 from onnx_aa.errors import InvalidArgumentError, LimitError, TracedValueError
-from onnx_aa.value_types import Array, Value
+from onnx_aa.limits import check_tensor_size
+from onnx_aa.value_types import Array, Value, element_type
 
 Values = Sequence[Value]
 
@@ -51,6 +53,8 @@ def scan(
         results = body(*state, *(x[step, ...] for x in inputs))
         state = results[: len(state)]
         rows.append(results[len(state) :])
+        if not step:
+            reserve_rows(ctx, inputs[0].shape[0], rows[0])
     return state, stack_rows(ctx, rows)
 
 
@@ -79,6 +83,14 @@ class LoopRun:
         results = self.body(np.asarray(trip, dtype=np.int64), self.condition, *self.state)
         self.condition, self.state = results[0], results[1 : 1 + count]
         self.rows.append(results[1 + count :])
+        if trip & (trip + 1) == 0:  # Each time that their number has doubled.
+            reserve_rows(self.ctx, trip + 1, self.rows[-1])
+
+
+def reserve_rows(ctx: Context, count: int, row: Values) -> None:
+    """Hold the scan outputs of so many trips to the size limit."""
+    for x in row:
+        check_tensor_size(ctx.limits, (count, *x.shape), element_type(transfer.type_of(x)))
 
 
 def too_many_trips(limit: int) -> LimitError:
@@ -110,6 +122,7 @@ def stack_rows(ctx: Context, rows: Sequence[Values]) -> Sequence[Array] | None:
     """Each scan output, from its values in all iterations."""
     if not rows:
         return None
+    reserve_rows(ctx, len(rows), rows[0])
     stacked = []
     for index, column in enumerate(zip(*rows, strict=True)):
         if len(shapes := {tuple(x.shape) for x in column}) > 1:

@@ -9,10 +9,7 @@ from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from onnx_aa.backend import Backend
-from onnx_aa.graph.feeds import admit_feed
 from onnx_aa.graph.load import ModelSource
 from onnx_aa.graph.lower import Lowering
 from onnx_aa.graph.plan import Kind, Plan, Stage, Step
@@ -38,17 +35,12 @@ def time_by_operator(
     """The median over some warm runs of the optimised model, dearest first."""
     clock = _Clock(backend)
     program = _TimedProgram(model, clock)
-    types, values = {}, []
-    for name, feed in feeds.items():
-        types[name], value = admit_feed(backend, program.value(name), feed)
-        values.append(value)
-    plan = program.plan(backend, types, [value.name or "" for value in program.outputs])
+    names = [value.name or "" for value in program.outputs]
 
     samples = []
     for _ in range(1 + runs):
         clock.reset()
-        with np.errstate(all="ignore"):
-            clock.time(RUN_LOOP, plan.run, values)
+        clock.time(RUN_LOOP, program.run, backend, feeds, names)
         samples.append(clock.seconds)
     costs = [
         Cost(name, calls, median(sample[name] for sample in samples[1:]))

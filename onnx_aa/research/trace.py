@@ -116,8 +116,8 @@ def _floats(content: Value) -> Iterator[Array]:
 class Trace(Mapping[str, Value]):
     """The values of one run by name, in the order in which they came about."""
 
-    def __init__(self, recorder: _Recorder) -> None:
-        self._backend = recorder.backend
+    def __init__(self, recorder: _Recorder, backend: Backend) -> None:
+        self._backend = backend
         self._records = _by_key(list(recorder.records.values()))
         self._keys = {record.value: key for key, record in self._records.items()}
         self._first = recorder.first
@@ -167,10 +167,8 @@ class Trace(Mapping[str, Value]):
         return self._records[name]
 
     def _publish(self, record: _Record, content: Value) -> Value:
-        try:
-            return transfer.publish(self._backend, content, record.type)
-        except Error:  # Such as a Slice's bound on the host, which JAX without x64 cannot hold.
-            return deepcopy(content)
+        published = transfer.publish(self._backend.wide, content, record.type)
+        return transfer.narrow_result(self._backend, published, "a value")
 
     def _describe(self, sighting: _Sighting) -> Info:
         record = sighting.record
@@ -236,4 +234,4 @@ def trace(
     except Error:  # A node that no output needs must not stop a model that runs without it.
         recorder = _Recorder(session, session.backend, False, keep_trips)
         recorder.run(own)
-    return Trace(recorder)
+    return Trace(recorder, session.backend)

@@ -6,17 +6,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
 import onnx_ir as ir
 
 from onnx_aa.backend import Backend
 from onnx_aa.graph import nodes
+from onnx_aa.graph.border import Names, cross
 from onnx_aa.graph.constants import Constants
-from onnx_aa.graph.feeds import admit_feed
+from onnx_aa.graph.feeds import check_feed
 from onnx_aa.graph.lower import Lowering
 from onnx_aa.graph.plan import Kind, Plan, Stage, Step, run_steps, step_by_step
 from onnx_aa.graph.program import Program
 from onnx_aa.graph.session import Session
+from onnx_aa.sequences import plain
 from onnx_aa.value_types import Type, Value
 
 _CONTROL_FLOW = ("cond", "loop", "scan")
@@ -49,7 +50,8 @@ class Watcher:
         self.program = program = program_of(session)
         native = backend.overrides if program.options.native else {}
         kept = {name: function for name, function in native.items() if name not in _CONTROL_FLOW}
-        self.backend = replace(backend, overrides=kept)
+        self._given = backend
+        self.backend = replace(backend.wide, overrides=kept)
         self.lowering = (_WithDeadNodes if dead_nodes else Lowering)(
             self.backend,
             program.model.opset_imports,
@@ -82,7 +84,11 @@ class Watcher:
 
     def read(self, value: ir.Value) -> Value:
         tensor = self.lowering.constant(value)
-        return self._live[value] if tensor is None else self.lowering.constants.on_host(tensor)
+        return (
+            self.lowering.constants.on_host(tensor)
+            if tensor is not None
+            else plain(self._live[value])
+        )
 
     def run(self, feeds: Mapping[str, Value]) -> list[Value]:
         self._session._check_names(None, feeds)
@@ -91,13 +97,13 @@ class Watcher:
         inputs = []
         for declared in graph.inputs:
             if (name := str(declared.name)) in feeds:
-                types[declared], feed = admit_feed(self.backend, declared, feeds[name])
+                types[declared], feed = check_feed(self._given, declared, feeds[name])
                 inputs.append(feed)
         plan = self.lowering.lower(graph, types, self.program.outputs)
         self._find_scopes(plan, _Scope(graph))
         self.total = sum(step.kind not in _TRANSFERS for step in plan.steps)
-        with np.errstate(all="ignore"):
-            return plan.run(inputs)
+        names = Names([str(v.name) for v in types], [str(v.name) for v in self.program.outputs])
+        return cross(self.backend, lambda backend: plan, inputs, list(types.values()), names)
 
     def _find_scopes(self, plan: Plan, scope: _Scope) -> None:
         self._scopes[id(plan)] = scope

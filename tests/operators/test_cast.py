@@ -213,10 +213,10 @@ def test_bitcast_matches_a_numpy_view_both_ways(backend, source, to):
 
 @pytest.mark.x32
 @pytest.mark.only("jax")
-def test_bitcast_of_64_bits_needs_them(library):
+def test_bitcast_of_64_bits_gets_them(library):
     model = '<ir_version: 10, opset_import: ["" : 26]> g (double x) => (int64 y) '
-    with pytest.raises(aa.InvalidArgumentError, match="jax_enable_x64"):
-        library.run_model(model + "{ y = BitCast<to = 7>(x) }", {"x": np.array(1.0)})
+    y = library.run_model(model + "{ y = BitCast<to = 7>(x) }", {"x": np.array(1.0)})
+    assert_matches(y, [np.array(1.0).view(np.int64)])
 
 
 @pytest.mark.parametrize(

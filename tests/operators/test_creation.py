@@ -135,10 +135,9 @@ def test_range_of_large_integers_is_exact(library):
 
 @pytest.mark.x32
 @pytest.mark.only("jax")
-def test_range_that_needs_64_bits_says_so(library):
+def test_range_that_needs_64_bits_gets_them(library):
     assert_matches(library.run("Range", 3, 0, -1), np.array([3, 2, 1], np.int32))
-    with refused("jax_enable_x64"):
-        library.run("Range", 2**31 - 1, 2**31 + 1, 1)
+    assert_matches(library.run("Range", 2**31 - 1, 2**31 + 1, 1), np.int64([2**31 - 1, 2**31]))
 
 
 @pytest.mark.parametrize("k", [-1, 2, INT64_MAX])

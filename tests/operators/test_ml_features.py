@@ -118,12 +118,12 @@ def test_label_encoder_without_keys(library):
 
 @pytest.mark.x32
 @pytest.mark.only("jax")
-def test_wide_keys_never_match_narrow_inputs_and_wide_values_are_refused(library):
+def test_wide_keys_never_match_narrow_inputs_and_wide_values_are_kept(library):
     x = np.array([1, 2])
     y = run(library, "LabelEncoder", x, keys_int64s=[2**32 + 1, 2], values_int64s=[5, 6])
     assert y.tolist() == [-1, 6]
-    with pytest.raises(aa.InvalidArgumentError, match="jax_enable_x64"):
-        run(library, "LabelEncoder", x, keys_int64s=[1], values_int64s=[2**40])
+    y = run(library, "LabelEncoder", x, keys_int64s=[1], values_int64s=[2**40])
+    assert y.tolist() == [2**40, -1]
 
 
 @pytest.mark.parametrize(

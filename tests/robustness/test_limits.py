@@ -44,10 +44,49 @@ def test_a_tensor_of_4_tib(backend, node):
         backend.run_model(model, {"x": X[:1, :1]})
 
 
+@pytest.mark.parametrize(
+    "node",
+    [
+        *(f"{op}(column, row)" for op in ("Add", "Pow", "Mod", "Equal", "LessOrEqual", "Max")),
+        *(f"{op}(column, row)" for op in ("MatMul", "Gemm", "com.microsoft.FusedMatMul")),
+        'Einsum <equation = "ia,aj"> (column, row)',
+        "Where(flags, column, row)",
+        "Gather(row, zeros)",
+        "GatherND(row, zeros)",
+        "MatMulInteger(bytes, turned)",
+    ],
+)
+def test_a_result_of_4_tib_from_small_operands(library, node):
+    model = f"""g (float[N, 1] column, int64[N, 1] zeros) => (y) {{
+        row = Transpose(column)  flags = IsNaN(column)
+        bytes = Cast <to = 2> (column)  turned = Transpose(bytes)  y = {node} }}"""
+    feeds = {"column": np.ones((2**20, 1), np.float32), "zeros": np.zeros((2**20, 1), np.int64)}
+    with pytest.raises(aa.LimitError, match="max_tensor_bytes"):
+        library.run_model(model, feeds)
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Concat <axis = 0> (x, x)",
+        "y = Cast <to = 11> (x)",
+        "y = NonZero(x)",
+        "s = SequenceConstruct(x, x)  y = ConcatFromSequence <axis = 0, new_axis = 1> (s)",
+        'y = Loop("", "") <body = b (i, c) => (c, t) { t = Neg(x) }>',
+        "y = Scan(x) <num_scan_inputs = 1, body = b (s) => (t) { t = Add(s, x) }>",
+    ],
+)
+def test_every_result_is_bounded(library, nodes):
+    model, feeds = f"g (float[16] x) => (y) {{ {nodes} }}", {"x": np.ones(16, np.float32)}
+    with pytest.raises(aa.LimitError, match="max_tensor_bytes"):
+        library.run_model(model, feeds, limits=aa.Limits(max_tensor_bytes=100))
+
+
 def test_the_size_of_a_weight_is_bounded():
     with pytest.raises(aa.LimitError, match=r'weight "w": .* 8 bytes, and the limit is 7'):
         aa.Session(affine(), limits=aa.Limits(max_tensor_bytes=7))
-    assert_matches(aa.Session(affine(), limits=aa.Limits(max_tensor_bytes=8))({"x": X})["y"], Y)
+    session = aa.Session(affine(), limits=aa.Limits(max_tensor_bytes=8))
+    assert_matches(session({"x": X[:1]})["y"], Y[:1])
 
 
 def test_a_sparse_weight_is_bounded_by_its_dense_size():

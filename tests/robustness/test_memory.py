@@ -4,11 +4,14 @@ import gc
 import subprocess
 import sys
 import textwrap
+import tracemalloc
 
 import numpy as np
 import onnx
 import pytest
+from onnx import numpy_helper
 
+import onnx_aa as aa
 from tests.robustness.models import affine, refer_to_file, write
 from tests.support import parse
 
@@ -112,3 +115,41 @@ def test_memory_is_flat_over_10_000_runs_with_changing_shapes(library):
 
     early = blocks_after(range(2000))
     assert blocks_after(range(2000, 10_000)) - early < 2000  # One leak a run would be 8,000.
+
+
+@pytest.mark.parametrize("make", [aa.Session, aa.to_function])
+def test_dropped_model_frees_its_weights_at_once(library, tmp_path, make):
+    model = parse("g (float[N,1024] x) => (y) { y = MatMul(x, w) }")
+    model.graph.initializer.append(numpy_helper.from_array(np.ones((1024, 2048), "f4"), "w"))
+    onnx.save(model, tmp_path / "model.onnx")
+    x = np.ones((2, 1024), np.float32)
+
+    def use():
+        made = make(tmp_path / "model.onnx", library.backend)
+        made({"x": x}) if make is aa.Session else made[0](made[1], x)
+
+    use()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        use()
+        held, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert held < MIB < 8 * MIB < peak
+
+
+@on_linux
+@pytest.mark.only("jax")
+def test_result_that_finds_no_memory_is_an_error(library):
+    program = """
+import resource, numpy, onnx_aa as aa, jax.numpy as jnp
+column = jnp.ones((50000, 1))
+resource.setrlimit(resource.RLIMIT_DATA, (5 * 10**9, 5 * 10**9))
+try:
+    aa.to_numpy(aa.ops.Add(column, column.T))
+except aa.DispatchError as error:
+    print(error)
+"""
+    assert "Out of memory" in subprocess.check_output([sys.executable, "-c", program], text=True)

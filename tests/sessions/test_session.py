@@ -151,5 +151,4 @@ def test_64_bit_types_narrow_with_x64_off_but_never_lose_a_value(library):
     g (int64[3] x, int64[1] start, int64[1] end) => (int64[?] y) { y = Slice(x, start, end) }""")
     bounds = {"start": np.int64([1]), "end": np.int64([2**63 - 1])}
     assert_matches(session({"x": np.int64([1, 2, 3]), **bounds})["y"], np.int32([2, 3]))
-    with pytest.raises(aa.InvalidArgumentError, match=r"int64 value 4294967296.*jax_enable_x64"):
-        session({"x": np.int64([1, 2, 2**32]), **bounds})
+    assert_matches(session({"x": np.int64([1, 2, 2**32]), **bounds})["y"], np.int64([2, 2**32]))

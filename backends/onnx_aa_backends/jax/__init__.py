@@ -12,9 +12,11 @@ from onnx_ir import DataType
 from onnx_aa.backend import Backend
 from onnx_aa.value_types import NUMPY_DTYPES, WIDER, HostArray
 from onnx_aa_backends._overrides import overrides_in
+from onnx_aa_backends.jax._refusals import refuse_later
 from onnx_aa_backends.jax.compiler import COMPILER
 from onnx_aa_backends.jax.gradients import guard_gradient
 from onnx_aa_backends.jax.precision import full_precision
+from onnx_aa_backends.jax.widening import ADVICE, WIDENING
 
 _NARROWED = {
     DataType.INT64: DataType.INT32,
@@ -35,27 +37,32 @@ def start(device: Any) -> Backend:
     narrowed = {} if jax.config.jax_enable_x64 else _NARROWED  # type: ignore[attr-defined]
     lacking = {DataType.STRING, *_SMALL, *narrowed}
 
-    def upload(array: HostArray) -> jax.Array:
-        # On a CPU, JAX may take over the array's memory, so it gets a copy.
-        return jax.device_put(np.array(array), device)  # type: ignore[no-any-return]
+    on_cpu = (device or jax.devices()[0]).platform == "cpu"
+
+    def put(array: HostArray) -> Any:
+        with jax.enable_x64(True):  # What is to be narrowed has been, with a check.
+            return jax.device_put(array, device)
 
     return Backend(
         name="jax",
         xp=jnp,
         device=device,
         dtypes={t: dtype for t, dtype in NUMPY_DTYPES.items() if t not in lacking},
-        holds={t: NUMPY_DTYPES[t] for t in _HELD},
+        holds={t: NUMPY_DTYPES[t] for t in {*_HELD, *narrowed}},
         narrowed=narrowed,
-        narrowing_advice='Call `jax.config.update("jax_enable_x64", True)` to keep 64 bits.',
-        upload=upload,
-        upload_constant=lambda array: jax.device_put(array, device),
-        download=np.asarray,
+        narrowing_advice=ADVICE,
+        widening=WIDENING,
+        # On a CPU, JAX may take over the array's memory, so it gets a copy.
+        upload=lambda array: put(np.array(array)),
+        upload_constant=put,
+        download=lambda x: np.asarray(_computed(x)),
         overrides=overrides_in(__name__),
-        on_cpu=(device or jax.devices()[0]).platform == "cpu",
+        on_cpu=on_cpu,
         is_traced=lambda x: isinstance(x, jax.core.Tracer),
         guard_gradient=guard_gradient,
         untraced=jax.ensure_compile_time_eval,
-        release=lambda x, borrowed: x,  # JAX's arrays never change.
+        release=lambda x, borrowed: _computed(x) if on_cpu else x,  # JAX's arrays never change.
+        refuse_later=refuse_later,
         is_unsupported=_is_unsupported,
         full_precision=full_precision,
         wait=jax.block_until_ready,
@@ -63,6 +70,11 @@ def start(device: Any) -> Backend:
         key_data=_key_data,
         compiler=COMPILER,
     )
+
+
+def _computed(x: Any) -> Any:
+    """Raise what went wrong in making an array. NumPy aborts on one that found no memory."""
+    return x if isinstance(x, jax.core.Tracer) else x.block_until_ready()
 
 
 def _key_data(seed: jax.Array) -> jax.Array:

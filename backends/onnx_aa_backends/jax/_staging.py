@@ -9,12 +9,17 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.extend.core import find_top_trace
 
 from onnx_aa import transfer
 from onnx_aa.context import Context
 from onnx_aa.errors import TracedValueError
 from onnx_aa.primitives.random import Draw, deferred_draws
+from onnx_aa.sequences import SharedList
 from onnx_aa.value_types import Array, Value
+
+with jax.core.eval_context():
+    _EAGER = find_top_trace(())
 
 
 @jax.tree_util.register_static
@@ -28,13 +33,16 @@ class OnHost:
 
 def is_staging() -> bool:
     """Whether operations are being recorded, as under `jit`, and not run one by one."""
-    return isinstance(lax.iota(np.int32, 1), jax.core.Tracer)
+    is_eager = find_top_trace(()) is _EAGER
+    return not is_eager and isinstance(lax.iota(np.int32, 1), jax.core.Tracer)
 
 
 def hide(values: Any) -> Any:
     """Keep JAX from tracing the host values in nested lists."""
 
     def wrap(x: Value) -> Value:
+        if isinstance(x, SharedList):
+            return hide(list(x))
         if not transfer.is_on_host(x):
             return x
         if isinstance(x, dict):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -24,6 +25,7 @@ from onnx_aa.primitives.control_flow import (
 )
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.jax._refusals import is_exported, only_if, refuse_later
 from onnx_aa_backends.jax._staging import (
     OnHost,
     describe,
@@ -36,7 +38,6 @@ from onnx_aa_backends.jax._staging import (
     traced_once,
     upload,
 )
-from onnx_aa_backends.jax._trip_limit import unless_stopped
 
 Results = tuple[Values, Sequence[Array] | None]
 
@@ -55,7 +56,14 @@ def jax_cond(
     if not ctx.is_traced(condition):
         return NotImplemented
     check_single(condition, "the condition")
-    branches = [traced_once(lambda run=run: hide(list(run()))) for run in (if_true, if_false)]
+    condition = jnp.reshape(condition, ())
+
+    def take(run: Callable[[], Values], is_taken: Array) -> Any:
+        with only_if(is_taken):
+            return hide(list(run()))
+
+    pairs = ((if_true, condition), (if_false, ~condition))
+    branches = [traced_once(partial(take, *pair)) for pair in pairs]
     first, second = (branch.eval_shape() for branch in branches)
     # A host value that both branches give stays on the host.
     differs = [layout(a) != layout(b) for a, b in zip(first, second, strict=True)]
@@ -70,7 +78,7 @@ def jax_cond(
                 f"output {index} is {describe(a)} in one branch and {describe(b)} in the other, "
                 f"and the condition has no value while tracing. {_ADVICE}"
             )
-    return reveal(lax.cond(jnp.reshape(condition, ()), *branches))
+    return reveal(lax.cond(condition, *branches))
 
 
 @override(scan)
@@ -93,6 +101,7 @@ def jax_scan(
         return NotImplemented
     if layout(new) != layout(first) or not _are_arrays(outputs):
         return NotImplemented
+    _reserve(ctx, length, outputs)
     last, stacked = lax.scan(step, first, list(inputs))
     return reveal(last), stacked
 
@@ -129,19 +138,20 @@ class _Trip:
         is_true = np.ones(run.condition.shape, dtype=bool)  # Or the body would not run.
 
         @traced_once
-        def step(trip: Array, old: Values) -> tuple[Array, Values, Values]:
-            going, *results = hide(list(body(trip, is_true, *reveal(old))))
+        def step(trip: Array, is_taken: Array, old: Values) -> tuple[Array, Values, Values]:
+            with only_if(is_taken):
+                going, *results = hide(list(body(trip, is_true, *reveal(old))))
             check_single(reveal(going), "the condition")
             return going, *_split(ctx, results, old)
 
         self.step, self.state = step, state
         trip = _abstract((), ctx.index_dtype)
-        going, self.new_state, self.outputs = step.eval_shape(trip, state)
+        going, self.new_state, self.outputs = step.eval_shape(trip, _abstract((), bool), state)
         self.always_goes_on = isinstance(going, OnHost) and bool(going.value.item())
         self.changes = [layout(a) != layout(b) for a, b in zip(state, self.new_state, strict=True)]
 
-    def advance(self, trip: Array, state: Values) -> tuple[Array, Values]:
-        going, state, _ = self.step(trip, state)
+    def advance(self, trip: Array, is_taken: Array, state: Values) -> tuple[Array, Values]:
+        going, state, _ = self.step(trip, is_taken, state)
         return jnp.reshape(reveal(going), ()), state
 
 
@@ -164,7 +174,10 @@ def _roll(run: LoopRun) -> Results | None:
         # Python may yet know the condition, and with it the length of the scan outputs.
         may_mask = is_staging() and not trip.outputs
         return (_masked_scan(run, trip), None) if may_mask else None
-    last, stacked = lax.scan(lambda old, i: trip.step(i, old)[1:], trip.state, _numbers(run))
+    _reserve(ctx, len(run.rows) + left, trip.outputs)
+    last, stacked = lax.scan(
+        lambda old, i: trip.step(i, np.True_, old)[1:], trip.state, _numbers(run)
+    )
     if run.rows:
         if layout(hide(list(map(ctx.to_device, run.rows[0])))) != layout(trip.outputs):
             return None  # Stacking them in Python says what is wrong.
@@ -201,7 +214,7 @@ def _masked_scan(run: LoopRun, trip: _Trip) -> Values:
 
     def step(carry: tuple[Array, Values], number: Array) -> tuple[Any, None]:
         going, state = carry
-        return lax.cond(going, lambda: trip.advance(number, state), lambda: carry), None
+        return lax.cond(going, lambda: trip.advance(number, going, state), lambda: carry), None
 
     (_, last), _ = lax.scan(step, (jnp.reshape(run.condition, ()), trip.state), _numbers(run))
     return list(reveal(last))
@@ -215,11 +228,12 @@ def _while_loop(run: LoopRun, trip: _Trip, traced_trips: Array | None) -> Values
         return going if traced_trips is None else going & (number < jnp.reshape(traced_trips, ()))
 
     number, going, last = lax.while_loop(
-        lambda carry: wants_more(*carry[:2]) & (carry[0] < limit),
-        lambda carry: (carry[0] + 1, *trip.advance(carry[0], carry[2])),
+        # Exported code could not report that it was stopped, so it runs to its end.
+        lambda carry: wants_more(*carry[:2]) & ((carry[0] < limit) | is_exported()),
+        lambda carry: (carry[0] + 1, *trip.advance(carry[0], wants_more(*carry[:2]), carry[2])),
         (ctx.asarray(len(run.rows)), jnp.reshape(run.condition, ()), trip.state),
     )
-    return list(reveal(unless_stopped(last, wants_more(number, going), limit)))
+    return list(reveal(refuse_later(last, wants_more(number, going), too_many_trips(limit))))
 
 
 def _trips_left(run: LoopRun) -> int | None:
@@ -242,6 +256,11 @@ def _split(ctx: Context, results: Values, old: Values) -> tuple[Values, Values]:
     pairs = zip(old, results, strict=False)
     state = [new if has_host_part(before) else upload(ctx, new) for before, new in pairs]
     return state, [upload(ctx, y) for y in results[len(old) :]]
+
+
+def _reserve(ctx: Context, count: int, outputs: Values) -> None:
+    for y in outputs:
+        ctx.reserve((count, *y.shape), y.dtype)
 
 
 def _are_arrays(outputs: Values) -> bool:

@@ -32,14 +32,17 @@ def start(device: Any) -> Backend:
         download=np.asarray,
         overrides=overrides_in(__name__),
         release=_release,
+        memory_of=_memory_of,
     )
 
 
 def _release(x: Array, borrowed: Sequence[Array]) -> Array:
     # Constants are read-only, and so is every view of one.
-    if type(x) is not np.ndarray or not x.flags.writeable:
-        return np.array(x)
-    for other in borrowed:
-        if isinstance(other, np.ndarray) and np.may_share_memory(x, other):
-            return x.copy()
-    return x
+    is_shared = borrowed or type(x) is not np.ndarray or not x.flags.writeable
+    return np.array(x) if is_shared else x
+
+
+def _memory_of(x: Array) -> int:
+    while (base := getattr(x, "base", None)) is not None:
+        x = base
+    return id(x)

@@ -18,6 +18,7 @@ from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from onnx_aa.backend import Backend
+from onnx_aa.errors import Error
 from onnx_aa.libraries import get_backend
 from onnx_aa.value_types import NUMPY_DTYPES, SMALL_FLOATS, HostArray
 from onnx_aa_backends._overrides import overrides_in
@@ -71,6 +72,8 @@ def describe_device(device: torch.device) -> Backend:
         guard_gradient=partial(guard_gradient, is_traced),
         untraced=_untraced,
         release=_release,
+        memory_of=lambda x: id(_owner(x)),
+        refuse_later=_refuse_later,
         is_argument_error=_is_argument_error,
         is_unsupported=_is_unsupported,
         needs_gradient=_needs_gradient,
@@ -126,7 +129,8 @@ def _constant(array: HostArray, device: torch.device) -> torch.Tensor:
         # A transposed view of another weight stays a view.
         order: Literal["C", "F"] = "F" if array.ndim == 2 and array.flags.fnc else "C"
         tensor = _from_numpy(np.require(array, requirements=[order, "A"])).to(device)
-    setattr(tensor if tensor._base is None else tensor._base, _CONSTANT, True)
+    for owner in (tensor if tensor._base is None else tensor._base, _owner(tensor)):
+        setattr(owner, _CONSTANT, True)
     return tensor
 
 
@@ -150,12 +154,34 @@ def _untraced() -> Iterator[None]:
         yield
 
 
+def _unwrapped(x: torch.Tensor) -> torch.Tensor:
+    """The tensor behind those of `vmap` and `torch.func.grad`."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(x):
+        x = torch._C._functorch.get_unwrapped(x)
+    return x
+
+
+def _owner(x: torch.Tensor) -> Any:
+    """What all views of a tensor have in common. Not every view knows its base."""
+    x = _unwrapped(x)
+    if torch._C._has_storage(x):
+        return x.untyped_storage()
+    return x if x._base is None else x._base
+
+
 def _release(x: torch.Tensor, borrowed: Sequence[Any]) -> torch.Tensor:
-    base = x if x._base is None else x._base
-    is_shared = hasattr(base, _CONSTANT) or (x is not base and 0 in x.stride())
-    for other in borrowed:
-        is_shared = is_shared or other is base or getattr(other, "_base", None) is base
+    is_shared = borrowed or hasattr(_owner(x), _CONSTANT) or 0 in x.stride()
     return x.clone(memory_format=torch.contiguous_format) if is_shared else x
+
+
+def _refuse_later(x: torch.Tensor, is_faulty: torch.Tensor, error: Error) -> torch.Tensor:
+    is_faulty = _unwrapped(is_faulty)
+    with torch._C._DisableFuncTorch():
+        if is_traced(is_faulty):
+            torch._assert_async(~is_faulty.any(), str(error))
+        elif is_faulty.any():  # `vmap` only hides its values.
+            raise error
+    return x
 
 
 def _synchronize(device: torch.device) -> None:

@@ -32,6 +32,10 @@ class Phase:
     outputs: tuple[int, ...]
     frees: frozenset[int]
 
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        return *self.by_value, *self.by_shape, *self.tensors
+
 
 def phases(plan: Plan, alone: Collection[Step] = (), known: Collection[int] = ()) -> list[Phase]:
     """`alone` are steps that must be interpreted, and `known` inputs that are on the host."""

@@ -22,7 +22,9 @@ from onnx_aa.graph.compiling.phases import Phase, draws_by_itself, has_bodies, i
 from onnx_aa.graph.plan import Plan, Step, run_steps
 from onnx_aa.primitives.random import Draw, Run, deferred_draws
 from onnx_aa.primitives.seeds import current_stream
-from onnx_aa.value_types import NUMPY_DTYPES, Array, Value, read_only
+from onnx_aa.sequences import LISTS
+from onnx_aa.transfer import device_arrays
+from onnx_aa.value_types import HOST_ARRAYS, NUMPY_DTYPES, Array, Value, read_only
 
 T = TypeVar("T")
 
@@ -66,7 +68,7 @@ def compile_phase(phase: Phase, backend: Backend, slots: Sequence[Value]) -> Com
     """The slots hold the phase's inputs: its `by_value` on the host, `tensors` on the device."""
     assert backend.compiler is not None
     recording = Recording(phase, backend, slots)
-    arrays = list(device_arrays([slots[slot] for slot in phase.tensors]))
+    arrays = device_arrays(slots[slot] for slot in phase.tensors)
     try:
         with _COMPILING:
             try:
@@ -175,14 +177,6 @@ class Recording:
 current_recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 
-def device_arrays(values: Sequence[Value]) -> Iterator[Array]:
-    for value in values:
-        if isinstance(value, list):
-            yield from device_arrays(value)
-        elif not transfer.is_on_host(value):
-            yield value
-
-
 @contextmanager
 def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
     token = variable.set(value)
@@ -202,14 +196,14 @@ def _sample(backend: Backend, draws: Sequence[Draw]) -> list[Array]:
 
 
 def _without_arrays(value: Value) -> Value:
-    if isinstance(value, list):
+    if isinstance(value, LISTS):
         return list(map(_without_arrays, value))
-    if isinstance(value, transfer.HOST_ARRAYS):
+    if isinstance(value, HOST_ARRAYS):
         return read_only(np.array(value))  # It may be a view of a feed.
     return value if transfer.is_on_host(value) else _ARRAY
 
 
 def _replace_arrays(value: Value, arrays: Iterator[Array]) -> Value:
-    if isinstance(value, list):
+    if isinstance(value, LISTS):
         return [_replace_arrays(item, arrays) for item in value]
     return value if transfer.is_on_host(value) else next(arrays)

@@ -18,13 +18,14 @@ from onnx_aa.graph.compiling.recording import (
     UntraceableError,
     compile_phase,
     current_recording,
-    device_arrays,
     failure,
 )
 from onnx_aa.graph.plan import Kind, Plan, Schedule, Stage, Step
-from onnx_aa.graph.stretches import content_of, shape_of
+from onnx_aa.graph.stretches import content_of, is_long_sequence, shape_of
 from onnx_aa.primitives.random import deferred_draws
-from onnx_aa.value_types import Value
+from onnx_aa.sequences import LISTS
+from onnx_aa.transfer import device_arrays
+from onnx_aa.value_types import HOST_ARRAYS, Value
 
 MAX_SIGNATURES = 8
 """How many compiled versions of one phase are kept."""
@@ -135,7 +136,7 @@ class _CompiledStage:
         if compiled is None:
             return _run_stages(self._parts or self._interpreted, slots)
         try:
-            results = compiled(list(device_arrays(tensors)))
+            results = compiled(device_arrays(tensors))
         except Exception as error:
             # Where the model is at fault, as with a loop past its limit, this names the node.
             _run_stages(self._interpreted, slots)
@@ -157,17 +158,19 @@ class _CompiledStage:
         backend, phase, inputs = self._plan.backend, self._phase, list(slots)
         if deferred_draws.get() is not None:  # The caller's trace decides what a draw is.
             return None
+        if any(is_long_sequence(slots[slot]) for slot in phase.inputs):
+            return None
         if any(map(backend.is_traced, device_arrays([slots[slot] for slot in phase.by_value]))):
             return None
         for slot, type_ in phase.by_value.items():
             inputs[slot] = transfer.to_host(backend, slots[slot], type_)
         for slot in phase.tensors:
             inputs[slot] = _upload(backend, slots[slot])
-        arrays = list(device_arrays([inputs[slot] for slot in phase.tensors]))
+        arrays = device_arrays(inputs[slot] for slot in phase.tensors)
         return inputs if self._compiler.accepts(arrays) else None
 
     def _describe(self, value: Value) -> Hashable:
-        if isinstance(value, list):
+        if isinstance(value, LISTS):
             return list, *map(self._describe, value)
         # What the device cannot hold, such as strings, is baked into the trace.
         return content_of(value) if transfer.is_on_host(value) else self._compiler.describe(value)
@@ -217,8 +220,8 @@ class _CompiledStage:
 
 
 def _upload(backend: Backend, value: Value) -> Value:
-    if isinstance(value, list):
+    if isinstance(value, LISTS):
         return [_upload(backend, item) for item in value]
-    if not isinstance(value, transfer.HOST_ARRAYS):
+    if not isinstance(value, HOST_ARRAYS):
         return value
     return transfer.to_device(backend, value, transfer.type_of(value))

@@ -45,6 +45,9 @@ class _Emitter:
         graph.name = draft.source.name
         for output, declared in zip(graph.outputs, draft.source.outputs, strict=True):
             output.shape = declared.shape
+        shapes = {value.name: value.shape for value in draft.source.inputs}
+        for value in graph.inputs:
+            value.shape = shapes.get(value.name) if value.shape is None else value.shape
         return graph
 
     def _value(self, value: Value) -> ir.Value:

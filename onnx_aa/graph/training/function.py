@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from onnx_aa import transfer
+from onnx_aa.allocator import HoldsWeights, stored_bytes
 from onnx_aa.backend import Backend
 from onnx_aa.dispatcher.operator import did_you_mean
 from onnx_aa.errors import InvalidArgumentError
@@ -21,16 +22,17 @@ from onnx_aa.graph.session import Session
 from onnx_aa.graph.training.cut import Names, is_used
 from onnx_aa.graph.training.split import Split, split_weights
 from onnx_aa.primitives.seeds import Stream
-from onnx_aa.value_types import Array, HostArray, Value
+from onnx_aa.value_types import Array, HostArray, Value, read_only
 
 _OPTIONS = list(inspect.signature(Session).parameters)[1:]
 
 
-class ModelFunction:
+class ModelFunction(HoldsWeights):
     """A model whose weights are inputs, with the options of its sessions."""
 
     def __init__(self, model: ir.Model, weights: Sequence[str], options: Mapping[str, Any]) -> None:
         self.model = model
+        self._weight_bytes = stored_bytes(model)
         self.weights = dict.fromkeys(weights)
         self.options = {name: value for name, value in options.items() if name != "weights"}
         names = {str(v.name): v for v in model.graph.inputs if v.name not in self.weights}
@@ -114,7 +116,7 @@ class ModelFunction:
         for name, weight in weights.items():
             type_ = DataType[str(declared[name]).removeprefix("tensor(")[:-1].upper()]
             converted = convert_floats(weight, type_)
-            arrays[name] = transfer.publish(backend, converted, type_, [weight])
+            arrays[name] = transfer.publish(backend, read_only(converted), type_)
         return arrays
 
     def _check_weights(self, params: Mapping[str, Array]) -> None:
@@ -197,6 +199,8 @@ def _prepare(
     if options.get("float_dtype") is not None:
         weights = (split.parameters | split.statistics).items()
         function.misfits = function.find_misfits(weights, options["float_dtype"])
+    weights = [*split.parameters.values(), *split.statistics.values()]
+    function._weight_bytes += sum(weight.nbytes for weight in weights)
     with naming_file(model):
         function.session()
     return function, split

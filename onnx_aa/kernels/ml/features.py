@@ -11,6 +11,7 @@ from onnx_ir import DataType
 from onnx_aa.context import Context
 from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.kernels._choices import check_choice
+from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import ML, kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels.ml._attributes import check_length, floats
@@ -25,14 +26,7 @@ def array_feature_extractor(ctx: Context, x: Array, y: Array) -> Array:
     xp = ctx.xp
     if not x.ndim:
         raise InvalidArgumentError('"X" is a scalar, which has no features. Give it an axis.')
-    indices, size = xp.reshape(y, (-1,)), x.shape[-1]
-    if ctx.may_check(indices):
-        known = ctx.to_host(indices)
-        if (outside := known[(known < 0) | (known >= size)]).size:
-            raise InvalidArgumentError(
-                f'index {outside[0]} is out of range for the {size} features of "X". '
-                "Count them from 0."
-            )
+    indices = checked_indices(ctx, xp.reshape(y, (-1,)), x.shape[-1], negative=False)
     # onnxruntime gives a vector's features as one row, and exported models expect that.
     return ctx.primitives.take(x if x.ndim > 1 else x[None, :], indices, axis=max(x.ndim - 1, 1))
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from onnx_aa.dispatcher.registry import Kernels
 from onnx_aa.errors import InvalidArgumentError
-from onnx_aa.graph.feeds import admit_feed
+from onnx_aa.graph.feeds import check_feed
 from onnx_aa.graph.load import ModelSource
 from onnx_aa.graph.session import Session, _follow
 from onnx_aa.kernels._kernel import KERNELS
@@ -91,7 +91,7 @@ def _as_declared(session: Session, feeds: Feeds) -> Feeds:
     for value in program_of(session).model.graph.inputs:
         if (name := str(value.name)) in feeds:
             # Lists and narrowed integers pass on the backend that they come from.
-            type_, feed = admit_feed(_follow([feeds[name]]), value, feeds[name])
+            type_, feed = check_feed(_follow([feeds[name]]), value, feeds[name])
             feed = admit(host(), to_numpy(feed), type_)
             converted[name] = deepcopy(publish(host(), feed, type_))
     return converted

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from onnx_aa.dispatcher.eager import dispatch
 from onnx_aa.dispatcher.registry import operator_names
+from onnx_aa.graph.eager import dispatch
 
 
 class Namespace:

@@ -10,11 +10,11 @@ from typing import Any
 
 from onnx_aa.dispatcher import registry, scopes
 from onnx_aa.dispatcher.attributes import freeze
-from onnx_aa.dispatcher.eager_call import EagerCall, Options, describe_value, is_python_body
 from onnx_aa.dispatcher.failures import Fallback
 from onnx_aa.dispatcher.fallback import Fallbacks
 from onnx_aa.dispatcher.operator import Operator
 from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.graph.eager_call import EagerCall, Options, describe_value, is_python_body
 from onnx_aa.libraries import library_of
 from onnx_aa.limits import Limits
 from onnx_aa.value_types import Value

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx
@@ -14,14 +15,18 @@ from onnx_ir import DataType
 from onnx_aa import transfer
 from onnx_aa.backend import Backend
 from onnx_aa.dispatcher import function_body, scopes
-from onnx_aa.dispatcher.binder import Call, bind
+from onnx_aa.dispatcher.binder import Call
 from onnx_aa.dispatcher.failures import explain
-from onnx_aa.dispatcher.fallback import Fallbacks, Rescue, check_gradients, cuts_gradients
+from onnx_aa.dispatcher.fallback import Fallbacks
 from onnx_aa.dispatcher.operator import Operator
 from onnx_aa.dispatcher.parameters import Role
-from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.errors import InvalidArgumentError, NarrowingError
+from onnx_aa.graph.border import cross
+from onnx_aa.graph.invocation import Invocation, restore_narrowed
+from onnx_aa.graph.lower import lower_eager_body
 from onnx_aa.libraries import backend_of, host, library_of
 from onnx_aa.limits import Limits
+from onnx_aa.sequences import plain
 from onnx_aa.value_types import FLOATS, HALVES, UNKNOWN, SequenceOf, Type, Value, element_type
 
 
@@ -54,8 +59,8 @@ def is_python_body(value: object) -> bool:
 class PythonBody:
     """A Python callable in the place of a subgraph."""
 
-    output_shapes = ()
-    fallback_reasons = ()
+    input_shapes = output_shapes = fallback_reasons = ()
+    outgrowing = None
 
     def __init__(self, function: Callable[..., Value], backend: Backend) -> None:
         self._function = function
@@ -66,7 +71,7 @@ class PythonBody:
 
     def __call__(self, *inputs: Value) -> Sequence[Value]:
         backend = self._backend
-        arrays = [transfer.to_device(backend, x, transfer.type_of(x)) for x in inputs]
+        arrays = [plain(transfer.to_device(backend, x, transfer.type_of(x))) for x in inputs]
         results = self._function(*arrays)
         # What is only handed on, such as a condition, stays known on the host under a trace.
         given = {id(array): x for array, x in zip(arrays, inputs, strict=True)}
@@ -79,9 +84,6 @@ class PythonBody:
 class EagerCall:
     """A call bound to one description of its arguments."""
 
-    lower_graph: ClassVar[Callable[[ir.Graph, Mapping[str, int], Backend, Options], Any]]
-    """Makes a `Body` of a graph. The graph package, which is built on this one, supplies it."""
-
     def __init__(
         self,
         operator: Operator,
@@ -90,84 +92,88 @@ class EagerCall:
         outputs: int | None,
         options: Options,
     ) -> None:
-        self._operator = operator
+        self._operator, self._outputs, self._options = operator, outputs, options
         self._backend = host()
+        self._invocations: dict[Backend, Invocation] = {}
         try:
             self._named = _named_inputs(operator, len(inputs), keywords)
             values = self._arrange(inputs, keywords)
             backend = _follow(operator, values)
             self._backend = backend if options.native else backend.portable
+            self._types = types = _input_types(operator, values, backend)
+            self._mixed = None
+            if backend.mixes_floats() and (widest := _widest_floats(operator, types)) != types:
+                self._mixed, self._types = types, widest
+            try:
+                self._first = self._prepare(keywords, self._backend)
+            except NarrowingError:
+                self._first = self._prepare(keywords, self._backend.wide)
+        except Exception as error:
+            raise explain(error, str(operator), self._backend, None, ()) from error.__cause__
+        bound = self._first.bound
+        bodies = bound.call.bodies.values()
+        self._calls_python = any(isinstance(body, PythonBody) for body in bodies)
+        self._is_direct = not bodies and self._needs_no_conversion(values)
+        reasons = [bound.fallback, *(r for body in bodies for r in body.fallback_reasons)]
+        options.fallbacks.report([f"{operator}: {reason}" for reason in reasons if reason])
+
+    @np.errstate(all="ignore")
+    def run(self, inputs: Sequence[Value], keywords: Mapping[str, Any]) -> Any:
+        backend, first = self._backend, self._first
+        if self._named or len(inputs) != len(self._types):
+            inputs = self._arrange(inputs, keywords)
+        try:
+            results = self._run_directly(inputs) if self._is_direct else None
+            results = results or self._convert_and_run(inputs, keywords)
+        except Exception as error:
+            explained = explain(error, str(self._operator), backend, first.bound.call, inputs)
+            raise explained from explained.__cause__
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _run_directly(self, inputs: Sequence[Value]) -> list[Value] | None:
+        """The way of most calls, for which crossing the border has nothing to do."""
+        first, release = self._first, self._backend.release
+        try:
+            results = first.bound.run(*inputs)
+        except NarrowingError:
+            return None
+        except Exception as error:
+            results = first.rescue(error, inputs)
+        return [y if y is None else release(y, ()) for y in results]
+
+    def _convert_and_run(self, inputs: Sequence[Value], keywords: Mapping[str, Any]) -> list[Value]:
+        backend = self._backend
+        if self._mixed and not backend.mixes_floats():
+            self._operator.signature.bind_types(self._mixed)  # Outside `autocast`, it refuses.
+        values = [
+            transfer.from_python(value, type_)
+            if isinstance(type_, DataType) and library_of(value) is None
+            else value
+            for value, type_ in zip(inputs, self._types, strict=True)
+        ]
+        bodies = [
+            PythonBody(keywords[name], backend) if isinstance(body, PythonBody) else None
+            for name, body in self._first.bound.call.bodies.items()
+        ]
+        # Python callables get the user's own arrays.
+        types = [None] * len(values) if self._calls_python else self._types
+        prepare = partial(self._prepare, keywords)
+        return cross(backend, prepare, [*values, *bodies], [*types, *[None] * len(bodies)])
+
+    def _prepare(self, keywords: Mapping[str, Any], backend: Backend) -> Invocation:
+        if backend not in self._invocations:
+            operator, options = self._operator, self._options
             attributes = {
                 name: value
                 for name, value in keywords.items()
                 if name not in self._named and value is not None
             }
-            types = _input_types(operator, values, backend)
-            self._mixed = None
-            if backend.mixes_floats() and (widest := _widest_floats(operator, types)) != types:
-                self._mixed, types = types, widest
-            bodies = self._bodies(types, attributes, outputs, options)
-            call = Call(operator, types, attributes, outputs, bodies=bodies)
-            self._bound = bind(call, self._backend, options.limits)
-        except Exception as error:
-            raise explain(error, str(operator), self._backend, None, ()) from error.__cause__
-        self._calls_python = any(isinstance(body, PythonBody) for body in bodies.values())
-        self._is_direct = not bodies and self._needs_no_conversion(values)
-        where, bound, fallbacks = str(operator), self._bound, options.fallbacks
-        self._rescue = Rescue(bound, self._backend, where, options.limits, fallbacks)
-        reasons = [bound.fallback, *(r for body in bodies.values() for r in body.fallback_reasons)]
-        fallbacks.report([f"{where}: {reason}" for reason in reasons if reason])
-
-    @np.errstate(all="ignore")
-    def run(self, inputs: Sequence[Value], keywords: Mapping[str, Any]) -> Any:
-        backend, bound = self._backend, self._bound
-        if self._named or len(inputs) != len(bound.roles):
-            inputs = self._arrange(inputs, keywords)
-        try:
-            if self._is_direct:
-                results = [y if y is None else backend.release(y, ()) for y in bound.run(*inputs)]
-            else:
-                results = self._convert_and_run(inputs, keywords)
-        except Exception as error:
-            results = self._after_failure(error, inputs)
-        return results[0] if len(results) == 1 else tuple(results)
-
-    def _after_failure(self, error: Exception, inputs: Sequence[Value]) -> list[Value]:
-        try:
-            if not self._rescue.applies(error):
-                raise error
-            return self._publish(self._rescue(error, self._admit(inputs)))
-        except Exception as final:
-            explained = explain(final, str(self._operator), self._backend, self._bound.call, inputs)
-            raise explained from explained.__cause__
-
-    def _admit(self, inputs: Sequence[Value]) -> list[Value]:
-        backend, bound = self._backend, self._bound
-        admitted = []
-        for value, type_ in zip(inputs, bound.call.input_types, strict=True):
-            if isinstance(type_, DataType) and library_of(value) is None:
-                value = transfer.from_python(value, type_)
-            # Python callables get the user's own arrays.
-            keep = type_ is None or self._calls_python
-            admitted.append(value if keep else transfer.admit(backend, value, type_))  # type: ignore[arg-type]
-        return admitted
-
-    def _convert_and_run(self, inputs: Sequence[Value], keywords: Mapping[str, Any]) -> list[Value]:
-        backend, bound = self._backend, self._bound
-        if self._mixed and not backend.mixes_floats():
-            self._operator.signature.bind_types(self._mixed)  # Outside `autocast`, it refuses.
-        admitted = self._admit(inputs)
-        if bound.fallback and cuts_gradients(bound):
-            check_gradients(backend, admitted, bound.fallback)
-        bodies = [
-            PythonBody(keywords[name], backend) if isinstance(body, PythonBody) else body
-            for name, body in bound.call.bodies.items()
-        ]
-        return self._publish(bound.run(*bound.place(backend, admitted), *bodies))
-
-    def _publish(self, results: Sequence[Value]) -> list[Value]:
-        backend, bound = self._backend, self._bound
-        return [transfer.publish(backend, y, bound.output_type(i)) for i, y in enumerate(results)]
+            bodies = self._bodies(backend, attributes)
+            call = Call(operator, self._types, attributes, self._outputs, bodies=bodies)
+            self._invocations[backend] = Invocation(
+                call, backend, str(operator), options.limits, options.fallbacks
+            )
+        return self._invocations[backend]
 
     def _arrange(self, inputs: Sequence[Value], keywords: Mapping[str, Any]) -> list[Value]:
         values = list(inputs)
@@ -179,25 +185,23 @@ class EagerCall:
             values.pop()
         return values
 
-    def _bodies(
-        self,
-        types: Sequence[Type | None],
-        attributes: dict[str, Any],
-        outputs: int | None,
-        options: Options,
-    ) -> dict[str, Any]:
-        operator, backend = self._operator, self._backend
+    def _bodies(self, backend: Backend, attributes: dict[str, Any]) -> dict[str, Any]:
+        operator, types, outputs = self._operator, self._types, self._outputs
+        options = self._options
+        lower = partial(
+            lower_eager_body, backend=backend, limits=options.limits, fallbacks=options.fallbacks
+        )
         opsets = {**dict(scopes.opsets.get()), operator.domain: operator.opset}
         if operator.from_function_body:
             count = outputs or operator.signature.default_output_count or 1
             graph = function_body.expand(operator, types, attributes, count)
-            return {"body": EagerCall.lower_graph(graph, graph.opset_imports, backend, options)}
-        bodies = {}
+            return {"body": lower(graph, graph.opset_imports)}
+        bodies: dict[str, Any] = {}
         for name, value in list(attributes.items()):
             if isinstance(value, onnx.GraphProto):
                 value = ir.serde.deserialize_graph(value)
             if isinstance(value, ir.Graph):
-                bodies[name] = EagerCall.lower_graph(value, opsets, backend, options)
+                bodies[name] = lower(value, opsets)
             elif is_python_body(value):
                 bodies[name] = PythonBody(value, backend)
             elif (parameter := operator.attribute_parameter(name)) and parameter.wants_body:
@@ -210,7 +214,7 @@ class EagerCall:
 
     def _needs_no_conversion(self, values: Sequence[Value]) -> bool:
         """Whether the arguments and results are plain arrays of the backend as they stand."""
-        backend, bound = self._backend, self._bound
+        backend, bound = self._backend, self._first.bound
 
         def is_plain(value: Value, type_: Type | None, role: Role) -> bool:
             return value is None or (
@@ -225,25 +229,10 @@ class EagerCall:
 
         return (
             bound.backend is backend
+            and self._first.outgrowing is None
             and all(type_ in backend.dtypes for type_ in bound.output_types)
             and all(map(is_plain, values, bound.call.input_types, bound.roles))
         )
-
-
-def restore_narrowed(
-    operator: Operator, types: Sequence[Type | None], backend: Backend
-) -> list[Type | None]:
-    """Where 64-bit types are narrowed, let a 32-bit array stand for one that is called for."""
-    wider: dict[Any, Type] = {small: wide for wide, small in backend.narrowed.items()}
-    formals = [operator.signature.input(index) for index in range(len(types))]
-    present = {(formal.variable, type_) for formal, type_ in zip(formals, types, strict=True)}
-    restored = list(types)
-    for index, (formal, type_) in enumerate(zip(formals, types, strict=True)):
-        if formal.allowed and wider.get(type_) in formal.allowed:
-            has_wide_sibling = formal.variable and (formal.variable, wider[type_]) in present
-            if type_ not in formal.allowed or has_wide_sibling:
-                restored[index] = wider[type_]
-    return restored
 
 
 def _widest_floats(operator: Operator, types: Sequence[Type | None]) -> list[Type | None]:

@@ -1,0 +1,206 @@
+"""Computes in 64 bits for a caller who has x64 off.
+
+`jax.enable_x64` is enough for code that runs at once. What a caller's trace records is lowered,
+batched and transposed later, outside that scope, where JAX would narrow it again. So it goes into
+a primitive of our own, each of whose rules enters the scope.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from onnx_aa.backend import Widening
+from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.value_types import Array, Value
+from onnx_aa_backends.jax._refusals import refuse_later
+from onnx_aa_backends.jax._staging import is_staging
+
+ADVICE = 'Call `jax.config.update("jax_enable_x64", True)` to keep 64 bits.'
+
+_NARROW = {
+    jnp.dtype(wide): jnp.dtype(narrow)
+    for wide, narrow in [("i8", "i4"), ("u8", "u4"), ("f8", "f4"), ("c16", "c8")]
+}
+_wide: Any = Primitive("with_x64")
+_wide.multiple_results = True
+
+
+def _run(function: Callable[[Sequence[Value]], Any], values: Sequence[Value]) -> Any:
+    if is_staging():
+        return _recorded(lambda: function(values))
+    tracers, with_tracers = _take_out(list(values), _is_tracer)
+    return _at_once(lambda *arrays: function(with_tracers(arrays)), tracers)
+
+
+def _at_once(function: Callable[..., Any], tracers: Sequence[Array]) -> Any:
+    """Under `grad` alone, values stay readable. Only the backward pass is recorded."""
+    with_results: Any = None
+
+    def forward(*arrays: Array) -> list[Array]:
+        nonlocal with_results
+        with jax.enable_x64(True):
+            results, with_results = _take_out(function(*arrays), _is_array)
+        return results
+
+    def with_tangents(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
+        floats, with_floats = _take_out(list(primals), _is_float)
+        with jax.enable_x64(True):
+            results, linear = jax.linearize(lambda *xs: forward(*with_floats(xs)), *floats)
+        return results, _recorded(lambda: linear(*filter(_is_float, tangents)))
+
+    differentiable = jax.custom_jvp(forward)
+    differentiable.defjvp(with_tangents)
+    results = differentiable(*tracers) if tracers else forward()
+    return with_results(results)
+
+
+def _recorded(function: Callable[[], Any]) -> Any:
+    """Call a function as one primitive, whose operands are the arrays that it captures."""
+    with_results: Any = None
+
+    def flat() -> list[Array]:
+        nonlocal with_results
+        results, with_results = _take_out(function(), _is_array)
+        return results
+
+    with jax.enable_x64(True):
+        traced = jax.make_jaxpr(flat)()
+    # The caller's trace would narrow a 64-bit constant.
+    operands, with_operands = _take_out(
+        list(traced.consts), lambda x: _is_tracer(x) or (_is_array(x) and x.dtype not in _NARROW)
+    )
+    body = _Body(traced.jaxpr, with_operands)
+    return with_results(_wide.bind(*operands, body=body))
+
+
+class _Body:
+    def __init__(self, jaxpr: Any, constants: Callable[[Sequence[Array]], Any]) -> None:
+        self._jaxpr, self._constants = jaxpr, constants
+        self.results = [atom.aval for atom in jaxpr.outvars]
+
+    def __call__(self, *operands: Array) -> list[Array]:
+        with jax.enable_x64(True):
+            results = jax.core.eval_jaxpr(self._jaxpr, self._constants(operands))
+            return list(map(jnp.asarray, results))
+
+    def __repr__(self) -> str:
+        return str(self._jaxpr)
+
+
+def _lower(ctx: Any, *operands: Any, body: _Body) -> Any:
+    with jax.enable_x64(True):
+        return mlir.lower_fun(body)(ctx, *operands)
+
+
+def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, body: _Body) -> Any:
+    results = _recorded(lambda: jax.vmap(body, tuple(axes))(*operands))
+    return results, [0] * len(results)
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, body: _Body) -> Any:
+    moving = [index for index, t in enumerate(tangents) if not isinstance(t, ad.Zero)]
+
+    def push() -> Any:
+        of_moving = partial(_with_some, body, primals, moving)
+        return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])[1]
+
+    results = _wide.bind(*primals, body=body)
+    pairs = zip(body.results, _recorded(push), strict=True)
+    return results, [t if _is_float(y) else ad.Zero(y.to_tangent_aval()) for y, t in pairs]
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, body: _Body) -> Any:
+    linear = [index for index, x in enumerate(operands) if ad.is_undefined_primal(x)]
+
+    def pull() -> Any:
+        of_linear = partial(_with_some, body, operands, linear)
+        transposed = jax.linear_transpose(of_linear, *(operands[i].aval for i in linear))
+        return transposed(list(map(ad.instantiate_zeros, cotangents)))
+
+    found = dict(zip(linear, _recorded(pull), strict=True))
+    return [found.get(index) for index in range(len(operands))]
+
+
+def _with_some(body: _Body, operands: Sequence[Any], places: Sequence[int], *new: Array) -> Any:
+    changed = dict(zip(places, new, strict=True))
+    return body(*(changed.get(index, x) for index, x in enumerate(operands)))
+
+
+_wide.def_impl(lambda *operands, body: body(*operands))
+_wide.def_abstract_eval(lambda *operands, body: body.results)
+mlir.register_lowering(_wide, _lower, cacheable=False)
+batching.primitive_batchers[_wide] = _batch
+ad.primitive_jvps[_wide] = _jvp
+ad.primitive_transposes[_wide] = _transpose
+
+
+def _take_out(
+    tree: Any, is_wanted: Callable[[Any], bool]
+) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
+    """Some items of nested lists, and a function that puts others in their places."""
+    leaves, structure = jax.tree.flatten(tree, is_leaf=lambda x: not isinstance(x, list | tuple))
+    places = [index for index, leaf in enumerate(leaves) if is_wanted(leaf)]
+    taken = [leaves[index] for index in places]
+    for index in places:
+        leaves[index] = None
+
+    def put_in(others: Sequence[Any]) -> Any:
+        new = dict(zip(places, others, strict=True))
+        return structure.unflatten([new.get(index, leaf) for index, leaf in enumerate(leaves)])
+
+    return taken, put_in
+
+
+def _is_tracer(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | jax.core.Tracer) and x.dtype != jax.dtypes.float0
+
+
+def _is_float(x: Any) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jnp.inexact))
+
+
+def _narrow(x: Array, what: str, may_outgrow: bool) -> Array:
+    if x.dtype not in _NARROW:
+        return x
+    with jax.enable_x64(True):
+        narrow, fits = _narrowed(x)
+        if not _is_tracer(fits):
+            return narrow if fits or (_is_tracer(x) and _is_float(x)) else x
+        if _is_float(x):
+            return narrow
+        error = InvalidArgumentError(
+            f"{what} does not fit in {narrow.dtype}, which it is in a trace with x64 off. {ADVICE}"
+        )
+        return refuse_later(narrow, ~fits, error, "refuse" if may_outgrow else "pass")
+
+
+@partial(jax.jit, inline=True)
+def _narrowed(x: Array) -> tuple[Array, Array]:
+    """A float fits if it stays a normal number, and moves by less than a half."""
+    narrow = x.astype(_NARROW[x.dtype])
+    if not _is_float(x):
+        return narrow, jnp.all(narrow.astype(x.dtype) == x)
+    info, size = jnp.finfo(narrow.dtype), jnp.abs(x)
+    # XLA may leave out a conversion to float32 and back.
+    parts = [jnp.real(x), jnp.imag(x)]
+    moves = sum(jnp.abs(jax.lax.reduce_precision(p, info.nexp, info.nmant) - p) for p in parts)
+    is_close = (moves < 0.5) & (size >= info.smallest_normal)
+    return narrow, jnp.all(is_close | (x == 0) | ~jnp.isfinite(x))
+
+
+WIDENING = Widening(
+    run=_run,
+    narrow=_narrow,
+    is_in_force=lambda: bool(jax.config.jax_enable_x64),  # type: ignore[attr-defined]
+)

@@ -1,0 +1,58 @@
+"""A single call outside a plan: an eager one, or a node whose types only running tells."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from onnx_aa.backend import Backend
+from onnx_aa.dispatcher.binder import Call, bind
+from onnx_aa.dispatcher.fallback import Fallbacks, Rescue, check_gradients, cuts_gradients
+from onnx_aa.dispatcher.operator import Operator
+from onnx_aa.graph.widths import call_needs_64_bits
+from onnx_aa.limits import Limits
+from onnx_aa.value_types import Type, Value
+
+
+class Invocation:
+    """Does for one call what a plan's steps do: move its inputs, run it, and fall back."""
+
+    def __init__(
+        self, call: Call, backend: Backend, where: str, limits: Limits, fallbacks: Fallbacks
+    ) -> None:
+        self.backend = backend
+        self.bound = bound = bind(call, backend, limits)
+        self.rescue = Rescue(bound, backend, where, limits, fallbacks)
+        self.output_type = bound.output_type
+        self.outgrowing: frozenset[int] | None = None
+        if backend.narrowed and call_needs_64_bits(bound):
+            self.outgrowing = frozenset(range(len(bound.output_types)))
+        self._cuts_gradients = cuts_gradients(bound)
+
+    def run(self, inputs: Sequence[Value]) -> Sequence[Value]:
+        """Takes admitted values, which may be anywhere, and then one for each of its bodies."""
+        backend, bound = self.backend, self.bound
+        values, bodies = inputs[: len(bound.roles)], inputs[len(bound.roles) :]
+        if self._cuts_gradients:
+            check_gradients(backend, values, str(bound.fallback))
+        own = zip(bodies, bound.call.bodies.values(), strict=True)
+        try:
+            return bound.run(*bound.place(backend, values), *(given or body for given, body in own))
+        except Exception as error:
+            return self.rescue(error, values)
+
+
+def restore_narrowed(
+    operator: Operator, types: Sequence[Type | None], backend: Backend
+) -> list[Type | None]:
+    """Where 64-bit types are narrowed, let a 32-bit array stand for one that is called for."""
+    wider: dict[Any, Type] = {small: wide for wide, small in backend.narrowed.items()}
+    formals = [operator.signature.input(index) for index in range(len(types))]
+    present = {(formal.variable, type_) for formal, type_ in zip(formals, types, strict=True)}
+    restored = list(types)
+    for index, (formal, type_) in enumerate(zip(formals, types, strict=True)):
+        if formal.allowed and wider.get(type_) in formal.allowed:
+            has_wide_sibling = formal.variable and (formal.variable, wider[type_]) in present
+            if type_ not in formal.allowed or has_wide_sibling:
+                restored[index] = wider[type_]
+    return restored
