@@ -1,6 +1,15 @@
 """NumPy's own maximum and minimum keep NaN, so they need no second pass."""
 
+from __future__ import annotations
+
+from typing import Any
+
+from onnx_aa.context import Context
 from onnx_aa.primitives.extremes import extreme, plain_extreme
+from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 
-override(extreme)(plain_extreme)
+
+@override(extreme)
+def numpy_extreme(ctx: Context, x: Array, **options: Any) -> Array:
+    return plain_extreme(ctx, x, **options)
