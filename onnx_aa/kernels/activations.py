@@ -6,7 +6,7 @@ import math
 
 from onnx_aa.context import Context
 from onnx_aa.errors import InvalidArgumentError
-from onnx_aa.kernels._elementwise import is_integer
+from onnx_aa.kernels._elementwise import guarded, is_integer
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
 from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape
 from onnx_aa.value_types import FLOATS, Array
@@ -83,6 +83,7 @@ def _add_and_truncate(ctx: Context, x: Array, real: Array, step: float) -> Array
 
 
 @kernel("Sigmoid", halves=True)
+@guarded
 def sigmoid(ctx: Context, x: Array) -> Array:
     return ctx.primitives.sigmoid(x)
 
@@ -93,11 +94,13 @@ def hard_sigmoid(ctx: Context, x: Array, alpha: float, beta: float) -> Array:
 
 
 @kernel("HardSwish")
+@guarded
 def hard_swish(ctx: Context, x: Array) -> Array:
     return x * hard_sigmoid(ctx, x, 1 / 6, 0.5)
 
 
 @kernel("Swish")
+@guarded
 def swish(ctx: Context, x: Array, alpha: float) -> Array:
     return x * ctx.primitives.sigmoid(x if alpha == 1 else x * alpha)
 
@@ -114,6 +117,7 @@ def swiglu(ctx: Context, a: Array, b: Array, alpha: float) -> Array:
 
 
 @kernel("Softplus")
+@guarded
 def softplus(ctx: Context, x: Array) -> Array:
     # This is logaddexp(x, 0), which NumPy computes ten times more slowly.
     xp = ctx.xp
@@ -123,16 +127,19 @@ def softplus(ctx: Context, x: Array) -> Array:
 
 
 @kernel("Mish")
+@guarded
 def mish(ctx: Context, x: Array) -> Array:
     return x * ctx.xp.tanh(softplus(ctx, x))
 
 
 @kernel("Softsign")
+@guarded
 def softsign(ctx: Context, input: Array) -> Array:
     return input / (ctx.xp.abs(input) + 1.0)
 
 
 @kernel("Gelu", halves=True)
+@guarded
 def gelu(ctx: Context, x: Array, approximate: str) -> Array:
     if approximate not in ("none", "tanh"):
         raise InvalidArgumentError(f'approximate is "{approximate}". Choose "none" or "tanh".')
@@ -146,6 +153,7 @@ def geglu(ctx: Context, a: Array, b: Array, approximate: str) -> Array:
 
 
 @kernel("Gelu", signature="X: T -> Y: T", halves=True, **_CONTRIB)
+@guarded
 def exact_gelu(ctx: Context, x: Array) -> Array:
     return ctx.primitives.gelu(x, approximate=False)
 

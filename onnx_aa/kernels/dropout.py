@@ -36,7 +36,8 @@ def dropout(
         ratio = xp.where(training_mode, ratio, 0.0)
     if is_computed:
         problem = '"ratio" is out of range. Give one of at least 0 and below 1.'
-        ratio = ctx.unless_faulty(ratio, lambda: ~((ratio >= 0) & (ratio < 1)), problem)
+        given: Array = ratio
+        ratio = ctx.unless_faulty(given, lambda: ~((given >= 0) & (given < 1)), problem)
     return _drop(ctx, data, xp.reshape(widen(ctx, ratio), ()), seed)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from onnx_aa.context import Context
-from onnx_aa.kernels._elementwise import is_integer, through_floats
+from onnx_aa.kernels._elementwise import guarded, is_integer, through_floats
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.value_types import Array
 
@@ -21,7 +21,7 @@ def _from_standard(op_type: str, *, halves: bool = False) -> None:
 
 
 def _singular(op_type: str, is_steep: Callable[[Array], Array] | None = None) -> None:
-    """Likewise, for one that gives NaN or infinity for some finite arguments."""
+    """Likewise, for one whose slope is not finite where its result is not."""
     name = op_type.lower()
 
     @kernel(op_type)
@@ -32,8 +32,10 @@ def _singular(op_type: str, is_steep: Callable[[Array], Array] | None = None) ->
 for _op_type in ("Abs", "Ceil", "Floor"):
     _from_standard(_op_type, halves=True)
 
-for _op_type in ("Round", "Sin", "Cos", "Tan", "Atan", "Tanh", "Asinh"):
-    _from_standard(_op_type)
+_from_standard("Round")
+
+for _op_type in ("Sin", "Cos", "Tan", "Atan", "Tanh", "Asinh"):
+    _singular(_op_type)
 
 for _op_type in ("Reciprocal", "Exp", "Expm1", "Log", "Log1p", "Atanh"):
     _singular(_op_type)
@@ -79,5 +81,6 @@ def sign(ctx: Context, input: Array) -> Array:
 
 
 @kernel("Erf", halves=True)
+@guarded
 def erf(ctx: Context, input: Array) -> Array:
     return through_floats(ctx, ctx.primitives.erf, input)

@@ -44,6 +44,14 @@ def test_unused_branch_of_where_does_not_reach_the_gradient(backend, branch, slo
 
 
 @differentiable
+@pytest.mark.parametrize("op_type", ["Tanh", "Erf", "Sigmoid", "Softplus", "Mish", "Gelu"])
+def test_nan_passes_through_an_activation_only_if_it_is_used(library, op_type):
+    nodes = f"r = Sqrt(x)  t = {op_type}(r)  c = Less(x, zero)  y = Where(c, zero, t)"
+    gradient = at_once(library, gradient_of(library, model_function(library, nodes)))
+    assert_matches(gradient(library.array(f([-1, np.nan]))), f([0, np.nan]))
+
+
+@differentiable
 def test_unused_branch_may_overflow(library):
     nodes = "e = Exp(x)  s = Add(e, one)  t = Log(s)  c = Less(x, big)  y = Where(c, t, x)"
     gradient = gradient_of(library, model_function(library, nodes))(library.array(X))

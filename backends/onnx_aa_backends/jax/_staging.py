@@ -18,8 +18,9 @@ from onnx_aa.primitives.random import Draw, deferred_draws
 from onnx_aa.sequences import SharedList
 from onnx_aa.value_types import Array, Value
 
+_current_trace: Any = find_top_trace
 with jax.core.eval_context():
-    _EAGER = find_top_trace(())
+    _EAGER = _current_trace(())
 
 
 @jax.tree_util.register_static
@@ -33,7 +34,7 @@ class OnHost:
 
 def is_staging() -> bool:
     """Whether operations are being recorded, as under `jit`, and not run one by one."""
-    is_eager = find_top_trace(()) is _EAGER
+    is_eager = _current_trace(()) is _EAGER
     return not is_eager and isinstance(lax.iota(np.int32, 1), jax.core.Tracer)
 
 

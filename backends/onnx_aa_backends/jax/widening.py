@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -117,7 +118,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, body: _Body) -> A
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, body: _Body) -> Any:
-    linear = [index for index, x in enumerate(operands) if ad.is_undefined_primal(x)]
+    linear = [index for index, x in enumerate(operands) if isinstance(x, ad.UndefinedPrimal)]
 
     def pull() -> Any:
         of_linear = partial(_with_some, body, operands, linear)
@@ -153,7 +154,9 @@ def _take_out(
 
     def put_in(others: Sequence[Any]) -> Any:
         new = dict(zip(places, others, strict=True))
-        return structure.unflatten([new.get(index, leaf) for index, leaf in enumerate(leaves)])
+        return jax.tree.unflatten(
+            structure, [new.get(index, leaf) for index, leaf in enumerate(leaves)]
+        )
 
     return taken, put_in
 
@@ -191,7 +194,7 @@ def _narrowed(x: Array) -> tuple[Array, Array]:
     narrow = x.astype(_NARROW[x.dtype])
     if not _is_float(x):
         return narrow, jnp.all(narrow.astype(x.dtype) == x)
-    info, size = jnp.finfo(narrow.dtype), jnp.abs(x)
+    info, size = np.finfo(narrow.dtype), jnp.abs(x)
     # XLA may leave out a conversion to float32 and back.
     parts = [jnp.real(x), jnp.imag(x)]
     moves = sum(jnp.abs(jax.lax.reduce_precision(p, info.nexp, info.nmant) - p) for p in parts)

@@ -199,8 +199,7 @@ def _prepare(
     if options.get("float_dtype") is not None:
         weights = (split.parameters | split.statistics).items()
         function.misfits = function.find_misfits(weights, options["float_dtype"])
-    weights = [*split.parameters.values(), *split.statistics.values()]
-    function._weight_bytes += sum(weight.nbytes for weight in weights)
+    function._weight_bytes += sum(weight.nbytes for weight in split.parameters.values())
     with naming_file(model):
         function.session()
     return function, split
