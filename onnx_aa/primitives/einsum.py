@@ -19,6 +19,9 @@ Labels = tuple[str, ...]
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
 
+_LONG, _RUN = 2**12, 2**8
+"""Libraries may add the terms of a thin product one by one. A long one is taken in runs."""
+
 
 @primitive
 def einsum(ctx: Context, equation: str, *operands: Array) -> Array:
@@ -47,7 +50,8 @@ def einsum(ctx: Context, equation: str, *operands: Array) -> Array:
 def as_sublists(ctx: Context, equation: str, operands: Sequence[Array]) -> list[Any] | None:
     """Checked arguments for a library's `einsum`: each operand and its axes, then the output's.
 
-    None for more than two operands, whose intermediate products may pass the size limit.
+    None for more than two operands, whose intermediate products may pass the size limit, and
+    for long sums, which may drift.
     """
     if len(operands) > 2 or any(0 in x.shape for x in operands):
         return None
@@ -56,6 +60,8 @@ def as_sublists(ctx: Context, equation: str, operands: Sequence[Array]) -> list[
     for x, term in zip(operands, terms, strict=True):
         for label, size in zip(term, x.shape, strict=True):
             sizes[label] = max(size, sizes.get(label, 1))
+    if prod(size for label, size in sizes.items() if label not in output) > _LONG:
+        return None
     ctx.reserve([sizes[label] for label in output], operands[0].dtype)
     number = list(sizes).index
     pairs = zip(operands, ([*map(number, term)] for term in terms), strict=True)
@@ -156,5 +162,20 @@ def _contract(
         _grouped(ctx, a, left, batch, rows, inner),
         _grouped(ctx, b, right, batch, inner, columns),
     )
-    y = ctx.primitives.matmul(a, b) if inner else a * b
+    y = _multiply(ctx, a, b) if inner else a * b
     return ctx.xp.reshape(y, shape), labels
+
+
+def _multiply(ctx: Context, a: Array, b: Array) -> Array:
+    """The products of two stacks of matrices."""
+    xp, (batch, rows, depth), columns = ctx.xp, a.shape, b.shape[2]
+    # In a thin product, the runs' results take no more memory than the operands.
+    is_thin = rows * columns <= _RUN * (rows + columns)
+    if depth <= _LONG or not is_thin or not ctx.type_of(a).is_floating_point():
+        return ctx.primitives.matmul(a, b)
+    runs = depth // _RUN
+    whole = runs * _RUN
+    left = xp.permute_dims(xp.reshape(a[..., :whole], (batch, rows, runs, _RUN)), (0, 2, 1, 3))
+    right = xp.reshape(b[:, :whole, :], (batch, runs, _RUN, columns))
+    y = xp.sum(ctx.primitives.matmul(left, right), axis=1)
+    return y if whole == depth else y + ctx.primitives.matmul(a[..., whole:], b[:, whole:, :])

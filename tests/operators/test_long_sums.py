@@ -29,6 +29,8 @@ ALONG_FIRST_AXIS = {
     "CumSum(x, zero)": lambda x: x.cumsum(0),
     "CumSum <exclusive = 1, reverse = 1> (x, zero)": lambda x: x[::-1].cumsum(0)[::-1] - x,
     'Einsum <equation = "ij->j"> (x)': lambda x: x.sum(0),
+    'Einsum <equation = "ij,ij->j"> (x, x)': lambda x: (x * x).sum(0),
+    'Einsum <equation = "ij,ik->jk"> (x, x)': lambda x: x.T @ x,
     "Softmax <axis = 0> (x)": lambda x: np.exp(log_softmax(x)),
     "LogSoftmax <axis = 0> (x)": log_softmax,
     "LpNormalization <axis = 0> (x)": lambda x: x / np.linalg.norm(x, axis=0),
