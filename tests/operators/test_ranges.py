@@ -281,6 +281,14 @@ def test_flat_rows_of_large_values_normalise_to_zero(backend):
     assert_matches(backend.run("MeanVarianceNormalization", x, axes=[1]), 0 * x)
 
 
+@pytest.mark.parametrize("reads_values", [True, False])
+def test_an_infinity_leaves_zeros_beside_it_in_rms_normalization(backend, reads_values):
+    feeds = {"x": np.float32([[np.inf, 1]]), "ones": np.ones(2, np.float32)}
+    limits = aa.Limits(check_indices=reads_values)
+    found = run_nodes(backend, ["RMSNormalization(x, ones)"], feeds, limits=limits)
+    assert_matches(found, [np.float32([[np.nan, 0]])])
+
+
 def test_other_statistics_of_large_values(library):
     x = np.float32([[3e30, -4e30], [3e-30, 4e-30]])
     y = library.run("Normalizer", x, norm="L2", domain="ai.onnx.ml")

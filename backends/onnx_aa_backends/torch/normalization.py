@@ -66,5 +66,5 @@ def _shrunk(x: Array, axis: int, source: torch.dtype) -> Array:
     if source is torch.float16:
         return x
     peak = x.detach().abs().amax(trailing_axes(x, axis), keepdim=True)
-    shrink = (peak / LARGEST_PLAIN).clamp(min=1)
+    shrink = (peak / LARGEST_PLAIN).clamp(1, torch.finfo(x.dtype).max / LARGEST_PLAIN)
     return x * shrink.reciprocal()
