@@ -6,6 +6,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from onnx_aa.context import Context
 from onnx_aa.primitives.normalization import (
@@ -27,7 +28,7 @@ def _normalize(
     y, axes = x.astype(accumulator(x)), trailing_axes(x, axis)
     if x.dtype != jnp.float16:
         peak = jnp.abs(jax.lax.stop_gradient(y)).max(axes, keepdims=True, initial=LARGEST_PLAIN)
-        y = y * (LARGEST_PLAIN / jnp.minimum(peak, jnp.finfo(y.dtype).max))
+        y = y * (LARGEST_PLAIN / jnp.minimum(peak, np.finfo(y.dtype).max))
     y = y - y.mean(axes, keepdims=True) if center else y
     y = y * jax.lax.rsqrt((y * y).mean(axes, keepdims=True) + epsilon)
     y = y if scale is None else y * scale
