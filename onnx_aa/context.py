@@ -50,8 +50,10 @@ class Primitives:
             raise AttributeError(f"there is no primitive {name!r}; there are {sorted(PRIMITIVES)}")
         ctx, portable, native = self._ctx, PRIMITIVES[name], self._overrides.get(name)
 
+        override: Any = native
+
         def native_first(*args: Any, **kwargs: Any) -> Any:
-            result = cast(Callable[..., Any], native)(ctx, *args, **kwargs)
+            result = override(ctx, *args, **kwargs)
             return portable(ctx, *args, **kwargs) if result is NotImplemented else result
 
         function = partial(portable, ctx) if native is None else native_first

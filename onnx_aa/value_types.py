@@ -24,8 +24,8 @@ Value: TypeAlias = Any
 """An array, a list (a sequence), a dict (a map) or None (an empty optional)."""
 
 HOST_ARRAYS = (np.ndarray, np.generic)
-ON_HOST = (*HOST_ARRAYS, dict, type(None))
-"""The classes of the values, short of sequences, that are on the host."""
+ON_HOST = (*HOST_ARRAYS, dict, type(None), int, tuple)
+"""The classes of the values, short of sequences, that are on the host. The last two are sizes."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +98,11 @@ def from_ir_type(type_: ir.TypeProtocol | None) -> Type:
     if isinstance(type_, ir.OptionalType):
         return from_ir_type(type_.elem_type)
     return type_.dtype if isinstance(type_, ir.TensorType) else UNKNOWN
+
+
+def declared_type(value: ir.Value) -> Type:
+    """onnx_ir has no map types, so the loader notes those in the value's `meta`."""
+    return value.meta.get("type") or from_ir_type(value.type)
 
 
 def to_ir_type(type_: Type | None) -> ir.TypeProtocol | None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
+
 from onnx_aa.backend import Backend
 from onnx_aa.dispatcher.binder import Call
 from onnx_aa.errors import DispatchError, Error, FallbackWarning, InvalidArgumentError
@@ -54,6 +56,10 @@ def translate(
     return error
 
 
+def _is_size(value: Value) -> bool:
+    return all(isinstance(item, int) for item in (value if type(value) is tuple else [value]))
+
+
 def _describe_inputs(call: Call, inputs: Sequence[Value]) -> str:
     parts = []
     for index, (type_, value) in enumerate(zip(call.input_types, inputs, strict=False)):
@@ -62,6 +68,7 @@ def _describe_inputs(call: Call, inputs: Sequence[Value]) -> str:
             if index in call.constants:
                 parts.append(f"{name} = {call.constants[index].tolist()!r:.80}")
             else:
+                value = np.array(value) if _is_size(value) else value
                 shape = list(value.shape) if hasattr(value, "shape") else ""
                 parts.append(f"{name}: {element_type(type_).name.lower()}{shape}")
     return ", ".join(parts)

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
@@ -16,7 +16,7 @@ from onnx_ir import DataType
 from onnx_aa.dispatcher.attributes import to_data_type
 from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.kernels._kernel import Anywhere, Body, Condition, Shaped
-from onnx_aa.value_types import Array
+from onnx_aa.value_types import HOST_ARRAYS, Array
 
 
 class Role(Enum):
@@ -51,16 +51,31 @@ class Parameter:
     def wants_body(self) -> bool:
         return self.kind is Body
 
+    @cached_property
+    def takes_size(self) -> bool:
+        """Whether `from_host` takes a size as Python's numbers in place of its array."""
+        return self.role is Role.HOST and self._class not in (np.ndarray, Sequence, list)
+
+    @cached_property
+    def _class(self) -> Any:
+        return get_origin(self.kind) or self.kind
+
+    @cached_property
+    def _item_class(self) -> Any:
+        return get_args(self.kind)[0]
+
     def from_host(self, value: Any) -> Any:
         """Turn an attribute or a host array into the Python value that the annotation asks for."""
         if value is None or self.role is not Role.HOST:
             return value
-        kind = get_origin(self.kind) or self.kind
+        kind = self._class
         if kind is np.ndarray:
             return np.asarray(value)
         if kind is DataType:
             return to_data_type(value)
-        if isinstance(value, np.ndarray | np.generic):
+        if type(value) is tuple and kind is not tuple and self.takes_size:
+            value = value[0] if len(value) == 1 else np.asarray(value)
+        if isinstance(value, HOST_ARRAYS):
             if (value.ndim > 1) if kind is tuple else (value.size != 1):
                 wanted = "a list of values (rank 1)" if kind is tuple else "a single value"
                 raise InvalidArgumentError(
@@ -69,8 +84,8 @@ class Parameter:
                 )
             value = value.ravel().tolist() if kind is tuple else value.item()
         if kind is tuple:
-            items = value if isinstance(value, list | tuple) else [value]
-            return tuple(map(get_args(self.kind)[0], items))
+            items = value if isinstance(value, (list, tuple)) else [value]
+            return tuple(map(self._item_class, items))
         return kind(value) if kind in _SCALARS else value
 
 

@@ -14,7 +14,7 @@ from onnx_ir import DataType
 
 from onnx_aa import transfer
 from onnx_aa.backend import Backend
-from onnx_aa.dispatcher import function_body, scopes
+from onnx_aa.dispatcher import function_body, registry, scopes
 from onnx_aa.dispatcher.binder import Call
 from onnx_aa.dispatcher.failures import explain
 from onnx_aa.dispatcher.fallback import Fallbacks
@@ -23,7 +23,8 @@ from onnx_aa.dispatcher.parameters import Role
 from onnx_aa.errors import InvalidArgumentError, NarrowingError
 from onnx_aa.graph.border import cross
 from onnx_aa.graph.invocation import Invocation, restore_narrowed
-from onnx_aa.graph.lower import lower_eager_body
+from onnx_aa.graph.lower import Lowering
+from onnx_aa.graph.survey import Subgraph
 from onnx_aa.libraries import backend_of, host, library_of
 from onnx_aa.limits import Limits
 from onnx_aa.sequences import plain
@@ -79,6 +80,35 @@ class PythonBody:
             transfer.from_python(y) if isinstance(y, int | float) else given.get(id(y), y)
             for y in (results if isinstance(results, tuple) else (results,))
         ]
+
+
+class GraphBody(Subgraph):
+    """A graph in the place of a subgraph. It captures nothing."""
+
+    outgrowing: frozenset[int] | None = None
+    fallback_reasons: Sequence[str] = ()
+
+    def __init__(
+        self, graph: ir.Graph, opsets: Mapping[str, int], backend: Backend, options: Options
+    ) -> None:
+        newest = {domain: registry.newest_opset(domain) for domain in registry.KNOWN_OPSETS}
+        self._lowering = Lowering(
+            backend, {**newest, **opsets}, options.limits, fallbacks=options.fallbacks
+        )
+        super().__init__(self._lowering, graph)
+
+    def infer(self, input_types: Sequence[Type]) -> Sequence[Type]:
+        types = super().infer(input_types)
+        assert self.part is not None
+        # No Loop node says that its first output is a condition.
+        conditions = [value for value in self.graph.outputs[:1] if value.dtype == DataType.BOOL]
+        self._plan = self._lowering.plan(self.part, conditions)
+        self.outgrowing = self._plan.outgrowing
+        self.fallback_reasons = self._lowering.fallback_reasons()
+        return types
+
+    def __call__(self, *inputs: Value) -> Sequence[Value]:
+        return self._plan.run(inputs)
 
 
 class EagerCall:
@@ -187,10 +217,7 @@ class EagerCall:
 
     def _bodies(self, backend: Backend, attributes: dict[str, Any]) -> dict[str, Any]:
         operator, types, outputs = self._operator, self._types, self._outputs
-        options = self._options
-        lower = partial(
-            lower_eager_body, backend=backend, limits=options.limits, fallbacks=options.fallbacks
-        )
+        lower = partial(GraphBody, backend=backend, options=self._options)
         opsets = {**dict(scopes.opsets.get()), operator.domain: operator.opset}
         if operator.from_function_body:
             count = outputs or operator.signature.default_output_count or 1

@@ -23,8 +23,8 @@ from onnx_aa.value_types import (
     SequenceOf,
     Type,
     Value,
+    declared_type,
     element_type,
-    from_ir_type,
     type_name,
 )
 
@@ -61,11 +61,6 @@ def _dimension(size: int | ir.SymbolicDim) -> int | str | None:
     if isinstance(size, int):
         return size if size >= 0 else None
     return size.value or None
-
-
-def declared_type(value: ir.Value) -> Type:
-    """onnx_ir has no map types, so the loader notes those in the value's `meta`."""
-    return value.meta.get("type") or from_ir_type(value.type)
 
 
 def check_feed(backend: Backend, declared: ir.Value, feed: Value) -> tuple[Type, Value]:

@@ -9,10 +9,11 @@ import onnx_ir as ir
 from onnx_ir import AttributeType, DataType
 
 from onnx_aa.graph import nodes
-from onnx_aa.graph.float_sizes import FloatSizes, all_nodes
 from onnx_aa.graph.float_types import Fit, fit_of, is_narrower
 from onnx_aa.graph.float_uses import MOVES, Use
 from onnx_aa.graph.load import structure
+from onnx_aa.graph.nodes import all_nodes
+from onnx_aa.graph.sizes import FloatSizes
 from onnx_aa.value_types import element_type, tensor_to_numpy
 
 FITS = "fits"

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
+from onnx_aa import transfer
 from onnx_aa.backend import Backend
 from onnx_aa.dispatcher.binder import Call, bind
 from onnx_aa.dispatcher.fallback import Fallbacks, Rescue, check_gradients, cuts_gradients
 from onnx_aa.dispatcher.operator import Operator
+from onnx_aa.graph.border import cross
 from onnx_aa.graph.widths import call_needs_64_bits
 from onnx_aa.limits import Limits
-from onnx_aa.value_types import Type, Value
+from onnx_aa.value_types import UNKNOWN, Type, Value, element_type
 
 
 class Invocation:
@@ -25,7 +29,7 @@ class Invocation:
         self.rescue = Rescue(bound, backend, where, limits, fallbacks)
         self.output_type = bound.output_type
         self.outgrowing: frozenset[int] | None = None
-        if backend.narrowed and call_needs_64_bits(bound):
+        if backend.narrowed and call_needs_64_bits(bound, call.bodies.values()):
             self.outgrowing = frozenset(range(len(bound.output_types)))
         self._cuts_gradients = cuts_gradients(bound)
 
@@ -40,6 +44,30 @@ class Invocation:
             return bound.run(*bound.place(backend, values), *(given or body for given, body in own))
         except Exception as error:
             return self.rescue(error, values)
+
+
+def bind_late(
+    call: Call, backend: Backend, where: str, limits: Limits, fallbacks: Fallbacks
+) -> Callable[..., Any]:
+    """Bind on first sight of the types. Values of unknown type travel in their public form."""
+
+    @cache
+    def bind_to(types: tuple[Type | None, ...], on: Backend) -> Invocation:
+        invocation = Invocation(replace(call, input_types=types), on, where, limits, fallbacks)
+        if reason := invocation.bound.fallback:
+            fallbacks.permit(reason)
+            fallbacks.note(on, where, reason)
+        return invocation
+
+    def run(*inputs: Value) -> Sequence[Value]:
+        found = [
+            transfer.type_of(x) if type_ is not None and element_type(type_) == UNKNOWN else type_
+            for x, type_ in zip(inputs, call.input_types, strict=True)
+        ]
+        types = tuple(restore_narrowed(call.operator, found, backend))
+        return cross(backend, partial(bind_to, types), inputs, types)
+
+    return run
 
 
 def restore_narrowed(

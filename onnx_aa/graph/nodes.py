@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -71,6 +71,14 @@ def describe(node: ir.Node, opsets: Mapping[str, int]) -> str:
 
 def subgraphs(node: ir.Node) -> dict[str, ir.Graph]:
     return {n: a.value for n, a in node.attributes.items() if a.type == ir.AttributeType.GRAPH}
+
+
+def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
+    """The nodes at any depth, each after those whose results it reads."""
+    for node in graph:
+        for body in subgraphs(node).values():
+            yield from all_nodes(body)
+        yield node
 
 
 def captures(graph: ir.Graph) -> list[ir.Value]:

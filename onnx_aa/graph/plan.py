@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property, partial
 from typing import TypeAlias
@@ -28,6 +28,8 @@ class Kind(Enum):
     """A kernel on the host, because the backend cannot run it."""
     UPLOAD = auto()
     DOWNLOAD = auto()
+    CONVERT = auto()
+    """Between a size as Python's numbers and as an array."""
 
 
 @dataclass(slots=True, eq=False)
@@ -41,6 +43,9 @@ class Step:
     where: str
     bound: Bound | None = None
     """None for a transfer, and for a node whose input types only running will tell."""
+    bodies: Mapping[str, Plan] = field(default_factory=dict)
+    decides: bool = False
+    """It makes a host parameter or a condition, or what one is computed from on the host."""
     frees: tuple[int, ...] = ()
     """The slots that no later step reads."""
     rescue: Callable[[Exception, Sequence[Value]], Sequence[Value]] | None = None
@@ -55,7 +60,7 @@ class Step:
 Stage: TypeAlias = Callable[[list[Value]], None]
 """Runs some consecutive steps on the slots."""
 Schedule: TypeAlias = Callable[["Plan"], Sequence[Stage]]
-"""A way to run a plan's steps: one by one, skipping what is known, or compiled."""
+"""A way to run a plan's steps: one by one, watched, or compiled."""
 
 
 def step_by_step(plan: Plan) -> Sequence[Stage]:

@@ -22,17 +22,16 @@ from onnx_aa.errors import Error, InvalidArgumentError, NarrowingError
 from onnx_aa.graph.border import Names, cross
 from onnx_aa.graph.compiling import Compilation, require_compiler
 from onnx_aa.graph.constants import Constants
-from onnx_aa.graph.feeds import check_feed, declared_type
+from onnx_aa.graph.feeds import check_feed
 from onnx_aa.graph.float_types import float_type
 from onnx_aa.graph.load import ModelSource, load
 from onnx_aa.graph.lower import Lowering
 from onnx_aa.graph.plan import Plan, step_by_step
 from onnx_aa.graph.retype import retype
 from onnx_aa.graph.rewrites import Folder, rewrite
-from onnx_aa.graph.shape_memory import remembering_shapes
 from onnx_aa.libraries import host
 from onnx_aa.limits import Limits
-from onnx_aa.value_types import Type, Value
+from onnx_aa.value_types import Type, Value, declared_type
 
 _MAX_PLANS = 32
 
@@ -70,8 +69,7 @@ class Program:
         self._folder = Folder(folding_backend, self._constants, self.limits)
         self._surveyed: dict[Hashable, tuple[Lowering, Plan]] = {}
         """The latest survey. The first plan mostly starts with the same work, and takes it over."""
-        self._interpret = remembering_shapes if options.optimize else step_by_step
-        self._compilation = Compilation(self._interpret) if options.compile else None
+        self._compilation = Compilation() if options.compile else None
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._lock = RLock()
         registry.caches.add(self)
@@ -146,7 +144,7 @@ class Program:
             self._constants,
             problems=problems,
             fallbacks=self._fallbacks,
-            schedule=self._compilation.subgraph if self._compilation else self._interpret,
+            schedule=self._compilation.subgraph if self._compilation else step_by_step,
         )
 
     def _lower(self, backend: Backend, inputs: Mapping[str, Type], outputs: Sequence[str]) -> Plan:
@@ -161,7 +159,8 @@ class Program:
             new_types = dict(zip(graph.inputs, types.values(), strict=True))
             # Binding may refuse a folded value, though its node is in a branch that never runs.
             with suppress(InvalidArgumentError):
-                plan = self._lowering(backend).lower(graph, new_types, graph.outputs)
+                rewritten = replace(self._lowering(backend), python_sizes=True)
+                plan = rewritten.lower(graph, new_types, graph.outputs)
         if self._compilation:
             require_compiler(backend)
             return replace(plan, schedule=self._compilation.main_graph)

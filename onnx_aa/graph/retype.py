@@ -18,11 +18,10 @@ from onnx_aa.dispatcher.operator import Operator
 from onnx_aa.dispatcher.parameters import Role
 from onnx_aa.graph import nodes
 from onnx_aa.graph.float_ranges import FITS, FloatRanges
-from onnx_aa.graph.float_sizes import FloatSizes, all_nodes, survey_types
 from onnx_aa.graph.float_types import Fit
 from onnx_aa.graph.float_uses import READ_BITS, ROUNDS_NOTHING
 from onnx_aa.graph.load import structure
-from onnx_aa.graph.lower import Lowering
+from onnx_aa.graph.nodes import all_nodes
 from onnx_aa.graph.retype_operators import (
     TYPE_ATTRIBUTES,
     allows,
@@ -32,6 +31,8 @@ from onnx_aa.graph.retype_operators import (
     type_in_bodies,
     version_for,
 )
+from onnx_aa.graph.sizes import FloatSizes
+from onnx_aa.graph.survey import Survey, survey_types
 from onnx_aa.kernels._kernel import ML
 from onnx_aa.limits import Limits
 from onnx_aa.value_types import (
@@ -62,7 +63,7 @@ def retype(model: ir.Model, target: DataType, kernels: registry.Kernels, limits:
 
 
 class _Retyper:
-    def __init__(self, model: ir.Model, target: DataType, survey: Lowering) -> None:
+    def __init__(self, model: ir.Model, target: DataType, survey: Survey) -> None:
         self._model, self._target, self._survey = model, target, survey
         self._sizes = FloatSizes(model.graph, survey)
         self._wide = FloatRanges(model.graph, self._sizes, target)

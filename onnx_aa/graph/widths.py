@@ -5,7 +5,8 @@ Most models only look up, move and compare their int64 values, which int32 does 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 import onnx_ir as ir
 from onnx_ir import DataType
@@ -37,6 +38,8 @@ def outgrowing_outputs(
     large: set[int] = set()
     exact = {NOTHING, *constants}  # The host computes these, and uploads none that is too large.
     for step in steps:
+        if step.kind is Kind.CONVERT and exact >= set(step.inputs):
+            exact.update(step.outputs)
         if (bound := step.bound) is None:
             large.update(() if large.isdisjoint(step.inputs) else step.outputs)
             continue
@@ -44,7 +47,8 @@ def outgrowing_outputs(
         if step.kind is Kind.SHAPE and (operator.reads_shape_only or exact >= set(step.inputs)):
             exact.update(step.outputs)
             continue
-        needs_64_bits |= call_needs_64_bits(bound)
+        needs = call_needs_64_bits(bound, step.bodies.values())
+        needs_64_bits |= needs
         assert step.node is not None
         sources = list(zip(step.inputs, step.node.inputs, bound.roles, strict=False))
         # A remainder is smaller than its divisor.
@@ -52,7 +56,9 @@ def outgrowing_outputs(
             slot in large or (role is Role.DEVICE and _is_large_constant(value))
             for slot, value, role in sources[operator.op_type == "Mod" :]
         )
-        if inherits or may_outgrow(bound) or (bound.call.bodies and large & set(step.inputs)):
+        if step.bodies:
+            inherits |= needs or not large.isdisjoint(step.inputs)
+        if inherits or _may_outgrow(bound):
             types = (element_type(bound.output_type(i)) for i in range(len(step.outputs)))
             large.update(slot for slot, t in zip(step.outputs, types, strict=True) if t in _LONG)
     if not needs_64_bits:
@@ -68,25 +74,24 @@ def _is_large_constant(value: ir.Value | None) -> bool:
     return bool(((array < narrow.min) | (array > narrow.max)).any())
 
 
-def call_needs_64_bits(bound: Bound) -> bool:
+def call_needs_64_bits(bound: Bound, bodies: Iterable[Any]) -> bool:
+    """Its bodies are plans, or say as those do what they need."""
     call = bound.call
     if call.bodies:
-        return any(body.outgrowing is not None for body in call.bodies.values())
+        return any(body.outgrowing is not None for body in bodies)
     outputs = set(map(element_type, bound.output_types))
     inputs = (element_type(type_) for type_ in call.input_types if type_ is not None)
     if not _DOUBLES.isdisjoint([*inputs, *outputs]):
         return True
     is_rounded = call.operator.op_type in _THROUGH_FLOATS and not outputs.isdisjoint(_LONG.values())
-    return is_rounded or may_outgrow(bound)
+    return is_rounded or _may_outgrow(bound)
 
 
-def may_outgrow(bound: Bound) -> bool:
+def _may_outgrow(bound: Bound) -> bool:
     """Whether a call may turn values that fit 32 bits into a 64-bit integer that does not."""
     call, operator = bound.call, bound.call.operator
-    if call.bodies:
-        return any(body.outgrowing is not None for body in call.bodies.values())
     targets = _LONG.keys() & map(element_type, bound.output_types)
-    if not targets:
+    if not targets or call.bodies:
         return False
     if operator.op_type in ("Cast", "CastLike"):
         return not _always_fits(call.input_types[0], targets.pop())

@@ -17,7 +17,11 @@ from onnx_aa.graph.program import Options, Program
 from onnx_aa.value_types import Value
 
 RUN_LOOP = "(run loop)"
-_TRANSFERS = {Kind.UPLOAD: "(to the device)", Kind.DOWNLOAD: "(to the host)"}
+_TRANSFERS = {
+    Kind.UPLOAD: "(to the device)",
+    Kind.DOWNLOAD: "(to the host)",
+    Kind.CONVERT: "(sizes to and from arrays)",
+}
 _PLACES = {Kind.SHAPE: " (shapes)", Kind.FALLBACK: " (fallback)"}
 
 

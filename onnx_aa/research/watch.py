@@ -111,8 +111,7 @@ class Watcher:
             if step.node is not None and step.bound is not None:
                 for name, graph in nodes.subgraphs(step.node).items():
                     path = f"{scope.path}{nodes.node_name(step.node)}/{name}/"
-                    body = step.bound.call.bodies[name]
-                    self._find_scopes(body.plan, _Scope(graph, step.node, path))
+                    self._find_scopes(step.bodies[name], _Scope(graph, step.node, path))
 
     def _schedule(self, plan: Plan) -> Sequence[Stage]:
         if (scope := self._scopes.get(id(plan))) is None:  # It is an operator's function body.

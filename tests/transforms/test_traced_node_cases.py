@@ -8,7 +8,9 @@ import pytest
 
 import onnx_aa as aa
 from onnx_aa.graph.program import Options, Program
-from onnx_aa.value_types import element_type
+from onnx_aa.graph.sizes import Sizes
+from onnx_aa.graph.survey import Survey
+from onnx_aa.value_types import declared_type, element_type
 from tests.node_cases import assert_case_matches, data_sets, node_cases, why_unmatchable
 from tests.transforms.calls import each
 from tests.transforms.libraries import record
@@ -50,7 +52,11 @@ def decoy(x):
 
 
 def traced_outputs(runner, name, feeds):
-    wanted = {value.name for value in survey(name, runner.backend).wanted}
+    program = Program(node_cases()[name].model, None, Options(fallback="allow"))
+    bound = Survey(runner.backend, program.model.opset_imports, program.limits)
+    types = {value: declared_type(value) for value in program.inputs}
+    sizes = Sizes(bound, bound.bind(program.model.graph, types, program.outputs))
+    wanted = {value.name for value in sizes.values}
     constants = {key: x for key, x in feeds.items() if key in wanted or x is None}
     tensors = {key: x for key, x in feeds.items() if key not in constants}
     weights = {key: x for key, x in constants.items() if isinstance(x, np.ndarray)}

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 from onnx_aa.dispatcher.parameters import Role
 from onnx_aa.graph.plan import NOTHING, Kind, Plan, Step, with_frees
-from onnx_aa.graph.stretches import reads_shape_only
 from onnx_aa.value_types import UNKNOWN, Type
 
+_ARITHMETIC = (Kind.SHAPE, Kind.CONVERT)
 _RECURRENT = {"RNN", "GRU", "LSTM", "LinearAttention", "SVMClassifier"}
 """Their kernels call the `scan` primitive, whose portable version a trace would unroll."""
 
@@ -61,7 +61,6 @@ class _Order:
             self._left |= _RECURRENT
         self._alone = alone
         self._constants = {NOTHING, *plan.constants}
-        self._deciding = _deciding_slots(plan.steps)
         self._phase: dict[int, int] = defaultdict(int)
         self._known = {*self._constants, *known}
         """What follows from shapes and constants alone."""
@@ -91,9 +90,9 @@ class _Order:
         self._phase.update(dict.fromkeys(step.outputs, phase))
         if is_known:
             self._known.update(step.outputs)
-        elif phase % 2 == 1 and not self._decides(step):
+        elif phase % 2 == 1 and not step.decides:
             self._traced.update(step.outputs)
-        if is_known or (step.kind is Kind.SHAPE and self._on_host.issuperset(step.inputs)):
+        if is_known or (step.kind in _ARITHMETIC and self._on_host.issuperset(step.inputs)):
             self._on_host.update(step.outputs)
         if step.kind is Kind.UPLOAD or (step.kind is Kind.DEVICE and not has_bodies(step)):
             self._on_device.update(step.outputs)
@@ -138,18 +137,19 @@ class _Order:
             return False
         if self._on_host.issuperset(step.inputs):
             return False
-        return not (self._decides(step) and any(self._is_unreadable(s, ready) for s in step.inputs))
+        return not (step.decides and any(self._is_unreadable(s, ready) for s in step.inputs))
 
     def _is_unreadable(self, slot: int, phase: int) -> bool:
         return slot in self._on_device or (slot in self._traced and self._phase[slot] == phase)
 
-    def _decides(self, step: Step) -> bool:
-        return _passes_on(step) and not self._deciding.isdisjoint(step.outputs)
-
     def _needs_value(self, step: Step, index: int) -> bool:
         slot = step.inputs[index]
         is_parameter = slot in _slots_with_role(step, Role.HOST, Role.CONDITION)
-        return slot not in self._on_device and (is_parameter or self._decides(step))
+        return slot not in self._on_device and (is_parameter or step.decides)
+
+
+def reads_shape_only(step: Step) -> bool:
+    return step.bound is not None and step.bound.call.operator.reads_shape_only
 
 
 def has_bodies(step: Step) -> bool:
@@ -164,23 +164,6 @@ def is_users(step: Step) -> bool:
 def draws_by_itself(step: Step) -> bool:
     """Whether its random numbers cannot become arguments of a compiled function."""
     return _is_random(step) and (step.kind is not Kind.DEVICE or is_users(step))
-
-
-def _deciding_slots(steps: Sequence[Step]) -> set[int]:
-    """Host parameters and conditions, and the shape arithmetic that they come from."""
-    deciding: set[int] = set()
-    for step in reversed(steps):
-        deciding.update(_slots_with_role(step, Role.HOST, Role.CONDITION))
-        if step.kind is Kind.DOWNLOAD:
-            deciding.update(step.outputs)
-        if _passes_on(step) and not deciding.isdisjoint(step.outputs):
-            deciding.update(step.inputs)
-    return deciding
-
-
-def _passes_on(step: Step) -> bool:
-    """Whether it makes host values from host values."""
-    return step.kind in (Kind.SHAPE, Kind.DOWNLOAD) and not reads_shape_only(step)
 
 
 def _stands_alone(step: Step) -> bool:

@@ -6,7 +6,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from threading import Lock
 
 from onnx_aa import transfer
@@ -20,8 +20,8 @@ from onnx_aa.graph.compiling.recording import (
     current_recording,
     failure,
 )
-from onnx_aa.graph.plan import Kind, Plan, Schedule, Stage, Step
-from onnx_aa.graph.stretches import content_of, is_long_sequence, shape_of
+from onnx_aa.graph.compiling.signatures import content_of, is_long_sequence, shape_of
+from onnx_aa.graph.plan import Kind, Plan, Stage, Step, step_by_step
 from onnx_aa.primitives.random import deferred_draws
 from onnx_aa.sequences import LISTS
 from onnx_aa.transfer import device_arrays
@@ -47,8 +47,7 @@ def require_compiler(backend: Backend) -> None:
 class Compilation:
     """The schedules of one compiled session."""
 
-    def __init__(self, interpret: Schedule) -> None:
-        self._interpret = interpret
+    def __init__(self) -> None:
         self._warned = Lock()
 
     def main_graph(self, plan: Plan) -> Sequence[Stage]:
@@ -63,9 +62,6 @@ class Compilation:
     def without(self, plan: Plan, step: Step, known: Collection[int]) -> Sequence[Stage]:
         return self._stages(plan, phases(plan, {step}, known), _LEAST_STEPS)
 
-    def interpreted(self, plan: Plan) -> Sequence[Stage]:
-        return self._interpret(plan)
-
     def warn_once(self, message: str) -> None:
         if self._warned.acquire(blocking=False):
             warnings.warn(message, FallbackWarning, stacklevel=2)
@@ -77,7 +73,7 @@ class Compilation:
             if phase.is_traced and _kernels(phase) >= least:
                 stages.append(_CompiledStage(self, part, phase))
             else:
-                stages += self._interpret(part)
+                stages += step_by_step(part)
         return stages
 
 
@@ -112,6 +108,7 @@ class _CompiledStage:
         self._compiler = plan.backend.compiler
         self._plan = plan
         self._phase = phase
+        self._interpreted = step_by_step(plan)
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self._parts: Sequence[Stage] | None = None
         """What stands in for it once one of its steps has failed to trace."""
@@ -148,10 +145,6 @@ class _CompiledStage:
         for slot in phase.frees:
             slots[slot] = None
         return None
-
-    @cached_property
-    def _interpreted(self) -> Sequence[Stage]:
-        return self._compilation.interpreted(self._plan)
 
     def _placed(self, slots: Sequence[Value]) -> list[Value] | None:
         """The slots as a trace needs them, or None within the caller's own trace."""

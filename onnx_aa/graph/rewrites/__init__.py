@@ -14,13 +14,13 @@ import onnx_ir as ir
 from onnx_ir import DataType
 
 from onnx_aa.dispatcher import registry
-from onnx_aa.graph.lower import Lowering
 from onnx_aa.graph.rewrites import activations, attention, layers, normalization, weights
 from onnx_aa.graph.rewrites.copier import Copier
 from onnx_aa.graph.rewrites.draft import Draft, Node, fused
 from onnx_aa.graph.rewrites.emit import to_graph
 from onnx_aa.graph.rewrites.folding import Folder
 from onnx_aa.graph.rewrites.widening import roots_of_squares
+from onnx_aa.graph.survey import Survey
 from onnx_aa.kernels._kernel import MICROSOFT
 from onnx_aa.value_types import FLOATS
 
@@ -31,16 +31,16 @@ Rule = tuple[Sequence[str], Callable[[Node], None]]
 
 
 def rewrite(
-    lowering: Lowering,
+    survey: Survey,
     graph: ir.Graph,
     inputs: Sequence[ir.Value],
     outputs: Sequence[ir.Value],
     folder: Folder,
 ) -> ir.Graph:
-    """A new graph between the values, which `lowering` has just bound node for node."""
+    """A new graph between the values, which `survey` has just bound node for node."""
 
     def simplified(widened: Container[ir.Node] | None) -> Draft:
-        draft = Copier(lowering, folder, widened).copy(graph, inputs, outputs)
+        draft = Copier(survey, folder, widened).copy(graph, inputs, outputs)
         draft.prune()
         for rules in _sweeps(folder):
             for node in draft.all_nodes():
@@ -50,10 +50,10 @@ def rewrite(
             draft.prune()
         return draft
 
-    has_halves = DataType.FLOAT16 in lowering.types.values()
-    if not has_halves or registry.is_replaced("", "Cast", lowering.kernels):
+    has_halves = DataType.FLOAT16 in survey.types.values()
+    if not has_halves or registry.is_replaced("", "Cast", survey.kernels):
         return to_graph(simplified(()))
-    if lowering.backend.on_cpu:
+    if survey.backend.on_cpu:
         return to_graph(simplified(None))
     # Here float16 is faster, but a normalisation that runs node by node overflows in its squares.
     draft = simplified(())

@@ -1,4 +1,4 @@
-"""Copies what a lowering needed of a graph into a draft, leaving out all work that it can."""
+"""Copies what a survey has bound of a graph into a draft, leaving out all work that it can."""
 
 from __future__ import annotations
 
@@ -10,25 +10,23 @@ from onnx_aa.dispatcher import registry
 from onnx_aa.dispatcher.binder import Call
 from onnx_aa.dispatcher.operator import qualified_name
 from onnx_aa.graph import nodes
-from onnx_aa.graph.lower import Lowering
 from onnx_aa.graph.rewrites import no_ops
 from onnx_aa.graph.rewrites.draft import Draft, Node, Value
 from onnx_aa.graph.rewrites.folding import Folder, is_pure, work_of
 from onnx_aa.graph.rewrites.widening import Widener
+from onnx_aa.graph.survey import Survey
 from onnx_aa.value_types import UNKNOWN
 
 
 class Copier:
     """Goes through the nodes once, in order, so each sees its inputs already simplified."""
 
-    def __init__(
-        self, lowering: Lowering, folder: Folder, widened: Container[ir.Node] | None
-    ) -> None:
+    def __init__(self, survey: Survey, folder: Folder, widened: Container[ir.Node] | None) -> None:
         """`widened` has the nodes that work on float32 in place of float16. None stands for all."""
-        self._lowering = lowering
+        self._survey = survey
         self._folder = folder
         self._calls = {
-            step.node: step.bound.call if step.bound else None for step in lowering.steps
+            node: call if node in survey.bound else None for node, call in survey.calls.items()
         }
         self._values: dict[ir.Value, Value] = {}
         self._constants: dict[tuple[int, bool], Value] = {}
@@ -43,7 +41,7 @@ class Copier:
     ) -> Draft:
         draft, results = Draft(graph, parent=parent), set(outputs)
         for source in inputs:
-            self._values[source] = Value(source.name, self._lowering.types.get(source, UNKNOWN))
+            self._values[source] = Value(source.name, self._survey.types.get(source, UNKNOWN))
             draft.inputs.append(self._values[source])
         self._widener.homes.update(dict.fromkeys(draft.inputs, draft))
         done: dict[Hashable, Node] = {}
@@ -80,19 +78,19 @@ class Copier:
         bodies = {name: self._body(g, draft) for name, g in nodes.subgraphs(source).items()}
         node = Node(source, call, _matchable_name(call), inputs, [], draft, bodies)
         for output in source.outputs:
-            type_ = self._lowering.types.get(output, UNKNOWN)
+            type_ = self._survey.types.get(output, UNKNOWN)
             node.outputs.append(Value(output.name, type_, None, node, 0, output in results))
             self._values.setdefault(output, node.outputs[-1])  # One that is fed stays so.
         self._widener.adapt(node)
         return node
 
     def _body(self, graph: ir.Graph, parent: Draft) -> Draft:
-        # Old models list their weights as inputs. Those that lowering gave no type are constants.
-        inputs = [value for value in graph.inputs if self._lowering.constant(value) is None]
+        # Old models list their weights as inputs. Those that the survey gave no type are constants.
+        inputs = [value for value in graph.inputs if self._survey.constant(value) is None]
         return self.copy(graph, inputs, list(graph.outputs), parent)
 
     def _known_call(self, source: ir.Node) -> Call | None:
-        call, kernels = self._calls.get(source), self._lowering.kernels
+        call, kernels = self._calls.get(source), self._survey.kernels
         if call is None or call.bodies:
             return None
         if not (call.operator.is_built_in or nodes.OWN_KERNEL in source.meta):

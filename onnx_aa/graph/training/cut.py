@@ -9,13 +9,13 @@ import onnx_ir as ir
 from onnx_aa.dispatcher.operator import did_you_mean
 from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.graph import nodes
-from onnx_aa.graph.lower import Lowering
+from onnx_aa.graph.survey import Survey
 from onnx_aa.value_types import to_ir_type
 
 Names = str | Sequence[str] | None
 
 
-def cut(graph: ir.Graph, inputs: Names, outputs: Names, survey: Lowering) -> None:
+def cut(graph: ir.Graph, inputs: Names, outputs: Names, survey: Survey) -> None:
     """Change a graph in place. `survey` knows its types."""
     made = (value for node in graph for value in node.outputs)
     values = {v.name: v for v in [*graph.inputs, *graph.initializers.values(), *made] if v.name}
@@ -65,7 +65,7 @@ def _find(values: dict[str, ir.Value], names: str | Sequence[str], option: str) 
     return [values[name] for name in names]
 
 
-def _as_input(graph: ir.Graph, value: ir.Value, survey: Lowering) -> ir.Value:
+def _as_input(graph: ir.Graph, value: ir.Value, survey: Survey) -> ir.Value:
     if value.producer() is None and not value.is_initializer():
         return value
     type_ = value.const_value.dtype if value.const_value else survey.types.get(value)

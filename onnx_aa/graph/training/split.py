@@ -12,9 +12,10 @@ import onnx_ir as ir
 from onnx_aa.dispatcher import registry
 from onnx_aa.dispatcher.parameters import Role
 from onnx_aa.graph import load
-from onnx_aa.graph.float_sizes import FloatSizes, survey_types
 from onnx_aa.graph.float_uses import Use
 from onnx_aa.graph.load import ModelSource, structure
+from onnx_aa.graph.sizes import FloatSizes
+from onnx_aa.graph.survey import survey_types
 from onnx_aa.graph.training.cut import Names, cut, is_used, remove_unused
 from onnx_aa.graph.training.keys import tensors_by_key
 from onnx_aa.limits import Limits

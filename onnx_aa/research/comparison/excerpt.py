@@ -13,9 +13,17 @@ from onnx import helper, numpy_helper
 
 from onnx_aa import transfer
 from onnx_aa.graph import nodes
-from onnx_aa.graph.feeds import declared_type
 from onnx_aa.graph.lower import Lowering
-from onnx_aa.value_types import NUMPY_DTYPES, UNKNOWN, MapOf, SequenceOf, Type, Value, element_type
+from onnx_aa.value_types import (
+    NUMPY_DTYPES,
+    UNKNOWN,
+    MapOf,
+    SequenceOf,
+    Type,
+    Value,
+    declared_type,
+    element_type,
+)
 
 _SMALL = 64
 """The most elements of a constant that a generic model holds. Larger ones are fed to it."""

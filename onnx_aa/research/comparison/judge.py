@@ -17,8 +17,8 @@ import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.errors import Error
-from onnx_aa.graph.float_sizes import all_nodes
 from onnx_aa.graph.load import ModelSource
+from onnx_aa.graph.nodes import all_nodes
 from onnx_aa.graph.session import Session
 from onnx_aa.libraries import host
 from onnx_aa.research.comparison import distance
