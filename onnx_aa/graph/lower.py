@@ -92,6 +92,7 @@ class _Builder:
         where = nodes.describe(node, self._part.opsets)
         values = node.inputs[: len(call.input_types)]
         made_on: Backend | None
+        roles: Sequence[Role]
         is_size = False
         if bound is None:
             kind, made_on, roles = Kind.DEVICE, None, (Role.SHAPE,) * len(values)
