@@ -17,7 +17,7 @@ from onnx_aa.graph.sizes import FloatSizes
 from onnx_aa.value_types import element_type, tensor_to_numpy
 
 FITS = "fits"
-"""In the `meta` of an input that is a weight: whether the new type holds its values."""
+"""In the `meta` of an input whose values are known: whether the new type holds them."""
 
 _BOUNDING = {"Softmax", "Hardmax", "Sigmoid", "HardSigmoid", "Tanh", "Softsign", "Erf", "Sign"}
 _BOUNDING |= {"Sin", "Cos", "Atan", "Log"}

@@ -33,6 +33,10 @@ _LOST = 0.01
 """A number that rounding changes by more than this share of it is too small for the type."""
 
 
+class MisfitError(InvalidArgumentError):
+    """A value is too large or too small for a float type."""
+
+
 class Fit(Enum):
     """How a tensor takes a narrower type."""
 
@@ -110,7 +114,7 @@ def convert_or_refuse(array: HostArray, type_: DataType, use: Use, remedy: str) 
         return convert_floats(array, type_, fit)
     sizes = np.abs(array[np.isfinite(array) & (array != 0)].astype(np.float64))
     is_large = sizes.max() > float(type_.max)
-    raise InvalidArgumentError(
+    raise MisfitError(
         f"it has a value of magnitude {sizes.max() if is_large else sizes.min():.6g}, which is too "
         f"{'large' if is_large else 'small'} for {NUMPY_DTYPES[type_].name}. {remedy}"
     )

@@ -23,8 +23,10 @@ from onnx_aa.graph.border import Names, cross
 from onnx_aa.graph.compiling import Compilation, require_compiler
 from onnx_aa.graph.constants import Constants
 from onnx_aa.graph.feeds import check_feed
-from onnx_aa.graph.float_types import float_type
-from onnx_aa.graph.load import ModelSource, load
+from onnx_aa.graph.float_ranges import FITS
+from onnx_aa.graph.float_types import MisfitError, float_type
+from onnx_aa.graph.load import ModelSource, load, record_versions
+from onnx_aa.graph.load.copier import copy_model
 from onnx_aa.graph.lower import Lowering
 from onnx_aa.graph.plan import Plan, step_by_step
 from onnx_aa.graph.retype import retype
@@ -59,7 +61,10 @@ class Program:
         self.limits = options.limits or Limits()
         self.model = load(source, weights or {}, self.kernels, self.limits)
         """Never changed: rewrites work on copies."""
+        self._wider: dict[str, Program] = {}
         if options.float_dtype is not None:
+            record_versions(self.model.graph)
+            self._before_retyping = copy_model(self.model)
             retype(self.model, float_type(options.float_dtype), self.kernels, self.limits)
         self.inputs = [value for value in self.model.graph.inputs if not value.is_initializer()]
         self.feedable = {value.name or "": value for value in self.model.graph.inputs}
@@ -91,10 +96,24 @@ class Program:
         types, values = {}, []
         for name, declared in self.feedable.items():
             if name in feeds:
-                types[name], value = check_feed(backend, declared, feeds[name])
+                try:
+                    types[name], value = check_feed(backend, declared, feeds[name])
+                except MisfitError:
+                    if declared.meta.get(FITS) is False:  # Nor does it fit the model's own type.
+                        raise
+                    return self._keeping_type_of(name).run(backend, feeds, names)
                 values.append(value)
         prepare = partial(self.plan, inputs=types, outputs=names)
         return cross(backend, prepare, values, list(types.values()), Names(list(types), names))
+
+    def _keeping_type_of(self, name: str) -> Program:
+        """The program for a feed that `float_dtype` cannot hold."""
+        with self._lock:
+            if name not in self._wider:
+                model = copy_model(self._before_retyping)
+                next(value for value in model.graph.inputs if value.name == name).meta[FITS] = False
+                self._wider[name] = Program(model, None, self.options)
+            return self._wider[name]
 
     def plan(self, backend: Backend, inputs: Mapping[str, Type], outputs: Sequence[str]) -> Plan:
         """The plan from any values, of the given types, to any others."""

@@ -99,12 +99,19 @@ def test_the_sums_of_a_dynamically_quantised_layer_do_not_overflow(optimize):
 
 
 @pytest.mark.only("numpy", "torch", "jax")
-@pytest.mark.parametrize(("numbers", "problem"), [([1, 1e5], "large"), ([1e-10, 0], "small")])
-def test_a_feed_that_does_not_fit_is_refused(library, numbers, problem):
-    session = library.session(build("y = Sqrt(x)", X), float_dtype="float16")
-    for feed in (numbers, library.array(np.float32(numbers))):
-        with pytest.raises(aa.InvalidArgumentError, match=f'feed "x".*too {problem} for float16'):
-            session({"x": feed})
+@pytest.mark.parametrize("numbers", [[1, 1e5], [1e-10, 1e-12]])
+def test_a_feed_that_does_not_fit_keeps_its_value(library, numbers):
+    feeds = {"x": np.float32(numbers), "z": np.float32(numbers)}
+    model = build("a = Div(x, z) b = Mul(a, x) y = Log(b)", feeds)
+    session = library.session(model, float_dtype="float16", optimize=False)
+    for feed in (numbers, library.array(feeds["x"])):
+        check(session.run(None, {"x": feed, "z": feed}), model, feeds)
+
+
+def test_a_feed_that_the_models_own_type_cannot_hold_either_is_refused():
+    session = aa.Session(build("y = Log(x)", {"x": np.float16([1])}), float_dtype="float16")
+    with pytest.raises(aa.InvalidArgumentError, match=r'feed "x".*too large for float16'):
+        session({"x": np.float32([1e5])})
 
 
 @pytest.mark.only("numpy", "torch", "jax")
