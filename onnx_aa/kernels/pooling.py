@@ -14,7 +14,7 @@ from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels._windows import Ints, place_windows, pool_windows, spatial_sizes
-from onnx_aa.primitives.pooling import Parts, find_maxima, reduce_windows
+from onnx_aa.primitives.pooling import Parts, reduce_windows
 from onnx_aa.primitives.ranges import average, norm, power_of_size
 from onnx_aa.primitives.windows import Windows
 from onnx_aa.value_types import Array
@@ -47,7 +47,7 @@ def _max_pool_with_indices(
 ) -> tuple[Array, Array]:
     xp, (batch, channels, *sizes) = ctx.xp, x.shape
     ctx.reserve((batch, channels, *windows.counts(sizes)), ctx.index_dtype)
-    maxima, found = find_maxima(ctx, x, windows)
+    maxima, found = ctx.primitives.find_maxima(x, windows=windows)
     if 0 in x.shape:
         return maxima, xp.full_like(found, -1)
     is_padding = found == prod(sizes)

@@ -60,13 +60,14 @@ def max_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
     if len(axes) < 2:
         return reduce_windows(ctx, [x], windows, larger, [lowest(ctx, x)])[0]
     if axes != sorted(axes, reverse=True):  # In any other order, only positions can break a tie.
-        return find_maxima(ctx, x, windows)[0]
+        return ctx.primitives.find_maxima(x, windows=windows)[0]
     for axis in axes:
         x = ctx.primitives.max_pool(x, windows=windows.along(axis))
     return x
 
 
-def find_maxima(ctx: Context, x: Array, windows: Windows) -> Parts:
+@primitive
+def find_maxima(ctx: Context, x: Array, *, windows: Windows) -> Parts:
     """What `max_pool` gives, and each maximum's flat position in its channel.
 
     For a window that holds only padding, that is the position past the last.
@@ -84,6 +85,12 @@ def find_maxima(ctx: Context, x: Array, windows: Windows) -> Parts:
         numbers = xp.arange(size, dtype=ctx.index_dtype, device=ctx.device)
         positions = xp.broadcast_to(xp.reshape(numbers, x.shape[2:]), x.shape)
     return reduce_windows(ctx, [x, positions], windows, larger, [lowest(ctx, x), size])
+
+
+@primitive
+def store(ctx: Context, x: Array) -> Array:
+    """x itself. A compiler should keep its values, and not work them out again for each use."""
+    return x
 
 
 def lowest(ctx: Context, x: Array) -> float:
@@ -119,12 +126,16 @@ def reduce_windows(
         xp.full((), value, dtype=x.dtype, device=ctx.device)
         for x, value in zip(parts, of_nothing, strict=True)
     ]
+
+    def join(first: Parts, second: Parts) -> Parts:
+        return [ctx.primitives.store(x) for x in combine(first, second)]
+
     for axis in _pooled_axes(windows, sizes):
         starts, lengths = windows.runs(axis, sizes[axis])
         if not lengths.any():
             return [xp.broadcast_to(blank, shape) for blank in blanks]
         step = min(windows.dilations[axis], sizes[axis])
-        parts = _reduce_runs(ctx, parts, axis + 2, starts, lengths, step, combine, blanks)
+        parts = _reduce_runs(ctx, parts, axis + 2, starts, lengths, step, join, blanks)
     return parts
 
 

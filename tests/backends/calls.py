@@ -30,7 +30,7 @@ def _any_numbers(d, shape):
 # Elementwise functions
 
 
-@sweep("relu", "sigmoid", "erf")
+@sweep("relu", "sigmoid", "erf", "store")
 def unary(d):
     return call(_any_floats(d))
 
@@ -347,12 +347,15 @@ def fold(d):
     return call(columns, windows=windows, sizes=windows.covered(counts))
 
 
-@sweep("max_pool", exact=True)
+@sweep("max_pool", "find_maxima", exact=True)
 @sweep("sum_pool")
 def pool(d):
     windows, counts = _windows(d, 400)
+    if d.chance(0.2):  # Past what a library's own pool is given.
+        windows = windows._replace(kernel=(*windows.kernel[:-1], d.integer(100, 150)))
+        counts = [min(count, 5) for count in counts]
     shape = (d.size(2), d.size(33), *_sizes(d, windows, counts))
-    is_max = d.name == "max_pool"
+    is_max = d.name != "sum_pool"
     if is_max and d.chance(0.2):
         return call(d.integers(shape, d.pick(*BYTES)), windows=windows)
     x = d.floats(shape, d.pick(*FLOATS if is_max else WIDE), 0.3, special=True)

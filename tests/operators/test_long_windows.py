@@ -8,7 +8,8 @@ import pytest
 
 import onnx_aa as aa
 from tests.operators.windows import assert_agrees, noise, row
-from tests.support import assert_matches
+from tests.oracles import run_onnxruntime
+from tests.support import assert_matches, parse, require_compiler
 
 POOLS = [("MaxPool", {}), ("MaxPool", {"outputs": 2}), ("AveragePool", {}), ("LpPool", {})]
 
@@ -109,6 +110,20 @@ def test_lrn_over_many_channels(backend, size):
     expected = x / np.sqrt(1 + totals[:, ends[1]] - totals[:, ends[0]])
     y = run_within(backend, 2 * x.nbytes, "LRN", x, size=size, alpha=float(size), beta=0.5)
     assert_matches(y, expected.astype(np.float32), atol=0)
+
+
+@pytest.mark.only("torch", "jax")
+@pytest.mark.full
+def test_pools_of_many_steps_compile_after_a_convolution(library):
+    require_compiler(library)
+    model = parse("""g (float[1, 16, 9, 150] x, float[16, 16, 1, 1] w) => (a, b, at, c) {
+        t = Conv(x, w)
+        a = LpPool <kernel_shape = [3, 3]> (t)
+        b, at = MaxPool <kernel_shape = [2, 3], strides = [2, 2], pads = [1, 1, 0, 1]> (t)
+        c = AveragePool <kernel_shape = [1, 130], pads = [0, 9, 0, 0]> (t)
+    }""")
+    feeds = {"x": np.round(9 * noise(1, 16, 9, 150)), "w": np.round(3 * noise(16, 16, 1, 1))}
+    assert_matches(library.run_model(model, feeds, compile=True), run_onnxruntime(model, feeds))
 
 
 @pytest.mark.only("numpy")

@@ -18,7 +18,7 @@ from onnx_aa.context import Context
 from onnx_aa.primitives.conv import add_bias, conv, conv_transpose
 from onnx_aa.primitives.fused import fused_conv
 from onnx_aa.primitives.matmul import widen
-from onnx_aa.primitives.pooling import lowest, max_pool, suits_taps, sum_pool
+from onnx_aa.primitives.pooling import find_maxima, lowest, max_pool, suits_taps, sum_pool
 from onnx_aa.primitives.windows import Windows
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
@@ -174,7 +174,7 @@ def _conv_by_phases(
 def jax_max_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
     # JAX has no gradient for dilated windows.
     if max(windows.dilations) > 1 or not suits_taps(x, windows):
-        return NotImplemented
+        return _as_one_call(ctx, max_pool, x, windows)
     return _max_pool(x, lowest(ctx, x), _hashable(windows))
 
 
@@ -194,12 +194,25 @@ def _max_pool(x: Array, least: float, windows: Windows) -> Array:
 
 @override(sum_pool)
 def jax_sum_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
-    return _sum_pool(x, _hashable(windows)) if suits_taps(x, windows) else NotImplemented
+    if not suits_taps(x, windows):
+        return _as_one_call(ctx, sum_pool, x, windows)
+    return _sum_pool(x, _hashable(windows))
 
 
 @partial(jax.jit, static_argnames="windows", inline=True)
 def _sum_pool(x: Array, windows: Windows) -> Array:
     return jnp.moveaxis(_reduce(jnp.moveaxis(x, 1, -1), 0, lax.add, windows), -1, 1)
+
+
+@override(find_maxima)
+def jax_find_maxima(ctx: Context, x: Array, *, windows: Windows) -> Array:
+    return _as_one_call(ctx, find_maxima, x, windows)
+
+
+def _as_one_call(ctx: Context, pool: Callable[..., Array], x: Array, windows: Windows) -> Array:
+    """A portable pool under `jit`. Otherwise each of its many steps would be compiled alone."""
+    compiled = ctx.once(pool, lambda: jax.jit(partial(pool, ctx), static_argnames="windows"))
+    return compiled(x, windows=_hashable(windows))
 
 
 def _hashable(windows: Windows) -> Windows:

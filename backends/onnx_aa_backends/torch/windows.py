@@ -8,12 +8,13 @@ from operator import gt
 from typing import TypeAlias
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import functional
 
 from onnx_aa.context import Context
 from onnx_aa.primitives.conv import add_bias, conv, conv_transpose
 from onnx_aa.primitives.matmul import widen
-from onnx_aa.primitives.pooling import max_pool, suits_taps, sum_pool
+from onnx_aa.primitives.pooling import max_pool, store, suits_taps, sum_pool
 from onnx_aa.primitives.windows import Windows
 from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
@@ -147,6 +148,16 @@ def torch_sum_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
     x, padding = _pool_padding(ctx, x, windows, 0)
     native = _AVERAGE_POOLS[x.ndim]
     return native(x, windows.kernel, windows.strides, padding, divisor_override=1)
+
+
+@override(store)
+def torch_store(ctx: Context, x: Array) -> Array:
+    # Inductor spells out an elementwise step for each use, so a chain of them takes minutes to
+    # compile. What is viewed by its strides must lie in memory.
+    if not isinstance(x, FakeTensor):
+        return x
+    dense = x.contiguous()
+    return dense.as_strided(dense.shape, dense.stride())
 
 
 def _is_supported(x: Array) -> bool:
