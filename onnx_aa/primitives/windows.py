@@ -47,6 +47,9 @@ class Windows(NamedTuple):
         """The keywords of the convolution primitives, which take the kernel from the weight."""
         return {"strides": self.strides, "pads": self.pads, "dilations": self.dilations}
 
+    def _of(self, axis: int) -> tuple[int, int, int, tuple[int, int]]:
+        return self.kernel[axis], self.strides[axis], self.dilations[axis], self.pads[axis]
+
     def along(self, axis: int) -> Windows:
         """These windows along one axis, and single elements along the others."""
         fields: list[Any] = [[value] * len(self.kernel) for value in (1, 1, 1, (0, 0))]
@@ -79,7 +82,7 @@ class Windows(NamedTuple):
 
     def runs(self, axis: int, size: int) -> tuple[HostArray, HostArray]:
         """For each window along an axis: where its first tap on the input is, and how many are."""
-        taps, stride, dilation, (before, after) = (field[axis] for field in self)
+        taps, stride, dilation, (before, after) = self._of(axis)
         count = (before + size + after - self.spans[axis]) // stride + 1
         is_vast = before + size + after + stride + dilation >= 2**62
         origins = np.arange(count, dtype=object if is_vast else np.int64) * stride - before
@@ -99,7 +102,7 @@ class Windows(NamedTuple):
 
     def table(self, sizes: Sequence[int], axis: int, numbers: HostArray) -> HostArray:
         """What [tap, window] adds to a flat position, or OUTSIDE, for some windows of an axis."""
-        taps, stride, dilation, (before, _) = (field[axis] for field in self)
+        taps, stride, dilation, (before, _) = self._of(axis)
         at = np.add.outer(np.arange(taps) * dilation, numbers * stride - before)
         return np.where((at >= 0) & (at < sizes[axis]), at * prod(sizes[axis + 1 :]), OUTSIDE)
 

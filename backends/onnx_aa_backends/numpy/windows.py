@@ -93,7 +93,7 @@ def numpy_fold(ctx: Context, columns: Array, *, windows: Windows, sizes: Sequenc
     cuts = [(max(before, 0), max(after, 0)) for before, after in windows.pads]
     shape = (*shape[:2], *windows._replace(pads=cuts).padded(sizes))
     ctx.reserve(shape, columns.dtype)
-    y = np.zeros(shape, columns.dtype)
+    y: Array = np.zeros(shape, columns.dtype)
     covered = y[..., *(slice(max(-before, 0), None) for before, _ in windows.pads)]
     view = _window_view(covered, windows)[(..., *map(slice, windows.counts(sizes)))]
     for tap in np.ndindex(*windows.kernel):
