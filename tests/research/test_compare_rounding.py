@@ -184,6 +184,14 @@ def test_float16_shows_the_node_that_loses_accuracy_and_the_one_that_overflows()
     assert (first.node, first.error) == ("grow", np.inf)
 
 
+def test_no_rewrite_hides_an_overflow_of_float16_from_the_outputs():
+    model = parse("g (float[2] x) => (float[2] y) { [square] s = Mul(x, x)  y = Div(s, x) }")
+    engines = ["numpy", aa.Session(model, float_dtype="float16")]
+    report = aa.compare(model, {"x": np.float32([300, 2])}, engines)
+    assert (report.first_divergence.node, report.failures) == ("square", [])
+    assert report.outputs[0].results["numpy (float16)"].error == np.inf
+
+
 def test_another_float_type_hides_no_faulty_kernel():
     session = faulty(LAYERS, "Tanh", float_dtype="float16")
     assert aa.compare(LAYERS, {"x": X}, ["numpy", session]).first_divergence.node == "squash"

@@ -19,14 +19,15 @@ from onnx_aa import transfer
 from onnx_aa.backend import Backend
 from onnx_aa.errors import DeviceInitError, InvalidArgumentError
 from onnx_aa.graph import load
-from onnx_aa.graph.float_types import float_type
+from onnx_aa.graph.float_types import MAY_OVERFLOW, float_type
+from onnx_aa.graph.load import ModelSource
 from onnx_aa.graph.program import Options
 from onnx_aa.graph.session import Session
 from onnx_aa.libraries import get_backend, host, libraries
 from onnx_aa.limits import Limits
 from onnx_aa.research.comparison.excerpt import Excerpt, whole_proto
 from onnx_aa.research.watch import program_of
-from onnx_aa.value_types import NUMPY_DTYPES, Value
+from onnx_aa.value_types import HALVES, NUMPY_DTYPES, Value
 
 Feeds: TypeAlias = Mapping[str, Value]
 Run: TypeAlias = Callable[[Feeds], Any]
@@ -119,6 +120,7 @@ class _Own(_KnownEngine):
     def __init__(self, backend: Backend, options: Options, session: Session | None) -> None:
         super().__init__()
         self._backend, self._options, self._session = backend, options, session
+        self._as_written: Session | None = None
         self.narrowed = backend.narrowed
         if options.float_dtype is not None:
             self.float_dtype = float_type(options.float_dtype)
@@ -136,14 +138,28 @@ class _Own(_KnownEngine):
         if is_shape_arithmetic:  # A session does this on the host, in the model's own types.
             options = replace(options, float_dtype=None)
         backend = host() if is_shape_arithmetic else self._backend
-        return partial(Session(model, backend, **vars(options)).run, None)
+        return partial(_experiment(model, backend, options).run, None)
 
     def run_whole(self, subject: Subject) -> Any:
+        if self.float_dtype in HALVES:  # Rewrites would hide what the type loses.
+            options = replace(self._options, optimize=False, compile=False)
+            self._as_written = self._as_written or _experiment(
+                subject.source, self._backend, options
+            )
+            return self._as_written.run(subject.output_names, subject.feeds)
         session = self._session or Session(subject.source, self._backend, limits=subject.limits)
         return session.run(subject.output_names, subject.feeds)
 
     def run_part(self, excerpt: Excerpt, subject: Subject) -> Any:
         return self.run_whole(replace(subject, output_names=[str(v.name) for v in excerpt.outputs]))
+
+
+def _experiment(model: ModelSource, backend: Backend, options: Options) -> Session:
+    """A session that rounds any feed to its `float_dtype`, even one that overflows."""
+    session = Session(model, backend, **vars(options))
+    for value in program_of(session).model.graph.inputs:
+        value.meta[MAY_OVERFLOW] = True
+    return session
 
 
 class _OnnxRuntime(_KnownEngine):
