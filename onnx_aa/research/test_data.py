@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,13 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.errors import Error, InvalidArgumentError
+from onnx_aa.files import replacing
+from onnx_aa.graph.load import parse
 from onnx_aa.transfer import to_numpy
 from onnx_aa.value_types import Value
+
+_PRODUCER = "onnx_aa case"
 
 
 def write_case(
@@ -29,13 +34,22 @@ def write_case(
     for index, (declared, value) in enumerate(zip(graph.output, outputs, strict=True)):
         files[f"output_{index}.pb"] = _proto(value, declared)
 
-    data = Path(folder, "test_data_set_0")
+    data, target = Path(folder, "test_data_set_0"), Path(folder, "model.onnx")
+    if os.path.lexists(target) and not _is_case(target):
+        raise InvalidArgumentError(
+            f'"{target}" is a model that was not saved as a case, and would be lost. Choose '
+            "another folder."
+        )
+    marked = onnx.ModelProto()
+    marked.CopyFrom(model)
+    marked.producer_name = _PRODUCER
     try:
         data.mkdir(parents=True, exist_ok=True)
         # Test runners count the files, so those of an earlier case must not stay.
         for earlier in [*data.glob("input_*.pb"), *data.glob("output_*.pb")]:
             earlier.unlink()
-        Path(folder, "model.onnx").write_bytes(model.SerializeToString())
+        with replacing(target) as scratch:
+            scratch.write_bytes(marked.SerializeToString())
         for name, proto in files.items():
             (data / name).write_bytes(proto.SerializeToString())
     except OSError as error:
@@ -44,6 +58,12 @@ def write_case(
             "writable and has room."
         ) from error
     return Path(folder)
+
+
+def _is_case(path: Path) -> bool:
+    with suppress(Error):
+        return bool(parse(path)[0].producer_name == _PRODUCER)
+    return False
 
 
 def _proto(value: Value, declared: onnx.ValueInfoProto) -> Any:

@@ -99,3 +99,16 @@ def test_sequences_are_saved_as_sequences(tmp_path):
     case = next(cases("SequenceConstruct", dtypes=["float32"]))
     saved = (case.save(tmp_path) / "test_data_set_0/output_0.pb").read_bytes()
     assert_matches(numpy_helper.to_list(onnx.SequenceProto.FromString(saved)), case.outputs[0])
+
+
+def test_a_case_replaces_an_earlier_one_but_no_other_model(tmp_path):
+    first, second = list(aa.testing.cases("Abs", count=2))[:2]
+    first.save(tmp_path)
+    second.save(tmp_path)
+    own = onnx.load(tmp_path / "model.onnx")
+    assert own.graph == second.model.graph
+    own.producer_name = "pytorch"
+    onnx.save(own, tmp_path / "model.onnx")
+    with pytest.raises(aa.InvalidArgumentError, match="would be lost"):
+        first.save(tmp_path)
+    assert onnx.load(tmp_path / "model.onnx") == own
