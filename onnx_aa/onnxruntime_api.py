@@ -12,7 +12,7 @@ import numpy as np
 from onnx_aa import transfer
 from onnx_aa.errors import DeviceInitError, InvalidArgumentError
 from onnx_aa.graph.feeds import ValueInfo
-from onnx_aa.graph.load import ModelSource
+from onnx_aa.graph.load import ModelSource, record_versions
 from onnx_aa.graph.session import Session, with_declared_types
 from onnx_aa.libraries import (
     CPU_PROVIDER,
@@ -139,12 +139,14 @@ class InferenceSession:
         providers: Sequence[Provider] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
-        """Load the model again, for the first of these providers that starts."""
+        """Move to the first of these providers that starts."""
         chosen = first_that_starts(_with_options(providers or [], provider_options))
         optimize = int(self._options.graph_optimization_level) != 0
         session = Session(self._source, chosen, optimize=optimize, limits=self._limits)
         self._session = with_declared_types(session)
-        self._model = self._session._program.model
+        # Its files may have changed by the next call, so that starts from what is loaded.
+        self._source = self._model = self._session._program.model
+        record_versions(self._model.graph)
         self._provider = _provider_name(str(self._session.backend))
 
     def run(

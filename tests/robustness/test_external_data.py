@@ -120,6 +120,13 @@ def test_a_file_with_holes_is_copied_whole(data_file, monkeypatch, has_kernel_co
         assert_matches(aa.Session(path).run(["w"], {"x": X}), [weight])
 
 
+def test_an_inference_session_keeps_its_weights_when_its_providers_change(data_file):
+    session = aa.InferenceSession(data_file.with_name("model.onnx"))
+    (2 * W).tofile(data_file)
+    session.set_providers(["CPUExecutionProvider"])
+    assert_matches(session.run(None, {"x": X}), [Y])
+
+
 def link(path, target):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.symlink_to(os.path.relpath(target, path.parent))
