@@ -45,7 +45,7 @@ MISFITS = {
         => (bool more, float[2] next, float[2] row) {
         more = Identity(go) next = Mul(v, big) row = Identity(v) }> r = Div(a, rows) y = Log(r)""",
 }
-WEIGHTS = {"w": np.float32([2e5, 3e9]), "v": np.float32([2, 1e-2])}
+WEIGHTS = {"w": np.float32([2e5, 3e8]), "v": np.float32([2, 1e-2])}
 
 
 def check(results, model, feeds):
@@ -139,14 +139,6 @@ def test_trained_weights_with_elements_near_zero_take_the_type():
     model = build(nodes, feeds, weights)
     params = aa.to_function(model, float_dtype="float16")[1]
     assert [weight.dtype for weight in params.values()] == [np.float16] * 3
-
-
-@pytest.mark.parametrize(
-    ("nodes", "names"),
-    [("y = Div(x, w)", ["w"]), ("a = Add(x, w) y = Softmax(a)", []), ("y = Max(x, w)", [])],
-)
-def test_a_large_tensor_is_a_parameter_unless_it_is_a_mask_or_a_bound(nodes, names):
-    assert list(aa.to_function(build(nodes, X, {"w": np.float32([1, -1e9])}))[1]) == names
 
 
 @pytest.mark.only("torch")

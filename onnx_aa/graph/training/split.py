@@ -12,7 +12,6 @@ import onnx_ir as ir
 from onnx_aa.dispatcher import registry
 from onnx_aa.dispatcher.parameters import Role
 from onnx_aa.graph import load
-from onnx_aa.graph.float_uses import Use
 from onnx_aa.graph.load import ModelSource, structure
 from onnx_aa.graph.sizes import FloatSizes
 from onnx_aa.graph.survey import survey_types
@@ -22,7 +21,7 @@ from onnx_aa.limits import Limits
 from onnx_aa.value_types import FLOATS, HostArray, tensor_to_numpy
 
 _MASK_RANGE = (-65504.0, 1e9)
-"""A tensor that stays within these bounds is no mask."""
+"""A tensor that reaches these bounds, as a mask does, is not trained. Stored keys hang on them."""
 _STATISTICS = (3, 4)
 """The positions of the mean and variance among BatchNormalization's inputs."""
 
@@ -83,20 +82,10 @@ def _is_weight(tensor: ir.TensorProtocol, values: Sequence[ir.Value], sizes: Flo
     roles = {sizes.role(node, index) for value in values for node, index in value.uses()}
     if Role.HOST in roles or not sizes.values.isdisjoint(values):
         return False
-    return any(map(_is_statistic, values)) or not _is_mask(tensor_to_numpy(tensor), values)
-
-
-def _is_mask(array: HostArray, values: Sequence[ir.Value]) -> bool:
-    """Whether a tensor has extreme values that stand for "never", and are not computed with."""
+    array, (low, high) = tensor_to_numpy(tensor), _MASK_RANGE
     with np.errstate(invalid="ignore"):
-        low, high = float(array.min()), float(array.max())
-    if not (low <= _MASK_RANGE[0] or high >= _MASK_RANGE[1]):
-        return False
-    is_lowest = low <= -1e38 or (low == _MASK_RANGE[0] and array.dtype == np.float16)
-    if is_lowest or high >= 1e38:  # A step cannot change these, and decay would make NaN of some.
-        return True
-    uses = map(Use.of, values)
-    return all(use.is_bound() or (high < _MASK_RANGE[1] and use.is_mask(False)) for use in uses)
+        is_extreme = float(array.min()) <= low or float(array.max()) >= high
+    return not is_extreme or any(map(_is_statistic, values))
 
 
 def _is_statistic(value: ir.Value) -> bool:
