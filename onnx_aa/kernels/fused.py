@@ -16,7 +16,7 @@ from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.kernels._kernel import FUSED, F, kernel
 from onnx_aa.kernels._shape_checks import check_broadcasts
 from onnx_aa.kernels._windows import Ints, conv_windows
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import may_drift, widen
 from onnx_aa.value_types import Array
 
 
@@ -108,7 +108,7 @@ def linear(
     if residual is None and not _has_shape(bias, (width,)):  # A feed may be either.
         bias, residual = None, bias
     _require(x.shape[-1] == depth and _has_shape(bias, (width,)))
-    _require(_has_shape(residual, (*x.shape[:-1], width)))
+    _require(_has_shape(residual, (*x.shape[:-1], width)) and not may_drift(ctx, x, weight))
     ctx.reserve((*x.shape[:-1], width), x.dtype)
     return ctx.primitives.fused_linear(x, weight, bias, residual, activation=activation)
 

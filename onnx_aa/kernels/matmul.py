@@ -8,14 +8,14 @@ from onnx_aa.context import Context
 from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
 from onnx_aa.kernels._shape_checks import check_broadcasts, check_rank, check_shape, reserve_product
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import may_drift, steady_matmul, widen
 from onnx_aa.value_types import FLOATS, INTEGERS, Array
 
 
 @kernel("MatMul", halves=True)
 def matmul(ctx: Context, a: Array, b: Array) -> Array:
     reserve_product(ctx, a, b, a.dtype)
-    return ctx.primitives.matmul(a, b)
+    return steady_matmul(ctx, a, b)
 
 
 @kernel("Gemm", since=1, halves=True)
@@ -67,10 +67,10 @@ def gemm(
     reserve_product(ctx, a, b, a.dtype)
     c = c if beta else None  # Not even a NaN in it counts.
     check_broadcasts("C", c, (*a.shape[:-1], b.shape[1]))
-    if alpha == 1 and (c is None or beta == 1):
+    if alpha == 1 and (c is None or beta == 1) and not may_drift(ctx, a, b):
         return ctx.primitives.linear(a, b, c)
 
-    terms = [(alpha, ctx.primitives.matmul(widen(ctx, a), widen(ctx, b)))]
+    terms = [(alpha, steady_matmul(ctx, widen(ctx, a), widen(ctx, b)))]
     terms += [] if c is None else [(beta, widen(ctx, c))]
     if ctx.type_of(a) not in INTEGERS:
         scaled = [factor * x for factor, x in terms]
@@ -107,8 +107,8 @@ def fused_matmul(
     a, b = _transposed(ctx, a, transa), _transposed(ctx, b, transb)
     reserve_product(ctx, a, b, a.dtype)
     if alpha == 1:
-        return ctx.primitives.matmul(a, b)
-    return alpha * ctx.primitives.matmul(widen(ctx, a), widen(ctx, b))
+        return steady_matmul(ctx, a, b)
+    return alpha * steady_matmul(ctx, widen(ctx, a), widen(ctx, b))
 
 
 def _transposed(ctx: Context, x: Array, is_asked: bool) -> Array:

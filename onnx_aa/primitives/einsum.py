@@ -11,7 +11,7 @@ from typing import Any
 
 from onnx_aa.context import Context, primitive
 from onnx_aa.errors import InvalidArgumentError
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import steady_matmul, widen
 from onnx_aa.value_types import Array
 
 Labels = tuple[str, ...]
@@ -19,8 +19,8 @@ Labels = tuple[str, ...]
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
 
-_LONG, _RUN = 2**12, 2**8
-"""Libraries may add the terms of a thin product one by one. A long one is taken in runs."""
+_LONG = 2**12
+"""A sum of more terms than this is not left to a library's einsum, in which it may drift."""
 
 
 @primitive
@@ -162,20 +162,5 @@ def _contract(
         _grouped(ctx, a, left, batch, rows, inner),
         _grouped(ctx, b, right, batch, inner, columns),
     )
-    y = _multiply(ctx, a, b) if inner else a * b
+    y = steady_matmul(ctx, a, b, _LONG) if inner else a * b
     return ctx.xp.reshape(y, shape), labels
-
-
-def _multiply(ctx: Context, a: Array, b: Array) -> Array:
-    """The products of two stacks of matrices."""
-    xp, (batch, rows, depth), columns = ctx.xp, a.shape, b.shape[2]
-    # In a thin product, the runs' results take no more memory than the operands.
-    is_thin = rows * columns <= _RUN * (rows + columns)
-    if depth <= _LONG or not is_thin or not ctx.type_of(a).is_floating_point():
-        return ctx.primitives.matmul(a, b)
-    runs = depth // _RUN
-    whole = runs * _RUN
-    left = xp.permute_dims(xp.reshape(a[..., :whole], (batch, rows, runs, _RUN)), (0, 2, 1, 3))
-    right = xp.reshape(b[:, :whole, :], (batch, runs, _RUN, columns))
-    y = xp.sum(ctx.primitives.matmul(left, right), axis=1)
-    return y if whole == depth else y + ctx.primitives.matmul(a[..., whole:], b[:, whole:, :])

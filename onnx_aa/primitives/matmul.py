@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import reduce
+from math import prod
 from operator import add
 
 from onnx_ir import DataType
@@ -11,6 +12,9 @@ from onnx_ir import DataType
 from onnx_aa.context import Context, primitive
 from onnx_aa.errors import InvalidArgumentError
 from onnx_aa.value_types import HALVES, INTEGERS, Array
+
+_RUN = 2**8
+_LONGER_THAN_ANY_LAYER = 2**15
 
 
 def widen(ctx: Context, x: Array) -> Array:
@@ -50,6 +54,32 @@ def linear(ctx: Context, x: Array, weight: Array, bias: Array | None = None) -> 
         return ctx.primitives.matmul(x, weight)
     y = ctx.primitives.matmul(widen(ctx, x), widen(ctx, weight)) + widen(ctx, bias)
     return ctx.xp.astype(y, x.dtype, copy=False)
+
+
+def may_drift(ctx: Context, a: Array, b: Array, longest: int = _LONGER_THAN_ANY_LAYER) -> bool:
+    """Whether a product is long and thin. Libraries may add the terms of such a one one by one."""
+    depth = a.shape[-1] if a.ndim else 0
+    if type(depth) is not int or depth <= longest or not can_multiply(a, b):
+        return False
+    rows, columns = prod(a.shape[-2:-1]), prod(b.shape[1:][-1:])
+    # The results of its runs then take no more memory than the operands.
+    return rows * columns <= _RUN * (rows + columns) and ctx.type_of(a).is_floating_point()
+
+
+def steady_matmul(ctx: Context, a: Array, b: Array, longest: int = _LONGER_THAN_ANY_LAYER) -> Array:
+    """`matmul`, taken in short runs if it may drift."""
+    if not may_drift(ctx, a, b, longest):
+        return ctx.primitives.matmul(a, b)
+    xp, (runs, rest) = ctx.xp, divmod(a.shape[-1], _RUN)
+    left = widen(ctx, a if a.ndim > 1 else a[None, :])
+    right = widen(ctx, b if b.ndim > 1 else b[:, None])
+    whole = runs * _RUN
+    rows = xp.reshape(left[..., :whole], (*left.shape[:-1], runs, _RUN))
+    columns = xp.reshape(right[..., :whole, :], (*right.shape[:-2], runs, _RUN, right.shape[-1]))
+    y = xp.sum(ctx.primitives.matmul(xp.moveaxis(rows, -2, -3), columns), axis=-3)
+    y = y + ctx.primitives.matmul(left[..., whole:], right[..., whole:, :]) if rest else y
+    y = y if a.ndim > 1 else y[..., 0, :]
+    return xp.astype(y if b.ndim > 1 else y[..., 0], a.dtype, copy=False)
 
 
 def _integer_matmul(ctx: Context, a: Array, b: Array, bound: int | None) -> Array:

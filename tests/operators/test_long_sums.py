@@ -116,3 +116,20 @@ def test_every_term_is_counted_once(library, size):
     for initial in (False, True):
         expected = np.cumulative_sum(values, axis=1, include_initial=initial)
         assert_matches(xp.cumulative_sum(x, axis=-2, include_initial=initial), expected, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("node", "left", "right"),
+    [
+        ("MatMul(x, w)", (), ()),
+        ("MatMul(x, w)", (2, 1), (3,)),
+        ("MatMul(x, w)", (3,), ()),
+        ("Gemm(x, w)", (2,), (3,)),
+    ],
+)
+def test_long_thin_product_does_not_drift(library, node, left, right):
+    depth = 2**20 + 7
+    x, w = np.full((*left, depth), 0.7, np.float32), np.full((depth, *right), 0.9, np.float32)
+    session = library.session(f"g (x) => (y) {{ y = {node} }}", weights={"w": w})
+    expected = np.full((*left, *right), 0.63 * depth, np.float32)
+    assert_matches(session({"x": library.array(x)})["y"], expected)
