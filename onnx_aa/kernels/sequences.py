@@ -11,6 +11,7 @@ from onnx_aa.kernels._axes import normalize_axis
 from onnx_aa.kernels._kernel import Anywhere, Body, Shaped, kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels.slicing import concat, cut
+from onnx_aa.primitives.indexing import join
 from onnx_aa.sequences import LISTS, SharedList
 from onnx_aa.value_types import (
     UNKNOWN,
@@ -151,7 +152,7 @@ def concat_from_sequence(
             f"cannot stack tensors of the shapes {sorted(shapes)}. Give them all the same one."
         )
     ctx.reserve((len(tensors), *tensors[0].shape), tensors[0].dtype)
-    return ctx.xp.stack(tensors, axis=normalize_axis(axis, tensors[0].ndim + 1))
+    return join(ctx.xp, tensors, normalize_axis(axis, tensors[0].ndim + 1), is_new=True)
 
 
 @kernel("Optional", since=15, halves=True, output_types=_content_type)

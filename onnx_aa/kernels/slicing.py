@@ -7,7 +7,7 @@ from onnx_aa.context import Context
 from onnx_aa.errors import InvalidArgumentError, InvalidOutputCountError
 from onnx_aa.kernels._axes import normalize_axes, normalize_axis
 from onnx_aa.kernels._kernel import kernel
-from onnx_aa.primitives.indexing import slice_axis
+from onnx_aa.primitives.indexing import join, slice_axis
 from onnx_aa.value_types import Array
 
 
@@ -63,7 +63,7 @@ def concat(ctx: Context, inputs: Sequence[Array], axis: int = 1) -> Array:
     shape = list(inputs[0].shape)
     shape[axis] = sum([x.shape[axis] for x in inputs])
     ctx.reserve(shape, inputs[0].dtype)
-    return ctx.xp.concat(inputs, axis=axis) if len(inputs) > 1 else inputs[0]
+    return join(ctx.xp, inputs, axis) if len(inputs) > 1 else inputs[0]
 
 
 def _line_up(arrays: Sequence[Array], axis: int) -> bool:

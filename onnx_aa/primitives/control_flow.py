@@ -12,6 +12,7 @@ from onnx_aa import transfer
 from onnx_aa.context import Context, primitive
 from onnx_aa.errors import InvalidArgumentError, LimitError, TracedValueError
 from onnx_aa.limits import check_tensor_size
+from onnx_aa.primitives.indexing import join
 from onnx_aa.value_types import Array, Value, element_type
 
 Values = Sequence[Value]
@@ -131,5 +132,5 @@ def stack_rows(ctx: Context, rows: Sequence[Values]) -> Sequence[Array] | None:
                 "it cannot be stacked. Collect such values in a sequence."
             )
         arrays = [ctx.to_device(x) for x in column]
-        stacked.append(ctx.namespace_of(arrays[0]).stack(arrays))
+        stacked.append(join(ctx.namespace_of(arrays[0]), arrays, 0, is_new=True))
     return stacked

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from onnx_aa.context import Context, primitive
 from onnx_aa.value_types import Array, HostArray
+
+_MOST_JOINED = 128
 
 
 def slice_axis(x: Array, axis: int, start: int, stop: int) -> Array:
@@ -16,6 +19,15 @@ def slice_axis(x: Array, axis: int, start: int, stop: int) -> Array:
         return x
     span = slice(start, stop) if start < stop else slice(0, 0)
     return x[(*(slice(None),) * axis, span, ...)]
+
+
+def join(xp: Any, arrays: Sequence[Array], axis: int, *, is_new: bool = False) -> Array:
+    """`concat` or, along a new axis, `stack`. JAX compiles a long list in quadratic time."""
+    if len(arrays) <= _MOST_JOINED:
+        return xp.stack(arrays, axis=axis) if is_new else xp.concat(arrays, axis=axis)
+    starts = range(0, len(arrays), _MOST_JOINED)
+    parts = [join(xp, arrays[i : i + _MOST_JOINED], axis, is_new=is_new) for i in starts]
+    return join(xp, parts, axis)
 
 
 @primitive

@@ -93,3 +93,10 @@ def test_shared_lists_behave_as_copies_would(edits):
             place %= len(copy)
             versions.append((shared.erased(place), [*copy[:place], *copy[place + 1 :]]))
     assert [list(shared) for shared, _ in versions] == [copy for _, copy in versions]
+
+
+@pytest.mark.parametrize("new_axis", [0, 1])
+def test_long_sequence_is_joined_in_order(library, new_axis):
+    items = list(np.arange(600, dtype=np.float32).reshape(300, 2, 1))
+    y = library.run("ConcatFromSequence", items, axis=1, new_axis=new_axis)
+    assert_matches(y, (np.stack if new_axis else np.concatenate)(items, axis=1))
