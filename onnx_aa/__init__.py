@@ -3,29 +3,10 @@
 from importlib.metadata import version as _version
 
 from onnx_aa import ops, testing
-from onnx_aa.backend import Backend, Library
-from onnx_aa.batches import map_batches
-from onnx_aa.context import Context
-from onnx_aa.dispatcher.registry import register_kernel
-from onnx_aa.dispatcher.scopes import opset, use
-from onnx_aa.errors import (
-    DeviceInitError,
-    DispatchError,
-    Error,
-    FallbackWarning,
-    InvalidArgumentError,
-    InvalidModelError,
-    InvalidOutputCountError,
-    LimitError,
-    NoKernelError,
-)
-from onnx_aa.graph.eager import EagerContext, dispatch
-from onnx_aa.graph.session import Session
-from onnx_aa.graph.training.function import to_function, to_torch
-from onnx_aa.graph.training.save import save
-from onnx_aa.libraries import available_backends, get_backend
-from onnx_aa.limits import Limits
-from onnx_aa.onnxruntime_api import (
+from onnx_aa.api.dask.batches import map_batches
+from onnx_aa.api.eager.context import EagerContext, dispatch
+from onnx_aa.api.eager.scopes import opset, use
+from onnx_aa.api.onnxruntime import (
     ExecutionMode,
     ExecutionOrder,
     GraphOptimizationLevel,
@@ -43,10 +24,29 @@ from onnx_aa.onnxruntime_api import (
     set_default_logger_severity,
     set_default_logger_verbosity,
 )
+from onnx_aa.api.session import Session
+from onnx_aa.api.training.function import to_function, to_torch
+from onnx_aa.api.training.save import save
+from onnx_aa.core.backend import Backend, Library
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import (
+    DeviceInitError,
+    DispatchError,
+    Error,
+    FallbackWarning,
+    InvalidArgumentError,
+    InvalidModelError,
+    InvalidOutputCountError,
+    LimitError,
+    NoKernelError,
+)
+from onnx_aa.core.libraries import available_backends, get_backend
+from onnx_aa.core.limits import Limits
+from onnx_aa.core.transfer import to_numpy
+from onnx_aa.core.value_types import Array
+from onnx_aa.dispatch.registry import register_kernel
 from onnx_aa.research.comparison import compare
 from onnx_aa.research.trace import trace
-from onnx_aa.transfer import to_numpy
-from onnx_aa.value_types import Array
 
 __version__ = _version("onnx-aa")
 

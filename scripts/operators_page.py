@@ -6,9 +6,9 @@ from pathlib import Path
 
 import onnx
 
-from onnx_aa.dispatcher.operator import qualified_name
-from onnx_aa.dispatcher.parameters import Role
-from onnx_aa.dispatcher.registry import KNOWN_OPSETS, resolve
+from onnx_aa.dispatch.operator import qualified_name
+from onnx_aa.dispatch.parameters import Role
+from onnx_aa.dispatch.registry import KNOWN_OPSETS, resolve
 from onnx_aa.kernels._kernel import KERNELS
 from scripts.markdown import table
 from tests.node_cases import falls_back, node_cases, why_unmatchable
@@ -28,9 +28,9 @@ uint64 in torch, halves in array-api-strict), that node [falls back](devices.md)
 
 ## Node cases
 
-onnx {onnx} generates {total:,} node cases. `tests/test_node_cases.py` runs them on each backend,
-with native and with portable primitives and with JAX's x64 on. It compares dtype, shape and values
-at the suite's own tolerances.
+onnx {onnx} generates {total:,} node cases. `tests/kernels/test_node_cases.py` runs them on
+each backend, with native and with portable primitives and with JAX's x64 on. It compares dtype, shape
+and values at the suite's own tolerances.
 
 {summary}
 
@@ -57,7 +57,7 @@ are constants, NumPy arrays or computed from shapes. They have no gradient.
 "Versions" are those of the schema, with the ones that begin a new kernel in bold. "Cases" counts
 the node cases that pass on NumPy, expanded function bodies included. A backend's column counts
 those that pass with `fallback="error"`. Operators with few cases or none are checked against
-onnxruntime in `tests/operators/`.
+onnxruntime in `tests/kernels/`.
 """
 
 

@@ -9,7 +9,7 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 
 import onnx_aa as aa
-from onnx_aa.files import replacing
+from onnx_aa.core.files import replacing
 from tests.support import CACHE, assert_matches
 
 

@@ -12,8 +12,9 @@ import onnx.parser
 import pytest
 
 import onnx_aa as aa
-from onnx_aa import transfer
+from onnx_aa.core import transfer
 
+ROOT = Path(__file__).parents[1]
 CACHE = Path(os.environ.get("ONNX_AA_CACHE") or "~/.cache/onnx_aa").expanduser()
 LIBRARY_MODULES = {"numpy": "numpy", "torch": "torch", "jax": "jax", "strict": "array_api_strict"}
 

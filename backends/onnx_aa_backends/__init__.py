@@ -9,8 +9,8 @@ from typing import Any
 
 import array_api_compat
 
-from onnx_aa.backend import Backend, Library
-from onnx_aa.value_types import HOST_ARRAYS
+from onnx_aa.core.backend import Backend, Library
+from onnx_aa.core.value_types import HOST_ARRAYS
 
 
 def _start(module: str) -> Callable[[Any], Backend]:

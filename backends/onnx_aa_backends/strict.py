@@ -8,7 +8,7 @@ from typing import Any
 import array_api_strict
 import numpy as np
 
-from onnx_aa.backend import Backend
+from onnx_aa.core.backend import Backend
 
 _RETURN_INDICES = {"argmax", "argmin", "argsort", "nonzero", "searchsorted"}
 

@@ -10,7 +10,7 @@ from importlib import import_module
 
 from onnx_aa import __version__
 from onnx_aa.cli._text import plain
-from onnx_aa.errors import Error
+from onnx_aa.core.errors import Error
 
 COMMANDS = ("demo", "run", "check", "backends", "bench", "compare", "explain", "cases")
 FAILED = 2

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 from onnx_ir import DataType
 
-from onnx_aa.errors import InvalidArgumentError, LimitError
-from onnx_aa.graph.feeds import ValueInfo
-from onnx_aa.limits import Limits
-from onnx_aa.value_types import HostArray, parse_type
+from onnx_aa.core.errors import InvalidArgumentError, LimitError
+from onnx_aa.core.limits import Limits
+from onnx_aa.core.value_types import HostArray, parse_type
+from onnx_aa.runtime.feeds import ValueInfo
 
 
 def add_inputs(parser: ArgumentParser) -> None:

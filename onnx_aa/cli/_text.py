@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from onnx_aa.text import plain, table_lines
+from onnx_aa.core.text import plain, table_lines
 
 __all__ = ["plain", "print_table"]
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from argparse import ArgumentParser, Namespace
 
 from onnx_aa.cli._text import print_table
-from onnx_aa.errors import DeviceInitError
-from onnx_aa.libraries import get_backend, libraries
-from onnx_aa.value_types import NUMPY_DTYPES
+from onnx_aa.core.errors import DeviceInitError
+from onnx_aa.core.libraries import get_backend, libraries
+from onnx_aa.core.value_types import NUMPY_DTYPES
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -14,17 +14,17 @@ from importlib.util import find_spec
 from pathlib import Path
 from time import perf_counter
 
-from onnx_aa import transfer
-from onnx_aa.backend import Backend
+from onnx_aa.api.session import Session
 from onnx_aa.cli._inputs import add_inputs, feeds_from
 from onnx_aa.cli._options import add_model
 from onnx_aa.cli._text import plain, print_table
-from onnx_aa.errors import DeviceInitError, DispatchError, Error, InvalidArgumentError
-from onnx_aa.graph.session import Session
-from onnx_aa.libraries import available_backends, get_backend
+from onnx_aa.core import transfer
+from onnx_aa.core.backend import Backend
+from onnx_aa.core.errors import DeviceInitError, DispatchError, Error, InvalidArgumentError
+from onnx_aa.core.libraries import available_backends, get_backend
+from onnx_aa.core.value_types import HostArray, Value
 from onnx_aa.research.profile import RUN_LOOP, Cost, time_by_operator
 from onnx_aa.research.timing import ROUNDS, interleave
-from onnx_aa.value_types import HostArray, Value
 
 _ONNXRUNTIME = "onnxruntime"
 

@@ -14,12 +14,12 @@ from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import Any
 
+from onnx_aa.api.session import Session
 from onnx_aa.cli._inputs import add_inputs, feeds_from
 from onnx_aa.cli._options import add_model
-from onnx_aa.errors import InvalidArgumentError
-from onnx_aa.files import replacing
-from onnx_aa.graph.session import Session
-from onnx_aa.libraries import libraries
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.files import replacing
+from onnx_aa.core.libraries import libraries
 from onnx_aa.research.comparison import compare
 from onnx_aa.research.comparison.engines import OUTSIDE
 from onnx_aa.research.report import Report

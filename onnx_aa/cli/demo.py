@@ -8,11 +8,11 @@ from timeit import repeat
 
 import numpy as np
 
+from onnx_aa.api.session import Session
 from onnx_aa.cli._text import print_table
-from onnx_aa.graph.session import Session
-from onnx_aa.libraries import available_backends
-from onnx_aa.transfer import to_numpy
-from onnx_aa.value_types import HostArray
+from onnx_aa.core.libraries import available_backends
+from onnx_aa.core.transfer import to_numpy
+from onnx_aa.core.value_types import HostArray
 
 _SHOWN = 8
 _SHADES = " .:*#"

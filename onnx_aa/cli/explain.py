@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import ArgumentParser, Namespace
 
-from onnx_aa.libraries import available_backends, get_backend
+from onnx_aa.core.libraries import available_backends, get_backend
 from onnx_aa.research.explain import explain, find_operator
 
 

@@ -10,16 +10,16 @@ from pathlib import Path
 
 import numpy as np
 
+from onnx_aa.api.session import Session
+from onnx_aa.api.training.save import refuse_data_file
 from onnx_aa.cli._inputs import add_inputs, feeds_from
 from onnx_aa.cli._options import add_backend, add_model
 from onnx_aa.cli._text import print_table
-from onnx_aa.errors import InvalidArgumentError
-from onnx_aa.files import replacing
-from onnx_aa.graph.load import naming_file
-from onnx_aa.graph.session import Session
-from onnx_aa.graph.training.save import refuse_data_file
-from onnx_aa.transfer import to_numpy, type_of
-from onnx_aa.value_types import NUMPY_DTYPES, WIDER, HostArray, Value, element_type
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.files import replacing
+from onnx_aa.core.transfer import to_numpy, type_of
+from onnx_aa.core.value_types import NUMPY_DTYPES, WIDER, HostArray, Value, element_type
+from onnx_aa.load import naming_file
 
 _SHOWN = 6
 

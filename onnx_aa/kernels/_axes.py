@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from onnx_aa.errors import InvalidArgumentError
-from onnx_aa.value_types import Array
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import Array
 
 
 def normalize_axis(axis: int, rank: int) -> int:

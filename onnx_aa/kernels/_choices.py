@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.core.errors import InvalidArgumentError
 
 
 def check_choice(name: str, value: str | int, choices: Collection[str | int]) -> None:

@@ -6,10 +6,10 @@ import ml_dtypes
 import numpy as np
 from onnx_ir import DataType
 
-from onnx_aa.context import Context
-from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import HALVES, NUMPY_DTYPES, SMALL_FLOATS, Array, HostArray
 from onnx_aa.primitives.bits import SIGNED
-from onnx_aa.value_types import HALVES, NUMPY_DTYPES, SMALL_FLOATS, Array, HostArray
 
 UNSIGNED_ZERO = frozenset({DataType.FLOAT8E4M3FNUZ, DataType.FLOAT8E5M2FNUZ})
 """The types that spend the code of -0 on NaN."""

@@ -9,12 +9,12 @@ from typing import Any, TypeVar, cast
 
 from onnx_ir import DataType
 
-from onnx_aa.context import Context
-from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import INTEGERS, Array
 from onnx_aa.kernels._conversion import convert
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import check_broadcasts
-from onnx_aa.value_types import INTEGERS, Array
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from onnx_aa.context import Context
-from onnx_aa.errors import InvalidArgumentError
-from onnx_aa.value_types import Array
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import Array
 
 
 def checked_indices(ctx: Context, indices: Array, size: int, *, negative: bool = True) -> Array:

@@ -21,7 +21,7 @@ from typing import Annotated, Any, Protocol, TypeAlias, TypeVar
 
 from onnx_ir import DataType
 
-from onnx_aa.value_types import Type, Value
+from onnx_aa.core.value_types import Type, Value
 
 F = TypeVar("F", bound=Callable[..., Any])
 

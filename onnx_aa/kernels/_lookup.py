@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnx_aa.context import Context
-from onnx_aa.value_types import NUMPY_DTYPES, Array, DType, HostArray
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import NUMPY_DTYPES, Array, DType, HostArray
 
 Finder = Callable[[Array], Array]
 

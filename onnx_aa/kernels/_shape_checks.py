@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import zip_longest
 
-from onnx_aa.context import Context
-from onnx_aa.errors import InvalidArgumentError
-from onnx_aa.value_types import Array, DType
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import Array, DType
 
 
 def check_shape(name: str, x: Array | None, *shapes: Sequence[int | str]) -> None:

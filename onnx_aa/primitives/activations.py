@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from onnx_ir import DataType
 
-from onnx_aa.context import Context, primitive
+from onnx_aa.core.context import Context, primitive
+from onnx_aa.core.value_types import HALVES, Array
 from onnx_aa.primitives.matmul import widen
-from onnx_aa.value_types import HALVES, Array
 
 GELU_SCALE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 """The constants of GELU's tanh approximation."""

@@ -10,8 +10,8 @@ import ml_dtypes
 import numpy as np
 from onnx_ir import DataType
 
-from onnx_aa.context import Context, primitive
-from onnx_aa.value_types import NUMPY_DTYPES, Array
+from onnx_aa.core.context import Context, primitive
+from onnx_aa.core.value_types import NUMPY_DTYPES, Array
 
 SIGNED = {8: DataType.INT8, 16: DataType.INT16, 32: DataType.INT32, 64: DataType.INT64}
 """The signed integer type of each width."""

@@ -8,12 +8,12 @@ from math import prod
 
 import numpy as np
 
-from onnx_aa import transfer
-from onnx_aa.context import Context, primitive
-from onnx_aa.errors import InvalidArgumentError, LimitError, TracedValueError
-from onnx_aa.limits import check_tensor_size
+from onnx_aa.core import transfer
+from onnx_aa.core.context import Context, primitive
+from onnx_aa.core.errors import InvalidArgumentError, LimitError, TracedValueError
+from onnx_aa.core.limits import check_tensor_size
+from onnx_aa.core.value_types import Array, Value, element_type
 from onnx_aa.primitives.indexing import join
-from onnx_aa.value_types import Array, Value, element_type
 
 Values = Sequence[Value]
 

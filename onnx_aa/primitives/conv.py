@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from math import prod
 
-from onnx_aa.context import Context, primitive
+from onnx_aa.core.context import Context, primitive
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.indexing import slice_axis
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.windows import Windows, gather_windows, join_blocks
-from onnx_aa.value_types import Array
 
 _FEW_COLUMNS, _MOST_OVERLAP = 2**21, 16
 """A transposed convolution spreads this many elements at once, or so many times its result."""

@@ -9,10 +9,10 @@ from itertools import chain
 from math import prod
 from typing import Any
 
-from onnx_aa.context import Context, primitive
-from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.core.context import Context, primitive
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.matmul import steady_matmul, widen
-from onnx_aa.value_types import Array
 
 Labels = tuple[str, ...]
 """A name for each axis: a letter, or the negative index of an axis under an ellipsis."""

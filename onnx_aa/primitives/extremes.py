@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, TypeAlias
 
-from onnx_aa.context import Context, primitive
-from onnx_aa.value_types import Array
+from onnx_aa.core.context import Context, primitive
+from onnx_aa.core.value_types import Array
 
 Axis: TypeAlias = int | tuple[int, ...] | None
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnx_aa.context import Context, primitive
+from onnx_aa.core.context import Context, primitive
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.matmul import widen
-from onnx_aa.value_types import Array
 
 
 @primitive

@@ -9,9 +9,9 @@ from operator import add, mul
 
 from onnx_ir import DataType
 
-from onnx_aa.context import Context, primitive
+from onnx_aa.core.context import Context, primitive
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.resize import cubic_far, cubic_near
-from onnx_aa.value_types import Array
 
 _CUBIC_A = -0.75
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from onnx_aa.context import Context, primitive
-from onnx_aa.value_types import Array, HostArray
+from onnx_aa.core.context import Context, primitive
+from onnx_aa.core.value_types import Array, HostArray
 
 _MOST_JOINED = 128
 

@@ -9,9 +9,9 @@ from operator import add
 
 from onnx_ir import DataType
 
-from onnx_aa.context import Context, primitive
-from onnx_aa.errors import InvalidArgumentError
-from onnx_aa.value_types import HALVES, INTEGERS, Array
+from onnx_aa.core.context import Context, primitive
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import HALVES, INTEGERS, Array
 
 _RUN = 2**8
 _LONGER_THAN_ANY_LAYER = 2**15

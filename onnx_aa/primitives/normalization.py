@@ -5,10 +5,10 @@ from __future__ import annotations
 from math import sqrt
 from typing import NamedTuple
 
-from onnx_aa.context import Context, primitive
+from onnx_aa.core.context import Context, primitive
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.ranges import SAFE_SUM, Axes, count_along, is_known_finite, magnitude
-from onnx_aa.value_types import Array
 
 LARGEST_PLAIN = 2.0**48
 """Sums of squares of values up to this do not overflow. A row that is scaled down to it still has

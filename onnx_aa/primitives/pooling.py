@@ -14,9 +14,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from onnx_aa.context import Context, primitive
+from onnx_aa.core.context import Context, primitive
+from onnx_aa.core.value_types import INTEGERS, Array, HostArray
 from onnx_aa.primitives.windows import Windows
-from onnx_aa.value_types import INTEGERS, Array, HostArray
 
 Parts: TypeAlias = Sequence[Array]
 """Arrays of one shape that are pooled together, such as values and their positions."""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from onnx_ir import DataType
 
-from onnx_aa.context import Context, primitive
-from onnx_aa.value_types import Array, DType
+from onnx_aa.core.context import Context, primitive
+from onnx_aa.core.value_types import Array, DType
 
 
 @primitive

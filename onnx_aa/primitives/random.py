@@ -12,10 +12,10 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from onnx_aa.context import Context, primitive
-from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.core.context import Context, primitive
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import NUMPY_DTYPES, Array, HostArray
 from onnx_aa.primitives.seeds import Numbers, current_stream
-from onnx_aa.value_types import NUMPY_DTYPES, Array, HostArray
 
 T = TypeVar("T")
 

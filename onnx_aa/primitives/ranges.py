@@ -10,8 +10,8 @@ from collections.abc import Callable
 from math import inf, log2, prod
 from typing import NamedTuple, TypeAlias
 
-from onnx_aa.context import Context
-from onnx_aa.value_types import Array
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import Array
 
 Axes: TypeAlias = tuple[int, ...]
 

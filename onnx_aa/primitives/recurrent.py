@@ -11,8 +11,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from onnx_aa.context import Context, primitive
-from onnx_aa.value_types import Array
+from onnx_aa.core.context import Context, primitive
+from onnx_aa.core.value_types import Array
 
 Activation: TypeAlias = Callable[[Array], Array]
 State: TypeAlias = Sequence[Array]

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx_ir import DataType
 
-from onnx_aa.context import Context, primitive
-from onnx_aa.value_types import Array, DType, HostArray
+from onnx_aa.core.context import Context, primitive
+from onnx_aa.core.value_types import Array, DType, HostArray
 
 _MOST_KEPT = 16
 

@@ -17,11 +17,11 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from onnx_ir import DataType
 
-from onnx_aa import transfer
-from onnx_aa.backend import Backend
-from onnx_aa.errors import InvalidArgumentError
-from onnx_aa.libraries import backend_of, host, library_of
-from onnx_aa.value_types import INTEGERS, NUMPY_DTYPES, Array
+from onnx_aa.core import transfer
+from onnx_aa.core.backend import Backend
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.libraries import backend_of, host, library_of
+from onnx_aa.core.value_types import INTEGERS, NUMPY_DTYPES, Array
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
 _PARITY = 0x1BD11BDA

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from onnx_aa.context import Context, primitive
-from onnx_aa.value_types import Array
+from onnx_aa.core.context import Context, primitive
+from onnx_aa.core.value_types import Array
 
 
 @primitive

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx_ir import DataType
 
-from onnx_aa.context import Context, primitive
-from onnx_aa.value_types import Array, HostArray
+from onnx_aa.core.context import Context, primitive
+from onnx_aa.core.value_types import Array, HostArray
 
 OUTSIDE = -1
 """In a table, a position in the padding."""

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from onnx_aa.graph.load import ModelSource
-from onnx_aa.graph.session import Session
+from onnx_aa.api.session import Session
+from onnx_aa.core.text import plain
+from onnx_aa.core.value_types import Value
+from onnx_aa.load import ModelSource
 from onnx_aa.research.comparison import compare
-from onnx_aa.text import plain
-from onnx_aa.value_types import Value
 
 
 def assert_conforms(

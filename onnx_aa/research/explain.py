@@ -11,17 +11,17 @@ from difflib import get_close_matches
 import onnx
 from onnx_ir import DataType
 
-from onnx_aa.backend import Backend
-from onnx_aa.dispatcher import registry
-from onnx_aa.dispatcher.operator import Operator, qualified_name
-from onnx_aa.dispatcher.parameters import Role
-from onnx_aa.dispatcher.signature import Signature
-from onnx_aa.errors import InvalidArgumentError, NoKernelError
+from onnx_aa.core.backend import Backend
+from onnx_aa.core.errors import InvalidArgumentError, NoKernelError
+from onnx_aa.core.value_types import MapOf, element_type, type_name
+from onnx_aa.dispatch import registry
+from onnx_aa.dispatch.operator import Operator, qualified_name
+from onnx_aa.dispatch.parameters import Role
+from onnx_aa.dispatch.signature import Signature
 from onnx_aa.kernels._kernel import KERNELS
 from onnx_aa.research import versions
 from onnx_aa.research.atlas import BASES, probes
 from onnx_aa.research.call_graph import primitives_of, reachable
-from onnx_aa.value_types import MapOf, element_type, type_name
 
 _WIDTH = 100
 

@@ -12,10 +12,12 @@ import onnx_ir as ir
 from onnx import helper
 from onnx_ir import DataType
 
-from onnx_aa.backend import Backend
-from onnx_aa.errors import Error
-from onnx_aa.graph.session import Session
-from onnx_aa.libraries import available_backends, get_backend
+from onnx_aa.api.session import Session
+from onnx_aa.core.backend import Backend
+from onnx_aa.core.errors import Error
+from onnx_aa.core.libraries import available_backends, get_backend
+from onnx_aa.core.transfer import to_numpy, type_of
+from onnx_aa.core.value_types import NUMPY_DTYPES, HostArray, Value, element_type
 from onnx_aa.research.generation.cases import (
     TOLERANCES,
     Case,
@@ -25,8 +27,6 @@ from onnx_aa.research.generation.cases import (
     run_portable,
 )
 from onnx_aa.research.generation.models import function_body, inferred_types
-from onnx_aa.transfer import to_numpy, type_of
-from onnx_aa.value_types import NUMPY_DTYPES, HostArray, Value, element_type
 
 BODY = "the function body"
 INFERENCE = "shape inference"

@@ -9,12 +9,12 @@ from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from onnx_aa.backend import Backend
-from onnx_aa.graph.load import ModelSource
-from onnx_aa.graph.lower import Lowering
-from onnx_aa.graph.plan import Kind, Plan, Stage, Step
-from onnx_aa.graph.program import Options, Program
-from onnx_aa.value_types import Value
+from onnx_aa.core.backend import Backend
+from onnx_aa.core.value_types import Value
+from onnx_aa.load import ModelSource
+from onnx_aa.runtime.lower import Lowering
+from onnx_aa.runtime.plan import Kind, Plan, Stage, Step
+from onnx_aa.runtime.program import Options, Program
 
 RUN_LOOP = "(run loop)"
 _TRANSFERS = {

@@ -12,11 +12,11 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnx_aa.errors import Error, InvalidArgumentError
-from onnx_aa.files import replacing
-from onnx_aa.graph.load import parse
-from onnx_aa.transfer import to_numpy
-from onnx_aa.value_types import Value
+from onnx_aa.core.errors import Error, InvalidArgumentError
+from onnx_aa.core.files import replacing
+from onnx_aa.core.transfer import to_numpy
+from onnx_aa.core.value_types import Value
+from onnx_aa.load import parse
 
 _PRODUCER = "onnx_aa case"
 

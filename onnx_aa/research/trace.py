@@ -12,17 +12,17 @@ import array_api_compat
 import numpy as np
 import onnx_ir as ir
 
-from onnx_aa import transfer
-from onnx_aa.backend import Backend
-from onnx_aa.dispatcher.operator import did_you_mean
-from onnx_aa.errors import Error, InvalidArgumentError
-from onnx_aa.graph.load import ModelSource
-from onnx_aa.graph.nodes import node_name
-from onnx_aa.graph.plan import Step
-from onnx_aa.graph.session import Session, _follow
-from onnx_aa.libraries import backend_of, library_of
+from onnx_aa.api.session import Session, _follow
+from onnx_aa.core import transfer
+from onnx_aa.core.backend import Backend
+from onnx_aa.core.errors import Error, InvalidArgumentError
+from onnx_aa.core.libraries import backend_of, library_of
+from onnx_aa.core.value_types import NUMPY_DTYPES, UNKNOWN, Array, Type, Value, element_type
+from onnx_aa.dispatch.operator import did_you_mean
+from onnx_aa.load import ModelSource
+from onnx_aa.load.nodes import node_name
 from onnx_aa.research.watch import Watcher
-from onnx_aa.value_types import NUMPY_DTYPES, UNKNOWN, Array, Type, Value, element_type
+from onnx_aa.runtime.plan import Step
 
 Trips = tuple[int, ...]
 

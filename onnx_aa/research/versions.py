@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 import onnx
 
-from onnx_aa.dispatcher.signature import Attribute, Formal, Signature
+from onnx_aa.dispatch.signature import Attribute, Formal, Signature
 
 
 @cache

@@ -8,17 +8,17 @@ from functools import partial
 
 import onnx_ir as ir
 
-from onnx_aa.backend import Backend
-from onnx_aa.graph import nodes
-from onnx_aa.graph.border import Names, cross
-from onnx_aa.graph.constants import Constants
-from onnx_aa.graph.feeds import check_feed
-from onnx_aa.graph.lower import Lowering
-from onnx_aa.graph.plan import Kind, Plan, Stage, Step, run_steps, step_by_step
-from onnx_aa.graph.program import Program
-from onnx_aa.graph.session import Session
-from onnx_aa.sequences import plain
-from onnx_aa.value_types import Type, Value
+from onnx_aa.api.session import Session
+from onnx_aa.core.backend import Backend
+from onnx_aa.core.sequences import plain
+from onnx_aa.core.value_types import Type, Value
+from onnx_aa.load import nodes
+from onnx_aa.passes.constants import Constants
+from onnx_aa.runtime.border import Names, cross
+from onnx_aa.runtime.feeds import check_feed
+from onnx_aa.runtime.lower import Lowering
+from onnx_aa.runtime.plan import Kind, Plan, Stage, Step, run_steps, step_by_step
+from onnx_aa.runtime.program import Program
 
 _CONTROL_FLOW = ("cond", "loop", "scan")
 """A library's own versions of these trace their bodies, in which no value can then be seen."""

@@ -12,8 +12,8 @@ from zlib import crc32
 import onnx
 
 import onnx_aa as aa
-from onnx_aa.dispatcher import registry
-from onnx_aa.dispatcher.operator import qualified_name
+from onnx_aa.dispatch import registry
+from onnx_aa.dispatch.operator import qualified_name
 from onnx_aa.research.generation.models import function_body
 from onnx_aa.research.operator_check import BODY, Disagreement, difference, disagreements
 from scripts.differential.findings import explanation

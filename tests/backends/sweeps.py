@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 import onnx_aa as aa
-from onnx_aa.context import PRIMITIVES, Context, deferred_faults
+from onnx_aa.core.context import PRIMITIVES, Context, deferred_faults
 from tests.support import assert_matches
 
 WIDE = (np.float32, np.float32, np.float32, np.float64)

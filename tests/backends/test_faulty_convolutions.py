@@ -7,7 +7,7 @@ import onnx.parser
 import pytest
 
 import onnx_aa as aa
-from tests.operators.windows import noise
+from tests.kernels.windows import noise
 from tests.oracles import runtime
 from tests.support import assert_matches, require_compiler
 

@@ -3,14 +3,25 @@
 import ast
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 
 import onnx_aa
+from tests.support import ROOT
 
 CORE = Path(onnx_aa.__file__).parent
-LAYERS = ["primitives", "kernels", "dispatcher", "graph", "research", "cli"]
+LAYERS = [
+    *("core", "primitives", "kernels", "dispatch", "load"),
+    *("passes", "runtime", "api", "research", "cli"),
+]
+FOR_BACKENDS = [
+    "onnx_aa.core",
+    "onnx_aa.primitives",
+    "onnx_aa.api.training.function",  # A pickled torch module must find what it is made of.
+    "onnx_aa.api.training.stored",
+]
 
 
 def imports_of(file):
@@ -39,10 +50,47 @@ def test_core_imports_no_array_library_but_numpy():
     assert not offences(CORE, *libraries, "array_api_compat.torch", "onnx_aa_backends")
 
 
-@pytest.mark.parametrize("layer", LAYERS[:4])
-def test_layer_imports_nothing_above_it_and_no_other_runtime(layer):
-    above = [f"onnx_aa.{name}" for name in LAYERS[LAYERS.index(layer) + 1 :]]
-    assert not offences(CORE / layer, *above, "onnxruntime", "onnx.reference")
+def is_within(name, packages):
+    return any(f"{name}.".startswith(f"{package}.") for package in packages)
+
+
+def foreign_imports(folder, allowed):
+    names = {name for file in folder.rglob("*.py") for name in imports_of(file)}
+    assert names
+    return {name for name in names if is_within(name, ["onnx_aa"]) and not is_within(name, allowed)}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_layer_imports_only_from_itself_and_those_before_it(layer):
+    allowed = [f"onnx_aa.{name}" for name in LAYERS[: LAYERS.index(layer) + 1]]
+    assert not foreign_imports(CORE / layer, [*allowed, "onnx_aa.__version__"])
+
+
+def test_nothing_but_public_names_lies_outside_the_layers():
+    found = {path.stem for path in CORE.iterdir() if path.suffix == ".py" or any(path.glob("*.py"))}
+    assert found == {*LAYERS, "__init__", "__main__", "ops", "testing", "onnx_backend"}
+
+
+def test_backends_import_little():
+    assert not foreign_imports(ROOT / "backends", FOR_BACKENDS)
+
+
+def test_no_two_modules_import_each_other():
+    files = {
+        ".".join(file.relative_to(CORE.parent).with_suffix("").parts): file
+        for file in CORE.rglob("*.py")
+    }
+    needs = {
+        module: {n for name in imports_of(file) for n in (name, name.rpartition(".")[0])}
+        & files.keys()
+        for module, file in files.items()
+    }
+    assert len(list(TopologicalSorter(needs).static_order())) == len(files)
+
+
+@pytest.mark.parametrize("layer", LAYERS[: LAYERS.index("research")])
+def test_layer_calls_no_other_runtime(layer):
+    assert not offences(CORE / layer, "onnxruntime", "onnx.reference")
 
 
 def test_running_on_numpy_loads_no_other_library(library):

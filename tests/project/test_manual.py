@@ -5,11 +5,11 @@ import shutil
 import subprocess
 import sys
 from importlib.resources import files
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.support import ROOT
+
 PAGES = {page: page.read_text(encoding="utf-8") for page in [*ROOT.glob("docs/*.md")]}
 PAGES[ROOT / "README.md"] = README = (ROOT / "README.md").read_text(encoding="utf-8")
 

@@ -3,7 +3,7 @@
 import ast
 
 from onnx_aa import ops
-from onnx_aa.dispatcher.registry import operator_names
+from onnx_aa.dispatch.registry import operator_names
 from scripts import ops_stub
 
 

@@ -7,7 +7,7 @@ import onnx
 from onnx import numpy_helper
 
 import onnx_aa as aa
-from onnx_aa.dispatcher import registry
+from onnx_aa.dispatch import registry
 from tests.support import parse
 
 X = np.linspace(-2, 3, 12, dtype=np.float32).reshape(3, 4)

@@ -6,8 +6,8 @@ import pytest
 
 import onnx_aa as aa
 from onnx_aa.cli import main
-from onnx_aa.dispatcher.operator import qualified_name
-from onnx_aa.dispatcher.registry import resolve
+from onnx_aa.dispatch.operator import qualified_name
+from onnx_aa.dispatch.registry import resolve
 from onnx_aa.research.call_graph import primitives_of
 from onnx_aa.research.explain import explain, known_operators
 from onnx_aa.research.versions import schemas

@@ -8,8 +8,8 @@ from typing import Any
 
 from onnx_ir import DataType
 
-from onnx_aa.backend import Backend
-from onnx_aa.errors import DeviceInitError
+from onnx_aa.core.backend import Backend
+from onnx_aa.core.errors import DeviceInitError
 from onnx_aa_backends._overrides import overrides_in
 
 _TYPES = (

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from onnx_ir import DataType
 
-from onnx_aa.backend import Backend
-from onnx_aa.value_types import NUMPY_DTYPES, WIDER, HostArray
+from onnx_aa.core.backend import Backend
+from onnx_aa.core.value_types import NUMPY_DTYPES, WIDER, HostArray
 from onnx_aa_backends._overrides import overrides_in
 from onnx_aa_backends.jax._refusals import refuse_later
 from onnx_aa_backends.jax.compiler import COMPILER

@@ -14,8 +14,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from onnx_aa.errors import Error, InvalidArgumentError
-from onnx_aa.value_types import Array
+from onnx_aa.core.errors import Error, InvalidArgumentError
+from onnx_aa.core.value_types import Array
 
 
 class _Refusal(NamedTuple):

@@ -11,12 +11,12 @@ import numpy as np
 from jax import lax
 from jax.extend.core import find_top_trace
 
-from onnx_aa import transfer
-from onnx_aa.context import Context
-from onnx_aa.errors import TracedValueError
+from onnx_aa.core import transfer
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import TracedValueError
+from onnx_aa.core.sequences import SharedList
+from onnx_aa.core.value_types import Array, Value
 from onnx_aa.primitives.random import Draw, deferred_draws
-from onnx_aa.sequences import SharedList
-from onnx_aa.value_types import Array, Value
 
 _current_trace: Any = find_top_trace
 with jax.core.eval_context():

@@ -11,9 +11,9 @@ from math import prod
 import jax
 import jax.numpy as jnp
 
-from onnx_aa.context import Context
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.attention import attention
-from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.jax.matmul import accumulator
 from onnx_aa_backends.jax.precision import precision

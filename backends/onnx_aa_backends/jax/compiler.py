@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jax.extend.core import Jaxpr, Var
 
-from onnx_aa.backend import Compiler
-from onnx_aa.value_types import Array
+from onnx_aa.core.backend import Compiler
+from onnx_aa.core.value_types import Array
 from onnx_aa_backends.jax._staging import is_staging
 
 _OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}

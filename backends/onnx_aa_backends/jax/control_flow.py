@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from onnx_aa.context import Context
-from onnx_aa.errors import Error, TracedValueError
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import Error, TracedValueError
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.control_flow import (
     LoopRun,
     Values,
@@ -23,7 +24,6 @@ from onnx_aa.primitives.control_flow import (
     stack_rows,
     too_many_trips,
 )
-from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.jax._refusals import is_exported, only_if, refuse_later
 from onnx_aa_backends.jax._staging import (

@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from onnx_aa.value_types import Array
+from onnx_aa.core.value_types import Array
 
 Function = Callable[..., Array]
 

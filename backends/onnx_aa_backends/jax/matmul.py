@@ -8,10 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from onnx_aa.context import Context, is_compiling
+from onnx_aa.core.context import Context, is_compiling
+from onnx_aa.core.value_types import Array, DType
 from onnx_aa.primitives.einsum import as_sublists, einsum
 from onnx_aa.primitives.matmul import can_multiply, linear, matmul
-from onnx_aa.value_types import Array, DType
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.jax.precision import precision
 

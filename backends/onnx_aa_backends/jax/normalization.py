@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from onnx_aa.context import Context
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.normalization import (
     LARGEST_PLAIN,
     allows_shrinking,
@@ -16,7 +17,6 @@ from onnx_aa.primitives.normalization import (
     rms_norm,
     trailing_axes,
 )
-from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.jax.matmul import accumulator
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import jax
 
-from onnx_aa.context import Context
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.recurrent import gru, lstm, rnn
-from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 
 _ARRAY_OPTIONS = ("mask", "peepholes")

@@ -17,9 +17,9 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from onnx_aa.backend import Widening
-from onnx_aa.errors import InvalidArgumentError
-from onnx_aa.value_types import Array, Value
+from onnx_aa.core.backend import Widening
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import Array, Value
 from onnx_aa_backends.jax._refusals import refuse_later
 from onnx_aa_backends.jax._staging import is_staging
 

@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from onnx_aa.context import Context
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.conv import add_bias, conv, conv_transpose
 from onnx_aa.primitives.fused import fused_conv
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.pooling import find_maxima, lowest, max_pool, suits_taps, sum_pool
 from onnx_aa.primitives.windows import Windows
-from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.jax.precision import precision
 

@@ -9,9 +9,9 @@ import array_api_compat.numpy
 import numpy as np
 from onnx_ir import DataType
 
-from onnx_aa.backend import Backend
-from onnx_aa.sums import with_steady_sums
-from onnx_aa.value_types import NUMPY_DTYPES, WIDER, Array
+from onnx_aa.core.backend import Backend
+from onnx_aa.core.sums import with_steady_sums
+from onnx_aa.core.value_types import NUMPY_DTYPES, WIDER, Array
 from onnx_aa_backends._overrides import overrides_in
 from onnx_aa_backends.numpy.constants import note_constant
 

@@ -6,7 +6,7 @@ import weakref
 
 import numpy as np
 
-from onnx_aa.value_types import HostArray
+from onnx_aa.core.value_types import HostArray
 
 _turned: dict[int, HostArray | None] = {}
 """By the `id` of each constant matrix: its copy in the other order, once that has been made."""

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnx_aa.context import Context
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.indexing import pad, scatter, take
-from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 
 _REDUCTIONS: dict[str, np.ufunc] = {

@@ -6,10 +6,10 @@ from math import prod
 
 import numpy as np
 
-from onnx_aa.context import Context
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.fused import fused_linear
 from onnx_aa.primitives.matmul import can_multiply, linear, matmul
-from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.numpy.constants import in_other_order
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnx_aa.context import Context
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import Array, HostArray
 from onnx_aa.primitives.normalization import layer_norm, rms_norm
 from onnx_aa.primitives.ranges import SAFE_SUM
-from onnx_aa.value_types import Array, HostArray
 from onnx_aa_backends._overrides import override
 
 

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from onnx_aa.context import Context
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.conv import conv
 from onnx_aa.primitives.pooling import lowest, max_pool, suits_taps, sum_pool
 from onnx_aa.primitives.windows import Windows, fold
-from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 
 _BLOCK_SIZE = 2**18

@@ -17,10 +17,10 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from onnx_aa.backend import Backend
-from onnx_aa.errors import Error
-from onnx_aa.libraries import get_backend
-from onnx_aa.value_types import NUMPY_DTYPES, SMALL_FLOATS, HostArray
+from onnx_aa.core.backend import Backend
+from onnx_aa.core.errors import Error
+from onnx_aa.core.libraries import get_backend
+from onnx_aa.core.value_types import NUMPY_DTYPES, SMALL_FLOATS, HostArray
 from onnx_aa_backends._overrides import overrides_in
 from onnx_aa_backends.torch import autocast
 from onnx_aa_backends.torch.compiler import compiler_for

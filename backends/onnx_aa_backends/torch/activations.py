@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from onnx_aa.context import Context
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.activations import (
     clip,
     ends_in_halves,
@@ -22,7 +23,6 @@ from onnx_aa.primitives.activations import (
 )
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.softmax import softmax
-from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch.modes import is_recorded_on_cpu
 from onnx_aa_backends.torch.substitutes import drifts

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from onnx_ir import DataType
 
-from onnx_aa.context import Context
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.bits import bitcast
-from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 
 _BATCHES_VIEWS = torch.__version__ >= "2.13"

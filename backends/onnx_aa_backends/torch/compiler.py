@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from onnx_aa.backend import Compiler
-from onnx_aa.value_types import Array
+from onnx_aa.core.backend import Compiler
+from onnx_aa.core.value_types import Array
 from onnx_aa_backends.torch import graph_passes
 from onnx_aa_backends.torch.modes import is_plain_inference
 from onnx_aa_backends.torch.substitutes import SUBSTITUTES

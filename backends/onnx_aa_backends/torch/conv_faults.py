@@ -13,8 +13,8 @@ from operator import gt
 
 import torch
 
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.windows import Windows
-from onnx_aa.value_types import Array
 
 _CHANNEL_BLOCK = 16
 

@@ -9,7 +9,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
 
-from onnx_aa.value_types import Array
+from onnx_aa.core.value_types import Array
 
 Function = Callable[..., Array]
 

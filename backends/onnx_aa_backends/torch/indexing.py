@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
-from onnx_aa.context import Context
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.indexing import pad, scatter
-from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch.modes import is_recorded_on_cpu
 

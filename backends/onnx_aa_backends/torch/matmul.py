@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 
-from onnx_aa.context import Context
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.einsum import as_sublists, einsum
 from onnx_aa.primitives.matmul import can_multiply, linear, matmul
-from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import onednn
 

@@ -9,12 +9,12 @@ from typing import Any, Self
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from onnx_aa.errors import InvalidArgumentError, TracedValueError
-from onnx_aa.graph.training.function import ModelFunction
-from onnx_aa.graph.training.stored import from_plain, to_plain
+from onnx_aa.api.training.function import ModelFunction
+from onnx_aa.api.training.stored import from_plain, to_plain
+from onnx_aa.core.errors import InvalidArgumentError, TracedValueError
+from onnx_aa.core.transfer import to_numpy
+from onnx_aa.core.value_types import Value
 from onnx_aa.primitives.seeds import Stream
-from onnx_aa.transfer import to_numpy
-from onnx_aa.value_types import Value
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _MAX_RECORDINGS = 8

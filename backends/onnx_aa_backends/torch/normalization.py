@@ -5,7 +5,8 @@ from __future__ import annotations
 import torch
 from torch.nn import functional
 
-from onnx_aa.context import Context
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.normalization import (
     LARGEST_PLAIN,
@@ -14,7 +15,6 @@ from onnx_aa.primitives.normalization import (
     rms_norm,
     trailing_axes,
 )
-from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 
 

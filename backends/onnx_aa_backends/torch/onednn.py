@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from onnx_aa.context import Context
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.fused import fused_conv, fused_linear
 from onnx_aa.primitives.windows import Windows
-from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import is_constant
 from onnx_aa_backends.torch.activations import gelu_may_have_overflowed

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
 
-from onnx_aa.value_types import Array
+from onnx_aa.core.value_types import Array
 
 _cudnn: Any = torch.backends.cudnn
 

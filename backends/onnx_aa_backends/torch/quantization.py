@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from onnx_ir import DataType
 
-from onnx_aa.context import Context
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.fused import quantized_linear
 from onnx_aa.primitives.quantization import dynamic_quantize, quantize, quantized_matmul
-from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch.modes import is_plain_inference
 from onnx_aa_backends.torch.onednn import is_whole_constant, packed_once

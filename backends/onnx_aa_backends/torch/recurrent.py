@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from onnx_aa.context import Context
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.recurrent import Activation, State, gru, lstm
-from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch.precision import cudnn_would_round
 

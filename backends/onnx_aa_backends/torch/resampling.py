@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 import torch
 
-from onnx_aa.context import Context
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.grid_sample import grid_sample
 from onnx_aa.primitives.resize import Method, Stretch, resize
-from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 
 _HALF_PIXEL = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")

@@ -11,12 +11,12 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import functional
 
-from onnx_aa.context import Context
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.conv import add_bias, conv, conv_transpose
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.pooling import max_pool, store, suits_taps, sum_pool
 from onnx_aa.primitives.windows import Windows
-from onnx_aa.value_types import Array
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import onednn
 from onnx_aa_backends.torch.conv_faults import is_faulty, is_faulty_transposed, may_miss_input

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx_ir import DataType
 
-from onnx_aa.errors import InvalidArgumentError
-from onnx_aa.value_types import HostArray, Type
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import HostArray, Type
 
 Attributes: TypeAlias = Mapping[str, Any]
 

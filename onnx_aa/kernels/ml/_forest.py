@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnx_aa.context import Context
-from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import Array, DType, HostArray
 from onnx_aa.kernels.ml._scores import in_blocks
 from onnx_aa.kernels.ml._trees import EQUAL, GREATER, LESS, MISSING, Trees, check_range
-from onnx_aa.value_types import Array, DType, HostArray
 
 AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
 """In the order in which TreeEnsemble numbers them."""

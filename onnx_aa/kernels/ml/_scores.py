@@ -7,11 +7,11 @@ from math import pi
 
 from onnx_ir import DataType
 
-from onnx_aa.context import Context
-from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import Array, DType, HostArray
 from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels.ml._attributes import Attributes, one_list
-from onnx_aa.value_types import Array, DType, HostArray
 
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 """In the order in which TreeEnsemble numbers them."""

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import HostArray
 from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels.ml._attributes import Attributes, check_length, floats
-from onnx_aa.value_types import HostArray
 
 MISSING, LESS, GREATER, EQUAL = range(4)
 """How a feature compares with a threshold: `(x <= threshold) + 2 * (x >= threshold)`."""

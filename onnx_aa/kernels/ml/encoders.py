@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from onnx_ir import DataType
 
-from onnx_aa.context import Context
-from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import Array, HostArray, Type
 from onnx_aa.kernels._kernel import ML, kernel
 from onnx_aa.kernels._lookup import Finder, finder
 from onnx_aa.kernels.ml._attributes import Attributes, check_length, list_type, one_list
-from onnx_aa.value_types import Array, HostArray, Type
 
 Encoder = Callable[[Array], Array]
 

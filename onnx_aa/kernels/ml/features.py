@@ -8,8 +8,10 @@ from math import isnan, prod
 import numpy as np
 from onnx_ir import DataType
 
-from onnx_aa.context import Context
-from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.transfer import from_python
+from onnx_aa.core.value_types import Array, HostArray
 from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import ML, kernel
@@ -17,8 +19,6 @@ from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels.ml._attributes import check_length, floats
 from onnx_aa.kernels.ml._scores import as_float, table
 from onnx_aa.primitives.ranges import to_unit_norm
-from onnx_aa.transfer import from_python
-from onnx_aa.value_types import Array, HostArray
 
 
 @kernel("ArrayFeatureExtractor", domain=ML)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from onnx_aa.context import Context
-from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._kernel import ML, kernel
 from onnx_aa.kernels.ml._attributes import check_length, floats, label_type
 from onnx_aa.kernels.ml._scores import (
@@ -17,7 +18,6 @@ from onnx_aa.kernels.ml._scores import (
     transform,
     two_classes,
 )
-from onnx_aa.value_types import Array
 
 
 @kernel("LinearRegressor", domain=ML)

@@ -8,13 +8,9 @@ from typing import Any
 import numpy as np
 from onnx_ir import DataType
 
-from onnx_aa.context import Context
-from onnx_aa.errors import InvalidArgumentError
-from onnx_aa.kernels._choices import check_choice
-from onnx_aa.kernels._kernel import ML, kernel
-from onnx_aa.kernels._shape_checks import check_shape
-from onnx_aa.kernels.ml._attributes import Attributes, label_type, one_list
-from onnx_aa.value_types import (
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import (
     NUMPY_DTYPES,
     Array,
     HostArray,
@@ -24,6 +20,10 @@ from onnx_aa.value_types import (
     Value,
     element_type,
 )
+from onnx_aa.kernels._choices import check_choice
+from onnx_aa.kernels._kernel import ML, kernel
+from onnx_aa.kernels._shape_checks import check_shape
+from onnx_aa.kernels.ml._attributes import Attributes, label_type, one_list
 
 _CASTS = {"TO_FLOAT": DataType.FLOAT, "TO_STRING": DataType.STRING, "TO_INT64": DataType.INT64}
 _ON_HOST = "it works on a map"

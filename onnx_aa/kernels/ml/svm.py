@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from onnx_aa.context import Context
-from onnx_aa.errors import InvalidArgumentError
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import Array, HostArray
 from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels._kernel import ML, kernel
 from onnx_aa.kernels.ml._attributes import check_length, floats, label_type
@@ -22,7 +23,6 @@ from onnx_aa.kernels.ml._scores import (
     two_classes,
 )
 from onnx_aa.kernels.ml.linear import linear_scores
-from onnx_aa.value_types import Array, HostArray
 
 _MOST_SWEEPS = 100
 

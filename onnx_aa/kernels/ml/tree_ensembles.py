@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from onnx_aa.context import Context
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import Array, DType
 from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels._kernel import ML, kernel
 from onnx_aa.kernels.ml._attributes import Attributes, check_length, label_type
@@ -21,7 +22,6 @@ from onnx_aa.kernels.ml._scores import (
     two_classes,
 )
 from onnx_aa.kernels.ml._trees import Trees, check_range, read_by_ids, read_by_position, read_floats
-from onnx_aa.value_types import Array, DType
 
 
 @kernel("TreeEnsemble", domain=ML, since=5)

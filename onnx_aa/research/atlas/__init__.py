@@ -17,7 +17,7 @@ import numpy as np
 import onnx
 import onnx.parser
 
-from onnx_aa.value_types import Value
+from onnx_aa.core.value_types import Value
 
 TOPICS = {
     "arithmetic": "Arithmetic and casts",

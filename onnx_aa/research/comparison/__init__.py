@@ -14,21 +14,21 @@ from typing import Any
 
 import numpy as np
 
-from onnx_aa.dispatcher.registry import Kernels
-from onnx_aa.errors import InvalidArgumentError
-from onnx_aa.graph.feeds import check_feed
-from onnx_aa.graph.load import ModelSource
-from onnx_aa.graph.session import Session, _follow
+from onnx_aa.api.session import Session, _follow
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.libraries import host
+from onnx_aa.core.limits import Limits
+from onnx_aa.core.transfer import admit, publish, to_numpy
+from onnx_aa.dispatch.registry import Kernels
 from onnx_aa.kernels._kernel import KERNELS
-from onnx_aa.libraries import host
-from onnx_aa.limits import Limits
+from onnx_aa.load import ModelSource
 from onnx_aa.research.comparison.engines import Feeds, Subject, make_engines
 from onnx_aa.research.comparison.progress import Progress
 from onnx_aa.research.comparison.replay import Replayer
 from onnx_aa.research.comparison.whole import WholeRuns
 from onnx_aa.research.report import Report
 from onnx_aa.research.watch import program_of
-from onnx_aa.transfer import admit, publish, to_numpy
+from onnx_aa.runtime.feeds import check_feed
 
 
 def compare(

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from onnx_aa.value_types import FLOATS, NUMPY_DTYPES, HostArray, Value
+from onnx_aa.core.value_types import FLOATS, NUMPY_DTYPES, HostArray, Value
 
 FLOAT_DTYPES = frozenset(NUMPY_DTYPES[type_] for type_ in FLOATS)
 _PIECE = 2**15

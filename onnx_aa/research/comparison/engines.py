@@ -15,19 +15,19 @@ import onnx
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from onnx_aa import transfer
-from onnx_aa.backend import Backend
-from onnx_aa.errors import DeviceInitError, InvalidArgumentError
-from onnx_aa.graph import load
-from onnx_aa.graph.float_types import MAY_OVERFLOW, float_type
-from onnx_aa.graph.load import ModelSource
-from onnx_aa.graph.program import Options
-from onnx_aa.graph.session import Session
-from onnx_aa.libraries import get_backend, host, libraries
-from onnx_aa.limits import Limits
+from onnx_aa import load
+from onnx_aa.api.session import Session
+from onnx_aa.core import transfer
+from onnx_aa.core.backend import Backend
+from onnx_aa.core.errors import DeviceInitError, InvalidArgumentError
+from onnx_aa.core.libraries import get_backend, host, libraries
+from onnx_aa.core.limits import Limits
+from onnx_aa.core.value_types import HALVES, NUMPY_DTYPES, Value
+from onnx_aa.load import ModelSource
+from onnx_aa.passes.floats.formats import MAY_OVERFLOW, float_type
 from onnx_aa.research.comparison.excerpt import Excerpt, whole_proto
 from onnx_aa.research.watch import program_of
-from onnx_aa.value_types import HALVES, NUMPY_DTYPES, Value
+from onnx_aa.runtime.program import Options
 
 Feeds: TypeAlias = Mapping[str, Value]
 Run: TypeAlias = Callable[[Feeds], Any]

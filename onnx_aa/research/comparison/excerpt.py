@@ -11,10 +11,8 @@ import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
-from onnx_aa import transfer
-from onnx_aa.graph import nodes
-from onnx_aa.graph.lower import Lowering
-from onnx_aa.value_types import (
+from onnx_aa.core import transfer
+from onnx_aa.core.value_types import (
     NUMPY_DTYPES,
     UNKNOWN,
     MapOf,
@@ -24,6 +22,8 @@ from onnx_aa.value_types import (
     declared_type,
     element_type,
 )
+from onnx_aa.load import nodes
+from onnx_aa.runtime.lower import Lowering
 
 _SMALL = 64
 """The most elements of a constant that a generic model holds. Larger ones are fed to it."""

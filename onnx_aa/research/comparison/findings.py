@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from functools import partial
 
-from onnx_aa.graph.nodes import node_name
+from onnx_aa.core.value_types import Value
+from onnx_aa.load.nodes import node_name
 from onnx_aa.research.comparison.distance import largest_difference, relative_error
 from onnx_aa.research.comparison.engines import Engine
 from onnx_aa.research.comparison.excerpt import Excerpt
 from onnx_aa.research.comparison.judge import Side
 from onnx_aa.research.report import VERDICTS, Case, Divergence, DivergenceKind, Verdict
-from onnx_aa.value_types import Value
 
 _LONGEST_MESSAGE = 600
 

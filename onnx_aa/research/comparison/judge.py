@@ -16,18 +16,18 @@ from typing import Any
 import numpy as np
 from onnx_ir import DataType
 
-from onnx_aa.errors import Error
-from onnx_aa.graph.load import ModelSource
-from onnx_aa.graph.nodes import all_nodes
-from onnx_aa.graph.session import Session
-from onnx_aa.libraries import host
+from onnx_aa.api.session import Session
+from onnx_aa.core.errors import Error
+from onnx_aa.core.libraries import host
+from onnx_aa.core.value_types import NUMPY_DTYPES, DType, HostArray, Value
+from onnx_aa.load import ModelSource
+from onnx_aa.load.nodes import all_nodes
 from onnx_aa.research.comparison import distance
 from onnx_aa.research.comparison.distance import FLOAT_DTYPES, form, tensors
 from onnx_aa.research.comparison.engines import Engine, Feeds
 from onnx_aa.research.comparison.shaking import PRECISIONS, Rigged, Shaken, small_and_large
 from onnx_aa.research.report import Verdict
 from onnx_aa.research.watch import program_of
-from onnx_aa.value_types import NUMPY_DTYPES, DType, HostArray, Value
 
 TRIALS = 16
 _OUTLIER = 1000

@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnx_aa.graph import nodes
-from onnx_aa.graph.plan import Kind, Step
-from onnx_aa.graph.session import Session
-from onnx_aa.libraries import host
+from onnx_aa.api.session import Session
+from onnx_aa.core.libraries import host
+from onnx_aa.core.value_types import NUMPY_DTYPES, SequenceOf, Value, element_type, read_only
+from onnx_aa.load import nodes
 from onnx_aa.research.comparison import findings
 from onnx_aa.research.comparison.distance import form, is_identical
 from onnx_aa.research.comparison.engines import Engine
@@ -26,7 +26,7 @@ from onnx_aa.research.comparison.excerpt import Excerpt
 from onnx_aa.research.comparison.judge import Judge, Side
 from onnx_aa.research.report import Divergence, NodeResult, Result
 from onnx_aa.research.watch import Watcher
-from onnx_aa.value_types import NUMPY_DTYPES, SequenceOf, Value, element_type, read_only
+from onnx_aa.runtime.plan import Kind, Step
 
 _EVERY_VISIT = 32
 """A node in a loop is replayed on this many visits, and then on the 64th, the 128th, and so on."""

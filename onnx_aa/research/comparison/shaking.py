@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from onnx_aa.dispatcher.parameters import Role
-from onnx_aa.graph.plan import Kind, Step
-from onnx_aa.graph.session import Session
-from onnx_aa.libraries import host
+from onnx_aa.api.session import Session
+from onnx_aa.core.libraries import host
+from onnx_aa.core.value_types import DType, HostArray, Value
+from onnx_aa.dispatch.parameters import Role
 from onnx_aa.research.comparison.distance import FLOAT_DTYPES, sizes
 from onnx_aa.research.watch import Watcher
-from onnx_aa.value_types import DType, HostArray, Value
+from onnx_aa.runtime.plan import Kind, Step
 
 _EXACT = frozenset(
     """

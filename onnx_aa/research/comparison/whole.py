@@ -10,8 +10,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnx_aa.graph import nodes
-from onnx_aa.graph.session import Session
+from onnx_aa.api.session import Session
+from onnx_aa.load import nodes
 from onnx_aa.research.comparison import findings
 from onnx_aa.research.comparison.distance import relative_error
 from onnx_aa.research.comparison.engines import Engine, Subject

@@ -14,18 +14,18 @@ import numpy as np
 import onnx
 from onnx_ir import DataType
 
-from onnx_aa.dispatcher import registry
-from onnx_aa.dispatcher.attributes import to_data_type
-from onnx_aa.dispatcher.operator import Operator, qualified_name
-from onnx_aa.errors import Error, InvalidArgumentError
-from onnx_aa.files import replacing
-from onnx_aa.graph.session import Session
+from onnx_aa.api.session import Session
+from onnx_aa.core.errors import Error, InvalidArgumentError
+from onnx_aa.core.files import replacing
+from onnx_aa.core.transfer import type_of
+from onnx_aa.core.value_types import Value, element_type
+from onnx_aa.dispatch import registry
+from onnx_aa.dispatch.attributes import to_data_type
+from onnx_aa.dispatch.operator import Operator, qualified_name
 from onnx_aa.research.generation.draw import EXACT, RECIPES, Draw, Recipe, types_of
 from onnx_aa.research.generation.generic import generic
 from onnx_aa.research.generation.models import declare_outputs, function_body, one_node_model
 from onnx_aa.research.test_data import write_case
-from onnx_aa.transfer import type_of
-from onnx_aa.value_types import Value, element_type
 
 TOLERANCES = {
     DataType.BFLOAT16: 5e-2,

@@ -8,9 +8,9 @@ import numpy as np
 from onnx import helper, numpy_helper
 from onnx_ir import DataType
 
+from onnx_aa.core.value_types import NUMPY_DTYPES
 from onnx_aa.kernels._kernel import ML
 from onnx_aa.research.generation.draw import Draw, recipe
-from onnx_aa.value_types import NUMPY_DTYPES
 
 _STRING, _INT64, _FLOAT = DataType.STRING, DataType.INT64, DataType.FLOAT
 _SUFFIXES = {_STRING: "strings", _INT64: "int64s", _FLOAT: "floats"}

@@ -7,12 +7,12 @@ from math import ceil
 import numpy as np
 from onnx_ir import DataType
 
+from onnx_aa.core.value_types import FLOATS, INTEGERS, SMALL_FLOATS, HostArray
 from onnx_aa.kernels._kernel import MICROSOFT
-from onnx_aa.kernels.gguf._blocks import FORMATS
+from onnx_aa.kernels.quantized.gguf._blocks import FORMATS
 from onnx_aa.research.generation.draw import Draw, has_nan, recipe, types_of
 from onnx_aa.research.generation.layers import product_shapes
 from onnx_aa.research.generation.windows import convolution_shapes
-from onnx_aa.value_types import FLOATS, INTEGERS, SMALL_FLOATS, HostArray
 
 _E8M0 = DataType.FLOAT8E8M0
 

@@ -13,9 +13,9 @@ import numpy as np
 import onnx
 from onnx_ir import DataType
 
-from onnx_aa.dispatcher.operator import Operator, qualified_name
-from onnx_aa.dispatcher.signature import Formal
-from onnx_aa.value_types import NUMPY_DTYPES, HostArray, Value, element_type
+from onnx_aa.core.value_types import NUMPY_DTYPES, HostArray, Value, element_type
+from onnx_aa.dispatch.operator import Operator, qualified_name
+from onnx_aa.dispatch.signature import Formal
 
 T = TypeVar("T")
 Key: TypeAlias = int | str

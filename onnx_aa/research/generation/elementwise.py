@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from onnx_aa.core.value_types import HostArray
 from onnx_aa.kernels._kernel import MICROSOFT
 from onnx_aa.research.generation.draw import Draw, has_nan, is_finite, recipe
 from onnx_aa.research.generation.generic import vary_attributes
-from onnx_aa.value_types import HostArray
 
 _ON_INTEGERS = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul}
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from onnx import helper
 from onnx_ir import AttributeType
 
+from onnx_aa.core.value_types import SequenceOf
 from onnx_aa.research.generation.draw import Draw
-from onnx_aa.value_types import SequenceOf
 
 
 def generic(d: Draw) -> None:

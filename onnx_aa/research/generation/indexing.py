@@ -7,8 +7,8 @@ from math import prod
 import numpy as np
 from onnx_ir import DataType
 
+from onnx_aa.core.value_types import HostArray
 from onnx_aa.research.generation.draw import Draw, recipe
-from onnx_aa.value_types import HostArray
 
 
 def _indices(d: Draw, shape: list[int], size: int) -> HostArray:

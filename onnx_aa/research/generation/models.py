@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from onnx_aa.core.transfer import type_of
+from onnx_aa.core.value_types import Value, element_type
 from onnx_aa.research.generation.draw import Draw
-from onnx_aa.transfer import type_of
-from onnx_aa.value_types import Value, element_type
 
 _USUAL_OPSET = 21
 """The default domain's, in a model of another domain's operator."""

@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import DataType
 
+from onnx_aa.core.value_types import FLOATS, HALVES
 from onnx_aa.research.generation.draw import Draw, recipe
-from onnx_aa.value_types import FLOATS, HALVES
 
 _COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")

@@ -6,9 +6,9 @@ import onnx
 from onnx import helper
 from onnx_ir import DataType
 
+from onnx_aa.core.value_types import FLOATS
 from onnx_aa.research.generation.draw import Draw, recipe
 from onnx_aa.research.generation.generic import sequence
-from onnx_aa.value_types import FLOATS
 
 
 @recipe("SequenceAt SequenceErase SequenceInsert SequenceLength", exact=True)

@@ -7,9 +7,9 @@ from math import prod
 
 import numpy as np
 
+from onnx_aa.core.value_types import HostArray
 from onnx_aa.kernels._kernel import MICROSOFT
 from onnx_aa.research.generation.draw import Draw, has_nan, recipe
-from onnx_aa.value_types import HostArray
 
 
 @dataclass

@@ -10,8 +10,8 @@ from dataclasses import dataclass, fields, is_dataclass
 from importlib.resources import files
 from typing import Any
 
+from onnx_aa.core.text import plain, table_lines
 from onnx_aa.research.report.records import VERDICTS, Divergence, NodeResult, OutputResult, Result
-from onnx_aa.text import plain, table_lines
 
 _ROWS = 10
 """How many nodes the text lists."""

@@ -10,8 +10,8 @@ from typing import Literal, TypeAlias, get_args
 
 import onnx
 
+from onnx_aa.core.value_types import Value
 from onnx_aa.research.test_data import write_case
-from onnx_aa.value_types import Value
 
 Verdict: TypeAlias = Literal["same", "rounding", "random", "inherited", "failed", "diverged"]
 VERDICTS: tuple[Verdict, ...] = get_args(Verdict)

@@ -1,0 +1,1 @@
+"""What users call: sessions, eager calls, training, and the interfaces of other tools."""

@@ -1,0 +1,1 @@
+"""`aa.map_batches`: a model over Dask arrays."""

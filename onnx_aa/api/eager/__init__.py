@@ -1,0 +1,1 @@
+"""Eager calls: one operator at a time, on the user's arrays."""

@@ -1,0 +1,115 @@
+"""Eager calls: one operator on the user's arrays, through a cache of prepared calls."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass
+from threading import Lock
+from typing import Any
+
+from onnx_aa.api.eager import scopes
+from onnx_aa.api.eager.call import EagerCall, Options, describe_value, is_python_body
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.libraries import library_of
+from onnx_aa.core.limits import Limits
+from onnx_aa.core.value_types import Value
+from onnx_aa.dispatch import registry
+from onnx_aa.dispatch.attributes import freeze
+from onnx_aa.dispatch.failures import Fallback
+from onnx_aa.dispatch.fallback import Fallbacks
+from onnx_aa.dispatch.operator import Operator
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    entries: int
+    hits: int
+    misses: int
+
+
+class EagerContext:
+    """Runs single operators, and keeps the most recently used calls bound. Threads may share it.
+
+    `native`, `fallback` and `limits` mean what they do for a `Session`.
+    """
+
+    def __init__(
+        self,
+        *,
+        max_entries: int = 4096,
+        native: bool = True,
+        fallback: Fallback = "warn",
+        limits: Limits | None = None,
+    ) -> None:
+        self._options = Options(native, Fallbacks(fallback), limits or Limits())
+        self._max_entries = max_entries
+        self._calls: OrderedDict[Hashable, EagerCall] = OrderedDict()
+        self._lock = Lock()
+        self._hits = self._misses = 0
+        registry.caches.add(self)
+
+    def dispatch(
+        self,
+        op_type: str,
+        /,
+        *inputs: Value,
+        domain: str = "",
+        opset: int | None = None,
+        outputs: int | None = None,
+        **keywords: Any,
+    ) -> Any:
+        """Run an operator. Keywords are its attributes, or its inputs by name.
+
+        One output is returned as it is, several as a tuple.
+        """
+        key: list[Any] = [op_type, domain, opset, outputs]
+        key += scopes.opsets.get(), scopes.default_backend.get()
+        key += map(describe_value, inputs)
+        if keywords:
+            operator = self._operator(op_type, domain, opset)
+            names = {formal.name for formal in operator.signature.inputs}
+            for name, value in sorted(keywords.items()):
+                is_input = name in names and name not in operator.signature.attributes
+                by_kind = is_input or is_python_body(value)
+                key += name, describe_value(value) if by_kind else freeze(value)
+        frozen = tuple(key)
+        with self._lock:
+            call = self._calls.get(frozen)
+            if call is None:
+                self._misses += 1
+            else:
+                self._hits += 1
+                self._calls.move_to_end(frozen)
+        if call is None:
+            operator = self._operator(op_type, domain, opset)
+            call = EagerCall(operator, inputs, keywords, outputs, self._options)
+            with self._lock:
+                self._calls[frozen] = call
+                if len(self._calls) > self._max_entries:
+                    self._calls.popitem(last=False)
+        return call.run(inputs, keywords)
+
+    def cache_stats(self) -> CacheStats:
+        with self._lock:
+            return CacheStats(len(self._calls), self._hits, self._misses)
+
+    def clear_cache(self) -> None:
+        """Forget every bound call. The counts of hits and misses go on."""
+        with self._lock:
+            self._calls.clear()
+
+    @staticmethod
+    def _operator(op_type: str, domain: str, opset: int | None) -> Operator:
+        if not isinstance(op_type, str):
+            what = "an array" if library_of(op_type) else repr(op_type)
+            raise InvalidArgumentError(f'the operator comes first, by name ("Add"), not {what}.')
+        domain = registry.canonical_domain(domain)
+        if opset is None:
+            opset = dict(scopes.opsets.get()).get(domain) or registry.newest_opset(domain, op_type)
+        scopes.check_opset(opset)
+        return registry.resolve(op_type, domain, opset)
+
+
+default_context = EagerContext()
+dispatch = default_context.dispatch

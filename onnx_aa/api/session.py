@@ -1,0 +1,175 @@
+"""`aa.Session`: a model that is ready to run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import count
+from typing import Any
+
+from onnx_aa.core import transfer
+from onnx_aa.core.allocator import HoldsWeights, stored_bytes
+from onnx_aa.core.backend import Backend
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.libraries import (
+    Provider,
+    backend_of,
+    first_that_starts,
+    get_backend,
+    host,
+    library_of,
+)
+from onnx_aa.core.limits import Limits
+from onnx_aa.core.value_types import Array, Value
+from onnx_aa.dispatch.failures import Fallback
+from onnx_aa.dispatch.operator import did_you_mean
+from onnx_aa.dispatch.registry import Kernels
+from onnx_aa.load import ModelSource, naming_file
+from onnx_aa.primitives.random import Run
+from onnx_aa.runtime.compiling import require_compiler
+from onnx_aa.runtime.feeds import ValueInfo
+from onnx_aa.runtime.placement import Placement, placements
+from onnx_aa.runtime.program import Options, Program
+
+
+class Session(HoldsWeights):
+    """Runs a model in an array library. Threads may share a session.
+
+    Runs are independent, except that each takes the next numbers of a random node's `seed`.
+
+    Args:
+        model: A path, bytes, a ModelProto, an onnx_ir model, or a GraphProto (at the newest opset).
+        backend: A backend or its name. None follows the feeds of each run.
+        device: The device of `backend`, as its library names it.
+        providers: In place of `backend`: those to try in order, by our names or onnxruntime's.
+            NumPy comes last.
+        weights: Arrays by name, which add to or replace the initializers.
+        optimize: False runs the graph node for node.
+        native: False uses the portable primitives only.
+        compile: True hands the graph to the compiler of torch or JAX.
+        float_dtype: Retype the model's floats to "float16", "bfloat16", "float32" or "float64".
+            Feeds of any of these are then converted.
+        fallback: What to do about a node that only NumPy can run: "warn", "allow" or "error".
+        kernels: Your own kernels for this session, by `Op` or `domain.Op`.
+        limits: Bounds on what the model may ask for.
+    """
+
+    def __init__(
+        self,
+        model: ModelSource,
+        backend: str | Backend | None = None,
+        device: Any = None,
+        providers: Sequence[Provider] | None = None,
+        weights: Mapping[str, Any] | None = None,
+        optimize: bool = True,
+        native: bool = True,
+        compile: bool = False,
+        float_dtype: Any = None,
+        fallback: Fallback = "warn",
+        kernels: Kernels | None = None,
+        limits: Limits | None = None,
+    ) -> None:
+        if providers is not None:
+            if backend is not None or device is not None:
+                raise InvalidArgumentError(
+                    f"providers={providers!r} stands in place of `backend` and `device`. Give one "
+                    'or the other; a provider may carry its device, as in "torch:cuda".'
+                )
+            backend = first_that_starts([providers] if isinstance(providers, str) else providers)
+        if backend is None and device is not None:
+            raise InvalidArgumentError(
+                f'device={device!r} needs a library. Give `backend` too, such as backend="torch".'
+            )
+        self._choice = None if backend is None else (backend, device)
+        self._backend = host() if self._choice is None else get_backend(*self._choice)
+        if compile and self._choice is not None:
+            require_compiler(self._backend)
+        options = Options(
+            optimize=optimize,
+            native=native,
+            compile=compile,
+            float_dtype=float_dtype,
+            fallback=fallback,
+            kernels=kernels,
+            limits=limits,
+        )
+        self._program = program = Program(model, weights, options)
+        self._weight_bytes = stored_bytes(program.model)
+        self._inputs = program.feedable
+        self._required = {value.name for value in program.inputs}
+        self._output_names = [value.name or "" for value in program.outputs]
+        self._run_numbers = count()
+        with naming_file(model):
+            survey = program.survey(self._backend)
+        program.report_fallbacks(survey)
+
+    @property
+    def backend(self) -> Backend:
+        """The chosen backend or, if the session follows its feeds, that of the latest run."""
+        return self._backend
+
+    def get_inputs(self) -> list[ValueInfo]:
+        """The inputs that must be fed."""
+        return [ValueInfo.of(value) for value in self._program.inputs]
+
+    def get_outputs(self) -> list[ValueInfo]:
+        return [ValueInfo.of(value) for value in self._program.outputs]
+
+    def placement(self) -> list[Placement]:
+        """Where each node runs on `backend`, and why."""
+        return placements(self._program.survey(self._backend))
+
+    def __call__(self, feeds: Mapping[str, Value] | None = None) -> dict[str, Value]:
+        """Run the model, and return its outputs by name."""
+        return dict(zip(self._output_names, self.run(None, feeds), strict=True))
+
+    def run(
+        self, output_names: Sequence[str] | None = None, feeds: Mapping[str, Value] | None = None
+    ) -> list[Value]:
+        """Compute the named values, which need not be outputs. None stands for the outputs."""
+        feeds = {} if feeds is None else feeds
+        self._check_names(output_names, feeds)
+        # Asking again by name keeps up with the library's mode, such as JAX's x64.
+        backend = get_backend(*self._choice) if self._choice else _follow(feeds.values())
+        self._backend = backend
+        with Run(self._run_numbers):
+            return self._program.run(backend, feeds, output_names or self._output_names)
+
+    def _check_names(self, output_names: Sequence[str] | None, feeds: Mapping[str, Value]) -> None:
+        if isinstance(output_names, str | Mapping) or not isinstance(feeds, Mapping):
+            raise InvalidArgumentError(
+                "`run` takes a list of output names (or None), then a dict of feeds by name, as "
+                'in `run(None, {"x": x})`.'
+            )
+        if self._required <= feeds.keys() <= self._inputs.keys():
+            return
+        expected = ", ".join(str(value.name) for value in self._program.inputs) or "none"
+        for name in feeds.keys() - self._inputs.keys():
+            raise InvalidArgumentError(
+                f'the model has no input "{name}".{did_you_mean(str(name), list(self._inputs))} '
+                f"Its inputs are: {expected}."
+            )
+        for value in self._program.inputs:
+            if value.name not in feeds:
+                raise InvalidArgumentError(
+                    f'the input "{value.name}" has no feed. Feed all of: {expected}.'
+                )
+
+
+def with_declared_types(session: Session) -> Session:
+    """For those who hand results on as NumPy arrays: have the session narrow none of them."""
+    session._choice = session.backend.wide, None
+    return session
+
+
+def _arrays(values: Iterable[Value]) -> Iterator[Array]:
+    for value in values:
+        if library_of(value) is not None:
+            yield value
+        elif transfer.is_sequence(value):
+            yield from _arrays(value)
+
+
+def _follow(feeds: Iterable[Value]) -> Backend:
+    """The backend of the first feed that is not NumPy's."""
+    backends = map(backend_of, _arrays(feeds))
+    return next((backend for backend in backends if not backend.is_host), host())

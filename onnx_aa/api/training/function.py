@@ -1,0 +1,205 @@
+"""`aa.to_function` and `aa.to_torch`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from onnx_aa.api.session import Session
+from onnx_aa.api.training.cut import Names, is_used
+from onnx_aa.api.training.split import Split, split_weights
+from onnx_aa.core import transfer
+from onnx_aa.core.allocator import HoldsWeights, stored_bytes
+from onnx_aa.core.backend import Backend
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import Array, HostArray, Value, read_only
+from onnx_aa.dispatch.operator import did_you_mean
+from onnx_aa.load import ModelSource, naming_file
+from onnx_aa.passes.floats.formats import Fit, convert_floats, fit_of, float_type
+from onnx_aa.passes.floats.ranges import FITS
+from onnx_aa.passes.floats.uses import Use
+from onnx_aa.primitives.seeds import Stream
+
+_OPTIONS = list(inspect.signature(Session).parameters)[1:]
+
+
+class ModelFunction(HoldsWeights):
+    """A model whose weights are inputs, with the options of its sessions."""
+
+    def __init__(self, model: ir.Model, weights: Sequence[str], options: Mapping[str, Any]) -> None:
+        self.model = model
+        self._weight_bytes = stored_bytes(model)
+        self.weights = dict.fromkeys(weights)
+        self.options = {name: value for name, value in options.items() if name != "weights"}
+        names = {str(v.name): v for v in model.graph.inputs if v.name not in self.weights}
+        self._accepted = set(names)
+        self._inputs = [name for name, value in names.items() if not value.is_initializer()]
+        self._needed = [name for name in self._inputs if is_used(names[name])]
+        # An input that nothing reads, as after a cut, need not be given.
+        self._unread = set(self._inputs) - set(self._needed)
+        self._sessions: dict[tuple[Any, ...], Session] = {}
+        self.misfits: frozenset[str] = frozenset()
+        """The weights that keep their type, because `float_dtype` cannot hold their values."""
+
+    def find_misfits(self, weights: Iterable[tuple[str, HostArray]], dtype: Any) -> frozenset[str]:
+        type_, inputs = float_type(dtype), {v.name: v for v in self.model.graph.inputs}
+        fits = ((name, fit_of(array, type_, Use.of(inputs[name]))) for name, array in weights)
+        return frozenset(name for name, fit in fits if fit is not Fit.ROUNDED)
+
+    def session(self, misfits: frozenset[str] | None = None, **changes: Any) -> Session:
+        misfits = self.misfits if misfits is None else misfits
+        key = (misfits, *changes.items())
+        if key not in self._sessions:
+            graph = self.model.graph
+            for value in graph.inputs:
+                if value.name in self.weights:
+                    value.meta[FITS] = value.name not in misfits
+            part = ir.GraphView(
+                [value for value in graph.inputs if value.name not in self._unread],
+                graph.outputs,
+                nodes=graph,
+                initializers=tuple(graph.initializers.values()),
+                opset_imports=graph.opset_imports,
+                name=graph.name,
+            )
+            functions = list(self.model.functions.values())
+            model = ir.Model(part, ir_version=self.model.ir_version, functions=functions)  # type: ignore[arg-type]
+            self._sessions[key] = Session(model, **(self.options | changes))
+        return self._sessions[key]
+
+    def __call__(
+        self, params: Mapping[str, Array], /, *inputs: Value, seed: Any = None, **named: Value
+    ) -> tuple[Value, ...]:
+        """Run the model with these weights. Inputs go by position or by name."""
+        self._check_weights(params)
+        stream = Stream.of(seed)
+        # Compiled code takes its random numbers from the host, where a traced seed is unknown.
+        interprets = stream.is_traced and self.options.get("compile")
+        session = self.session(compile=False) if interprets else self.session()
+        with stream.in_use():
+            return tuple(session.run(None, {**params, **self.feeds(inputs, named)}))
+
+    def feeds(self, inputs: Sequence[Value], named: Mapping[str, Value]) -> dict[str, Value]:
+        expected = ", ".join(self._needed) or "none"
+        order = self._needed if len(inputs) <= len(self._needed) else self._inputs
+        if len(inputs) > len(order):
+            raise InvalidArgumentError(
+                f"got {len(inputs)} inputs, but the model has {len(order)}. Its inputs are: "
+                f"{expected}."
+            )
+        feeds = dict(zip(order, inputs, strict=False))
+        for name in named:
+            if name in feeds:
+                raise InvalidArgumentError(
+                    f'input "{name}" is given both by position and by name. Give it once.'
+                )
+            if name not in self._accepted:
+                raise InvalidArgumentError(
+                    f'the model has no input "{name}".{did_you_mean(name, self._inputs)} Its '
+                    f"inputs are: {expected}."
+                )
+        feeds.update(named)
+        for name in self._needed:
+            if name not in feeds:
+                raise InvalidArgumentError(f'the input "{name}" is missing. Give: {expected}.')
+        return {name: feed for name, feed in feeds.items() if name not in self._unread}
+
+    def initial(self, weights: Mapping[str, HostArray]) -> dict[str, Array]:
+        """Copies of the stored weights, in the session's backend and types."""
+        session = self.session()
+        backend, declared = session.backend, {info.name: info.type for info in session.get_inputs()}
+        arrays = {}
+        for name, weight in weights.items():
+            type_ = DataType[str(declared[name]).removeprefix("tensor(")[:-1].upper()]
+            converted = convert_floats(weight, type_)
+            arrays[name] = transfer.publish(backend, read_only(converted), type_)
+        return arrays
+
+    def _check_weights(self, params: Mapping[str, Array]) -> None:
+        if not isinstance(params, Mapping):
+            raise InvalidArgumentError(
+                f"the first argument is a {type(params).__name__}. Give the dict of parameters "
+                "first, as in `fn(params, x)`."
+            )
+        for name in params.keys() - self.weights.keys():
+            raise InvalidArgumentError(
+                f'the model has no parameter "{name}".{did_you_mean(str(name), [*self.weights])} '
+                "Use the keys that `to_function` returned."
+            )
+        for name in self.weights.keys() - params.keys():
+            raise InvalidArgumentError(
+                f'the parameter "{name}" is missing. Give them all; to train only some, pass '
+                "`{**frozen, **trained}`."
+            )
+
+
+def to_function(
+    model: ModelSource,
+    backend: str | Backend | None = None,
+    *,
+    inputs: Names = None,
+    outputs: Names = None,
+    **options: Any,
+) -> tuple[Callable[..., tuple[Value, ...]], dict[str, Array]]:
+    """The model as a pure function `fn(params, *inputs, seed=None)`, and its float weights by name.
+
+    Args:
+        model: Anything that `Session` takes.
+        backend: The library of the weights and results. With None the weights are NumPy's, and each
+            call follows its arguments.
+        inputs: The names of the values at which the function begins, if not the model's inputs.
+        outputs: The names of those that it returns, if not the model's outputs.
+        options: Those of `Session`.
+    """
+    options["backend"] = backend
+    function, split = _prepare(model, inputs, outputs, options, with_statistics=False)
+    return function, function.initial(split.parameters)
+
+
+def to_torch(
+    model: ModelSource, *, inputs: Names = None, outputs: Names = None, **options: Any
+) -> Any:
+    """The model as a `torch.nn.Module`, whose `forward` returns a tuple.
+
+    The arguments are those of `to_function`.
+    """
+    if options.get("backend") is None and options.get("providers") is None:
+        options["backend"] = "torch"
+    function, split = _prepare(model, inputs, outputs, options, with_statistics=True)
+    backend = function.session().backend
+    if backend.make_module is None:
+        raise InvalidArgumentError(
+            f"`to_torch` needs a backend of torch's, but the options choose {backend}. Leave out "
+            "`backend` and `providers`, or use `to_function`."
+        )
+    parameters, statistics = map(function.initial, (split.parameters, split.statistics))
+    return backend.make_module(function, parameters, statistics)
+
+
+def _prepare(
+    model: ModelSource,
+    inputs: Names,
+    outputs: Names,
+    options: dict[str, Any],
+    with_statistics: bool,
+) -> tuple[ModelFunction, Split]:
+    for name in options.keys() - set(_OPTIONS):
+        raise InvalidArgumentError(
+            f'there is no option "{name}".{did_you_mean(name, [*_OPTIONS, "inputs", "outputs"])} '
+            f"Besides `inputs` and `outputs`, they are: {', '.join(_OPTIONS)}."
+        )
+    if options.get("float_dtype") is not None:
+        options["float_dtype"] = float_type(options["float_dtype"]).numpy().name
+    split = split_weights(model, inputs, outputs, options, with_statistics)
+    function = ModelFunction(split.model, [*split.parameters, *split.statistics], options)
+    if options.get("float_dtype") is not None:
+        weights = (split.parameters | split.statistics).items()
+        function.misfits = function.find_misfits(weights, options["float_dtype"])
+    function._weight_bytes += sum(weight.nbytes for weight in split.parameters.values())
+    with naming_file(model):
+        function.session()
+    return function, split

@@ -1,0 +1,58 @@
+"""A `ModelFunction` as plain data, for pickles. Users keep these, so old ones must always load."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from onnx_aa.api.training.function import ModelFunction
+from onnx_aa.core.limits import Limits
+from onnx_aa.core.value_types import MapOf, SequenceOf, Type, tensor_to_numpy
+from onnx_aa.load import read
+from onnx_aa.load.copying import copy_model
+
+_LARGE = 2**20
+"""Constants of more bytes than this go beside the ONNX bytes, which cannot pass 2 GB."""
+_OF_THIS_MACHINE = ("backend", "device", "providers")
+
+
+def to_plain(function: ModelFunction) -> dict[str, Any]:
+    model = copy_model(function.model)
+    graph, constants = model.graph, {}
+    for name, value in list(graph.initializers.items()):
+        tensor = value.const_value
+        if tensor and tensor.dtype != ir.DataType.STRING and tensor.nbytes > _LARGE:
+            constants[name] = tensor_to_numpy(tensor)
+            del graph.initializers[name]
+            value.const_value = None
+    proto = ir.to_proto(model)
+    infos = [*proto.graph.input, *proto.graph.output]
+    for value, info in zip([*graph.inputs, *graph.outputs], infos, strict=True):
+        if "type" in value.meta:  # onnx_ir has no maps.
+            info.type.CopyFrom(_type_proto(value.meta["type"]))
+    options = {n: v for n, v in function.options.items() if n not in _OF_THIS_MACHINE}
+    options["limits"] = asdict(options.get("limits") or Limits())
+    return {
+        "onnx": proto.SerializeToString(),
+        "constants": constants,
+        "weights": list(function.weights),
+        "options": options,
+    }
+
+
+def from_plain(plain: Mapping[str, Any]) -> ModelFunction:
+    limits = Limits(**plain["options"]["limits"])
+    model = read(plain["onnx"], limits, plain["constants"])
+    return ModelFunction(model, plain["weights"], {**plain["options"], "limits": limits})
+
+
+def _type_proto(type_: Type) -> onnx.TypeProto:
+    if isinstance(type_, SequenceOf):
+        return onnx.helper.make_sequence_type_proto(_type_proto(type_.element))
+    if isinstance(type_, MapOf):
+        return onnx.helper.make_map_type_proto(type_.key, _type_proto(type_.value))
+    return onnx.helper.make_tensor_type_proto(type_, None)

@@ -1,0 +1,1 @@
+"""Element types, errors, limits, the context, backends and transfers: what all else stands on."""

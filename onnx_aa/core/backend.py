@@ -1,0 +1,183 @@
+"""What onnx_aa needs to know about an array library and one of its devices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import array_api_compat
+import numpy as np
+from onnx_ir import DataType
+
+from onnx_aa.core.errors import Error
+from onnx_aa.core.sums import with_steady_sums
+from onnx_aa.core.value_types import NUMPY_DTYPES, WIDER, Array, DType, HostArray, Value
+
+
+def _copy(x: Array, borrowed: Sequence[Array]) -> Array:
+    return array_api_compat.array_namespace(x).asarray(x, copy=True)
+
+
+def _is_argument_error(error: Exception) -> bool:
+    return isinstance(error, ValueError | IndexError | TypeError)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Compiler:
+    """A library's compiler, for `Session(compile=True)`."""
+
+    compile: Callable[
+        [Callable[..., Sequence[Array]], Sequence[Array]],
+        Callable[[Sequence[Array]], Sequence[Array]],
+    ]
+    """Trace `function(*arrays)`, and return code that takes a list of arrays like them. Its results
+    share no memory with anything. The arrays that the function captures never change."""
+    accepts: Callable[[Sequence[Array]], bool]
+    """Whether compiled code may run now: not within the caller's own trace or gradient."""
+    describe: Callable[[Array], Hashable]
+    """All about an array that compiled code is specific to."""
+    leaves: frozenset[str] = frozenset()
+    """The operators that the interpreter runs faster than compiled code does."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Widening:
+    """How a library that narrows 64-bit types computes in them all the same."""
+
+    run: Callable[[Callable[[Sequence[Value]], list[Value]], Sequence[Value]], list[Value]]
+    """`function(values)`, with 64-bit types."""
+    narrow: Callable[[Array, str, bool], Array]
+    """A result in the narrow type, if it fits. Takes its name, and whether it may not fit."""
+    is_in_force: Callable[[], bool]
+    """Whether the library has 64-bit types now."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
+class Backend:
+    """An array library on one device: data and a few functions."""
+
+    name: str
+    xp: Any
+    """The array API namespace."""
+    device: Any
+    """What the namespace takes as `device=`."""
+    dtypes: Mapping[DataType, DType]
+    """The element types that the device computes in."""
+    upload: Callable[[HostArray], Array]
+    """Bring a NumPy array to the device. The result never changes with the original."""
+    download: Callable[[Array], HostArray]
+    upload_constant: Callable[[HostArray], Array] | None = None
+    """Like `upload`, for an array that never changes and may therefore share its memory."""
+    holds: Mapping[DataType, DType] = field(default_factory=dict)
+    """Further types that the library has arrays of. They are widened to compute."""
+    narrowed: Mapping[DataType, DataType] = field(default_factory=dict)
+    """Types that the library replaces by smaller ones, as JAX does with x64 off."""
+    narrowing_advice: str = ""
+    widening: Widening | None = None
+    """With it, work that needs the narrowed types gets them. They must be among `holds`."""
+    overrides: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    """Native versions of primitives, by name. One that returns NotImplemented declines."""
+    on_cpu: bool = True
+    is_traced: Callable[[Array], bool] = lambda x: False
+    """Whether an array stands for values that cannot be read, as under `jit` or `vmap`."""
+    untraced: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """A scope whose arrays are real, and safe to keep, even inside the caller's trace."""
+    release: Callable[[Array, Sequence[Array]], Array] = _copy
+    """Copy a result if it shares memory with a constant, or may with a borrowed array."""
+    memory_of: Callable[[Array], Hashable] = lambda x: None
+    """The same for any two arrays that share memory. `release` borrows only from such."""
+    refuse_later: Callable[[Array, Array, Error], Array] | None = None
+    """Hand on an array, such that traced code raises the error when it runs if the flag is set."""
+    mixes_floats: Callable[[], bool] = lambda: False
+    """Whether the library now picks a float type for each operation, as under `autocast`."""
+    guard_gradient: Callable[..., Array] = lambda function, arrays, is_steep: function(*arrays)
+    """What `Context.guard_gradient` does in a library that has gradients."""
+    unmixed: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
+    """Wrap a kernel so that it runs as if the library mixed no floats."""
+    gradient: Callable[[Callable[..., Array], Sequence[Array]], Sequence[Array]] | None = None
+    """The gradient of a scalar function with respect to each of its arguments."""
+    key_data: Callable[[Array], Array] = lambda seed: seed
+    """The integers in one of the library's own random keys. Any other array is handed back."""
+    make_module: Callable[..., Any] | None = None
+    """Make what `to_torch` returns, from a model's function, parameters and statistics."""
+    is_argument_error: Callable[[Exception], bool] = _is_argument_error
+    """Whether the library's exception blames the arguments, as opposed to the device."""
+    is_unsupported: Callable[[Exception], bool] = lambda e: isinstance(e, NotImplementedError)
+    """Whether the library's exception says that it lacks an operation, so NumPy may step in."""
+    needs_gradient: Callable[[Array], bool] = lambda x: False
+    """Whether a gradient is being taken through an array whose values can be read."""
+    full_precision: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """A scope in which `xp.matmul` does not round float32 operands, unless the user asks."""
+    wait: Callable[[Sequence[Any]], object] = lambda results: None
+    """Return once these results are computed, on a device that works in the background."""
+    compiler: Compiler | None = None
+
+    def __repr__(self) -> str:
+        return f"<Backend {self}>"
+
+    def __str__(self) -> str:
+        return self.name if self.device is None else f"{self.name}:{self.device}"
+
+    @cached_property
+    def is_host(self) -> bool:
+        """Whether the backend's arrays are NumPy's, so that nothing ever needs to move."""
+        return bool(array_api_compat.is_numpy_namespace(self.xp))
+
+    @cached_property
+    def portable(self) -> Backend:
+        """The same backend without its native overrides."""
+        return replace(self, overrides={}) if self.overrides else self
+
+    @cached_property
+    def wide(self) -> Backend:
+        """The same backend with the types that it narrows, if it can have them."""
+        if not self.narrowed or self.widening is None:
+            return self
+        dtypes = {**self.dtypes, **{type_: self.holds[type_] for type_ in self.narrowed}}
+        return replace(self, dtypes=dtypes, narrowed={})
+
+    @cached_property
+    def storage(self) -> Mapping[DataType, DataType]:
+        """For each element type that the device can work with, the type that carries it there."""
+        widened = {t: wide for t, wide in WIDER.items() if wide in self.dtypes}
+        return {**widened, **self.narrowed, **{t: t for t in self.dtypes}}
+
+    @cached_property
+    def element_types(self) -> Mapping[DType, DataType]:
+        """The element type of each of the library's dtypes."""
+        dtypes = {**self.holds, **self.dtypes}
+        # In NumPy and JAX, `xp.int32` is not the same object as an array's dtype.
+        named = {getattr(self.xp, NUMPY_DTYPES[t].name, dtype): t for t, dtype in dtypes.items()}
+        return named | {dtype: t for t, dtype in dtypes.items()}
+
+    def dtype(self, type_: DataType) -> DType:
+        """The dtype that carries an element type on this device."""
+        return self.dtypes[self.storage[type_]]
+
+    @classmethod
+    def from_namespace(cls, name: str, xp: Any, device: Any = None, **fields: Any) -> Backend:
+        """Describe any array API library from the standard's own inspection functions."""
+        offered = xp.__array_namespace_info__().dtypes(device=device)
+        dtypes = {t: offered[d.name] for t, d in NUMPY_DTYPES.items() if d.name in offered}
+        defaults: dict[str, Any] = {
+            "dtypes": dtypes,
+            "upload": lambda array: xp.asarray(np.array(array), device=device),
+            "download": lambda x: np.from_dlpack(x, device="cpu"),
+        }
+        return cls(name=name, xp=with_steady_sums(xp), device=device, **(defaults | fields))
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Library:
+    """What an `onnx_aa.backends` entry point names. Only `start` may import the library."""
+
+    owns: Callable[[object], bool]
+    """Whether an object is one of the library's arrays. The answer depends on its class alone."""
+    start: Callable[[Any], Backend]
+    """Make the backend for a device: None, a name such as "cuda:1", or a device object."""
+    device_of: Callable[[Array], Hashable] = array_api_compat.device
+    mode: Callable[[], Hashable] = lambda: None
+    """Any global setting that `start` depends on, such as JAX's x64 mode."""

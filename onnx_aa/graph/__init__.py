@@ -1,1 +1,0 @@
-"""Models: loading, rewriting, lowering to bound steps, and the run loop."""

@@ -1,0 +1,114 @@
+"""Attention as a recurrence, whose state is a matrix for each head."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import Array, Type
+from onnx_aa.kernels._kernel import kernel
+from onnx_aa.kernels._shape_checks import check_shape
+from onnx_aa.kernels.attention._heads import head_size, scale_or_default
+
+_NEEDS = {"linear": (), "gated": ("decay",), "delta": ("beta",), "gated_delta": ("decay", "beta")}
+_SWAP_FIRST_TWO = (1, 0, 2, 3, 4)
+
+
+def _state_type(attributes: Mapping[str, Any], input_types: Sequence[Type]) -> Type:
+    return input_types[0]
+
+
+@kernel("LinearAttention", since=27, output_types=_state_type)
+def linear_attention(
+    ctx: Context,
+    query: Array,
+    key: Array,
+    value: Array,
+    past_state: Array | None,
+    decay: Array | None,
+    beta: Array | None,
+    q_num_heads: int,
+    kv_num_heads: int,
+    update_rule: str,
+    scale: float,
+    chunk_size: int,  # A hint that never changes the result.
+    v_num_heads: int = 0,
+) -> tuple[Array | None, ...]:
+    xp, heads = ctx.xp, v_num_heads or kv_num_heads
+    _check_rule(update_rule, decay=decay, beta=beta)
+    key_size, value_size = head_size("key", key, kv_num_heads), head_size("value", value, heads)
+    _check_head_counts(q_num_heads, kv_num_heads, v_num_heads)
+    batch, length, _ = key.shape
+    state_shape = (batch, heads, key_size, value_size)
+    check_shape("query", query, (batch, length, q_num_heads * key_size))
+    check_shape("value", value, (batch, length, "hidden"))
+    check_shape("past_state", past_state, state_shape)
+    check_shape("decay", decay, (batch, length, heads), (batch, length, heads * key_size))
+    check_shape("beta", beta, (batch, length, heads), (batch, length, 1))
+    history_shape = (batch, length, *state_shape[1:])
+    ctx.reserve(history_shape if ctx.wants(2) else state_shape, key.dtype)
+
+    def by_step(x: Array, count: int, rows: int = 1) -> Array:
+        """[batch, length, hidden] as [length, batch, count, rows, size]."""
+        size = x.shape[2] // (count * rows)
+        return xp.permute_dims(xp.reshape(x, (batch, length, count, rows, size)), _SWAP_FIRST_TWO)
+
+    readers = q_num_heads // kv_num_heads
+    q, k = by_step(query, kv_num_heads, readers), by_step(key, kv_num_heads)
+    if heads != kv_num_heads:
+        shared = xp.arange(heads, device=ctx.device) // (heads // kv_num_heads)
+        q, k = (ctx.primitives.take(x, shared, axis=2) for x in (q, k))
+    steps = {"q": q * scale_or_default(scale or None, q), "k": k, "v": by_step(value, heads)}
+    if decay is not None:
+        steps["kept"] = xp.matrix_transpose(xp.exp(by_step(decay, heads)))
+    if beta is not None:
+        steps["rate"] = by_step(beta, beta.shape[2])
+
+    def step(state: Array, *slices: Array) -> tuple[Array, ...]:
+        token = dict(zip(steps, slices, strict=True))
+        state = _update(ctx, state, token["k"], token["v"], token.get("kept"), token.get("rate"))
+        y = ctx.primitives.matmul(token["q"], state)
+        return (state, y, state) if ctx.wants(2) else (state, y)
+
+    def zeros(shape: tuple[int, ...]) -> Array:
+        return xp.zeros(shape, dtype=key.dtype, device=ctx.device)
+
+    state = zeros(state_shape) if past_state is None else past_state
+    output_shape = (batch, length, heads * readers * value_size)
+    if length == 0:
+        return zeros(output_shape), state, zeros(history_shape)
+    (state,), stacked = ctx.primitives.scan(step, [state], list(steps.values()))
+    y, *history = (xp.permute_dims(x, _SWAP_FIRST_TWO) for x in stacked)
+    return xp.reshape(y, output_shape), state, *history
+
+
+def _update(
+    ctx: Context, state: Array, k: Array, v: Array, kept: Array | None, rate: Array | None
+) -> Array:
+    """The state after one token, whose key and value are rows."""
+    if kept is not None:
+        state = state * kept
+    if rate is not None:
+        v = rate * (v - ctx.primitives.matmul(k, state))
+    return state + ctx.xp.matrix_transpose(k) * v
+
+
+def _check_rule(update_rule: str, **inputs: Array | None) -> None:
+    if update_rule not in _NEEDS:
+        raise InvalidArgumentError(
+            f'update_rule is "{update_rule}". Choose one of: {", ".join(_NEEDS)}.'
+        )
+    for name, x in inputs.items():
+        if (x is None) == (name in _NEEDS[update_rule]):
+            problem = f'needs "{name}". Give it' if x is None else f'takes no "{name}". Omit it'
+            raise InvalidArgumentError(f'update_rule "{update_rule}" {problem}.')
+
+
+def _check_head_counts(queries: int, keys: int, values: int) -> None:
+    if queries < 1 or queries % keys or (values and (queries != keys or values % keys)):
+        raise InvalidArgumentError(
+            f"q_num_heads is {queries}, kv_num_heads {keys} and v_num_heads {values}. Make the "
+            "first a multiple of the second; or make them equal, and the third a multiple."
+        )

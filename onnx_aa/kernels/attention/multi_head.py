@@ -1,0 +1,195 @@
+"""onnxruntime's Attention and MultiHeadAttention."""
+
+from __future__ import annotations
+
+from itertools import accumulate, pairwise
+
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import FLOATS, HALVES, Array
+from onnx_aa.kernels._kernel import MICROSOFT, kernel
+from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape
+from onnx_aa.kernels.attention._heads import (
+    Stage,
+    after_past,
+    attend,
+    check_heads,
+    merge_heads,
+    per_item,
+    positions,
+    refuse_options,
+    split_heads,
+)
+from onnx_aa.primitives.matmul import widen
+
+
+@kernel(
+    "Attention",
+    domain=MICROSOFT,
+    signature="input: T, weights: T, bias?: T, mask_index?: int32, past?: T, attention_bias?: T, "
+    "past_sequence_length?: int32 -> output: T, present?: T",
+    constraints={"T": FLOATS},
+    halves=True,
+)
+def attention(
+    ctx: Context,
+    input: Array,
+    weights: Array,
+    bias: Array | None,
+    mask_index: Array | None,
+    past: Array | None,
+    attention_bias: Array | None,
+    past_sequence_length: Array | None,
+    num_heads: int,
+    qkv_hidden_sizes: tuple[int, ...] = (),
+    unidirectional: bool = False,
+    scale: float = 0.0,
+    mask_filter_value: float = -10000.0,
+    do_rotary: bool = False,
+    rotary_embedding_dim: int = 0,  # It has a meaning only with do_rotary.
+    past_present_share_buffer: bool = False,
+) -> tuple[Array, Array | None]:
+    refuse_options(
+        do_rotary=do_rotary,
+        past_present_share_buffer=past_present_share_buffer,
+        past_sequence_length=past_sequence_length is not None,
+    )
+    check_shape("input", input, ("batch", "length", "hidden"))
+    check_shape("weights", weights, (input.shape[2], "hidden"))
+    check_shape("bias", bias, weights.shape[1:])
+    check_shape("past", past, (2, input.shape[0], num_heads, "length", "size"))
+    sizes = qkv_hidden_sizes or (weights.shape[1] // 3,) * 3
+    if len(sizes) != 3 or min(sizes) < 1 or sum(sizes) != weights.shape[1]:
+        raise InvalidArgumentError(
+            f'"weights" has {weights.shape[1]} columns, but query, key and value take '
+            f"{list(sizes)}. Give three positive qkv_hidden_sizes with that sum."
+        )
+    projected = ctx.primitives.linear(input, weights, bias)
+    spans = zip(("query", "key", "value"), pairwise((0, *accumulate(sizes))), strict=True)
+    q, k, v = (split_heads(ctx, name, projected[..., i:j], num_heads) for name, (i, j) in spans)
+    check_heads(q, k, v)
+    past_key, past_value = (None, None) if past is None else (past[0, ...], past[1, ...])
+    k, v, offset = after_past(ctx, past_key, past_value, k, v)
+
+    seen = None if mask_index is None else _seen_keys(ctx, "mask_index", mask_index, q, k)
+    mask = _additive_mask(ctx, seen, mask_filter_value, attention_bias, q, k)
+    causal_offset = offset if unidirectional else None
+    y, _ = attend(ctx, q, k, v, mask, scale=scale or None, causal_offset=causal_offset)
+    return merge_heads(ctx, y), ctx.xp.stack([k, v]) if ctx.wants(1) else None
+
+
+@kernel(
+    "MultiHeadAttention",
+    domain=MICROSOFT,
+    signature="query: T, key?: T, value?: T, bias?: T, key_padding_mask?: int32, "
+    "attention_bias?: T, past_key?: T, past_value?: T, past_sequence_length?: int32, "
+    "cache_indirection?: int32 -> output: T, present_key?: T, present_value?: T, qk?: T",
+    constraints={"T": FLOATS},
+    halves=True,
+)
+def multi_head_attention(
+    ctx: Context,
+    query: Array,
+    key: Array | None,
+    value: Array | None,
+    bias: Array | None,
+    key_padding_mask: Array | None,
+    attention_bias: Array | None,
+    past_key: Array | None,
+    past_value: Array | None,
+    past_sequence_length: Array | None,
+    cache_indirection: Array | None,
+    num_heads: int,
+    unidirectional: bool = False,
+    scale: float = 0.0,
+    mask_filter_value: float = -10000.0,
+) -> tuple[Array | None, ...]:
+    refuse_options(
+        past_sequence_length=past_sequence_length is not None,
+        cache_indirection=cache_indirection is not None,
+    )
+    q, k, v = _unpack(ctx, query, key, value, num_heads)
+    check_heads(q, k, v)
+    if bias is not None:
+        hidden = num_heads * q.shape[3]
+        check_shape("bias", bias, (2 * hidden + num_heads * v.shape[3],))
+        parts = (bias[:hidden], bias[hidden : 2 * hidden], bias[2 * hidden :])
+        q_bias, k_bias, v_bias = (ctx.xp.reshape(part, (num_heads, 1, -1)) for part in parts)
+        q = q + q_bias
+        if key is None or key.ndim != 4:  # Cached keys and values have theirs already.
+            k, v = k + k_bias, v + v_bias
+    k, v, offset = after_past(ctx, past_key, past_value, k, v)
+
+    mask = key_padding_mask
+    seen = None if mask is None else _seen_keys(ctx, "key_padding_mask", mask, q, k)
+    y, scores = attend(
+        ctx,
+        q,
+        k,
+        v,
+        _additive_mask(ctx, seen, mask_filter_value, attention_bias, q, k),
+        scale=scale or None,
+        causal_offset=_causal_offset(ctx, offset, q, k) if unidirectional else None,
+        stage=Stage.MASKED if ctx.wants(3) else None,
+    )
+    return merge_heads(ctx, y), k, v, scores
+
+
+def _causal_offset(ctx: Context, past: int, q: Array, k: Array) -> int | Array:
+    """In onnxruntime the last query sees every key, also of another, longer sequence."""
+    queries, keys = q.shape[2], k.shape[2]
+    if keys <= past + queries:
+        return past
+    return ctx.asarray([*[past] * (queries - 1), keys][:queries])[:, None]
+
+
+def _unpack(
+    ctx: Context, query: Array, key: Array | None, value: Array | None, heads: int
+) -> tuple[Array, ...]:
+    """Query, key and value as heads, from any of the forms in which they come."""
+
+    def unpacked(name: str, x: Array, count: int) -> tuple[Array, ...]:
+        check_shape(name, x, ("batch", "length", heads, count, "size"))
+        return tuple(ctx.xp.unstack(ctx.xp.permute_dims(x, (3, 0, 2, 1, 4))))
+
+    if key is None:
+        if value is not None:
+            raise InvalidArgumentError('"value" is given without "key". Give both or neither.')
+        return unpacked("query", query, 3)
+    q = split_heads(ctx, "query", query, heads)
+    if value is None:
+        return q, *unpacked("key", key, 2)
+    if key.ndim == 4:
+        check_shape("key", key, ("batch", heads, "length", "size"))
+        return q, key, value
+    return q, split_heads(ctx, "key", key, heads), split_heads(ctx, "value", value, heads)
+
+
+def _seen_keys(ctx: Context, name: str, mask: Array, q: Array, k: Array) -> Array:
+    """Whether each query sees each key, from any of the forms of a padding mask."""
+    batch, queries, keys = q.shape[0], q.shape[2], k.shape[2]
+    if mask.ndim == 1:
+        # Ends; then starts, or else running sums of the lengths, which say nothing new.
+        check_shape(name, mask, (batch,), (2 * batch,), (3 * batch + 2,))
+        position = positions(ctx, keys)
+        seen = position < per_item(ctx, mask[:batch])
+        has_starts = mask.shape[0] == 2 * batch > 0
+        return seen & (position >= per_item(ctx, mask[batch:])) if has_starts else seen
+    if mask.ndim == 4 and min(mask.shape[2:]) >= keys >= queries:
+        check_shape(name, mask, (batch, 1, "longest", "longest"))
+        return mask[:, :, keys - queries : keys, :keys] > 0
+    check_shape(name, mask, (batch, keys), (batch, 1), (1, 1), (batch, queries, keys))
+    return (mask[:, None, None, :] if mask.ndim == 2 else mask[:, None, :, :]) > 0
+
+
+def _additive_mask(
+    ctx: Context, seen: Array | None, penalty: float, bias: Array | None, q: Array, k: Array
+) -> Array | None:
+    """The bias plus a finite penalty for padding, so a query that sees only padding still sees."""
+    check_broadcasts("attention_bias", bias, (*q.shape[:3], k.shape[2]))
+    if seen is None:
+        return bias
+    xp = ctx.xp
+    dtype = xp.float32 if ctx.type_of(q) in HALVES else q.dtype
+    padding = xp.where(seen, xp.zeros((), dtype=dtype, device=ctx.device), penalty)
+    return padding if bias is None else padding + widen(ctx, bias)

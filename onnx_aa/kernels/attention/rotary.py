@@ -1,0 +1,103 @@
+"""Rotary position embeddings."""
+
+from __future__ import annotations
+
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import FLOATS, Array
+from onnx_aa.kernels._indices import checked_indices
+from onnx_aa.kernels._kernel import MICROSOFT, kernel
+from onnx_aa.kernels._shape_checks import check_shape
+from onnx_aa.kernels.attention._heads import merge_heads, positions, refuse_options, split_heads
+from onnx_aa.primitives.matmul import widen
+
+
+@kernel("RotaryEmbedding", since=23, halves=True)
+def rotary_embedding(
+    ctx: Context,
+    x: Array,
+    cos_cache: Array,
+    sin_cache: Array,
+    position_ids: Array | None,
+    interleaved: bool,
+    rotary_embedding_dim: int,
+    num_heads: int | None = None,
+) -> Array:
+    check_shape("X", x, ("batch", "length", "hidden"), ("batch", "heads", "length", "size"))
+    heads = split_heads(ctx, "X", x, num_heads) if x.ndim == 3 else x
+    batch, _, length, size = heads.shape
+    width = rotary_embedding_dim or size
+    if width % 2 or not 0 <= width <= size:
+        raise InvalidArgumentError(
+            f"cannot rotate {width} elements of heads of size {size} in pairs. Make "
+            f"rotary_embedding_dim even, and at most {size}."
+        )
+    if position_ids is None:
+        check_shape("cos_cache", cos_cache, (batch, length, width // 2), (1, length, width // 2))
+        check_shape("sin_cache", sin_cache, cos_cache.shape)
+        cos, sin = cos_cache, sin_cache
+    else:
+        check_shape("position_ids", position_ids, (batch, length), (1, length))
+        check_shape("cos_cache", cos_cache, ("positions", width // 2))
+        cos, sin = angles_at(ctx, cos_cache, sin_cache, position_ids)
+    y = rotate(ctx, heads, cos, sin, interleaved)
+    return merge_heads(ctx, y) if x.ndim == 3 else y
+
+
+@kernel(
+    "RotaryEmbedding",
+    domain=MICROSOFT,
+    signature="input: T, position_ids: int64, cos_cache: T, sin_cache: T -> output: T",
+    constraints={"T": FLOATS},
+    halves=True,
+)
+def microsoft_rotary_embedding(
+    ctx: Context,
+    input: Array,
+    position_ids: Array,
+    cos_cache: Array,
+    sin_cache: Array,
+    interleaved: bool = False,
+    rotary_embedding_dim: int = 0,
+    num_heads: int = 0,
+    scale: float = 1.0,
+    is_packed_batching: bool = False,  # It only allows more tokens than the caches have rows.
+) -> Array:
+    refuse_options(scale=scale != 1)
+    check_shape("input", input, ("batch", "length", "hidden"), ("batch", "heads", "length", "size"))
+    check_shape("cos_cache", cos_cache, ("positions", "pairs"))
+    if tuple(position_ids.shape) in ((), (1,)):  # The position of the first token.
+        steps = positions(ctx, input.shape[-2])[None, :]
+        position_ids = ctx.xp.astype(position_ids, ctx.index_dtype) + steps
+    if not num_heads and not rotary_embedding_dim:
+        num_heads = input.shape[-1] // max(2 * cos_cache.shape[1], 1)
+    return rotary_embedding(
+        ctx, input, cos_cache, sin_cache, position_ids, interleaved, rotary_embedding_dim, num_heads
+    )
+
+
+def angles_at(
+    ctx: Context, cos_cache: Array, sin_cache: Array, position_ids: Array
+) -> tuple[Array, Array]:
+    check_shape("sin_cache", sin_cache, cos_cache.shape)
+    position_ids = checked_indices(ctx, position_ids, cos_cache.shape[0], negative=False)
+    take = ctx.primitives.take
+    return take(cos_cache, position_ids, axis=0), take(sin_cache, position_ids, axis=0)
+
+
+def rotate(ctx: Context, x: Array, cos: Array, sin: Array, is_interleaved: bool) -> Array:
+    """Turn the leading pairs in [batch, heads, length, size] by [batch, length, pairs] angles."""
+    xp, pairs = ctx.xp, cos.shape[-1]
+    if pairs == 0:
+        return x
+    wide, cos, sin = widen(ctx, x), widen(ctx, cos[:, None, ...]), widen(ctx, sin[:, None, ...])
+    if is_interleaved:
+        real, imag = wide[..., 0 : 2 * pairs : 2], wide[..., 1 : 2 * pairs : 2]
+    else:
+        real, imag = wide[..., :pairs], wide[..., pairs : 2 * pairs]
+    parts = [real * cos - imag * sin, real * sin + imag * cos]
+    if is_interleaved:
+        parts = [xp.reshape(xp.stack(parts, axis=-1), (*x.shape[:-1], 2 * pairs))]
+    if 2 * pairs < x.shape[-1]:
+        parts.append(wide[..., 2 * pairs :])
+    return xp.astype(xp.concat(parts, axis=-1), x.dtype, copy=False)

@@ -1,0 +1,135 @@
+"""Elementwise arithmetic on two or more tensors."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import Array
+from onnx_aa.kernels._elementwise import binary_kernel, is_integer, narrowest_type, through_floats
+from onnx_aa.kernels._kernel import kernel
+from onnx_aa.kernels._shape_checks import as_scalar, check_shape
+from onnx_aa.kernels.math import _integers
+from onnx_aa.primitives.ranges import without_overflow
+
+
+@binary_kernel("Add", halves=True)
+def add(ctx: Context, a: Array, b: Array) -> Array:
+    return a + b
+
+
+@binary_kernel("Sub", halves=True)
+def sub(ctx: Context, a: Array, b: Array) -> Array:
+    return a - b
+
+
+@binary_kernel("Mul", halves=True)
+def mul(ctx: Context, a: Array, b: Array) -> Array:
+    return ctx.guard_gradient(operator.mul, a, b)
+
+
+@binary_kernel("Div", halves=True)
+def div(ctx: Context, a: Array, b: Array) -> Array:
+    if is_integer(ctx, a):
+        return _integers.truncated_quotient(ctx, a, b)
+    return ctx.guard_gradient(operator.truediv, a, b)
+
+
+@kernel("Mod", broadcasts=True)
+def mod(ctx: Context, a: Array, b: Array, fmod: int) -> Array:
+    xp = ctx.xp
+    if fmod not in (0, 1):
+        raise InvalidArgumentError(
+            f"fmod is {fmod}. Choose 0 for the sign of the divisor, or 1 for that of the dividend."
+        )
+    if is_integer(ctx, a):
+        return (_integers.truncated_remainder if fmod else _integers.floored_remainder)(ctx, a, b)
+    if fmod:
+        sign = xp.where(xp.signbit(a), -1.0, xp.ones_like(a))
+        return a * sign % xp.abs(b) * sign
+    remainder = a % b
+    # Only NumPy gives a zero the sign of the divisor.
+    return xp.where((remainder == 0) & (xp.signbit(remainder) != (b < 0)), -remainder, remainder)
+
+
+@binary_kernel("Pow")
+def pow_(ctx: Context, x: Array, y: Array) -> Array:
+    xp = ctx.xp
+    if not is_integer(ctx, x):
+        return ctx.guard_gradient(ctx.primitives.power, x, y, is_steep=_is_root_of_zero)
+    if is_integer(ctx, y):
+        return _integers.integer_power(ctx, x, y)
+    is_whole = (y == xp.trunc(y)) & (xp.abs(y) < 2.0**31)
+    exact = _integers.integer_power(ctx, x, xp.astype(xp.where(is_whole, y, 0.0), xp.int32))
+    rounded = through_floats(ctx, lambda base: ctx.primitives.power(base, y), x)
+    return xp.where(is_whole, exact, xp.astype(rounded, x.dtype))
+
+
+def _is_root_of_zero(x: Array, y: Array) -> Array:
+    return (x == 0) & (y < 1)
+
+
+def _variadic_kernel(
+    op_type: str, *, halves: bool = False
+) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
+    """Register a kernel from opset 8 on, and without broadcasting for earlier opsets."""
+
+    def register(function: Callable[..., Array]) -> Callable[..., Array]:
+        @kernel(op_type, since=1, halves=halves)
+        def legacy(ctx: Context, data: Sequence[Array]) -> Array:
+            for index, x in enumerate(data):
+                check_shape(f"data_{index}", x, data[0].shape)
+            return function(ctx, data)
+
+        return kernel(op_type, since=8, halves=halves, broadcasts=True)(function)
+
+    return register
+
+
+@_variadic_kernel("Min", halves=True)
+def min_(ctx: Context, data: Sequence[Array]) -> Array:
+    return reduce(ctx.xp.minimum, data)
+
+
+@_variadic_kernel("Max", halves=True)
+def max_(ctx: Context, data: Sequence[Array]) -> Array:
+    return reduce(ctx.xp.maximum, data)
+
+
+@_variadic_kernel("Sum")
+def sum_(ctx: Context, data: Sequence[Array]) -> Array:
+    return _add_up(*data) if len(data) < 3 else without_overflow(ctx, _add_up, *data)
+
+
+@_variadic_kernel("Mean")
+def mean(ctx: Context, data: Sequence[Array]) -> Array:
+    return without_overflow(ctx, lambda *terms: _add_up(*terms) / len(terms), *data)
+
+
+def _add_up(first: Array, *others: Array) -> Array:
+    return sum(others, start=first)
+
+
+@kernel("Clip", since=11, halves=True)
+def clip(ctx: Context, input: Array, min: Array | None = None, max: Array | None = None) -> Array:
+    return _clip(ctx, input, as_scalar(ctx, "min", min), as_scalar(ctx, "max", max))
+
+
+@kernel("Clip", since=1)
+def clip_1(ctx: Context, input: Array, min: float | None = None, max: float | None = None) -> Array:
+    return _clip(ctx, input, min, max)
+
+
+def _clip(ctx: Context, x: Array, low: Array | None, high: Array | None) -> Array:
+    if low is None and high is None:
+        return x
+    if low is None or high is None:  # The default is the type's finite limit.
+        type_ = narrowest_type(ctx, x)
+        limit = type_.min if low is None else type_.max
+        # JAX reads a Python integer as signed, which the largest unsigned one overflows.
+        default = ctx.asarray(int(limit), x.dtype) if type_.is_integer() else float(limit)
+        low, high = (default, high) if low is None else (low, default)
+    return ctx.primitives.clip(x, low, high)

@@ -1,0 +1,57 @@
+"""Running sums and products along an axis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import Array
+from onnx_aa.kernels._axes import normalize_axis
+from onnx_aa.kernels._kernel import kernel
+
+
+@kernel("CumSum")
+def cum_sum(ctx: Context, x: Array, axis: int, exclusive: bool, reverse: bool) -> Array:
+    return _accumulate(ctx, ctx.xp.cumulative_sum, x, axis, exclusive, reverse)
+
+
+@kernel("CumProd")
+def cum_prod(ctx: Context, x: Array, axis: int, exclusive: bool, reverse: bool) -> Array:
+    return _accumulate(ctx, ctx.xp.cumulative_prod, x, axis, exclusive, reverse)
+
+
+def _accumulate(
+    ctx: Context, running: Callable[..., Array], x: Array, axis: int, exclusive: bool, reverse: bool
+) -> Array:
+    xp, axis = ctx.xp, normalize_axis(axis, x.ndim)
+    y = xp.flip(x, axis=axis) if reverse else x
+    y = running(y, axis=axis, dtype=x.dtype, include_initial=exclusive)
+    if exclusive:
+        y = _first(y, x.shape[axis], axis)
+    return xp.flip(y, axis=axis) if reverse else y
+
+
+@kernel("LogCumSumExp")
+def log_cum_sum_exp(ctx: Context, x: Array, axis: int) -> Array:
+    # No single shift suits every prefix. So each round doubles the span that an element covers,
+    # by joining it with the span before it.
+    xp, axis = ctx.xp, normalize_axis(axis, x.ndim)
+    size, span = x.shape[axis], 1
+    while span < size:
+        nothing = xp.full_like(_first(x, span, axis), -xp.inf)
+        x = _log_add_exp(ctx, x, xp.concat([nothing, _first(x, size - span, axis)], axis=axis))
+        span *= 2
+    return x
+
+
+def _log_add_exp(ctx: Context, a: Array, b: Array) -> Array:
+    """With a finite gradient even where both are infinite."""
+    xp = ctx.xp
+    larger = xp.maximum(a, b)
+    is_finite = xp.isfinite(larger)
+    gap = xp.minimum(a, b) - xp.where(is_finite, larger, 0.0)
+    return larger + xp.log1p(xp.exp(xp.where(is_finite, gap, -xp.inf)))
+
+
+def _first(x: Array, count: int, axis: int) -> Array:
+    return x[(*(slice(None),) * axis, slice(count), ...)]

@@ -1,0 +1,236 @@
+"""Pools, their inverse, and LRN, which pools across channels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from math import inf, nan, prod
+
+import numpy as np
+
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import Array
+from onnx_aa.kernels._indices import checked_indices
+from onnx_aa.kernels._kernel import kernel
+from onnx_aa.kernels._shape_checks import check_shape
+from onnx_aa.kernels.nn._windows import Ints, place_windows, pool_windows, spatial_sizes
+from onnx_aa.primitives.pooling import Parts, reduce_windows
+from onnx_aa.primitives.ranges import average, norm, power_of_size
+from onnx_aa.primitives.windows import Windows
+
+
+@kernel("MaxPool", halves=True)
+def max_pool(
+    ctx: Context,
+    x: Array,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: bool = False,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    storage_order: int = 0,
+    strides: Ints | None = None,
+) -> Array | tuple[Array, Array]:
+    if storage_order not in (0, 1):
+        raise InvalidArgumentError(
+            f'"storage_order" is {storage_order}. Choose 0 (row major) or 1 (column major).'
+        )
+    windows, _ = pool_windows(ctx, x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
+    if ctx.num_outputs < 2:
+        return ctx.primitives.max_pool(x, windows=windows)
+    return _max_pool_with_indices(ctx, x, windows, storage_order)
+
+
+def _max_pool_with_indices(
+    ctx: Context, x: Array, windows: Windows, storage_order: int
+) -> tuple[Array, Array]:
+    xp, (batch, channels, *sizes) = ctx.xp, x.shape
+    ctx.reserve((batch, channels, *windows.counts(sizes)), ctx.index_dtype)
+    maxima, found = ctx.primitives.find_maxima(x, windows=windows)
+    if 0 in x.shape:
+        return maxima, xp.full_like(found, -1)
+    is_padding = found == prod(sizes)
+    if storage_order:
+        found = sum(
+            found // prod(sizes[axis + 1 :]) % size * prod(sizes[:axis])
+            for axis, size in enumerate(sizes)
+        )
+    planes = np.arange(batch * channels).reshape(batch, channels, *[1] * len(sizes)) * prod(sizes)
+    return maxima, xp.where(is_padding, -1, found + ctx.asarray(planes))
+
+
+@kernel("AveragePool")
+def average_pool_1(
+    ctx: Context,
+    x: Array,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Array:
+    windows, declared = pool_windows(ctx, x, kernel_shape, auto_pad, ceil_mode, None, pads, strides)
+    # Before opset 19, onnxruntime takes an overhang for padding unless `ceil_mode` made it.
+    counted = declared if ceil_mode else windows
+    return _average(ctx, x, windows, counted.pads if count_include_pad else None)
+
+
+@kernel("AveragePool", since=19)
+def average_pool_19(
+    ctx: Context,
+    x: Array,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Array:
+    windows, declared = pool_windows(
+        ctx, x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides
+    )
+    # ONNX's conformance suite counts the overhang of `ceil_mode` in a dilated pool. Exported
+    # models, whose pools are not dilated, need onnxruntime's rule, which leaves it out.
+    counted = windows if ceil_mode and max(windows.dilations) > 1 else declared
+    return _average(ctx, x, windows, counted.pads if count_include_pad else None)
+
+
+def _average(
+    ctx: Context, x: Array, windows: Windows, counted: Sequence[tuple[int, int]] | None
+) -> Array:
+    """Divide each sum by its taps on the input and on the padding that is `counted`, or by 1."""
+    sums = ctx.primitives.sum_pool(x, windows=windows)
+    counted = counted or ((0, 0),) * len(windows.pads)
+    if counted == windows.pads or 0 in sums.shape:
+        return sums / float(prod(windows.kernel))
+    # Padding that counts is as good as input.
+    pairs = zip(windows.pads, counted, strict=True)
+    rest = windows._replace(pads=[(pads[0] - own[0], pads[1] - own[1]) for pads, own in pairs])
+    sizes = windows._replace(pads=counted).padded(x.shape[2:])
+    taps = [np.maximum(rest.runs(axis, size)[1], 1.0) for axis, size in enumerate(sizes)]
+    return sums / ctx.asarray(reduce(np.multiply.outer, taps), x.dtype)
+
+
+@kernel("LpPool")
+def lp_pool(
+    ctx: Context,
+    x: Array,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: bool = False,
+    dilations: Ints | None = None,
+    p: float = 2,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Array:
+    windows, _ = pool_windows(ctx, x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
+    _check_order(p)
+    xp, magnitudes = ctx.xp, ctx.xp.abs(x)
+    if p <= 1 or 0 in x.shape or _powers_fit(ctx, magnitudes, p):
+        total = ctx.primitives.sum_pool(power_of_size(ctx, magnitudes, p), windows=windows)
+        return power_of_size(ctx, total, 1 / p)
+
+    def join(first: Parts, second: Parts) -> Parts:
+        """The norm of two norms. Only their ratio is raised to a power."""
+        (a,), (b,) = first, second
+        larger, smaller = xp.where(a < b, b, a), xp.where(a < b, a, b)
+        is_plain = (larger > 0) & (larger < inf)
+        larger, smaller = xp.where(is_plain, larger, 1.0), xp.where(is_plain, smaller, 0.0)
+        return [xp.where(is_plain, larger * ((smaller / larger) ** p + 1) ** (1 / p), a + b)]
+
+    # Libraries differ in the slope of abs at zero.
+    return reduce_windows(ctx, [xp.where(x == 0, 0.0, magnitudes)], windows, join, [0])[0]
+
+
+def _powers_fit(ctx: Context, magnitudes: Array, p: float) -> bool:
+    """Whether it is known that no power underflows, and that no sum of them overflows."""
+    if not ctx.may_check(magnitudes):
+        return False
+    xp, info = ctx.xp, ctx.xp.finfo(magnitudes.dtype)
+    low = float(info.smallest_normal) ** (1 / p)
+    high = (float(info.max) / 2 / prod(magnitudes.shape[2:])) ** (1 / p)
+    return bool(ctx.to_host(xp.all((magnitudes < high) & ((magnitudes > low) | (magnitudes == 0)))))
+
+
+def _check_order(p: float) -> None:
+    if not p > 0:
+        raise InvalidArgumentError(f'"p" is {p:g}, which gives no norm. Make it positive.')
+
+
+@kernel("GlobalLpPool")
+def global_lp_pool(ctx: Context, x: Array, p: float = 2) -> Array:
+    _check_order(p)
+    return _global_pool(ctx, x, partial(norm, ctx, p=p), of_nothing=0.0)
+
+
+@kernel("GlobalAveragePool")
+def global_average_pool(ctx: Context, x: Array) -> Array:
+    return _global_pool(ctx, x, partial(average, ctx), of_nothing=nan)
+
+
+@kernel("GlobalMaxPool", halves=True)
+def global_max_pool(ctx: Context, x: Array) -> Array:
+    def peak(x: Array, axes: Ints) -> Array:
+        return ctx.primitives.extreme(x, largest=True, axis=axes, keepdims=True)
+
+    return _global_pool(ctx, x, peak, of_nothing=-inf)
+
+
+def _global_pool(ctx: Context, x: Array, pool: Callable[..., Array], of_nothing: float) -> Array:
+    axes = _spatial_axes(x)
+    if 0 in x.shape:
+        shape = (*x.shape[:2], *[1] * len(axes))
+        return ctx.xp.full(shape, of_nothing, dtype=x.dtype, device=ctx.device)
+    return pool(x, axes)
+
+
+def _spatial_axes(x: Array) -> Ints:
+    return tuple(range(2, 2 + len(spatial_sizes(x))))
+
+
+@kernel("MaxUnpool", since=9, halves=True)
+def max_unpool(
+    ctx: Context,
+    x: Array,
+    i: Array,
+    kernel_shape: Ints,
+    output_shape: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Array:
+    xp, counts = ctx.xp, spatial_sizes(x)
+    check_shape("I", i, x.shape)
+    windows = place_windows(counts, kernel_shape, pads=pads, strides=strides)
+    shape = output_shape or (*x.shape[:2], *windows.covered(counts))
+    if len(shape) != x.ndim or shape[:2] != x.shape[:2] or min(shape) < 0:
+        raise InvalidArgumentError(
+            f'"X" of shape {list(x.shape)} cannot be unpooled to the shape {list(shape)}. Give an '
+            '"output_shape" with the same rank, batch and channels, and no negative size.'
+        )
+    ctx.reserve(shape, x.dtype)
+    i = checked_indices(ctx, i, prod(shape), negative=False)
+    zeros = xp.zeros(prod(shape), dtype=x.dtype, device=ctx.device)
+    flat = (prod(x.shape),)
+    return xp.reshape(
+        ctx.primitives.scatter(zeros, xp.reshape(i, flat), xp.reshape(x, flat)), shape
+    )
+
+
+@kernel("LRN")
+def lrn(ctx: Context, x: Array, size: int, alpha: float, beta: float, bias: float) -> Array:
+    if size < 1:
+        raise InvalidArgumentError(f'"size" is {size}. Sum over at least one channel.')
+    if x.ndim < 2:
+        raise InvalidArgumentError(
+            f'"X" has the shape {list(x.shape)}. Give it a batch axis and a channel axis.'
+        )
+    xp, (batch, channels, *sizes) = ctx.xp, x.shape
+    # A window that reaches further than all the channels only adds zeros.
+    before, after = min((size - 1) // 2, channels), min(size // 2, channels)
+    windows = Windows((before + 1 + after, 1), (1, 1), (1, 1), ((before, after), (0, 0)))
+    squares = xp.reshape(x * x, (batch, 1, channels, prod(sizes)))
+    square_sum = xp.reshape(ctx.primitives.sum_pool(squares, windows=windows), x.shape)
+    return x / (bias + alpha / size * square_sum) ** beta

@@ -1,0 +1,143 @@
+"""Products of quantised matrices."""
+
+from __future__ import annotations
+
+from onnx_ir import DataType
+
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import Array
+from onnx_aa.kernels._kernel import MICROSOFT, kernel
+from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape, reserve_product
+from onnx_aa.kernels.quantized.quantization import (
+    SINGLE,
+    dynamic_quantize_linear,
+    per_tensor,
+    to_quantized,
+)
+from onnx_aa.primitives.quantization import centered
+
+_BYTES = (DataType.INT8, DataType.UINT8)
+
+
+@kernel("MatMulInteger", since=10)
+def matmul_integer(
+    ctx: Context,
+    a: Array,
+    b: Array,
+    a_zero_point: Array | None = None,
+    b_zero_point: Array | None = None,
+) -> Array:
+    return _drop_vector_axes(ctx, _product(ctx, a, b, a_zero_point, b_zero_point), a, b)
+
+
+@kernel("QLinearMatMul", since=10)
+def qlinear_matmul(
+    ctx: Context,
+    a: Array,
+    a_scale: Array,
+    a_zero_point: Array,
+    b: Array,
+    b_scale: Array,
+    b_zero_point: Array,
+    y_scale: Array,
+    y_zero_point: Array,
+) -> Array:
+    product = _product(ctx, a, b, a_zero_point, b_zero_point)
+    scale = _per_row(ctx, "a_scale", a_scale, a) * _per_column(ctx, "b_scale", b_scale, b)
+    y = requantize(ctx, product, scale, y_scale, y_zero_point)
+    return _drop_vector_axes(ctx, y, a, b)
+
+
+@kernel(
+    "MatMulIntegerToFloat",
+    domain=MICROSOFT,
+    signature="A: T1, B: T2, a_scale: T3, b_scale: T3, a_zero_point?: T1, b_zero_point?: T2, "
+    "bias?: T3 -> Y: T3",
+    constraints={"T1": _BYTES, "T2": _BYTES, "T3": (DataType.FLOAT, DataType.FLOAT16)},
+)
+def matmul_integer_to_float(
+    ctx: Context,
+    a: Array,
+    b: Array,
+    a_scale: Array,
+    b_scale: Array,
+    a_zero_point: Array | None = None,
+    b_zero_point: Array | None = None,
+    bias: Array | None = None,
+) -> Array:
+    product = _product(ctx, a, b, a_zero_point, b_zero_point)
+    # It stands for MatMulInteger, Cast and Mul, so either scale may be the one per column.
+    check_broadcasts("a_scale", a_scale, product.shape)
+    check_broadcasts("b_scale", b_scale, product.shape)
+    check_shape("bias", bias, product.shape[-1:])
+    y = ctx.xp.astype(product, a_scale.dtype) * (a_scale * b_scale)
+    return _drop_vector_axes(ctx, y if bias is None else y + bias, a, b)
+
+
+@kernel(
+    "DynamicQuantizeMatMul",
+    domain=MICROSOFT,
+    signature="A: T1, B: T2, b_scale: T1, b_zero_point?: T2, bias?: T1 -> Y: T1",
+    constraints={"T1": (DataType.FLOAT,), "T2": _BYTES},
+)
+def dynamic_quantize_matmul(
+    ctx: Context,
+    a: Array,
+    b: Array,
+    b_scale: Array,
+    b_zero_point: Array | None = None,
+    bias: Array | None = None,
+) -> Array:
+    a, a_scale, a_zero_point = dynamic_quantize_linear(ctx, a)
+    return matmul_integer_to_float(ctx, a, b, a_scale, b_scale, a_zero_point, b_zero_point, bias)
+
+
+def requantize(
+    ctx: Context, sums: Array, scale: Array, y_scale: Array, y_zero_point: Array
+) -> Array:
+    """Sums in units of `scale`, as the output. The order of roundings is onnxruntime's."""
+    factor = ctx.primitives.exact_divide(scale, per_tensor(ctx, "y_scale", y_scale))
+    steps = ctx.xp.astype(sums, factor.dtype, copy=False) * factor
+    return to_quantized(ctx, steps, per_tensor(ctx, "y_zero_point", y_zero_point))
+
+
+def _product(
+    ctx: Context, a: Array, b: Array, a_zero_point: Array | None, b_zero_point: Array | None
+) -> Array:
+    """The product of the operands less their zero points. Vectors count as matrices."""
+    xp = ctx.xp
+    if not a.ndim or not b.ndim:
+        raise InvalidArgumentError(
+            f"the operands have the shapes {list(a.shape)} and {list(b.shape)}. Give each at "
+            "least one axis."
+        )
+    a_zero_point = _per_row(ctx, "a_zero_point", a_zero_point, a)
+    b_zero_point = _per_column(ctx, "b_zero_point", b_zero_point, b)
+    a = a[None, :] if a.ndim == 1 else a
+    b = b[:, None] if b.ndim == 1 else b
+    reserve_product(ctx, a, b, xp.int32)
+    if ctx.type_of(a) in _BYTES and ctx.type_of(b) in _BYTES:
+        return ctx.primitives.quantized_matmul(a, b, a_zero_point, b_zero_point)
+    return ctx.primitives.matmul(
+        centered(ctx, a, a_zero_point, xp.float32), centered(ctx, b, b_zero_point, xp.float32)
+    )
+
+
+def _per_row(ctx: Context, name: str, values: Array | None, a: Array) -> Array:
+    if values is None or a.ndim == 1 or tuple(values.shape) in SINGLE:
+        return per_tensor(ctx, name, values)
+    check_shape(name, values, (), a.shape[-2:-1], (*a.shape[:-1], 1))
+    return values[:, None] if values.ndim == 1 else values
+
+
+def _per_column(ctx: Context, name: str, values: Array | None, b: Array) -> Array:
+    if values is None or b.ndim == 1 or tuple(values.shape) in SINGLE:
+        return per_tensor(ctx, name, values)
+    check_shape(name, values, (), b.shape[-1:], (*b.shape[:-2], 1, b.shape[-1]))
+    return values
+
+
+def _drop_vector_axes(ctx: Context, y: Array, a: Array, b: Array) -> Array:
+    y = ctx.xp.squeeze(y, axis=-2) if a.ndim == 1 else y
+    return ctx.xp.squeeze(y, axis=-1) if b.ndim == 1 else y

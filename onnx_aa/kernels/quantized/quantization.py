@@ -1,0 +1,162 @@
+"""Between floats and quantised values: per tensor, per axis or in blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from onnx_ir import DataType
+
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import FLOATS, HALVES, Array, Type
+from onnx_aa.kernels._axes import normalize_axis
+from onnx_aa.kernels._conversion import convert
+from onnx_aa.kernels._kernel import kernel
+from onnx_aa.kernels._shape_checks import check_shape
+from onnx_aa.primitives.quantization import centered
+
+SINGLE = ((), (1,))
+"""The shapes of a scale or zero point that serves a whole tensor."""
+
+
+def _quantized_type(attributes: Mapping[str, Any], input_types: Sequence[Any]) -> Type:
+    named = attributes.get("output_dtype")
+    given = input_types[2] if len(input_types) > 2 else None
+    if named and given and named != given:
+        raise InvalidArgumentError(
+            f'"output_dtype" is {named.name.lower()}, but "y_zero_point" is {given.name.lower()}. '
+            "Make them agree, or leave one out."
+        )
+    return DataType(named or given or DataType.UINT8)
+
+
+def _dequantized_type(attributes: Mapping[str, Any], input_types: Sequence[Any]) -> Type:
+    return DataType(attributes.get("output_dtype") or input_types[1])
+
+
+@kernel("QuantizeLinear", since=23, output_types=_quantized_type)
+def quantize_linear(
+    ctx: Context,
+    x: Array,
+    y_scale: Array,
+    y_zero_point: Array | None = None,
+    axis: int | None = None,
+    block_size: int = 0,
+    output_dtype: DataType | None = None,
+    precision: DataType | None = None,
+    saturate: bool = True,
+) -> Array:
+    if precision and precision not in FLOATS:
+        raise InvalidArgumentError(
+            f'"precision" is {precision.name.lower()}. Choose float, double, float16 or bfloat16.'
+        )
+    scale, zero_point = _spread(ctx, "y", x, y_scale, y_zero_point, axis, block_size)
+    steps = _divide(ctx, x, scale, precision or ctx.input_types[1])
+    return to_quantized(ctx, steps, zero_point, saturate)
+
+
+@kernel("QuantizeLinear", since=10, output_types=_quantized_type)
+def quantize_linear_10(
+    ctx: Context,
+    x: Array,
+    y_scale: Array,
+    y_zero_point: Array | None = None,
+    axis: int | None = None,
+    block_size: int = 0,
+    output_dtype: DataType | None = None,
+    saturate: bool = True,
+) -> Array:
+    # Before opset 23 the precision is not specified, and onnxruntime divides halves as float32.
+    precision = DataType.FLOAT if ctx.input_types[1] in HALVES else None
+    return quantize_linear(
+        ctx, x, y_scale, y_zero_point, axis, block_size, output_dtype, precision, saturate
+    )
+
+
+@kernel("DequantizeLinear", since=10, output_types=_dequantized_type)
+def dequantize_linear(
+    ctx: Context,
+    x: Array,
+    x_scale: Array,
+    x_zero_point: Array | None = None,
+    axis: int | None = None,
+    block_size: int = 0,
+    output_dtype: DataType | None = None,
+) -> Array:
+    scale, zero_point = _spread(ctx, "x", x, x_scale, x_zero_point, axis, block_size)
+    return centered(ctx, x, zero_point, scale.dtype) * scale
+
+
+@kernel("DynamicQuantizeLinear", since=11)
+def dynamic_quantize_linear(ctx: Context, x: Array) -> tuple[Array, Array, Array]:
+    return ctx.primitives.dynamic_quantize(x)  # type: ignore[no-any-return]
+
+
+def to_quantized(
+    ctx: Context, steps: Array, zero_point: Array | None, saturate: bool = True
+) -> Array:
+    """Values in units of the output's scale, as the output's type."""
+    to = ctx.output_types[0]
+    if to.is_integer():
+        return ctx.primitives.quantize(steps, zero_point, to=to)
+    if zero_point is not None:
+        steps = steps + ctx.xp.astype(zero_point, steps.dtype, copy=False)
+    return convert(ctx, steps, to, saturate=saturate)
+
+
+def _divide(ctx: Context, x: Array, scale: Array, precision: DataType) -> Array:
+    """The quotient in the given precision, as float32 or wider."""
+    xp = ctx.xp
+    is_wide = precision in (DataType.DOUBLE, DataType.INT32)
+    dtype = ctx.widest_float if is_wide else xp.float32
+    if precision not in HALVES:
+        x, scale = xp.astype(x, dtype, copy=False), xp.astype(scale, dtype, copy=False)
+        return ctx.primitives.exact_divide(x, scale)
+
+    def rounded(values: Array) -> Array:
+        return xp.astype(convert(ctx, values, precision), dtype)
+
+    ctx.require(precision, "dividing at this precision")
+    return rounded(ctx.primitives.exact_divide(rounded(x), rounded(scale)))
+
+
+def _spread(
+    ctx: Context,
+    prefix: str,
+    x: Array,
+    scale: Array,
+    zero_point: Array | None,
+    axis: int | None,
+    block_size: int,
+) -> tuple[Array, Array | None]:
+    """Check a scale and its zero point, and make them broadcast to `x`."""
+    if block_size < 0:
+        raise InvalidArgumentError(
+            f'"block_size" is {block_size}. Give a positive size, or 0 for no blocks.'
+        )
+    if axis is None or tuple(scale.shape) in SINGLE:
+        scale = per_tensor(ctx, f"{prefix}_scale", scale)
+        return scale, per_tensor(ctx, f"{prefix}_zero_point", zero_point)
+
+    axis = normalize_axis(axis, x.ndim)
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    shape = (*before, -(-size // block_size), *after) if block_size else (size,)
+    check_shape(f"{prefix}_scale", scale, shape)
+    check_shape(f"{prefix}_zero_point", zero_point, shape)
+
+    def spread(values: Array) -> Array:
+        if not block_size:
+            return ctx.xp.reshape(values, (size,) + (1,) * len(after))
+        blocks = ctx.xp.arange(size, device=ctx.device) // max(min(block_size, size), 1)
+        return ctx.primitives.take(values, blocks, axis=axis)
+
+    return spread(scale), None if zero_point is None else spread(zero_point)
+
+
+def per_tensor(ctx: Context, name: str, values: Array | None) -> Array | None:
+    """A scale or zero point that serves a whole tensor, as a scalar."""
+    if values is None or values.ndim == 0:
+        return values
+    check_shape(name, values, *SINGLE)
+    return ctx.xp.reshape(values, ())

@@ -1,0 +1,1 @@
+"""Fourier transforms, and the tables that go with them."""

@@ -1,0 +1,132 @@
+"""Fourier transforms. ONNX keeps the real and imaginary parts along a last axis of size 2."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx_ir import DataType
+
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import Array
+from onnx_aa.kernels._axes import move_axis, normalize_axis
+from onnx_aa.kernels._kernel import kernel
+from onnx_aa.kernels._shape_checks import check_shape
+
+
+@kernel("DFT", since=17)
+def dft(
+    ctx: Context,
+    input: Array,
+    dft_length: int | None = None,
+    axis: int = -2,  # Opset 17's schema gives 1 instead.
+    inverse: bool = False,
+    onesided: bool = False,
+) -> Array:
+    if input.ndim < 2 or input.shape[-1] not in (1, 2):
+        raise InvalidArgumentError(
+            f'"input" has the shape {list(input.shape)}. After the signal\'s axes, add one of size '
+            "1 for real values or 2 for complex ones."
+        )
+    if normalize_axis(axis, input.ndim) == input.ndim - 1:
+        raise InvalidArgumentError(
+            f"axis {axis} holds the real and imaginary parts. Choose one of the axes before it."
+        )
+    if onesided and input.shape[-1] != (2 if inverse else 1):
+        direction, kind = ("inverse", "complex") if inverse else ("forward", "real")
+        raise InvalidArgumentError(
+            f'a one-sided {direction} transform takes {kind} values, but "input" has the shape '
+            f"{list(input.shape)}. Give it {kind} values, or set onesided=0."
+        )
+    axis %= input.ndim
+    if dft_length is None:
+        dft_length = 2 * (input.shape[axis] - 1) if inverse and onesided else input.shape[axis]
+    if dft_length < 1:
+        raise InvalidArgumentError(
+            f'a transform of length {dft_length} is not defined. Give a positive "dft_length".'
+        )
+    return _transform(ctx, input, axis, dft_length, inverse, onesided)
+
+
+@kernel("STFT", since=17)
+def stft(
+    ctx: Context,
+    signal: Array,
+    frame_step: int,
+    window: Array | None = None,
+    frame_length: int | None = None,
+    onesided: bool = True,
+) -> Array:
+    xp = ctx.xp
+    if signal.ndim == 2:  # torch exports real signals without the last axis.
+        signal = signal[..., None]
+    check_shape("signal", signal, ["batch", "length", 1], ["batch", "length", 2])
+    check_shape("window", window, ["frame_length" if frame_length is None else frame_length])
+    batch, length, parts = signal.shape
+    if frame_length is None:
+        frame_length = length if window is None else window.shape[0]
+    if frame_step < 1 or not 1 <= frame_length <= length:
+        raise InvalidArgumentError(
+            f"cannot cut frames of {frame_length} samples, {frame_step} apart, from a signal of "
+            f"{length}. Give a positive step, and a frame length from 1 to the signal's."
+        )
+
+    starts = range(0, length - frame_length + 1, frame_step)
+    ctx.reserve([batch or 1, len(starts), frame_length, 2], signal.dtype)
+    indices = ctx.asarray(np.array(starts)[:, None]) + ctx.asarray(np.arange(frame_length))
+    frames = ctx.primitives.take(signal, indices, axis=1)
+    if window is not None:
+        frames = frames * xp.reshape(window, (-1, 1))
+    # One side is the default, even for the complex signals that have two different ones.
+    spectra = _transform(ctx, frames, 2, frame_length, False, onesided and parts == 1)
+    return spectra[:, :, : frame_length // 2 + 1, :] if onesided and parts == 2 else spectra
+
+
+def _transform(
+    ctx: Context, x: Array, axis: int, length: int, inverse: bool, onesided: bool
+) -> Array:
+    xp = ctx.xp
+    gives_real = onesided and inverse
+    bins = length // 2 + 1 if onesided and not inverse else length
+    shape = (*x.shape[:axis], bins, *x.shape[axis + 1 : -1], 1 if gives_real else 2)
+    ctx.reserve(shape, x.dtype)
+    if 0 in x.shape:
+        return xp.zeros(shape, dtype=x.dtype, device=ctx.device)
+    complex_type = DataType.COMPLEX64 if x.dtype == xp.float32 else DataType.COMPLEX128
+    if not ctx.has(complex_type):
+        return _by_matrices(ctx, x, axis, length, inverse, onesided)
+
+    if x.shape[-1] == 1 and not inverse:
+        y = xp.fft.rfft(x[..., 0], n=length, axis=axis)
+        if not onesided:  # Mirroring halves the work, and keeps the spectrum exactly symmetric.
+            inner = y[(*[slice(None)] * axis, slice(1, (length + 1) // 2), ...)]
+            y = xp.concat([y, xp.conj(xp.flip(inner, axis=axis))], axis=axis)
+    else:
+        values = xp.astype(x[..., 0], ctx.dtype(complex_type))
+        if x.shape[-1] == 2:
+            values = values + 1j * x[..., 1]
+        if gives_real:
+            return xp.fft.irfft(values, n=length, axis=axis)[..., None]
+        y = (xp.fft.ifft if inverse else xp.fft.fft)(values, n=length, axis=axis)
+    return xp.stack([xp.real(y), xp.imag(y)], axis=-1)
+
+
+def _by_matrices(
+    ctx: Context, x: Array, axis: int, length: int, inverse: bool, onesided: bool
+) -> Array:
+    """The transform as a product of real matrices, for a device without complex numbers."""
+    xp, parts, half = ctx.xp, x.shape[-1], length // 2 + 1
+    used = min(x.shape[axis], half if onesided and inverse else length)
+    bins = half if onesided and not inverse else length
+    ctx.reserve([used, 2, bins, 2], x.dtype)
+
+    turns = np.outer(np.arange(used), np.arange(bins)) % length / length
+    waves = np.exp(2j * np.pi * turns) / length if inverse else np.exp(-2j * np.pi * turns)
+    if onesided and inverse:
+        waves[1 : (length + 1) // 2] *= 2  # These bins stand for their mirror images too.
+    by_part = np.stack([waves, 1j * waves][:parts], axis=1)
+    results = [by_part.real] if onesided and inverse else [by_part.real, by_part.imag]
+    matrix = ctx.asarray(np.stack(results, axis=-1).reshape(used * parts, -1), x.dtype)
+
+    signals = move_axis(xp, x, axis, -2)[..., :used, :]
+    y = ctx.primitives.matmul(xp.reshape(signals, (-1, used * parts)), matrix)
+    return move_axis(xp, xp.reshape(y, (*signals.shape[:-2], bins, len(results))), -2, axis)

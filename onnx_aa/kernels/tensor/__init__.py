@@ -1,0 +1,1 @@
+"""Operators that make, convert, reshape and index tensors."""

@@ -1,0 +1,81 @@
+"""Cast and CastLike."""
+
+from __future__ import annotations
+
+from decimal import Decimal
+
+import numpy as np
+from onnx_ir import DataType
+
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import Array, HostArray
+from onnx_aa.kernels._conversion import UNSIGNED_ZERO, convert
+from onnx_aa.kernels._kernel import Anywhere, kernel, type_from
+
+_SPECIAL = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
+
+
+@kernel("Cast", since=24, halves=True, output_types=type_from("to"))
+def cast(
+    ctx: Context, input: Array, to: DataType, saturate: bool = True, round_mode: str = "up"
+) -> Array:
+    source = ctx.input_types[0]
+    if source == to and (to != DataType.FLOAT8E5M2 or not saturate):  # Its infinities saturate.
+        return input
+    if to == DataType.STRING:
+        return _format(input)
+    if source == DataType.STRING:
+        input = _parse(input, to)
+    return convert(ctx, input, to, saturate=saturate, round_mode=round_mode)
+
+
+@kernel("Cast", since=1, halves=True, output_types=type_from("to"))
+def cast_1(ctx: Context, input: Array, to: DataType, saturate: bool = True) -> Array:
+    if to in UNSIGNED_ZERO:  # Before opset 24, infinity does not saturate in these types.
+        input = _parse(input, to) if ctx.input_types[0] == DataType.STRING else input
+        y = convert(ctx, input, to, saturate=saturate)
+        is_float = ctx.type_of(input).is_floating_point()
+        return ctx.xp.where(ctx.xp.isinf(input), ctx.xp.nan, y) if is_float else y
+    return cast(ctx, input, to, saturate)
+
+
+@kernel("CastLike", since=24, halves=True)
+def cast_like(
+    ctx: Context, input: Array, target_type: Anywhere, saturate: bool = True, round_mode: str = "up"
+) -> Array:
+    return cast(ctx, input, ctx.output_types[0], saturate, round_mode)
+
+
+@kernel("CastLike", since=15, halves=True)
+def cast_like_15(ctx: Context, input: Array, target_type: Anywhere, saturate: bool = True) -> Array:
+    return cast_1(ctx, input, ctx.output_types[0], saturate)
+
+
+def _format(numbers: HostArray) -> HostArray:
+    """Floats get eight digits, as in onnxruntime, and no exponent, as the specification says."""
+
+    def text(number: float) -> str:
+        if isinstance(number, int):
+            return str(int(number))
+        plain = np.format_float_positional(number, 8, unique=False, fractional=False, trim="-")
+        return _SPECIAL.get(plain, plain)
+
+    return np.array(np.frompyfunc(text, 1, 1)(np.asarray(numbers).astype(object)), dtype=object)
+
+
+def _parse(texts: HostArray, to: DataType) -> HostArray:
+    """As float64, or for an integer type as the low 64 bits of the whole part."""
+
+    def number(text: str) -> float:
+        try:
+            value = float(text)
+            return int(Decimal(text)) % 2**64 if to.is_integer() and int(value) else value
+        except (ValueError, OverflowError) as error:
+            raise InvalidArgumentError(
+                f"cannot read the string {text!r:.80} as {to.name.lower()}. Write numbers like "
+                '"12", "3.14" or "1e-5"; float types also take "NaN", "INF" and "-INF".'
+            ) from error
+
+    numbers = np.frompyfunc(number, 1, 1)(texts)
+    return np.array(numbers, dtype=np.uint64 if to.is_integer() else np.float64)

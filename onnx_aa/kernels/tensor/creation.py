@@ -1,0 +1,140 @@
+"""Operators that make a tensor from a description of it."""
+
+from collections.abc import Mapping, Sequence
+from math import ceil, isfinite
+from typing import Any
+
+import numpy as np
+from onnx import SparseTensorProto
+from onnx_ir import DataType
+
+from onnx_aa.core import transfer
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.libraries import host
+from onnx_aa.core.sparse import to_dense
+from onnx_aa.core.value_types import HALVES, Array, Type
+from onnx_aa.kernels._axes import normalize_axis
+from onnx_aa.kernels._indices import diagonals, positions_along
+from onnx_aa.kernels._kernel import Number, kernel, type_from
+from onnx_aa.kernels._shape_checks import check_shape
+from onnx_aa.primitives.matmul import widen
+
+_LITERALS = {"float": DataType.FLOAT, "int": DataType.INT64, "string": DataType.STRING}
+
+
+def _constant_type(attributes: Mapping[str, Any], input_types: Sequence[Type]) -> Type:
+    if len(attributes) != 1:
+        raise InvalidArgumentError(
+            f"it has the attributes {sorted(attributes)}. Give it one attribute, such as `value`."
+        )
+    [(name, value)] = attributes.items()
+    if name == "sparse_value":
+        return DataType(value.values.data_type)
+    if name == "value":
+        return transfer.type_of(value)
+    return _LITERALS[name.removeprefix("value_").removesuffix("s")]
+
+
+@kernel("Constant", output_types=_constant_type)
+def constant(ctx: Context, sparse_value: SparseTensorProto | None = None, **given: Any) -> Array:
+    # Only eager calls come here. In a model, the output of a Constant is a weight.
+    [value] = given.values() if sparse_value is None else [to_dense(sparse_value, ctx.limits)]
+    type_ = ctx.output_types[0]
+    array = np.array(value, dtype=type_.numpy())
+    return ctx.to_device(transfer.admit(host(), array, type_))
+
+
+def _fill_type(attributes: Mapping[str, Any], input_types: Sequence[Type]) -> Type:
+    return transfer.type_of(attributes["value"]) if "value" in attributes else DataType.FLOAT
+
+
+@kernel("ConstantOfShape", since=9, output_types=_fill_type)
+def constant_of_shape(ctx: Context, input: tuple[int, ...], value: Array | None = None) -> Array:
+    xp = ctx.xp
+    if min(input, default=0) < 0:
+        raise InvalidArgumentError(f"the shape {list(input)} is negative. Give sizes of 0 or more.")
+    if value is not None and any(size != 1 for size in value.shape):
+        raise InvalidArgumentError(f'"value" has the shape {list(value.shape)}. Give one element.')
+    dtype = ctx.dtype(ctx.output_types[0])
+    ctx.reserve(input, dtype)
+    if value is None:
+        return xp.zeros(input, dtype=dtype, device=ctx.device)
+    return xp.broadcast_to(xp.reshape(value, ()), input)
+
+
+@kernel("Range", since=11)
+def range_(
+    ctx: Context,
+    start: Number,
+    limit: Number,
+    delta: Number,
+    stash_type: DataType = DataType.FLOAT,
+) -> Array:
+    type_ = ctx.input_types[0]
+    if type_ in HALVES and stash_type not in (DataType.FLOAT, DataType.DOUBLE):
+        raise InvalidArgumentError(f"stash_type is {stash_type.name}. Choose FLOAT or DOUBLE.")
+    count = _range_length(start, limit, delta)
+    ctx.reserve((count,), ctx.dtype(type_))
+    if type_.is_integer():
+        dtype = ctx.index_dtype
+        if count and not ctx.has(DataType.INT64):  # This refuses ends that int32 cannot hold.
+            ctx.to_device(np.array([start, start + (count - 1) * delta], dtype=np.int64))
+    else:
+        is_double = (stash_type if type_ in HALVES else type_) == DataType.DOUBLE
+        dtype = ctx.widest_float if is_double else ctx.xp.float32
+    steps = ctx.xp.arange(count, dtype=dtype, device=ctx.device)
+    steps = steps * delta if count > 1 and delta != 1 else steps
+    return steps + start if count and start else steps
+
+
+def _range_length(start: Number, limit: Number, delta: Number) -> int:
+    if delta == 0 or not isfinite((limit - start) / delta):
+        raise InvalidArgumentError(
+            f"a range from {start} to {limit} in steps of {delta} has no length. Give finite "
+            "numbers, and a step other than 0."
+        )
+    if isinstance(delta, int):
+        return max(int(-((start - limit) // delta)), 0)
+    return max(ceil((limit - start) / delta), 0)
+
+
+@kernel("EyeLike", since=9, halves=True, output_types=type_from("dtype"))
+def eye_like(ctx: Context, input: Array, k: int, dtype: DataType | None = None) -> Array:
+    check_shape("input", input, ("rows", "columns"))
+    rows, columns = input.shape
+    return diagonals(ctx, rows, columns) == max(-rows, min(k, columns))
+
+
+@kernel("OneHot", since=11, halves=True)
+def one_hot(ctx: Context, indices: Array, depth: int, values: Array, axis: int) -> Array:
+    classes = _classes(ctx, indices, depth)
+    if ctx.input_types[0].is_signed():
+        classes = ctx.xp.where(classes < 0, classes + depth, classes)
+    return _one_hot(ctx, classes, depth, values, axis)
+
+
+@kernel("OneHot", since=9, halves=True)
+def one_hot_9(ctx: Context, indices: Array, depth: int, values: Array, axis: int) -> Array:
+    # Before opset 11, a negative index is out of range.
+    return _one_hot(ctx, _classes(ctx, indices, depth), depth, values, axis)
+
+
+def _classes(ctx: Context, indices: Array, depth: int) -> Array:
+    xp = ctx.xp
+    if depth < 1:
+        raise InvalidArgumentError(f"depth is {depth}. Give 1 or more.")
+    if ctx.input_types[0].is_floating_point():
+        # Libraries cast NaN and huge values differently, some of them to a valid class.
+        indices = widen(ctx, indices)
+        indices = xp.where(xp.abs(indices) < depth + 1, indices, depth)
+    return xp.astype(indices, ctx.index_dtype, copy=False)
+
+
+def _one_hot(ctx: Context, classes: Array, depth: int, values: Array, axis: int) -> Array:
+    xp, rank = ctx.xp, classes.ndim + 1
+    check_shape("values", values, (2,))
+    axis = normalize_axis(axis, rank)
+    ctx.reserve([max(size, 1) for size in (*classes.shape, depth)], values.dtype)
+    is_on = xp.expand_dims(classes, axis=axis) == positions_along(ctx, depth, axis, rank)
+    return xp.where(is_on, values[1, ...], values[0, ...])

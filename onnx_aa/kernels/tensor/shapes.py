@@ -1,0 +1,88 @@
+"""Operators that read or change a tensor's shape, and leave its elements as they are."""
+
+from math import prod
+
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import Array, Value
+from onnx_aa.kernels._axes import normalize_axes, normalize_axis
+from onnx_aa.kernels._kernel import Shaped, kernel
+
+
+@kernel("Identity", halves=True)
+def identity(ctx: Context, input: Value) -> Value:
+    return input
+
+
+@kernel("Shape")
+def shape(ctx: Context, data: Shaped, start: int = 0, end: int | None = None) -> Array:
+    return ctx.asarray(tuple(data.shape)[start:end], ctx.index_dtype)
+
+
+@kernel("Size")
+def size(ctx: Context, data: Shaped) -> Array:
+    return ctx.asarray(prod(data.shape), ctx.index_dtype)
+
+
+@kernel("Reshape", halves=True)
+def reshape(ctx: Context, data: Array, shape: tuple[int, ...], allowzero: bool = False) -> Array:
+    old, new = data.shape, list(shape)
+    if 0 in shape and not allowzero:
+        if 0 in shape[len(old) :]:
+            raise InvalidArgumentError(
+                f"a 0 in the shape {list(shape)} copies a size that {list(old)} does not have. "
+                "Give the size itself, or set allowzero=1 for an empty axis."
+            )
+        new = [size or old[axis] for axis, size in enumerate(shape)]
+    if -1 in shape:
+        new[shape.index(-1)] = _missing_size(old, new, shape)
+    if prod(new) != prod(old) or (new and min(new) < 0):
+        raise InvalidArgumentError(
+            f"cannot give the {prod(old):,} elements of {list(old)} the shape {list(shape)}. Give "
+            "sizes with that product; one of them may be -1, and no other negative."
+        )
+    return ctx.xp.reshape(data, tuple(new))
+
+
+def _missing_size(old: tuple[int, ...], new: list[int], asked: tuple[int, ...]) -> int:
+    """The size that -1 stands for."""
+    if known := -prod(new):
+        return prod(old) // known
+    raise InvalidArgumentError(
+        f"the -1 in the shape {list(asked)} could be any size, since another axis is empty (the "
+        f"input has the shape {list(old)}). Give the size itself."
+    )
+
+
+@kernel("Flatten", halves=True)
+def flatten(ctx: Context, input: Array, axis: int) -> Array:
+    shape = input.shape
+    if not -len(shape) <= axis <= len(shape):
+        raise InvalidArgumentError(
+            f"axis {axis} is out of range for rank {len(shape)}. Choose one from {-len(shape)} to "
+            f"{len(shape)}."
+        )
+    return ctx.xp.reshape(input, (prod(shape[:axis]), prod(shape[axis:])))
+
+
+@kernel("Squeeze", halves=True)
+def squeeze(ctx: Context, data: Array, axes: tuple[int, ...] = ()) -> Array:
+    shape = data.shape
+    if not axes:
+        return ctx.xp.reshape(data, tuple(size for size in shape if size != 1))
+    dropped = {normalize_axis(axis, len(shape)) for axis in axes}
+    if any(shape[axis] != 1 for axis in dropped):
+        raise InvalidArgumentError(
+            f"cannot remove the axes {list(axes)} from the shape {list(shape)}. Name only axes of "
+            "size 1."
+        )
+    return ctx.xp.reshape(data, tuple(n for axis, n in enumerate(shape) if axis not in dropped))
+
+
+@kernel("Unsqueeze", halves=True)
+def unsqueeze(ctx: Context, data: Array, axes: tuple[int, ...]) -> Array:
+    rank = data.ndim + len(axes)
+    shape = list(data.shape)
+    for axis in sorted(normalize_axes(axes, rank)):
+        shape.insert(axis, 1)
+    return ctx.xp.reshape(data, tuple(shape))

@@ -1,0 +1,141 @@
+"""Cutting tensors into parts, and joining them."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError, InvalidOutputCountError
+from onnx_aa.core.value_types import Array
+from onnx_aa.kernels._axes import normalize_axes, normalize_axis
+from onnx_aa.kernels._kernel import kernel
+from onnx_aa.primitives.indexing import join, slice_axis
+
+
+@kernel("Slice", halves=True)
+def slice_(
+    ctx: Context,
+    data: Array,
+    starts: tuple[int, ...],
+    ends: tuple[int, ...],
+    axes: tuple[int, ...] = (),
+    steps: tuple[int, ...] = (),
+) -> Array:
+    axes, steps = axes or tuple(range(len(starts))), steps or (1,) * len(starts)
+    if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
+        raise InvalidArgumentError(
+            f"starts {list(starts)}, ends {list(ends)}, axes {list(axes)} and steps {list(steps)} "
+            "make no slice. Give equally many of each, and no step of 0."
+        )
+    shape = data.shape
+    axes = normalize_axes(axes, len(shape))
+    spans = [slice(None)] * (max(axes, default=-1) + 1)
+    backward = []
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        chosen = _positions(start, end, step, shape[axis])
+        if len(chosen) > 1 and step < 0:  # torch has no negative steps.
+            chosen = chosen[::-1]
+            backward.append(axis)
+        stride = chosen.step if len(chosen) > 1 else 1
+        spans[axis] = slice(chosen[0], chosen[-1] + 1, stride) if chosen else slice(0, 0)
+    part = data[(*spans, ...)]
+    return ctx.xp.flip(part, axis=tuple(backward)) if backward else part
+
+
+def _positions(start: int, end: int, step: int, size: int) -> range:
+    # Python's rules, except that a backward slice from before the first element starts on it.
+    return range(size)[max(start, -size) : end : step]
+
+
+@kernel("Concat", halves=True)
+def concat(ctx: Context, inputs: Sequence[Array], axis: int = 1) -> Array:
+    rank = inputs[0].ndim
+    axis = normalize_axis(axis, rank)
+    if not _line_up(inputs, axis):
+        # As in onnxruntime, what adds nothing need not fit, such as a cache for another batch size.
+        kept = [x for x in inputs if x.ndim != rank or x.shape[axis]] or inputs[:1]
+        if kept[0].ndim != rank or not _line_up(kept, axis):
+            shapes = ", ".join(dict.fromkeys(str(list(x.shape)) for x in inputs))
+            raise InvalidArgumentError(
+                f"cannot join the shapes {shapes:.200} along axis {axis}. They must have the same "
+                "rank, and the same size on every other axis."
+            )
+        inputs = kept
+    shape = list(inputs[0].shape)
+    shape[axis] = sum([x.shape[axis] for x in inputs])
+    ctx.reserve(shape, inputs[0].dtype)
+    return join(ctx.xp, inputs, axis) if len(inputs) > 1 else inputs[0]
+
+
+def _line_up(arrays: Sequence[Array], axis: int) -> bool:
+    first = arrays[0].shape
+    before, after = first[:axis], first[axis + 1 :]
+    for x in arrays[1:]:
+        shape = x.shape
+        if len(shape) != len(first) or shape[:axis] != before or shape[axis + 1 :] != after:
+            return False
+    return True
+
+
+@kernel("Split", since=1, halves=True)
+def split_1(
+    ctx: Context, input: Array, split: tuple[int, ...] = (), axis: int = 0
+) -> tuple[Array, ...]:
+    axis = normalize_axis(axis, input.ndim)
+    size, count = input.shape[axis], len(split) or ctx.num_outputs
+    _check_count(ctx, count)
+    if not split and size % count:
+        raise InvalidArgumentError(
+            f"an axis of size {size} has no {count} equal parts. Give their sizes in `split`."
+        )
+    return tuple(cut(input, axis, split or (size // count,) * count))
+
+
+@kernel("Split", since=18, halves=True)
+def split_18(
+    ctx: Context,
+    input: Array,
+    axis: int,
+    split: tuple[int, ...] = (),
+    num_outputs: int | None = None,
+) -> tuple[Array, ...]:
+    if num_outputs is None:
+        return split_1(ctx, input, split, axis)
+    if split or num_outputs < 1:
+        raise InvalidArgumentError(
+            f"num_outputs is {num_outputs} and split is {list(split)}. Give only one of them, for "
+            "at least one part."
+        )
+    _check_count(ctx, num_outputs)
+    axis = normalize_axis(axis, input.ndim)
+    size = input.shape[axis]
+    chunk = -(-size // num_outputs)
+    last = size - chunk * (num_outputs - 1)
+    if last < 0:
+        raise InvalidArgumentError(
+            f"an axis of size {size} has no {num_outputs} parts of which only the last is smaller. "
+            "Give their sizes in `split`."
+        )
+    return tuple(cut(input, axis, (chunk,) * (num_outputs - 1) + (last,)))
+
+
+def _check_count(ctx: Context, count: int) -> None:
+    if not count:
+        raise InvalidArgumentError(
+            "nothing says how many parts to make. Give `split`, `outputs` or, from opset 18, "
+            "`num_outputs`."
+        )
+    if ctx.num_outputs not in (0, count):
+        raise InvalidOutputCountError(
+            f"{ctx.num_outputs} outputs are asked for, but the arguments make {count} parts. Ask "
+            "for that many."
+        )
+
+
+def cut(x: Array, axis: int, sizes: Sequence[int]) -> list[Array]:
+    """Consecutive parts that make up a non-negative axis."""
+    if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
+        raise InvalidArgumentError(
+            f"split {list(sizes)} does not fit an axis of size {x.shape[axis]}. Give sizes of 0 or "
+            "more with that sum."
+        )
+    return [slice_axis(x, axis, *span) for span in pairwise(accumulate(sizes, initial=0))]

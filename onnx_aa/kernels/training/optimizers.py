@@ -1,0 +1,125 @@
+"""One step of an optimiser, for any number of tensors.
+
+The inputs are all the tensors, then their gradients, then each kind of state. The outputs are in
+the same order, without the gradients.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
+from typing import Any
+
+from onnx_aa.core.context import Context
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.value_types import Array, Type
+from onnx_aa.kernels._kernel import TypeRule, kernel
+from onnx_aa.kernels._shape_checks import check_shape
+
+_TRAINING = "ai.onnx.preview.training"
+
+
+def _with_states(*states: str) -> TypeRule:
+    """Every output has the type of the input that it replaces."""
+    kinds = ("the tensors", "their gradients", *states)
+
+    def rule(attributes: Mapping[str, Any], input_types: Sequence[Type]) -> Sequence[Type]:
+        types = input_types[2:]
+        count, rest = divmod(len(types), len(kinds))
+        if rest or None in types:
+            raise InvalidArgumentError(
+                f"{sum(t is not None for t in types)} inputs follow R and T. Give {len(kinds)} "
+                f"for each tensor: {', then '.join(kinds)}."
+            )
+        return [*types[:count], *types[2 * count :]]
+
+    return rule
+
+
+@kernel("Adagrad", domain=_TRAINING, output_types=_with_states("their sums of squares"))
+def adagrad(
+    ctx: Context,
+    r: Array,
+    t: Array,
+    inputs: Sequence[Array],
+    decay_factor: float,
+    epsilon: float,
+    norm_coefficient: float,
+) -> tuple[Array, ...]:
+    r, t = _scalars(ctx, r, t)
+    rate = r / (1 + t * decay_factor)
+
+    def step(x: Array, g: Array, h: Array) -> tuple[Array, ...]:
+        g = norm_coefficient * x + g
+        h = h + g * g
+        return x - _like(ctx, rate, x) * g / (ctx.xp.sqrt(h) + epsilon), h
+
+    return _for_each(step, inputs, 3)
+
+
+@kernel("Adam", domain=_TRAINING, output_types=_with_states("their means", "their mean squares"))
+def adam(
+    ctx: Context,
+    r: Array,
+    t: Array,
+    inputs: Sequence[Array],
+    alpha: float,
+    beta: float,
+    epsilon: float,
+    norm_coefficient: float,
+    norm_coefficient_post: float,
+) -> tuple[Array, ...]:
+    xp = ctx.xp
+    r, t = _scalars(ctx, r, t)
+    rate = r * xp.where(t > 0, xp.sqrt(1 - beta**t) / (1 - alpha**t), 1.0)
+
+    def step(x: Array, g: Array, v: Array, h: Array) -> tuple[Array, ...]:
+        g = norm_coefficient * x + g
+        v = alpha * v + (1 - alpha) * g
+        h = beta * h + (1 - beta) * g * g
+        x = x - _like(ctx, rate, x) * v / (xp.sqrt(h) + epsilon)
+        return (1 - norm_coefficient_post) * x, v, h
+
+    return _for_each(step, inputs, 4)
+
+
+@kernel("Momentum", domain=_TRAINING, output_types=_with_states("their momenta"))
+def momentum(
+    ctx: Context,
+    r: Array,
+    t: Array,
+    inputs: Sequence[Array],
+    alpha: float,
+    beta: float,
+    mode: str,
+    norm_coefficient: float,
+) -> tuple[Array, ...]:
+    if mode not in ("standard", "nesterov"):
+        raise InvalidArgumentError(f'"mode" is "{mode}". Choose "standard" or "nesterov".')
+    r, t = _scalars(ctx, r, t)
+
+    def step(x: Array, g: Array, v: Array) -> tuple[Array, ...]:
+        g = norm_coefficient * x + g
+        v = alpha * v + ctx.xp.where(t > 0, beta * g, g)
+        return x - _like(ctx, r, x) * (g + alpha * v if mode == "nesterov" else v), v
+
+    return _for_each(step, inputs, 3)
+
+
+def _scalars(ctx: Context, r: Array, t: Array) -> list[Array]:
+    """The learning rate and the update count, as the widest floats."""
+    check_shape("R", r, (), (1,))
+    check_shape("T", t, (), (1,))
+    return [ctx.xp.astype(ctx.xp.reshape(x, ()), ctx.widest_float) for x in (r, t)]
+
+
+def _like(ctx: Context, scalar: Array, x: Array) -> Array:
+    return ctx.xp.astype(scalar, x.dtype, copy=False)
+
+
+def _for_each(
+    step: Callable[..., tuple[Array, ...]], inputs: Sequence[Array], kinds: int
+) -> tuple[Array, ...]:
+    count = len(inputs) // kinds
+    results = [step(*inputs[index::count]) for index in range(count)]
+    return tuple(chain.from_iterable(zip(*results, strict=True)))

@@ -1,0 +1,1 @@
+"""Images: decoding, resampling and detection."""

@@ -1,0 +1,159 @@
+"""Reads a model, in any of its forms, into a checked onnx_ir model of our own to work on.
+
+`files` and `wire` turn a file into a proto, and `protos` a proto into an onnx_ir model. `tensors`
+and `external` read its weights, `structure` orders its nodes, and `functions` inlines its calls.
+`atan2` gives an exporter's spelling of that function its meaning.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import onnx
+import onnx_ir as ir
+
+from onnx_aa.core.errors import Error, InvalidArgumentError, InvalidModelError, LimitError
+from onnx_aa.core.limits import Limits
+from onnx_aa.dispatch import registry
+from onnx_aa.load import atan2, files, functions, gradients, protos, structure
+from onnx_aa.load.copying import copy_model
+from onnx_aa.load.external import ExternalData
+from onnx_aa.load.tensors import TensorReader
+from onnx_aa.load.weights import add_weights, mark_constants, read_tensors
+from onnx_aa.load.wire import Payloads
+
+ModelSource: TypeAlias = (
+    str | os.PathLike[str] | bytes | onnx.ModelProto | onnx.GraphProto | ir.Model
+)
+_VERSION = "onnx_aa.opset"
+
+
+def load(
+    source: ModelSource, weights: Mapping[str, Any], kernels: registry.Kernels, limits: Limits
+) -> ir.Model:
+    """The model in order, with its functions inlined and every constant's `const_value` set.
+
+    Values keep their names. One from inside a function is named "<call>/<name in the function>",
+    and a constant among those has the very tensor that the function's node has.
+    """
+    with naming_file(source), _as_our_errors():
+        model = _read(source, weights, limits)
+    return finish(model, source, kernels, limits)
+
+
+def finish(
+    model: ir.Model, source: ModelSource, kernels: registry.Kernels, limits: Limits
+) -> ir.Model:
+    """Do the rest of `load` to what `read` has returned."""
+    with naming_file(source), _as_our_errors():
+        gradients.attach_bodies(model, limits)
+        model = functions.inline(model, kernels, limits)
+        mark_constants(model.graph)
+        for node in model.graph.all_nodes():
+            if _VERSION in node.metadata_props:
+                node.version = int(node.metadata_props[_VERSION])
+        atan2.mark(model.graph)
+        return model
+
+
+def record_versions(graph: ir.Graph) -> None:
+    """Let a loaded graph be loaded again: a node from a function may have an opset of its own."""
+    for node in graph.all_nodes():
+        if node.version is not None:
+            node.metadata_props[_VERSION] = str(node.version)
+
+
+def parse(source: ModelSource) -> tuple[onnx.ModelProto, Payloads, ExternalData]:
+    """The model just as it was given, as a proto of our own, with the places of its large data."""
+    if isinstance(source, ir.Model):
+        return ir.to_proto(source), {}, ExternalData.of_ir_model(source)
+    path = Path(os.fsdecode(source)) if isinstance(source, str | os.PathLike) else None
+    proto, payloads = files.parse_file(path) if path else _own_proto(source)
+    return proto, payloads, ExternalData.of_file(path)
+
+
+def read(source: ModelSource, limits: Limits, weights: Mapping[str, Any] | None = None) -> ir.Model:
+    """The model checked and in order, with its functions as they were given.
+
+    Sparse weights are dense, and map types are in their values' `meta`.
+    """
+    with naming_file(source), _as_our_errors():
+        return _read(source, weights or {}, limits)
+
+
+@contextmanager
+def naming_file(source: ModelSource) -> Iterator[None]:
+    """Put the model's path, if it has one, in front of any error."""
+    try:
+        yield
+    except Error as error:
+        if isinstance(source, str | os.PathLike):
+            error.locate(f"{os.fsdecode(source):.1000}")
+        raise
+
+
+def _read(source: ModelSource, weights: Mapping[str, Any], limits: Limits) -> ir.Model:
+    if isinstance(source, ir.Model):
+        structure.check_depth(source, limits)
+        reader = TensorReader({}, ExternalData.of_ir_model(source), limits)
+        model = copy_model(source)
+    else:
+        proto, payloads, external = parse(source)
+        reader = TensorReader(payloads, external, limits)
+        model = protos.deserialize(proto, reader, limits)
+    add_weights(model.graph, weights)
+    structure.put_in_order(model)
+    read_tensors(model, reader)
+    return model
+
+
+def _own_proto(source: object) -> tuple[onnx.ModelProto, Payloads]:
+    """A proto that we may change."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return files.parse_bytes(bytes(source))
+    proto = onnx.ModelProto()
+    if isinstance(source, onnx.ModelProto):
+        proto.CopyFrom(source)
+    elif isinstance(source, onnx.GraphProto):
+        proto.ir_version = onnx.IR_VERSION
+        proto.graph.CopyFrom(source)
+        for domain in registry.KNOWN_OPSETS:
+            proto.opset_import.add(domain=domain, version=registry.newest_opset(domain))
+    else:
+        raise InvalidArgumentError(
+            f"a {type(source).__name__} is no model. Give a path, bytes, a ModelProto, a "
+            "GraphProto or an onnx_ir model."
+        )
+    return proto, {}
+
+
+@contextmanager
+def _as_our_errors() -> Iterator[None]:
+    """onnx_ir reports a malformed model with any exception, wrapped once for each level."""
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        if "'base_path'" in str(cause):  # onnx_ir fails while it describes a bad tensor's error.
+            cause = cause.__context__ or cause
+        if isinstance(cause, RecursionError):
+            raise LimitError(
+                "the model nests more deeply than Python's stack allows. If that is intended, "
+                "raise the limit with `sys.setrecursionlimit`."
+            ) from None
+        if isinstance(cause, MemoryError):
+            raise LimitError(
+                f"the model does not fit in memory ({cause}). Save its weights as external data, "
+                "which need not fit."
+            ) from cause
+        raise InvalidModelError(
+            f"the model breaks the rules of ONNX: {str(cause).rstrip('.'):.500}. Export it again."
+        ) from cause

@@ -1,0 +1,1 @@
+"""Gives a model's floats another type, as `float_dtype=` asks."""

@@ -1,0 +1,213 @@
+"""What a graph does with a float constant: whether it is a mask, an epsilon or a factor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from typing import TypeAlias
+
+import onnx_ir as ir
+from onnx_ir import DataType
+
+from onnx_aa.core.value_types import tensor_to_numpy
+
+Read: TypeAlias = tuple[str, int]
+"""An operator, and the position of one of its inputs."""
+
+ROUNDS_NOTHING = "rounds_nothing"
+"""In the `meta` of a Cast that gives float16 only because the model was retyped."""
+READ_BITS = ("BitCast", "Pack", "Unpack")
+MOVES = frozenset(
+    {
+        *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"),
+        *("Slice", "Split", "Concat", "Pad", "Trilu", "Where", "Cast", "CastLike"),
+        *("Gather", "GatherElements", "GatherND"),
+    }
+)
+"""The operators that copy elements, and compute none."""
+
+_RETURN = ir.Node("", "Return", [])
+"""Stands for whatever reads the result of a subgraph."""
+_COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
+_FACTORS = {"Mul", "Div", "Pow", "Sqrt", "Log", "Reciprocal", "Sign", *_COMPARISONS}
+_FACTORS |= {"QuantizeLinear", "DequantizeLinear"}
+_BOUNDS = {"Clip", "Min", "Max", "ReduceMin", "ReduceMax", "ArgMin", "ArgMax", *_COMPARISONS}
+_DIVISORS = {("Div", 1), ("Reciprocal", 0)}
+_SUMS = ("Add", "Sub", "Sum")
+_LAYERS = {"MatMul", "Gemm", "Conv", "ConvTranspose"}
+_BIASED = {"Conv", "ConvTranspose", "Gemm"}
+_BIASED |= {f"{kind}Normalization" for kind in ("Layer", "Batch", "Instance", "Group")}
+_ATTENTION_MASKS = {
+    ("", "Softmax", 0),
+    ("", "Attention", 3),
+    ("com.microsoft", "Attention", 5),
+    ("com.microsoft", "MultiHeadAttention", 5),
+    ("com.microsoft", "GroupQueryAttention", 10),
+}
+
+
+class Use:
+    """How a value is read, where only its readers' operators are known."""
+
+    def __init__(self, reads: Collection[Read]) -> None:
+        self._reads = reads
+
+    @staticmethod
+    def of(value: ir.Value, is_data: bool = False) -> Use:
+        """`is_data`: it is a feed, where some elements are near zero in the ordinary course."""
+        return _UseInGraph(value, is_data)
+
+    def reads(self) -> Collection[Read]:
+        return self._reads
+
+    def is_factor(self) -> bool:
+        """Whether each element counts by itself, however small it is beside the others."""
+        return any(op_type in _FACTORS for op_type, _ in self.reads())
+
+    def is_divisor(self) -> bool:
+        return not _DIVISORS.isdisjoint(self.reads())
+
+    def is_gain(self) -> bool:
+        """Whether it only multiplies, and each product is then summed with others."""
+        return False
+
+    def is_addend(self) -> bool:
+        return bool(reads := self.reads()) and all(map(_adds, reads))
+
+    def is_bound(self) -> bool:
+        """Whether it is only compared with other values."""
+        return bool(reads := self.reads()) and all(op_type in _BOUNDS for op_type, _ in reads)
+
+    def is_epsilon(self) -> bool:
+        """Whether a small number only keeps a divisor, or its square, away from zero."""
+        return self.is_addend()
+
+    def is_mask(self, is_lowest: bool) -> bool:
+        """Whether a very negative value only hides scores. `is_lowest`: no float is lower."""
+        return False
+
+
+class _UseInGraph(Use):
+    """It follows the value only when asked, which few constants need."""
+
+    def __init__(self, value: ir.Value, is_data: bool) -> None:
+        self._value, self._is_data = value, is_data
+
+    def reads(self) -> Collection[Read]:
+        return {(node.op_type, index) for node, index in _ends(self._value, _moves)}
+
+    def is_factor(self) -> bool:
+        return self.is_divisor() if self._is_data else super().is_factor()
+
+    def is_gain(self) -> bool:
+        readers = [node for node, _ in _ends(self._value, _moves)]
+        later = (read for node in readers for read in Use.of(node.outputs[0]).reads())
+        is_product = all(node.op_type == "Mul" for node in readers)
+        return is_product and all(_adds(read) or read[0] in _LAYERS for read in later)
+
+    def is_epsilon(self) -> bool:
+        return _is_epsilon(self._value)
+
+    def is_mask(self, is_lowest: bool) -> bool:
+        ends = _ends_as_mask(self._value)
+        # Masked scores may also be a model's result. Any other number could be data there.
+        return (bool(ends) or is_lowest) and _ATTENTION_MASKS.issuperset(ends)
+
+
+def _adds(read: Read) -> bool:
+    op_type, index = read
+    is_statistic = op_type == "BatchNormalization" and index > 2
+    return op_type in _SUMS or (op_type in _BIASED and index == 2) or is_statistic
+
+
+def _ends_as_mask(value: ir.Value) -> list[tuple[str, str, int]]:
+    """What reads a value once it is moved, chosen, multiplied by 0 or 1, and added to scores."""
+
+    def hands_on(node: ir.Node, index: int) -> bool:
+        if node.op_type == "Mul":
+            return _is_zero_or_one(node.inputs[1 - index])
+        is_added = node.op_type in _SUMS and (node.op_type, index) != ("Sub", 1)
+        is_chosen = node.op_type in ("Min", "Max", "ScatterND", "ScatterElements")
+        is_chosen &= node.attributes.get_string("reduction", "none") == "none"
+        return is_added or is_chosen or _moves(node, index)
+
+    return [
+        (node.domain, node.op_type, index)
+        for node, index in _ends(value, hands_on)
+        if _cast_target(node) != DataType.BOOL
+    ]
+
+
+def _is_epsilon(value: ir.Value) -> bool:
+    def is_divisor(node: ir.Node, index: int) -> bool:
+        if (node.op_type, index) == ("Pow", 0):
+            return (_number(node.inputs[1]) or 0) < 0
+        return (node.op_type, index) in _DIVISORS
+
+    def keeps_from_zero(node: ir.Node, index: int) -> bool:
+        if node.op_type not in ("Add", "Max") and (node.op_type, index) != ("Clip", 1):
+            return False
+        ends = list(_ends(node.outputs[0], lambda n, i: n.op_type == "Sqrt" or _moves(n, i)))
+        return bool(ends) and all(is_divisor(*end) for end in ends)
+
+    guards = list(_ends(value, _moves))
+    return bool(guards) and all(keeps_from_zero(*guard) for guard in guards)
+
+
+def _ends(
+    value: ir.Value, hands_on: Callable[[ir.Node, int], bool]
+) -> Iterator[tuple[ir.Node, int]]:
+    """The reads of a value's elements, past the nodes that hand them on."""
+    pending, seen = [value], {value}
+    while pending:
+        current = pending.pop()
+        # Only a model's main graph imports opsets.
+        if current.is_graph_output() and not getattr(current.graph, "opset_imports", None):
+            yield _RETURN, 0
+        for node, index in current.uses():
+            if node.op_type in ("Shape", "Size") or (node.op_type, index) == ("CastLike", 1):
+                continue
+            if node.domain or not hands_on(node, index):
+                yield node, index
+                continue
+            pending += [output for output in node.outputs if output not in seen]
+            seen.update(node.outputs)
+
+
+def _moves(node: ir.Node, index: int) -> bool:
+    target = _cast_target(node)
+    return node.op_type in MOVES and (target is None or target.is_floating_point())
+
+
+def _cast_target(node: ir.Node) -> DataType | None:
+    to = node.attributes.get("to") if node.op_type == "Cast" else None
+    return DataType(to.value) if to is not None and to.value in list(DataType) else None
+
+
+def _origin(value: ir.Value | None) -> ir.Value | None:
+    """A value before it was rearranged, or converted from anything but truth values."""
+    while value is not None and (node := value.producer()) is not None:
+        is_rearranged = node.op_type in MOVES - {"Concat", "Pad", "Where"} and node.inputs
+        if not is_rearranged or _cast_target(node) == DataType.BOOL:
+            break
+        value = node.inputs[0]
+    return value
+
+
+def _is_zero_or_one(value: ir.Value | None) -> bool:
+    """Whether a value is a truth value, or `1 - feed`, as exporters invert an attention mask."""
+    if (value := _origin(value)) is None:
+        return False
+    if (node := value.producer()) is None:
+        return value.dtype == DataType.BOOL
+    if node.op_type == "Sub" and _number(node.inputs[0]) == 1:
+        kept = _origin(node.inputs[1])
+        return kept is not None and (kept.is_graph_input() or _is_zero_or_one(kept))
+    return node.op_type in (*_COMPARISONS, "Not", "And", "Or", "Xor", "Cast")
+
+
+def _number(value: ir.Value | None) -> float | None:
+    source = _origin(value)
+    tensor = None if source is None else source.const_value
+    if tensor is None or tensor.size != 1 or tensor.dtype == DataType.STRING:
+        return None
+    return float(tensor_to_numpy(tensor).item().real)

@@ -1,0 +1,9 @@
+"""`compile=True`: hands the static parts of a plan to the library's compiler.
+
+`phases` orders the steps, `recording` runs one phase under the compiler's trace, and `stages`
+keeps what has been compiled, by signature.
+"""
+
+from onnx_aa.runtime.compiling.stages import Compilation, require_compiler
+
+__all__ = ["Compilation", "require_compiler"]

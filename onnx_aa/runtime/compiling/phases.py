@@ -1,0 +1,193 @@
+"""Orders a plan's steps into as few phases as possible, interpreted and traced by turns.
+
+Each step goes into the earliest phase of its kind that has its inputs. Even phases are
+interpreted and odd ones traced; the plan's inputs and constants belong to phase 0.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from onnx_aa.core.value_types import UNKNOWN, Type
+from onnx_aa.dispatch.parameters import Role
+from onnx_aa.runtime.plan import NOTHING, Kind, Plan, Step, with_frees
+
+_ARITHMETIC = (Kind.SHAPE, Kind.CONVERT)
+_RECURRENT = {"RNN", "GRU", "LSTM", "LinearAttention", "SVMClassifier"}
+"""Their kernels call the `scan` primitive, whose portable version a trace would unroll."""
+
+
+@dataclass(frozen=True)
+class Phase:
+    steps: Sequence[Step]
+    is_traced: bool
+    by_value: Mapping[int, Type]
+    """The slots from before it that decide a shape or a branch, or are shape arithmetic."""
+    by_shape: tuple[int, ...]
+    """Those of which it reads only the shape."""
+    tensors: tuple[int, ...]
+    """The others, short of constants: the arguments of the compiled function."""
+    outputs: tuple[int, ...]
+    frees: frozenset[int]
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        return *self.by_value, *self.by_shape, *self.tensors
+
+
+def phases(plan: Plan, alone: Collection[Step] = (), known: Collection[int] = ()) -> list[Phase]:
+    """`alone` are steps that must be interpreted, and `known` inputs that are on the host."""
+    order = _Order(plan, alone, known)
+    groups: dict[int, list[Step]] = defaultdict(list)
+    for step in plan.steps:
+        groups[order.place(step)].append(step)
+    disposable = {slot for step in plan.steps for slot in step.frees}
+    found = []
+    for number in sorted(groups, reverse=True):
+        steps = with_frees(groups[number], disposable)
+        found.append(order.describe(steps, is_traced=number % 2 == 1))
+        disposable -= found[-1].frees
+    return found[::-1]
+
+
+class _Order:
+    def __init__(self, plan: Plan, alone: Collection[Step], known: Collection[int]) -> None:
+        assert plan.backend.compiler is not None
+        self._overrides = plan.backend.overrides
+        self._left = set(plan.backend.compiler.leaves)
+        if "scan" not in self._overrides:
+            self._left |= _RECURRENT
+        self._alone = alone
+        self._constants = {NOTHING, *plan.constants}
+        self._phase: dict[int, int] = defaultdict(int)
+        self._known = {*self._constants, *known}
+        """What follows from shapes and constants alone."""
+        self._on_host = set(self._known)
+        """What is bound to be made by NumPy, and so cannot come from a traced tensor."""
+        self._on_device: set[int] = set()
+        """What kernels read as it is, so that no host value can stand in for it."""
+        self._traced: set[int] = set()
+        """What has no value within its own phase."""
+
+    def place(self, step: Step) -> int:
+        ready = max((self._phase[slot] for slot in step.inputs), default=0)
+        is_known = False
+        if step in self._alone or _stands_alone(step):
+            phase = _interpreted(ready)
+        elif reads_shape_only(step):
+            phase, is_known = _traced(ready), True
+        elif step.kind is Kind.UPLOAD:
+            phase = ready
+        elif step.kind is Kind.DEVICE:
+            phase = _traced(ready) if self._can_trace(step, ready) else _interpreted(ready)
+        elif self._known.issuperset(step.inputs):
+            phase, is_known = _traced(ready), True
+        else:
+            phase = ready if self._can_join(step, ready) else _interpreted(ready)
+
+        self._phase.update(dict.fromkeys(step.outputs, phase))
+        if is_known:
+            self._known.update(step.outputs)
+        elif phase % 2 == 1 and not step.decides:
+            self._traced.update(step.outputs)
+        if is_known or (step.kind in _ARITHMETIC and self._on_host.issuperset(step.inputs)):
+            self._on_host.update(step.outputs)
+        if step.kind is Kind.UPLOAD or (step.kind is Kind.DEVICE and not has_bodies(step)):
+            self._on_device.update(step.outputs)
+        return phase
+
+    def describe(self, steps: Sequence[Step], is_traced: bool) -> Phase:
+        made = {slot for step in steps for slot in step.outputs}
+        by_value: dict[int, Type] = {}
+        read, tensors = set(), set()
+        for step in steps:
+            for index, slot in enumerate(step.inputs):
+                if slot in made or slot in self._constants:
+                    continue
+                read.add(slot)
+                if slot in self._known or self._needs_value(step, index):
+                    by_value[slot] = by_value.get(slot) or _input_type(step, index)
+                elif not reads_shape_only(step):
+                    tensors.add(slot)
+        frees = frozenset(slot for step in steps for slot in step.frees)
+        return Phase(
+            steps,
+            is_traced,
+            by_value,
+            by_shape=tuple(sorted(read - tensors - by_value.keys())),
+            tensors=tuple(sorted(tensors - by_value.keys())),
+            outputs=tuple(sorted(made - frees)),
+            frees=frees,
+        )
+
+    def _can_trace(self, step: Step, ready: int) -> bool:
+        assert step.bound is not None
+        call = step.bound.call
+        if call.operator.op_type in self._left or (call.is_data_dependent and not call.bodies):
+            return False
+        conditions = _slots_with_role(step, Role.CONDITION)
+        is_decided = not any(self._is_unreadable(slot, ready) for slot in conditions)
+        return is_decided or "cond" in self._overrides
+
+    def _can_join(self, step: Step, ready: int) -> bool:
+        """Whether host work that depends on a tensor's values fits into the phase of its inputs."""
+        if step.bound is not None and step.bound.call.operator.kernel.data_dependent:
+            return False
+        if self._on_host.issuperset(step.inputs):
+            return False
+        return not (step.decides and any(self._is_unreadable(s, ready) for s in step.inputs))
+
+    def _is_unreadable(self, slot: int, phase: int) -> bool:
+        return slot in self._on_device or (slot in self._traced and self._phase[slot] == phase)
+
+    def _needs_value(self, step: Step, index: int) -> bool:
+        slot = step.inputs[index]
+        is_parameter = slot in _slots_with_role(step, Role.HOST, Role.CONDITION)
+        return slot not in self._on_device and (is_parameter or step.decides)
+
+
+def reads_shape_only(step: Step) -> bool:
+    return step.bound is not None and step.bound.call.operator.reads_shape_only
+
+
+def has_bodies(step: Step) -> bool:
+    return step.bound is not None and bool(step.bound.call.bodies)
+
+
+def is_users(step: Step) -> bool:
+    """Whether it may be anything but a built-in kernel."""
+    return step.bound is not None and not step.bound.call.operator.is_built_in
+
+
+def draws_by_itself(step: Step) -> bool:
+    """Whether its random numbers cannot become arguments of a compiled function."""
+    return _is_random(step) and (step.kind is not Kind.DEVICE or is_users(step))
+
+
+def _stands_alone(step: Step) -> bool:
+    is_unbound = step.bound is None and step.kind is Kind.DEVICE
+    return is_unbound or step.kind is Kind.FALLBACK or draws_by_itself(step)
+
+
+def _is_random(step: Step) -> bool:
+    return step.bound is not None and step.bound.call.operator.kernel.random
+
+
+def _slots_with_role(step: Step, *wanted: Role) -> Iterator[int]:
+    roles = () if step.bound is None or reads_shape_only(step) else step.bound.roles
+    return (slot for slot, role in zip(step.inputs, roles, strict=False) if role in wanted)
+
+
+def _input_type(step: Step, index: int) -> Type:
+    types = () if step.bound is None else step.bound.call.input_types
+    return (types[index] if index < len(types) else None) or UNKNOWN
+
+
+def _interpreted(ready: int) -> int:
+    return ready + ready % 2
+
+
+def _traced(ready: int) -> int:
+    return ready + 1 - ready % 2

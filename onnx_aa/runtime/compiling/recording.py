@@ -1,0 +1,209 @@
+"""Runs one phase under the compiler's trace, for one signature."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+from threading import RLock
+from typing import TypeVar
+
+import numpy as np
+
+from onnx_aa.core import transfer
+from onnx_aa.core.backend import Backend
+from onnx_aa.core.context import deferred_faults
+from onnx_aa.core.errors import DispatchError, Error, TracedValueError
+from onnx_aa.core.sequences import LISTS
+from onnx_aa.core.transfer import device_arrays
+from onnx_aa.core.value_types import HOST_ARRAYS, NUMPY_DTYPES, Array, Value, read_only
+from onnx_aa.primitives.random import Draw, Run, deferred_draws
+from onnx_aa.primitives.seeds import current_stream
+from onnx_aa.runtime.compiling.phases import Phase, draws_by_itself, has_bodies, is_users
+from onnx_aa.runtime.plan import Plan, Step, run_steps
+
+T = TypeVar("T")
+
+_MAX_UNROLLED = 8
+"""A loop with more trips than this, which the library cannot express, is left out of a trace."""
+_COMPILING = RLock()
+"""Compilers keep global state, so only one thread at a time uses them."""
+_ARRAY = object()
+"""Marks the place of a compiled function's result."""
+
+
+class UntraceableError(Exception):
+    """A step has turned out to need the interpreter."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+
+
+class _NewDrawsError(Exception):
+    """The trace must be repeated, with the random numbers that it asked for as arguments."""
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A phase for one signature."""
+
+    backend: Backend
+    function: Callable[[Sequence[Array]], Sequence[Array]]
+    draws: Sequence[Draw]
+    outputs: Sequence[Value]
+    """What the signature decides about the outputs: host values, and where the arrays go."""
+
+    def __call__(self, arrays: Sequence[Array]) -> list[Value] | None:
+        """The outputs, or None if an index was out of range."""
+        results = iter(self.function([*arrays, *_sample(self.backend, self.draws)]))
+        outputs = [_replace_arrays(value, results) for value in self.outputs]
+        return None if any(map(self.backend.download, results)) else outputs
+
+
+def compile_phase(phase: Phase, backend: Backend, slots: Sequence[Value]) -> Compiled:
+    """The slots hold the phase's inputs: its `by_value` on the host, `tensors` on the device."""
+    assert backend.compiler is not None
+    recording = Recording(phase, backend, slots)
+    arrays = device_arrays(slots[slot] for slot in phase.tensors)
+    try:
+        with _COMPILING:
+            try:
+                function = backend.compiler.compile(recording.run, arrays)
+            except _NewDrawsError:
+                with _setting(current_stream, None), Run():  # Examples use up no seed's draws.
+                    arrays += _sample(backend, recording.draws)
+                function = backend.compiler.compile(recording.run, arrays)
+    except (Error, UntraceableError):
+        raise
+    except Exception as error:
+        raise failure(phase, backend, "compile", error) from error
+    finally:
+        recording.close()
+    return Compiled(backend, function, recording.draws, recording.outputs)
+
+
+def failure(phase: Phase, backend: Backend, action: str, error: Exception) -> DispatchError:
+    message = str(error).strip().rstrip(".") or type(error).__name__
+    return DispatchError(
+        f"{backend} failed to {action} the nodes from {phase.steps[0].where} on: {message}. "
+        "Leave out `compile=True` to run without a compiler."
+    )
+
+
+class Recording:
+    def __init__(self, phase: Phase, backend: Backend, slots: Sequence[Value]) -> None:
+        self.draws: list[Draw] = []
+        self.outputs: list[Value] = []
+        self._phase = phase
+        self._backend = backend
+        self._slots = list(slots)
+        self._arguments: Iterator[Array] = iter(())
+        self._body_runs: Counter[int] = Counter()
+
+    def close(self) -> None:
+        """The library may hold on to `run`, which must then keep no feed alive."""
+        self._slots, self._arguments = [], iter(())
+
+    def run(self, *arguments: Array) -> list[Array]:
+        """The arrays among the phase's outputs, then a flag if anything is to be checked."""
+        phase, slots, known_draws = self._phase, self._slots.copy(), len(self.draws)
+        self._arguments = iter(arguments)
+        self._body_runs.clear()
+        for slot in phase.tensors:
+            slots[slot] = _replace_arrays(slots[slot], self._arguments)
+        faults: list[Array] = []
+        with (
+            _setting(current_recording, self),
+            _setting(deferred_draws, self._draw),
+            _setting(deferred_faults, faults),
+        ):
+            for step in phase.steps:
+                self._try_step(step, slots)
+        if len(self.draws) > known_draws:
+            raise _NewDrawsError
+        outputs = [slots[slot] for slot in phase.outputs]
+        self.outputs = list(map(_without_arrays, outputs))
+        flags = [reduce(or_, faults)] if faults else []
+        return [*device_arrays(outputs), *flags]
+
+    def run_body(self, body: Plan, slots: list[Value]) -> None:
+        """Run a subgraph as a part of this trace."""
+        self._body_runs[id(body)] += 1
+        if self._body_runs[id(body)] > _MAX_UNROLLED:
+            raise TracedValueError("the loop has too many trips to unroll.")
+        for step in body.steps:
+            self._run_step(step, slots)
+
+    def _try_step(self, step: Step, slots: list[Value]) -> None:
+        try:
+            self._run_step(step, slots)
+        except Error as error:
+            # A trace may fail where a run would not: in a branch that is never taken, or in a
+            # user's kernel. If the error is real, the interpreter raises it again.
+            if isinstance(error, TracedValueError) or has_bodies(step) or is_users(step):
+                raise UntraceableError(step) from None
+            raise
+
+    def _run_step(self, step: Step, slots: list[Value]) -> None:
+        if draws_by_itself(step):
+            raise TracedValueError("a trace would freeze its random numbers.")
+        if not self._may_trace_apart(step, slots):
+            return run_steps([step], self._backend, slots)
+        # No array can leave a trace of its own, and one draw would serve for every trip.
+        with _setting(deferred_faults, None), _setting(deferred_draws, _refuse_draw):
+            return run_steps([step], self._backend, slots)
+
+    def _may_trace_apart(self, step: Step, slots: Sequence[Value]) -> bool:
+        """Whether the library's own control flow may trace the step's subgraphs."""
+        if not has_bodies(step) or "scan" not in self._backend.overrides:
+            return False
+        assert step.node is not None
+        return step.node.op_type != "If" or not transfer.is_on_host(slots[step.inputs[0]])
+
+    def _draw(self, request: Draw) -> Array:
+        argument = next(self._arguments, None)
+        if argument is not None:
+            return argument
+        self.draws.append(request)
+        backend, numbers = self._backend, request.numbers
+        dtype = backend.dtype(numbers.type)
+        return backend.xp.zeros(numbers.shape, dtype=dtype, device=backend.device)
+
+
+current_recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
+
+
+@contextmanager
+def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def _refuse_draw(request: Draw) -> Array:
+    raise TracedValueError("a body that is traced once would repeat its random numbers.")
+
+
+def _sample(backend: Backend, draws: Sequence[Draw]) -> list[Array]:
+    dtypes = (NUMPY_DTYPES[backend.storage[draw.numbers.type]] for draw in draws)
+    return [backend.upload(d.sample().astype(t)) for d, t in zip(draws, dtypes, strict=True)]
+
+
+def _without_arrays(value: Value) -> Value:
+    if isinstance(value, LISTS):
+        return list(map(_without_arrays, value))
+    if isinstance(value, HOST_ARRAYS):
+        return read_only(np.array(value))  # It may be a view of a feed.
+    return value if transfer.is_on_host(value) else _ARRAY
+
+
+def _replace_arrays(value: Value, arrays: Iterator[Array]) -> Value:
+    if isinstance(value, LISTS):
+        return [_replace_arrays(item, arrays) for item in value]
+    return value if transfer.is_on_host(value) else next(arrays)

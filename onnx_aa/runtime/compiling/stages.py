@@ -1,0 +1,220 @@
+"""The stages of a compiled plan, each with its cache by signature."""
+
+from __future__ import annotations
+
+import warnings
+from collections import OrderedDict
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from threading import Lock
+
+from onnx_aa.core import transfer
+from onnx_aa.core.backend import Backend
+from onnx_aa.core.errors import FallbackWarning, InvalidArgumentError
+from onnx_aa.core.sequences import LISTS
+from onnx_aa.core.transfer import device_arrays
+from onnx_aa.core.value_types import HOST_ARRAYS, Value
+from onnx_aa.primitives.random import deferred_draws
+from onnx_aa.runtime.compiling.phases import Phase, has_bodies, phases
+from onnx_aa.runtime.compiling.recording import (
+    Compiled,
+    UntraceableError,
+    compile_phase,
+    current_recording,
+    failure,
+)
+from onnx_aa.runtime.compiling.signatures import content_of, is_long_sequence, shape_of
+from onnx_aa.runtime.plan import Kind, Plan, Stage, Step, step_by_step
+
+MAX_SIGNATURES = 8
+"""How many compiled versions of one phase are kept."""
+_LEAST_STEPS = 4
+"""Fewer kernels than this gain too little from compiling."""
+_SETTLED = 4
+"""A signature that has come this often was worth compiling."""
+_MAX_UNSETTLED = 3
+
+
+def require_compiler(backend: Backend) -> None:
+    if backend.compiler is None:
+        raise InvalidArgumentError(
+            f"compile=True needs a library with a compiler, and {backend.name} has no compiler. "
+            'Pass backend="torch" (2.6 or later) or backend="jax", or leave out `compile`.'
+        )
+
+
+class Compilation:
+    """The schedules of one compiled session."""
+
+    def __init__(self) -> None:
+        self._warned = Lock()
+
+    def main_graph(self, plan: Plan) -> Sequence[Stage]:
+        """A model that is static throughout is compiled however small it is."""
+        found = phases(plan)
+        is_whole = sum(_kernels(phase) > 0 for phase in found) == 1
+        return self._stages(plan, found, 1 if is_whole else _LEAST_STEPS)
+
+    def subgraph(self, plan: Plan) -> Sequence[Stage]:
+        return [partial(_run_body, plan, self._stages(plan, phases(plan), _LEAST_STEPS))]
+
+    def without(self, plan: Plan, step: Step, known: Collection[int]) -> Sequence[Stage]:
+        return self._stages(plan, phases(plan, {step}, known), _LEAST_STEPS)
+
+    def warn_once(self, message: str) -> None:
+        if self._warned.acquire(blocking=False):
+            warnings.warn(message, FallbackWarning, stacklevel=2)
+
+    def _stages(self, plan: Plan, found: Sequence[Phase], least: int) -> Sequence[Stage]:
+        stages: list[Stage] = []
+        for phase in found:
+            part = replace(plan, steps=phase.steps)
+            if phase.is_traced and _kernels(phase) >= least:
+                stages.append(_CompiledStage(self, part, phase))
+            else:
+                stages += step_by_step(part)
+        return stages
+
+
+def _kernels(phase: Phase) -> int:
+    """A node with subgraphs counts as enough by itself."""
+    steps = [step for step in phase.steps if step.kind is Kind.DEVICE]
+    return sum(_LEAST_STEPS if has_bodies(step) else 1 for step in steps)
+
+
+def _run_body(plan: Plan, stages: Sequence[Stage], slots: list[Value]) -> None:
+    if (recording := current_recording.get()) is None:
+        _run_stages(stages, slots)
+    else:
+        recording.run_body(plan, slots)
+
+
+def _run_stages(stages: Sequence[Stage], slots: list[Value]) -> None:
+    for stage in stages:
+        stage(slots)
+
+
+@dataclass
+class _Entry:
+    compiled: Compiled
+    uses: int = 0
+
+
+class _CompiledStage:
+    def __init__(self, compilation: Compilation, plan: Plan, phase: Phase) -> None:
+        assert plan.backend.compiler is not None
+        self._compilation = compilation
+        self._compiler = plan.backend.compiler
+        self._plan = plan
+        self._phase = phase
+        self._interpreted = step_by_step(plan)
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._parts: Sequence[Stage] | None = None
+        """What stands in for it once one of its steps has failed to trace."""
+        self._is_wary = False
+        self._latest: Hashable = None
+        self._repeats = 0
+        self._lock = Lock()
+        self._compiling = Lock()
+
+    def __call__(self, slots: list[Value]) -> None:
+        inputs = self._placed(slots)
+        if inputs is None:
+            return _run_stages(self._interpreted, slots)
+        phase = self._phase
+        tensors = [inputs[slot] for slot in phase.tensors]
+        signature = (
+            *[content_of(inputs[slot]) for slot in phase.by_value],
+            *[shape_of(inputs[slot]) for slot in phase.by_shape],
+            *map(self._describe, tensors),
+        )
+        compiled = self._find(signature) or self._compile(signature, inputs)
+        if compiled is None:
+            return _run_stages(self._parts or self._interpreted, slots)
+        try:
+            results = compiled(device_arrays(tensors))
+        except Exception as error:
+            # Where the model is at fault, as with a loop past its limit, this names the node.
+            _run_stages(self._interpreted, slots)
+            raise failure(phase, self._plan.backend, "run the code compiled for", error) from error
+        if results is None:  # The interpreter says which index it was.
+            return _run_stages(self._interpreted, slots)
+        for slot, value in zip(phase.outputs, results, strict=True):
+            slots[slot] = value
+        for slot in phase.frees:
+            slots[slot] = None
+        return None
+
+    def _placed(self, slots: Sequence[Value]) -> list[Value] | None:
+        """The slots as a trace needs them, or None within the caller's own trace."""
+        backend, phase, inputs = self._plan.backend, self._phase, list(slots)
+        if deferred_draws.get() is not None:  # The caller's trace decides what a draw is.
+            return None
+        if any(is_long_sequence(slots[slot]) for slot in phase.inputs):
+            return None
+        if any(map(backend.is_traced, device_arrays([slots[slot] for slot in phase.by_value]))):
+            return None
+        for slot, type_ in phase.by_value.items():
+            inputs[slot] = transfer.to_host(backend, slots[slot], type_)
+        for slot in phase.tensors:
+            inputs[slot] = _upload(backend, slots[slot])
+        arrays = device_arrays(inputs[slot] for slot in phase.tensors)
+        return inputs if self._compiler.accepts(arrays) else None
+
+    def _describe(self, value: Value) -> Hashable:
+        if isinstance(value, LISTS):
+            return list, *map(self._describe, value)
+        # What the device cannot hold, such as strings, is baked into the trace.
+        return content_of(value) if transfer.is_on_host(value) else self._compiler.describe(value)
+
+    def _find(self, signature: Hashable) -> Compiled | None:
+        with self._lock:
+            self._repeats = self._repeats + 1 if signature == self._latest else 1
+            self._latest = signature
+            if (entry := self._entries.get(signature)) is None:
+                return None
+            self._entries.move_to_end(signature)
+            entry.uses += 1
+            return entry.compiled
+
+    def _compile(self, signature: Hashable, inputs: Sequence[Value]) -> Compiled | None:
+        with self._compiling:
+            if (entry := self._entries.get(signature)) is not None:  # Another thread was first.
+                return entry.compiled
+            if self._parts is not None or not self._is_worth_compiling():
+                return None
+            try:
+                compiled = compile_phase(self._phase, self._plan.backend, inputs)
+            except UntraceableError as error:
+                self._parts = self._compilation.without(
+                    self._plan, error.step, self._phase.by_value
+                )
+                return None
+            with self._lock:
+                self._entries[signature] = _Entry(compiled, uses=1)
+                if len(self._entries) > MAX_SIGNATURES:
+                    self._entries.popitem(last=False)
+            return compiled
+
+    def _is_worth_compiling(self) -> bool:
+        with self._lock:
+            unsettled = sum(entry.uses < _SETTLED for entry in self._entries.values())
+            self._is_wary = self._is_wary or unsettled >= _MAX_UNSETTLED
+            if not self._is_wary or self._repeats >= _SETTLED:
+                return True
+        self._compilation.warn_once(
+            f"compile=True has stopped compiling for each new signature: the shapes that reach "
+            f"{self._phase.steps[0].where} keep changing, as those of a growing key-value cache "
+            f"do. New ones are interpreted until they come {_SETTLED} times in a row. Pad the "
+            "inputs to a few fixed sizes to have them all compiled."
+        )
+        return False
+
+
+def _upload(backend: Backend, value: Value) -> Value:
+    if isinstance(value, LISTS):
+        return [_upload(backend, item) for item in value]
+    if not isinstance(value, HOST_ARRAYS):
+        return value
+    return transfer.to_device(backend, value, transfer.type_of(value))

@@ -1,0 +1,228 @@
+"""`aa.to_torch`."""
+
+import copy
+import io
+import pickle
+import pickletools
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import onnx_aa as aa
+from tests.api.training.models import DIGITS, IMAGES, LINEAR, NOISY, SCATTERED, B, W, X
+from tests.oracles import run_onnxruntime
+from tests.support import ROOT, assert_matches, parse
+
+pytestmark = pytest.mark.only("torch")
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+def test_parameters_and_buffers_have_the_models_own_names(torch):
+    module = aa.to_torch(DIGITS)
+    stored = {tensor.name for tensor in onnx.load(DIGITS).graph.initializer}
+    statistics = {f"norm{i}.running_{kind}" for i in (1, 2) for kind in ("mean", "var")}
+    assert isinstance(module, torch.nn.Module)
+    assert dict(module.named_buffers()).keys() == statistics
+    assert dict(module.named_parameters()).keys() == stored - statistics
+    assert module.state_dict().keys() == stored
+    assert module.get_parameter("classifier.bias") is module.classifier.bias
+    expected = run_onnxruntime(DIGITS, {"images": IMAGES})
+    assert_matches(module(torch.from_numpy(IMAGES)), expected)
+    assert_matches(module(images=torch.from_numpy(IMAGES)), expected)
+
+
+def test_awkward_names_are_kept(torch):
+    names = [
+        "/a/b.0/c_output_0",
+        "onnx::Conv_1",
+        "x.1",
+        "x.1.b",
+        "training",
+        "forward.type",
+        "a..b",
+    ]
+    weights = ", ".join(f'float[2] "{name}" = {{1, 2}}' for name in names)
+    terms = ", ".join(f'"{name}"' for name in names)
+    module = aa.to_torch(parse(f"g () => (y) <{weights}> {{ y = Sum({terms}) }}"))
+    assert sorted(dict(module.named_parameters())) == sorted(names)
+    module.load_state_dict(dict.fromkeys(names, torch.from_numpy(B)))
+    assert_matches(module.eval()(), (7 * B,))
+
+
+def test_loaded_statistics_take_effect_and_are_saved(torch, tmp_path):
+    module, images = aa.to_torch(DIGITS), torch.from_numpy(IMAGES)
+    before = module(images)
+    module.load_state_dict({name: x * 1.5 for name, x in module.state_dict().items()})
+    aa.save(DIGITS, module, tmp_path / "tuned.onnx")
+    assert not torch.allclose(module(images)[0], before[0])
+    assert_matches(module(images), run_onnxruntime(tmp_path / "tuned.onnx", {"images": IMAGES}))
+
+
+@pytest.mark.parametrize("method", ["float", "double", "half", "bfloat16"])
+def test_an_optimiser_trains_it_in_each_float_type(torch, method):
+    # Inside another module, which reaches ours without calling its `half`.
+    module = getattr(torch.nn.Sequential(aa.to_torch(LINEAR)), method)()
+    x = getattr(torch.from_numpy(X), method)()
+    optimiser = torch.optim.SGD(module.parameters(), lr=1)
+    module(x)[0].sum().backward()
+    optimiser.step()
+    (y,) = module(x)
+    assert y.dtype == module[0].w.dtype == x.dtype
+    assert_matches(y.float(), X @ (W - X.T @ np.ones_like(X)) + B - 2)
+
+
+def test_conversions_retype_constants_and_casts_even_without_weights(torch):
+    module = aa.to_torch(
+        parse("""g (int64[2] n) => (float[2] y) <float[2] mask = {0, -3.4e38}> {
+            x = Cast<to = 1>(n)
+            y = Add(x, mask)
+        }""")
+    )
+    (y,) = module.to(torch.float16)(torch.tensor([1, -100]))
+    assert y.dtype == torch.float16
+    assert y[0] == 1 and -torch.inf < y[1] < -1e4
+    assert module.to("cpu")(torch.tensor([1, 1]))[0].dtype == torch.float16
+    assert module.float()(torch.tensor([1, 1]))[0][1] == -3.4e38
+
+
+def test_it_moves_between_devices(torch):
+    module = aa.to_torch(DIGITS, float_dtype=torch.float64).to("meta")
+    (y,) = module(torch.from_numpy(IMAGES))
+    assert (y.device.type, y.shape, y.dtype) == ("meta", (4, 10), torch.float64)
+    module.to_empty(device="cpu").load_state_dict(aa.to_torch(DIGITS).state_dict())
+    assert_matches(module(IMAGES)[0].float(), run_onnxruntime(DIGITS, {"images": IMAGES})[0])
+
+
+def test_a_cut_takes_a_new_head_and_functional_call_works(torch):
+    body = aa.to_torch(LINEAR, outputs=["h"])
+    assert list(body.state_dict()) == ["w"]
+    results = torch.func.functional_call(body, {"w": torch.from_numpy(X)}, torch.from_numpy(W))
+    assert_matches(results, (W @ X,))
+
+
+def test_another_library_is_refused():
+    with pytest.raises(aa.InvalidArgumentError, match="use `to_function`"):
+        aa.to_torch(LINEAR, backend="numpy")
+
+
+def through_torch_save(module):
+    import torch
+
+    torch.save(module, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def through_pickle(module):
+    return pickle.loads(pickle.dumps(module))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_pickle, through_torch_save])
+def test_copies_are_whole_and_independent(torch, duplicate):
+    module, x = aa.to_torch(SCATTERED).double(), torch.from_numpy(B).double()
+    with torch.no_grad():
+        module.gain *= 2
+        expected = aa.to_numpy(module(x, True))
+        twin = duplicate(module)
+        module.w.zero_()
+    assert_matches(twin(x, True), expected)
+    assert_matches(duplicate(twin)(x, True), expected)
+
+
+def test_a_pickle_outlives_its_files_and_names_nothing_of_ours_but_the_module(torch, tmp_path):
+    model = parse("""<ir_version: 10, opset_import: ["" : 21, "ai.onnx.ml" : 3, "local" : 1]>
+    g (int64[1] at) => (seq(map(int64, float)) y) {
+        row = Gather(table, at)
+        real = Cast<to = 1>(row)
+        shares = local.Old(real)
+        flat = Flatten(shares)
+        y = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1]>(flat)
+    }
+    <domain: "local", opset_import: ["" : 11]> Old (x) => (y) { y = Softmax(x) }""")
+    table = np.ones((2**20, 2, 1), np.int8)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(table, "table"))
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True)
+    module = aa.to_torch(tmp_path / "model.onnx", fallback="allow", limits=aa.Limits(max_nodes=9))
+    data = pickle.dumps(module, protocol=2)
+    for file in tmp_path.iterdir():
+        file.unlink()
+    named = {arg for op, arg, _ in pickletools.genops(data) if op.name == "GLOBAL"}
+    assert {n for n in named if "onnx" in n} == {"onnx_aa_backends.torch.module OnnxModule"}
+    assert pickle.loads(data)(torch.tensor([3])) == ([{0: 0.5, 1: 0.5}],)
+
+
+def test_torchs_generator_seeds_it(torch):
+    module, x = aa.to_torch(NOISY), torch.zeros(4)
+    draws = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        draws += [module(x)[0], module(x)[0]]
+    assert [torch.equal(draws[0], draw) for draw in draws] == [True, False, True, False]
+    assert_matches(module(x, seed=3), aa.to_function(NOISY)[0]({}, x.numpy(), seed=3))
+
+
+@pytest.fixture
+def compiled(torch):
+    """`torch.compile`, with a backend that keeps its graphs in `compiled.graphs`."""
+
+    def keep(graph, examples):
+        compile_.graphs.append(graph)
+        return graph
+
+    def compile_(module):
+        return torch.compile(module, backend=keep)
+
+    compile_.graphs = []
+    yield compile_
+    torch.compiler.reset()
+
+
+def test_torch_compile_gets_one_graph_that_trains(torch, compiled):
+    module, images = aa.to_torch(DIGITS, outputs=["logits"]), torch.from_numpy(IMAGES)
+    fast = compiled(module)
+    for _ in range(2):
+        results = [each(images)[0].sum() for each in (module, fast)]
+        expected, found = (torch.autograd.grad(y, module.conv1.weight) for y in results)
+        assert_matches(found, aa.to_numpy(expected), rtol=1e-4, atol=1e-4)
+        module.load_state_dict({name: x * 0.5 for name, x in module.state_dict().items()})
+    (graph,) = compiled.graphs
+    assert "convolution" in graph.code
+    assert_matches(fast(images[:3]), aa.to_numpy(module(images[:3])), atol=1e-5)
+
+
+def test_torch_compile_freezes_neither_draws_nor_conditions(torch, compiled):
+    noisy = compiled(aa.to_torch(NOISY))
+    assert not torch.equal(noisy(torch.zeros(4))[0], noisy(torch.zeros(4))[0])
+    module, x = aa.to_torch(SCATTERED), torch.from_numpy(B)
+    fast = compiled(module)
+    for taken in map(torch.tensor, (True, False)):
+        assert_matches(fast(x, taken), aa.to_numpy(module(x, taken)))
+
+
+@pytest.mark.full
+def test_torch_compile_with_inductor(torch):
+    module, x = aa.to_torch(LINEAR), torch.from_numpy(X)
+    torch.compile(module)(x)[0].sum().backward()
+    assert_matches(module.w.grad, X.T @ np.ones_like(X))
+
+
+def test_distributed_data_parallel_averages_gradients(torch, tmp_path):
+    command = [sys.executable, "-m", "tests.api.training.distributed_worker", tmp_path]
+    root = ROOT
+    workers = [subprocess.Popen([*command, rank], cwd=root) for rank in "01"]
+    try:
+        assert [worker.wait(timeout=300) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    module = aa.to_torch(DIGITS, outputs=["logits"])
+    module(torch.from_numpy(IMAGES))[0].mean().backward()
+    for rank in "01":
+        found = np.load(tmp_path / f"{rank}.npy")
+        assert_matches(module.conv1.weight.grad, found, rtol=1e-4, atol=1e-5)

@@ -1,0 +1,203 @@
+"""Accelerators for torch that compute on the CPU, and fail a test where the real one would object.
+
+Their tensors are CPU tensors of a subclass that names another device. A function mode moves them
+and refuses mixed devices; a dispatch mode shows each ATen operation to the device's rules.
+"""
+
+import sys
+from contextlib import contextmanager
+from types import ModuleType
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from onnx_aa.core import libraries
+
+CPU = torch.device("cpu")
+READS = {"item", "tolist", "numpy", "cpu", "nonzero", "__bool__", "__int__", "__float__"}
+VIEWS = {"T", "mT", "H", "mH", "real", "imag", "data"}
+
+
+class DeviceTensor(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    device = property(lambda self: self.__dict__["device"])
+    is_cpu = False
+    is_cuda = property(lambda self: self.device.type == "cuda")
+
+
+def tensors_in(*values):
+    return [x for x in tree_leaves(values) if isinstance(x, torch.Tensor)]
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self, device):
+        super().__init__()
+        self.run = device.run
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return self.run(func.overloadpacket.__name__, func, args, kwargs or {})
+
+
+class Accelerator(TorchFunctionMode):
+    type = None
+
+    def __init__(self):
+        super().__init__()
+        self.reads = 0
+        """How often the host has waited for values."""
+        self.calls = []
+        """The name and the keywords of each torch function that ran on the device."""
+
+    def run(self, name, operation, args, kwargs):
+        """Run one ATen operation."""
+        return operation(*args, **kwargs)
+
+    def check_call(self, name, args):
+        """See one torch function before it runs."""
+
+    def check_tensor(self, x):
+        """See each tensor that comes to be on the device."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name, kwargs = func.__name__, dict(kwargs or {})
+        is_view = name == "__get__" and getattr(func.__self__, "__name__", None) in VIEWS
+        if name in ("__get__", "__set__", "device") and not is_view:
+            return func(*args, **kwargs)
+        inputs = tensors_in(args, kwargs)
+        source = next((x.device for x in inputs if isinstance(x, DeviceTensor)), None)
+        named = CPU if name == "cpu" else kwargs.get("device")
+        if name == "to":
+            named = next((a for a in args[1:] if isinstance(a, torch.device | str)), named)
+        target = source if named is None else self._with_index(torch.device(named))
+        if source is None and (target is None or target.type != self.type):
+            return func(*args, **kwargs)
+
+        if named is None and any(type(x) is not DeviceTensor and x.ndim for x in inputs):
+            pytest.fail(f"{name} got tensors on both {source} and the CPU")
+        self.check_call(name, args)
+        self.calls.append((name, kwargs.copy()))
+        self.reads += name in READS or target == CPU
+        if "device" in kwargs:
+            kwargs["device"] = CPU
+        args = [CPU if a is named and named is not None else a for a in args]
+        if target == CPU:
+            return func(*args, **kwargs).as_subclass(torch.Tensor).clone()
+        if name in READS - {"nonzero"}:
+            return func(*args, **kwargs)
+        with Operations(self):
+            result = func(*args, **kwargs)
+        if target != source and any(result is x for x in inputs):
+            result = result.clone()
+        for y in tensors_in(result):
+            y.__class__ = DeviceTensor
+            y.__dict__["device"] = target
+            self.check_tensor(y)
+        return result
+
+    def _with_index(self, device):
+        return torch.device(device.type, device.index or 0) if device.type == self.type else device
+
+
+class Cuda(Accelerator):
+    type = "cuda"
+    PRODUCTS = frozenset(["mm", "bmm", "addmm", "baddbmm", "mv", "dot", "convolution"])
+
+    def run(self, name, operation, args, kwargs):
+        """Products take no integers. They round float32 where torch's settings allow TF32."""
+        if name in self.PRODUCTS or name == "_convolution":
+            if not args[0].is_floating_point():
+                pytest.fail(f"CUDA has no {name} for {args[0].dtype}")
+            if name == "_convolution":
+                rounds = args[-1]
+            elif name == "convolution":
+                rounds = torch.backends.cudnn.allow_tf32
+            else:
+                rounds = torch.backends.cuda.matmul.allow_tf32
+            args = [to_tf32(x) if rounds else x for x in args]
+        return operation(*args, **kwargs)
+
+
+def to_tf32(x):
+    if not isinstance(x, torch.Tensor) or x.dtype != torch.float32:
+        return x
+    return (x.view(torch.int32) & -(2**13)).view(torch.float32)
+
+
+class DirectML(Accelerator):
+    """The limits that torch-directml 0.2.5 reports, with its messages, on a GPU without float64."""
+
+    type = "privateuseone"
+    DTYPES = frozenset(
+        getattr(torch, name)
+        for name in ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32"]
+    )
+    ON_THE_CPU = frozenset(["eye", "multinomial", "upsample_nearest1d"])
+    ADAPTERS = ("Integrated Graphics 770\0", "Discrete Model 4090\0")
+
+    def __init__(self, refuse=pytest.fail):
+        """By default a refusal is no `Exception`, so that no fallback can hide it."""
+        super().__init__()
+        self.refuse = refuse
+
+    def check_tensor(self, x):
+        if x.dtype == torch.float64:
+            self.refuse("The GPU device does not support Double (Float64) operations!")
+        if x.dtype not in self.DTYPES:
+            pytest.fail(f"a {x.dtype} tensor aborts the process")
+
+    def check_call(self, name, args):
+        if torch.is_inference_mode_enabled():
+            pytest.fail("inference mode does not work")
+        if name == "__rsub__" and isinstance(args[1], float):  # The number becomes a double.
+            self.refuse("The GPU device does not support Double (Float64) operations!")
+
+    def run(self, name, operation, args, kwargs):
+        if name in self.ON_THE_CPU:
+            pytest.fail(f"'aten::{name}' will fall back to run on the CPU")
+        if message := self._refusal(name, args):
+            self.refuse(message)
+        return operation(*args, **kwargs)
+
+    def _refusal(self, name, args):
+        match name, args:
+            case "repeat", (_, repeats) if len(repeats) > 4:
+                return f"the dimesion of repeats must be 4 or lower, but got {len(repeats)}"
+            case "constant_pad_nd", (_, pads, *_) if min(pads) < 0 < max(pads):
+                return "torch-dml currently doesn't support a mix of positive and negative padding"
+            case "_unique2", (_, _, *extras) if any(extras):
+                return "Return counts not implemented for unique operator for DirectML."
+            case "avg_pool2d", (*_, divisor) if len(args) == 7 and divisor is not None:
+                return "Divisor override isn't supported for DirectML."
+            case "convolution", (x, *_) if x.ndim != 4:
+                return "input must be 4-dimensional"
+            case "scatter" | "scatter_add", (x, axis, index, *_):
+                sizes = zip(x.shape, index.shape, strict=True)
+                if any(a != b and i != axis % x.ndim for i, (a, b) in enumerate(sizes)):
+                    return "DirectML scatter doesn't allow partially modified dimensions."
+        return None
+
+    def package(self):
+        """The functions of torch_directml/device.py."""
+        module = ModuleType("torch_directml")
+        module.PrivateUse1Module = type("PrivateUse1Module", (), {})
+        module.is_available = lambda: bool(self.ADAPTERS)
+        module.device_count = lambda: len(self.ADAPTERS)
+        module.device_name = lambda device_id: self.ADAPTERS[device_id]
+        module.default_device = lambda: 0
+        module.device = lambda device_id=None: torch.device(self.type, device_id or 0)
+        return module
+
+
+@contextmanager
+def plugged_in(device):
+    """No backend that starts on the device outlives it."""
+    with pytest.MonkeyPatch.context() as patch, device:
+        patch.setattr(libraries, "_started", dict(libraries._started))
+        if isinstance(device, DirectML):
+            package = device.package()
+            patch.setitem(sys.modules, "torch_directml", package)
+            patch.setitem(vars(torch), "privateuseone", package.PrivateUse1Module)
+        yield device

@@ -1,0 +1,155 @@
+"""Every array is made on the call's device, and a static run reads nothing back."""
+
+from dataclasses import replace
+from importlib.resources import files
+
+import numpy as np
+import pytest
+from array_api_compat import device as device_of
+
+import onnx_aa as aa
+from benchmarks.models import MODELS
+from tests.backends.devices.cases import is_native, needs_values
+from tests.node_cases import check_case, data_sets
+from tests.support import Runner, assert_matches
+
+NATIVE = pytest.mark.parametrize("native", [True, False], ids=["native", "portable"])
+
+
+def tensors(values):
+    for value in values:
+        if isinstance(value, list):
+            yield from tensors(value)
+        elif hasattr(value, "dtype"):
+            yield value
+
+
+def check_devices(runner, results, expected):
+    for result, wanted in zip(tensors(results), tensors(expected), strict=True):
+        assert result.shape == wanted.shape
+        if is_native(runner.backend, wanted):
+            assert device_of(result) == runner.backend.device
+
+
+def check_case_in_place(runner, case):
+    feeds, expected = next(data_sets(case))
+    check_devices(runner, runner.session(case.model).run(None, feeds), expected)
+    check_case(runner, case)
+
+
+def counting_reads(backend):
+    """The backend as if it were an accelerator, and the list of what is read from it."""
+    reads = []
+
+    def download(x):
+        reads.append(x.shape)
+        return backend.download(x)
+
+    return replace(backend, on_cpu=False, download=download), reads
+
+
+@pytest.mark.only("jax")
+@pytest.mark.sample(every=100, operators=2)
+def test_case_on_a_second_jax_device(case):
+    with Runner("jax", "cpu:1") as runner:
+        check_case_in_place(runner, case)
+
+
+@pytest.mark.only("torch")
+@pytest.mark.sample(every=10)
+@NATIVE
+def test_case_on_fake_tensors(case, native):
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    with Runner("torch", "meta", native) as runner:
+        if needs_values(case, runner.backend):
+            pytest.skip("it needs the values of a tensor, and fake tensors have none")
+        feeds, expected = next(data_sets(case))
+        if not all(is_native(runner.backend, value) for value in tensors(expected)):
+            pytest.skip("torch cannot compute in an output's type, so its values are converted")
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            results = runner.session(case.model).run(None, feeds)
+        check_devices(runner, results, expected)
+
+
+@pytest.mark.only("torch")
+@pytest.mark.sample(every=10)
+def test_case_on_simulated_cuda(cuda, case):
+    with Runner("torch", "cuda") as runner:
+        feeds, expected = next(data_sets(case))
+        results = runner.session(case.model, limits=None).run(None, feeds)
+        is_returned_as_it_is = all(is_native(runner.backend, y) for y in tensors(expected))
+        if is_returned_as_it_is and not needs_values(case, runner.backend):
+            assert cuda.reads == 0
+        check_devices(runner, results, expected)
+        if "scaled_dot_product_attention" in dict(cuda.calls) and expected[0].dtype == "float16":
+            pytest.skip("placed rightly, but its values come from the CPU's float16 attention")
+        check_case(runner, case)
+
+
+@pytest.mark.only("strict")
+@pytest.mark.sample(every=20)
+@pytest.mark.parametrize("device", ["no_float64", "no_x64"])
+def test_case_on_a_device_without_wide_types(case, device):
+    with Runner("strict", device) as runner:
+        check_case_in_place(runner, case)
+
+
+@pytest.mark.only("strict")
+@pytest.mark.parametrize("dtype", [np.int32, np.uint32])
+@pytest.mark.parametrize(
+    ("op_type", "total"),
+    [
+        ("ReduceSum", 9),
+        ("ReduceProd", 24),
+        ("ReduceMean", 3),
+        ("ReduceL1", 9),
+        ("ReduceSumSquare", 29),
+    ],
+)
+def test_integer_totals_need_no_wide_types(op_type, total, dtype):
+    with Runner("strict", "no_x64") as runner:
+        found = runner.run(op_type, np.array([2, 3, 4], dtype))
+    assert_matches(found, np.array([total], dtype))
+
+
+@pytest.mark.only("strict")
+def test_counting_needs_no_wide_types():
+    x, weights = np.float32([[1], [2], [3]]), np.float32([[[10]], [[100]]])
+    with Runner("strict", "no_x64") as runner:
+        y = runner.run("GroupedMatMul", x, weights, np.array([[1], [0], [1]]))
+        assert y.ravel().tolist() == [100, 20, 300]
+        assert runner.run("NonZero", x - 2).tolist() == [[0, 2], [0, 0]]
+        assert runner.run("Unique", x % 2).tolist() == [0, 1]
+
+
+def test_static_run_reads_nothing_back(library):
+    data = files("onnx_aa") / "data"
+    feeds = {"images": np.load(data / "digits.npz")["images"][:2]}
+    backend, reads = counting_reads(library.backend)
+    results = aa.Session(data / "digits.onnx", backend).run(None, feeds)
+    assert reads == []
+    assert_matches(results, aa.Session(data / "digits.onnx").run(None, feeds), atol=1e-5)
+
+
+@pytest.mark.only("torch", "jax", "strict")
+def test_data_dependent_shape_is_counted_as_a_read(library):
+    backend, reads = counting_reads(library.backend)
+    model = """g (float[4] x, float[2] s) => (float[?,?] y) {
+        r = Relu(s)  shape = Cast<to=7>(r)  y = Reshape(x, shape)
+    }"""
+    library.backend = backend
+    (y,) = library.run_model(model, {"x": np.zeros(4, "f"), "s": np.array([4, 1], "f")})
+    assert (y.shape, reads) == ((4, 1), [(2,)])
+
+
+@pytest.mark.models
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("name", ["resnet50", "minilm"])
+def test_real_model_reads_nothing_back(cuda, name):
+    model = MODELS[name]
+    feeds = model.feeds()
+    results = aa.Session(model.path(), "torch:cuda", fallback="error").run(None, feeds)
+    assert cuda.reads == 0
+    assert {str(result.device) for result in results} == {"cuda:0"}
+    assert_matches(results, aa.Session(model.path(), "torch").run(None, feeds), 1e-3, 1e-3)

@@ -1,0 +1,100 @@
+"""What is compiled for which feeds, and what is kept."""
+
+import gc
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import onnx_aa as aa
+from onnx_aa.runtime.compiling import stages
+from tests.runtime.compiling.models import CHAIN, LAYER, floats
+from tests.support import assert_matches
+
+pytestmark = pytest.mark.only("torch", "jax")
+
+
+def test_a_signature_is_compiled_once_and_its_values_are_not_frozen(compiler):
+    session = compiler.session(LAYER)
+    for seed in range(3):
+        compiler.check(session, LAYER, x=floats(2, 3, seed=seed))
+    assert (compiler.count, compiler.calls) == (1, 3)
+
+
+def test_numpy_feeds_are_not_frozen(compiler):
+    session = compiler.session(CHAIN)
+    for x in (floats(2), floats(2, seed=1)):
+        assert_matches(session.run(None, {"x": x}), [np.exp(-x * x) + x])
+    assert compiler.count == 1
+
+
+def test_a_strided_feed_and_one_fed_twice_share_the_code(compiler):
+    text = "g (float[3] a, float[3] b) => (float[3] y) { y = Sub(a, b) }"
+    session, x = compiler.session(text), floats(6)
+    same = compiler.array(x[:3])
+    assert_matches(session.run(None, {"a": same, "b": same}), [x[:3] * 0])
+    strided = compiler.array(x)[::2]
+    assert_matches(session.run(None, {"a": strided, "b": same}), [x[::2] - x[:3]])
+    assert compiler.count == 1
+
+
+def test_a_feed_that_decides_a_shape_is_part_of_the_signature(compiler):
+    text = """g (float[12] x, int64[1] rows) => (float[R, C] y, int64[2] shape) {
+        a = Neg(x)
+        size = Shape(a)
+        columns = Div(size, rows)
+        shape = Concat<axis = 0>(rows, columns)
+        b = Reshape(a, shape)
+        y = Transpose(b)
+    }"""
+    session = compiler.session(text)
+    for rows in (2, 3, 2):
+        compiler.check(session, text, x=floats(12, seed=rows), rows=np.array([rows]))
+    assert compiler.count == 2
+
+
+def test_only_what_a_shape_takes_from_a_feed_is_in_the_signature(compiler):
+    text = """g (float[4] x, int64[4] mask) => (float[N] y) <int64[1] zero = {0}> {
+        length = ReduceSum(mask)
+        a = Slice(x, zero, length)
+        y = Neg(a)
+    }"""
+    session = compiler.session(text)
+    for mask in ([1, 1, 0, 0], [0, 1, 0, 1]):
+        compiler.check(session, text, x=floats(4), mask=np.array(mask))
+    assert compiler.count == 1
+
+
+def test_changing_shapes_stop_the_compiler_with_one_warning(compiler):
+    session = compiler.session(CHAIN)
+    with pytest.warns(aa.FallbackWarning, match="stopped compiling.*Neg") as caught:
+        for size in [*range(2, 8)] * 5:
+            compiler.check(session, CHAIN, x=floats(size))
+    assert sum(w.category is aa.FallbackWarning for w in caught) == 1
+    assert (compiler.count, compiler.calls) == (3, 15)
+
+    for _ in range(4):
+        compiler.check(session, CHAIN, x=floats(7))
+    assert compiler.count == 4
+
+
+def test_signatures_that_come_back_are_all_compiled_and_the_oldest_freed(compiler, monkeypatch):
+    monkeypatch.setattr(stages, "MAX_SIGNATURES", 3)
+    session = compiler.session(CHAIN)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", aa.FallbackWarning)
+        for size in np.repeat([2, 3, 4, 7], 4):
+            compiler.check(session, CHAIN, x=floats(size))
+    gc.collect()
+    assert [code() is not None for code in compiler.code] == [False, True, True, True]
+
+
+@pytest.mark.x32  # Other threads would not be in this one's x64 scope.
+def test_threads_share_one_compilation(compiler):
+    session, feeds = compiler.session(CHAIN), [floats(2, seed=seed) for seed in range(16)]
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda x: session({"x": x})["y"], feeds)
+        for x, y in zip(feeds, results, strict=True):
+            assert_matches(y, np.exp(-x * x) + x)
+    assert (compiler.count, compiler.calls) == (1, 16)

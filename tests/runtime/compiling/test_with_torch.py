@@ -1,0 +1,118 @@
+"""A compiled session beside torch's mutable tensors, gradients, traces and settings."""
+
+import gc
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import onnx_aa as aa
+from tests.runtime.compiling.models import CHAIN, LAYER, floats
+from tests.support import assert_matches, parse, require_compiler
+
+pytestmark = pytest.mark.only("torch")
+
+
+def test_changing_a_result_changes_no_feed_weight_or_other_result(compiler):
+    text = """g (float[2] x) => (float[1, 2] view, float[2] fixed, float[2] a, float[2] b) <
+        float[2] w = {1, 2}, int64[1] axes = {0}
+    > {
+        view = Unsqueeze(x, axes)
+        fixed = Neg(w)
+        a = Add(x, w)
+        b = Add(x, w)
+    }"""
+    session, x = compiler.session(text, optimize=False), compiler.array(np.float32([3, 4]))
+    for _ in range(2):
+        results = session.run(None, {"x": x})
+        for result, expected in zip(results, ([[3, 4]], [-1, -2], [4, 6], [4, 6]), strict=True):
+            assert_matches(result, np.float32(expected))
+            result.zero_()
+    assert compiler.calls == 2
+
+
+def test_gradients_and_transforms_go_through_the_interpreter(compiler):
+    import torch
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    session, x = compiler.session(CHAIN), floats(2)
+    value, slope = np.exp(-x * x) + x, 1 - 2 * x * np.exp(-x * x)
+
+    def run(x):
+        return session({"x": x})["y"]
+
+    leaf = compiler.array(x).requires_grad_()
+    run(leaf).sum().backward()
+    assert_matches(leaf.grad, slope)
+    tensor = leaf.detach()
+    assert_matches(torch.func.grad(lambda x: run(x).sum())(tensor), slope)
+    assert_matches(torch.func.jvp(run, (tensor,), (torch.ones_like(tensor),))[1], slope)
+    assert_matches(torch.vmap(run)(tensor[None]), value[None])
+    assert_matches(make_fx(run)(tensor * 2)(tensor), value)
+    assert compiler.count == 0
+
+    with torch.inference_mode():
+        assert_matches(run(leaf), value)
+    with torch.no_grad():
+        assert_matches(run(leaf), value)
+    assert (compiler.count, compiler.calls) == (1, 2)
+
+
+def test_a_shape_that_the_callers_trace_hides_names_the_node_and_the_input(compiler):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    session = compiler.session(
+        "g (float[4] x, int64[2] s) => (float[M, N] y) { y = Reshape(x, s) }"
+    )
+    feeds = compiler.array(floats(4)), compiler.array(np.array([2, 2]))
+    with pytest.raises(aa.InvalidArgumentError, match=r'Reshape.*node "y", input "s"'):
+        make_fx(lambda x, s: session({"x": x, "s": s})["y"])(*feeds)
+
+
+def test_weights_are_frozen_for_onednn_and_freed_with_the_session(library):
+    import torch
+    from torch._inductor import config
+
+    def packed_weights():
+        gc.collect()
+        return sum(type(x) is torch.Tensor and x.is_mkldnn for x in gc.get_objects())
+
+    if not (library.backend.on_cpu and torch.backends.mkl.is_available()):
+        pytest.skip("only builds with MKL have their weights packed anew")
+    require_compiler(library)
+    before = packed_weights()
+    session = library.session(LAYER, compile=True)
+    session({"x": floats(2, 3)})
+    assert packed_weights() == before + 1
+    assert not config.freezing
+    del session
+    assert packed_weights() == before
+
+
+def test_a_missing_cpp_compiler_is_a_dispatch_error(library, tmp_path):
+    require_compiler(library)
+    model = tmp_path / "chain.onnx"
+    model.write_bytes(parse(CHAIN).SerializeToString())
+    program = """
+import sys, onnx_aa as aa
+try:
+    aa.Session(sys.argv[1], "torch", compile=True)({"x": [1.0, 2.0]})
+except aa.DispatchError as error:
+    print(error)
+"""
+    settings = {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", program, model]
+    message = subprocess.check_output(command, env=os.environ | settings, text=True)
+    assert "failed to compile" in message
+    assert "C++ compiler" in message
+
+
+def test_an_old_torch_has_no_compiler(library, monkeypatch):
+    import torch
+    from onnx_aa_backends.torch.compiler import compiler_for
+
+    for version, has_one in (("2.5.1", False), ("2.6.0", True), ("2.13.0+cpu", True)):
+        monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
+        assert (compiler_for(library.backend.device) is not None) == has_one
