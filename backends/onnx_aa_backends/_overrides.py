@@ -29,6 +29,8 @@ def override(primitive: Callable[..., Any]) -> Callable[[F], F]:
 
 @cache
 def overrides_in(package: str) -> dict[str, Callable[..., Any]]:
+    """A module whose name begins with an underscore has none, and is not imported."""
     for module in iter_modules(import_module(package).__path__, f"{package}."):
-        import_module(module.name)
+        if not module.name.rpartition(".")[2].startswith("_"):
+            import_module(module.name)
     return _by_package.get(package, {})

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from onnx_ir import DataType
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from onnx_aa.core.backend import Backend
@@ -25,6 +24,7 @@ from onnx_aa_backends._overrides import overrides_in
 from onnx_aa_backends.torch import autocast
 from onnx_aa_backends.torch.compiler import compiler_for
 from onnx_aa_backends.torch.gradients import guard_gradient
+from onnx_aa_backends.torch.modes import is_recording
 from onnx_aa_backends.torch.module import OnnxModule
 
 _CONSTANT = "_onnx_aa_constant"
@@ -102,12 +102,7 @@ def is_traced(x: torch.Tensor) -> bool:
     functorch = torch._C._functorch
     while functorch.is_gradtrackingtensor(x):  # `torch.func.grad` hides no values.
         x = functorch.get_unwrapped(x)
-    return (
-        functorch.is_batchedtensor(x)
-        or isinstance(x, FakeTensor)
-        or x.is_meta
-        or get_innermost_proxy_mode() is not None
-    )
+    return functorch.is_batchedtensor(x) or isinstance(x, FakeTensor) or x.is_meta or is_recording()
 
 
 def is_constant(x: torch.Tensor) -> bool:

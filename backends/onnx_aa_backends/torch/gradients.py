@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
 
 from onnx_aa.core.value_types import Array
+from onnx_aa_backends.torch.modes import is_recording
 
 Function = Callable[..., Array]
 
@@ -30,7 +30,7 @@ def guard_gradient(
         return y
     is_finite = y.isfinite()
     is_smooth = is_finite if steep is None else is_finite & ~steep
-    if isinstance(y, FakeTensor) or get_innermost_proxy_mode() is not None:
+    if isinstance(y, FakeTensor) or is_recording():
         return _recordable(function, arrays, is_finite, is_smooth)
     return _Guarded.apply(function, is_finite, is_smooth, *arrays)  # type: ignore[no-untyped-call]
 

@@ -5,8 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
+
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
+
+
+def is_faking() -> bool:
+    """Whether operations give tensors that have shapes but no values."""
+    return torch._C._get_dispatch_mode(_FAKE) is not None
+
+
+def is_recording() -> bool:
+    """Whether operations go into a graph, or are being tried out for one."""
+    return is_faking() or get_innermost_proxy_mode() is not None
 
 
 def is_plain_inference(tensors: Iterable[torch.Tensor | None]) -> bool:
@@ -28,4 +40,4 @@ def is_plain_inference(tensors: Iterable[torch.Tensor | None]) -> bool:
 
 def is_recorded_on_cpu(x: torch.Tensor) -> bool:
     """Whether a tensor stands in for one of a graph that Inductor may hand to oneDNN."""
-    return isinstance(x, FakeTensor) and x.is_cpu
+    return is_faking() and x.is_cpu

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from onnx_aa.api.training.function import ModelFunction
 from onnx_aa.api.training.stored import from_plain, to_plain
-from onnx_aa.core.errors import InvalidArgumentError, TracedValueError
+from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.transfer import to_numpy
 from onnx_aa.core.value_types import Value
 from onnx_aa.primitives.seeds import Stream
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_MAX_RECORDINGS = 8
-_outside_dynamo: Callable[[Callable[..., Any]], Any] = torch.compiler.disable
+MODULES: WeakValueDictionary[int, OnnxModule] = WeakValueDictionary()
+"""Every module by its `id`, which is how a graph of Dynamo's names it."""
 
 
 class Scope(torch.nn.Module):
@@ -37,6 +36,11 @@ class OnnxModule(Scope):
     _misfits: frozenset[str] = frozenset()
     """The weights that keep their type, because `_float_dtype` cannot hold their values."""
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        module = super().__new__(cls)
+        MODULES[id(module)] = module
+        return module
+
     def __init__(
         self,
         function: ModelFunction,
@@ -49,7 +53,6 @@ class OnnxModule(Scope):
         self._first_device: torch.device | None = self._device
         self._float_dtype: str | None = function.options.get("float_dtype")
         self._misfits = function.misfits
-        self._recordings: OrderedDict[Hashable, torch.fx.GraphModule | None] = OrderedDict()
         # Not through `register_parameter`, which refuses such names as "training" and "type".
         for name, tensor in parameters.items():
             owner, leaf = self._owner(name)
@@ -62,12 +65,9 @@ class OnnxModule(Scope):
         """Inputs go by position or by name. Without `seed`, torch's generator gives one."""
         if not torch.compiler.is_dynamo_compiling():
             return self._run(self._feeds(inputs, named), seed)
-        # Dynamo gets the operations that the interpreter performs, and never the interpreter.
-        recording, tensors = _outside_dynamo(self._record)(inputs, named, seed)
-        if recording is None:
-            return _outside_dynamo(self.forward)(*inputs, seed=seed, **named)  # type: ignore[no-any-return]
-        with torch.autocast(tensors[0].device.type, enabled=False):  # Its casts are recorded.
-            return tuple(recording(*tensors))
+        from onnx_aa_backends.torch._dynamo import forward
+
+        return forward(self, inputs, named, seed)
 
     def extra_repr(self) -> str:
         graph = self._function.model.graph
@@ -106,43 +106,9 @@ class OnnxModule(Scope):
         with (stream if seed is None else Stream.of(seed)).in_use():
             return tuple(function.session(self._misfits, **changes).run(None, feeds))
 
-    def _record(
-        self, inputs: Sequence[Value], named: Mapping[str, Value], seed: Any
-    ) -> tuple[torch.fx.GraphModule | None, list[torch.Tensor]]:
-        """A graph and its arguments, or None if the model must be interpreted."""
-        feeds = self._feeds(inputs, named)
-        tensors = list(feeds.values())
-        if seed is not None or not tensors or not all(map(torch.is_tensor, tensors)):
-            return None, []
-        device = tensors[0].device.type
-        signature = (
-            *(
-                (n, x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
-                for n, x in feeds.items()
-            ),
-            (self._float_dtype, self._misfits),
-            torch.is_grad_enabled(),
-            torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
-        )
-        if signature not in self._recordings:
-            self._recordings[signature] = self._trace(feeds)
-            if len(self._recordings) > _MAX_RECORDINGS:
-                self._recordings.popitem(last=False)
-        return self._recordings[signature], tensors
-
-    def _trace(self, feeds: Mapping[str, torch.Tensor]) -> torch.fx.GraphModule | None:
-        def run(*tensors: torch.Tensor) -> tuple[Value, ...]:
-            results = self._run(dict(zip(feeds, tensors, strict=True)), None)
-            if not all(map(torch.is_tensor, results)):
-                raise TracedValueError("a graph returns only tensors.")
-            return results
-
-        # Each is new, because one tensor that is given twice would be recorded as one input.
-        examples = [x.detach().requires_grad_(x.requires_grad) for x in feeds.values()]
-        try:
-            return make_fx(run, tracing_mode="fake", _allow_non_fake_inputs=True)(*examples)
-        except TracedValueError:
-            return None
+    def _settings(self) -> tuple[object, ...]:
+        """All that `_run` depends on, besides its arguments."""
+        return self._device, self._float_dtype, *sorted(self._misfits)
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """`.to`, `.half` and their like all come here. What `fn` does shows on empty tensors."""
@@ -174,9 +140,9 @@ class OnnxModule(Scope):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        del state["_recordings"], state["_first_device"]
+        del state["_first_device"]
         return state | {"_function": to_plain(self._function)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        made: dict[str, Any] = {"_recordings": OrderedDict(), "_first_device": None}
+        made: dict[str, Any] = {"_first_device": None}
         super().__setstate__(state | made | {"_function": from_plain(state["_function"])})  # type: ignore[no-untyped-call]

@@ -8,7 +8,6 @@ from operator import gt
 from typing import TypeAlias
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.nn import functional
 
 from onnx_aa.core.context import Context
@@ -20,6 +19,7 @@ from onnx_aa.primitives.windows import Windows
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import onednn
 from onnx_aa_backends.torch.conv_faults import is_faulty, is_faulty_transposed, may_miss_input
+from onnx_aa_backends.torch.modes import is_faking
 from onnx_aa_backends.torch.precision import cudnn_would_round, exact_convolution, is_replayed
 
 _ByRank: TypeAlias = Mapping[int, Callable[..., Array]]
@@ -154,7 +154,7 @@ def torch_sum_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
 def torch_store(ctx: Context, x: Array) -> Array:
     # Inductor spells out an elementwise step for each use, so a chain of them takes minutes to
     # compile. What is viewed by its strides must lie in memory.
-    if not isinstance(x, FakeTensor):
+    if not is_faking():
         return x
     dense = x.contiguous()
     return dense.as_strided(dense.shape, dense.stride())

@@ -169,14 +169,17 @@ def test_torchs_generator_seeds_it(torch):
 
 @pytest.fixture
 def compiled(torch):
-    """`torch.compile`, with a backend that keeps its graphs in `compiled.graphs`."""
+    """`torch.compile`, with a backend that keeps its forward graphs in `compiled.graphs`."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._dynamo.backends.debugging import boxed_nop
 
     def keep(graph, examples):
         compile_.graphs.append(graph)
-        return graph
+        return boxed_nop(graph, examples)
 
-    def compile_(module):
-        return torch.compile(module, backend=keep)
+    def compile_(module, **options):
+        backend = aot_autograd(fw_compiler=keep, bw_compiler=boxed_nop)
+        return torch.compile(module, backend=backend, **options)
 
     compile_.graphs = []
     yield compile_
@@ -185,7 +188,7 @@ def compiled(torch):
 
 def test_torch_compile_gets_one_graph_that_trains(torch, compiled):
     module, images = aa.to_torch(DIGITS, outputs=["logits"]), torch.from_numpy(IMAGES)
-    fast = compiled(module)
+    fast = compiled(module, fullgraph=True)
     for _ in range(2):
         results = [each(images)[0].sum() for each in (module, fast)]
         expected, found = (torch.autograd.grad(y, module.conv1.weight) for y in results)
@@ -203,6 +206,35 @@ def test_torch_compile_freezes_neither_draws_nor_conditions(torch, compiled):
     fast = compiled(module)
     for taken in map(torch.tensor, (True, False)):
         assert_matches(fast(x, taken), aa.to_numpy(module(x, taken)))
+
+
+def test_torch_compile_follows_seeds_and_autocast(torch, compiled):
+    noisy, x = aa.to_torch(NOISY), torch.zeros(4)
+    for seed in (3, torch.tensor(4), torch.tensor(5)):
+        assert_matches(compiled(noisy)(x, seed=seed), aa.to_numpy(noisy(x, seed=seed)), atol=1e-5)
+    module, x = aa.to_torch(LINEAR), torch.from_numpy(X) / 3
+    fast = compiled(module, fullgraph=True)
+    for enabled in (True, False):
+        with torch.autocast("cpu", enabled=enabled):
+            assert torch.equal(fast(x)[0], module(x)[0])
+
+
+def test_torch_compile_tells_modules_apart_and_takes_their_constants(torch, compiled):
+    x = torch.ones(2, requires_grad=True)
+    texts = [f"g (float[N] x) => (y) <float k = {{{k}}}> {{ y = Mul(x, k) }}" for k in range(3)]
+    for factor, text in enumerate(texts):
+        (y,) = compiled(aa.to_torch(parse(text)), fullgraph=True)(x)
+        assert torch.autograd.grad(y.sum(), x)[0].tolist() == [factor, factor]
+
+
+def test_torch_compile_interprets_a_data_dependent_shape(torch, compiled):
+    module = aa.to_torch(parse("g (float[N] x) => (y) { y = NonZero(x) }"))
+    with pytest.raises(Exception, match="NonZero"):
+        compiled(module, fullgraph=True)(torch.ones(2))
+    for x in ([0.0, 1.0], [1.0, 1.0]):
+        assert compiled(module)(torch.tensor(x))[0].tolist() == [np.flatnonzero(x).tolist()]
+    with pytest.raises(aa.InvalidArgumentError, match="rank 2, not 1"):
+        compiled(module)(torch.ones(2, 2))
 
 
 @pytest.mark.full
