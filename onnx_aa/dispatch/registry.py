@@ -19,6 +19,10 @@ from onnx_aa.kernels._kernel import FUSED, KERNELS, MICROSOFT, ML, Anywhere, Bod
 KNOWN_OPSETS = {"": 29, ML: 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1, MICROSOFT: 1}
 """The newest opset of each domain that the built-in kernels were written for."""
 
+EARLY_OPERATORS = {"LayerNormalization": 17, "ThresholdedRelu": 10}
+"""Standard operators that onnxruntime runs, and its tools write, before these opsets of theirs."""
+_NCHWC = "com.microsoft.nchwc"
+
 Kernels = Mapping[str, Callable[..., Value]]
 """A session's own kernels, by `Op` (in any domain) or `domain.Op`."""
 
@@ -119,8 +123,8 @@ def _resolve(op_type: str, domain: str, opset: int, own: Callable[..., Value] | 
     oldest = schema.since_version if schema is not None and is_draft else 1
     # A built-in kernel needs the schema that it was written for, or a signature of its own.
     fitting = [kernel for kernel in built_in if (kernel.signature or schema) and not is_draft]
-    for candidates in (users[::-1], fitting):
-        if usable := [kernel for kernel in candidates if oldest <= kernel.since <= opset]:
+    for candidates, newest in ((users[::-1], opset), (fitting, _in_effect(op_type, domain, opset))):
+        if usable := [kernel for kernel in candidates if oldest <= kernel.since <= newest]:
             kernel = max(usable, key=lambda kernel: kernel.since)
             return Operator(op_type, domain, opset, None if kernel.signature else schema, kernel)
 
@@ -137,6 +141,12 @@ def _resolve(op_type: str, domain: str, opset: int, own: Callable[..., Value] | 
         later = range(first, newest_opset(domain) + 1)
         first = next((version for version in later if _schema(op_type, domain, version)), first)
         raise refusal(f"at opset {opset}: it begins at opset {first}. Use that or a later one.")
+    if domain == _NCHWC:
+        raise refusal(
+            "because its layout is private to onnxruntime, and to the processor that optimised "
+            "the file. Use the original model, or save it with `graph_optimization_level` set to "
+            "`ORT_ENABLE_EXTENDED`."
+        )
     elsewhere = [qualified_name(d, name) for d, name in KERNELS if name == op_type and d != FUSED]
     hint = f' Did you mean "{elsewhere[0]}"?' if elsewhere else ""
     raise refusal(
@@ -150,9 +160,14 @@ def _run_function_body(ctx: Context, *inputs: Anywhere, body: Body, **attributes
     return tuple(body(*inputs))
 
 
+def _in_effect(op_type: str, domain: str, opset: int) -> int:
+    """The opset whose schema and built-in kernel apply."""
+    return opset if domain else max(opset, EARLY_OPERATORS.get(op_type, opset))
+
+
 def _schema(op_type: str, domain: str, opset: int) -> onnx.defs.OpSchema | None:
     try:
-        return onnx.defs.get_schema(op_type, opset, domain)
+        return onnx.defs.get_schema(op_type, _in_effect(op_type, domain, opset), domain)
     except onnx.defs.SchemaError:
         return None
 
@@ -168,7 +183,9 @@ def _like_built_in(
 ) -> Kernel:
     """A user's function as a kernel, keeping what the built-in one declares about the operator."""
     versions = KERNELS.get((domain, op_type), {})
-    earlier = [since for since in versions if opset is None or since <= opset]
+    earlier = [
+        since for since in versions if opset is None or since <= _in_effect(op_type, domain, opset)
+    ]
     if not earlier:
         return Kernel(function=function, op_type=op_type, domain=domain, data_dependent=True)
     return replace(versions[max(earlier)], function=function, host_only=None)

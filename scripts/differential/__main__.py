@@ -14,12 +14,15 @@ import onnx
 import onnx_aa as aa
 from onnx_aa.dispatch import registry
 from onnx_aa.dispatch.operator import qualified_name
+from onnx_aa.kernels._kernel import KERNELS
 from onnx_aa.research.generation.models import function_body
 from onnx_aa.research.operator_check import BODY, Disagreement, difference, disagreements
 from scripts.differential.findings import explanation
 from scripts.differential.outside import ENGINES, CrashError, Outside, RefusalError
 
 LIBRARIES = ["numpy", "torch", "strict:device1", "jax"]
+EARLY_OPSET = 8
+"""One at which onnxruntime knows all that it adds to the default domain."""
 STRIDES = {"torch": 2, "strict": 3, "jax": 19}
 """One case in so many runs there. JAX compiles each new shape."""
 
@@ -31,9 +34,16 @@ def operator_versions():
     for domain in registry.KNOWN_OPSETS:
         for op_type in registry.operator_names(domain):
             if op_type != "Gradient":  # It differentiates other nodes, so no one-node model has it.
-                # onnxruntime's own operators have no schema, and it knows them at these opsets.
-                known = sorted(versions[domain, op_type]) or [1 if domain else 21]
+                known = sorted(versions[domain, op_type])
+                if _has_unofficial_form(domain, op_type):
+                    known.insert(0, 1 if domain else EARLY_OPSET)
                 yield qualified_name(domain, op_type), known
+
+
+def _has_unofficial_form(domain, op_type):
+    """Whether it has a form for which ONNX has no schema."""
+    is_own = any(kernel.signature for kernel in KERNELS[domain, op_type].values())
+    return is_own or (not domain and op_type in registry.EARLY_OPERATORS)
 
 
 class Search:

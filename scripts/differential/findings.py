@@ -115,7 +115,7 @@ finding(
 # onnxruntime.
 finding(
     RUNTIME,
-    "AveragePool LpPool MaxPool",
+    "AveragePool LpPool MaxPool NhwcMaxPool",
     "SAME padding ignores dilations",
     lambda f: f.is_same and f.is_dilated,
 )
@@ -132,6 +132,7 @@ finding(
     "leaves an empty sum unwritten",
     lambda f: not f.x.shape[-1],
 )
+finding(RUNTIME, "MatMulBnb4", "ignores transB on the CPU", lambda f: f.get("transB") == 0)
 finding(RUNTIME, "NonZero", "takes a scalar for a vector", lambda f: not f.x.ndim)
 
 # onnx.reference, where it gives an old version the meaning of a newer one.

@@ -20,6 +20,7 @@ from onnx_aa.kernels.attention._heads import (
     split_heads,
     window,
 )
+from onnx_aa.kernels.attention._key_value_cache import evicted, shifted, write_cache
 from onnx_aa.kernels.attention.rotary import angles_at, rotate
 from onnx_aa.primitives.attention import both_masks
 
@@ -75,7 +76,6 @@ def group_query_attention(
     kv_cache_bit_width: int = 0,
 ) -> tuple[Array | None, ...]:
     refuse_options(
-        sliding_window_cache=sliding_window_cache,
         k_quant_type=k_quant_type != "NONE",
         v_quant_type=v_quant_type != "NONE",
         kv_cache_bit_width=kv_cache_bit_width != 0,
@@ -86,7 +86,10 @@ def group_query_attention(
     xp, keys = ctx.xp, total_sequence_length
     q, k, v = _unpack(ctx, query, key, value, num_heads, kv_num_heads)
     check_past(past_key, past_value, k, v)
-    _check_cache(past_key, past_value, k, keys, query_seqlens is not None)
+    _check_cache(past_key, past_value, k, keys, query_seqlens is not None or sliding_window_cache)
+    capacity = 0 if past_key is None else past_key.shape[2]
+    if sliding_window_cache:
+        _check_sliding(ctx, capacity, local_window_size, k)
     queries = q.shape[2]
     starts, ends = _spans(ctx, seqlens_k, query_seqlens, q, keys)
 
@@ -102,12 +105,22 @@ def group_query_attention(
         cos, sin = _angles(ctx, cos_cache, sin_cache, position_ids, q)
         q = rotate(ctx, q, cos, sin, rotary_interleaved)
         k = rotate(ctx, k, cos, sin, rotary_interleaved) if k.shape[2] else k
-    # Without new keys, the queries read a cache that another layer has filled.
-    k, v = _write_cache(ctx, (past_key, past_value), (k, v), starts if k.shape[2] else ends, keys)
-
     if attention_bias is not None and attention_bias.ndim and attention_bias.shape[-1] > keys:
         attention_bias = attention_bias[..., :keys]
     check_broadcasts("attention_bias", attention_bias, (*q.shape[:3], keys))
+
+    to_drop = None
+    if sliding_window_cache and keys > capacity:
+        # From here on, positions count from the cache's row 0. It shrinks again after this step.
+        first = evicted(ctx, starts, capacity, local_window_size)
+        to_drop = evicted(ctx, ends, capacity, local_window_size) - first
+        starts, ends, keys = starts - first, ends - first, capacity + queries
+        if attention_bias is not None:
+            attention_bias = attention_bias[(*(None,) * (4 - attention_bias.ndim), ...)]
+            attention_bias = shifted(ctx, attention_bias, first, keys, axis=3)
+    # Without new keys, the queries read a cache that another layer has filled.
+    k, v = write_cache(ctx, (past_key, past_value), (k, v), starts if k.shape[2] else ends, keys)
+
     check_shape("head_sink", head_sink, (num_heads,))
     if head_sink is None and smooth_softmax == 1:
         head_sink = xp.zeros((1,), dtype=q.dtype, device=ctx.device)
@@ -125,6 +138,8 @@ def group_query_attention(
         sink=head_sink,
         stage=_STAGES[qk_output] if ctx.wants(3) else None,
     )
+    if to_drop is not None:
+        k, v = (shifted(ctx, x, to_drop, capacity, axis=2) for x in (k, v))
     return merge_heads(ctx, y), k, v, None if scores is None else xp.where(seen, scores, 0.0)
 
 
@@ -161,7 +176,7 @@ def _unpack(
 
 
 def _check_cache(
-    past_key: Array | None, past_value: Array | None, k: Array, total: int, is_upper_bound: bool
+    past_key: Array | None, past_value: Array | None, k: Array, total: int, may_exceed: bool
 ) -> None:
     if any(x is not None and x.dtype != k.dtype for x in (past_key, past_value)):
         raise InvalidArgumentError(
@@ -170,10 +185,24 @@ def _check_cache(
         )
     fewest = max(k.shape[2], 1)
     most = k.shape[2] + (0 if past_key is None else past_key.shape[2])
-    if total < fewest or (total > most and past_key is not None and not is_upper_bound):
+    if total < fewest or (total > most and past_key is not None and not may_exceed):
         raise InvalidArgumentError(
             f"total_sequence_length is {total}. Count the past and the new tokens: from {fewest} "
             f"to {most} here."
+        )
+
+
+def _check_sliding(ctx: Context, capacity: int, size: int, k: Array) -> None:
+    if not 0 < size <= capacity:
+        raise InvalidArgumentError(
+            f'sliding_window_cache is set, local_window_size is {size}, and "past_key" has '
+            f"{capacity} rows. Give a positive window, and a cache of a fixed length that holds "
+            "it, even for the first prompt."
+        )
+    if ctx.wants(3) or not k.shape[2]:
+        raise InvalidArgumentError(
+            'sliding_window_cache needs new keys, and gives no "output_qk". Give "key" some rows, '
+            "and omit that output."
         )
 
 
@@ -211,34 +240,3 @@ def _angles(
     check_shape("cos_cache", cos_cache, ("positions", "pairs"))
     check_shape("position_ids", position_ids, (batch, queries), (1, queries))
     return angles_at(ctx, cos_cache, sin_cache, position_ids)
-
-
-def _write_cache(
-    ctx: Context,
-    pasts: tuple[Array | None, Array | None],
-    news: tuple[Array, Array],
-    starts: Array,
-    total: int,
-) -> list[Array]:
-    """For keys and values: each item's past rows up to its start, its new rows, and zeros."""
-    xp = ctx.xp
-    batch, heads, count, _ = news[0].shape
-    stored = 0 if pasts[0] is None else pasts[0].shape[2]
-    capacity = max(stored, total)
-    if stored == 0 and capacity == count:
-        return list(news)
-    ctx.reserve((batch, heads, capacity, news[0].shape[3]), news[0].dtype)
-    starts = checked_indices(ctx, starts, stored + 1, negative=False)
-
-    # Each row of the result is a row of: past, new, and one of zeros.
-    position, starts, length = positions(ctx, capacity), starts[..., 0], stored + count + 1
-    later = xp.where(position < starts + count, position - starts + stored, length - 1)
-    first_rows = xp.reshape(positions(ctx, batch * heads) * length, (batch, heads, 1))
-    rows = first_rows + xp.where(position < starts, position, later)
-    caches = []
-    for past, new in zip(pasts, news, strict=True):
-        blank = xp.zeros((batch, heads, 1, new.shape[3]), dtype=new.dtype, device=ctx.device)
-        joined = xp.concat([x for x in (past, new, blank) if x is not None], axis=2)
-        joined = xp.reshape(joined, (batch * heads * length, new.shape[3]))
-        caches.append(ctx.primitives.take(joined, rows, axis=0))
-    return caches

@@ -57,14 +57,32 @@ def attention(
     check_shape("input", input, ("batch", "length", "hidden"))
     check_shape("weights", weights, (input.shape[2], "hidden"))
     check_shape("bias", bias, weights.shape[1:])
-    check_shape("past", past, (2, input.shape[0], num_heads, "length", "size"))
-    sizes = qkv_hidden_sizes or (weights.shape[1] // 3,) * 3
-    if len(sizes) != 3 or min(sizes) < 1 or sum(sizes) != weights.shape[1]:
-        raise InvalidArgumentError(
-            f'"weights" has {weights.shape[1]} columns, but query, key and value take '
-            f"{list(sizes)}. Give three positive qkv_hidden_sizes with that sum."
-        )
     projected = ctx.primitives.linear(input, weights, bias)
+    options = (num_heads, qkv_hidden_sizes, unidirectional, scale, mask_filter_value)
+    return self_attention(ctx, projected, mask_index, past, attention_bias, *options)
+
+
+def self_attention(
+    ctx: Context,
+    projected: Array,
+    mask_index: Array | None,
+    past: Array | None,
+    attention_bias: Array | None,
+    num_heads: int,
+    qkv_hidden_sizes: tuple[int, ...],
+    unidirectional: bool,
+    scale: float,
+    mask_filter_value: float,
+) -> tuple[Array, Array | None]:
+    """The rest of Attention, given query, key and value side by side."""
+    batch, _, columns = projected.shape
+    check_shape("past", past, (2, batch, num_heads, "length", "size"))
+    sizes = qkv_hidden_sizes or (columns // 3,) * 3
+    if len(sizes) != 3 or min(sizes) < 1 or sum(sizes) != columns:
+        raise InvalidArgumentError(
+            f'"weights" has {columns} columns, but query, key and value take {list(sizes)}. Give '
+            "three positive qkv_hidden_sizes with that sum."
+        )
     spans = zip(("query", "key", "value"), pairwise((0, *accumulate(sizes))), strict=True)
     q, k, v = (split_heads(ctx, name, projected[..., i:j], num_heads) for name, (i, j) in spans)
     check_heads(q, k, v)

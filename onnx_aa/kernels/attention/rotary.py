@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, Array
+from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
 from onnx_aa.kernels._shape_checks import check_shape
-from onnx_aa.kernels.attention._heads import merge_heads, positions, refuse_options, split_heads
+from onnx_aa.kernels.attention._heads import merge_heads, positions, split_heads
 from onnx_aa.primitives.matmul import widen
 
 
@@ -60,10 +63,9 @@ def microsoft_rotary_embedding(
     interleaved: bool = False,
     rotary_embedding_dim: int = 0,
     num_heads: int = 0,
-    scale: float = 1.0,
+    scale: float = 1.0,  # The caches come scaled already, so onnxruntime ignores it too.
     is_packed_batching: bool = False,  # It only allows more tokens than the caches have rows.
 ) -> Array:
-    refuse_options(scale=scale != 1)
     check_shape("input", input, ("batch", "length", "hidden"), ("batch", "heads", "length", "size"))
     check_shape("cos_cache", cos_cache, ("positions", "pairs"))
     if tuple(position_ids.shape) in ((), (1,)):  # The position of the first token.
@@ -73,6 +75,54 @@ def microsoft_rotary_embedding(
         num_heads = input.shape[-1] // max(2 * cos_cache.shape[1], 1)
     return rotary_embedding(
         ctx, input, cos_cache, sin_cache, position_ids, interleaved, rotary_embedding_dim, num_heads
+    )
+
+
+@kernel(
+    "MRotaryEmbedding",
+    domain=MICROSOFT,
+    signature="input: T, position_ids: int64, cos_cache: T, sin_cache: T -> output: T",
+    constraints={"T": FLOATS},
+    halves=True,
+)
+def multimodal_rotary_embedding(
+    ctx: Context,
+    input: Array,
+    position_ids: Array,
+    cos_cache: Array,
+    sin_cache: Array,
+    mrope_section: tuple[int, ...],
+    mrope_layout: int = 0,
+    interleaved: bool = False,
+    rotary_embedding_dim: int = 0,
+    num_heads: int = 0,
+    scale: float = 1.0,
+    is_packed_batching: bool = False,
+) -> Array:
+    """A token has a time, a row and a column. Each pair turns by one of the three."""
+    check_choice("mrope_layout", mrope_layout, (0, 1))
+    check_shape("input", input, ("batch", "length", "hidden"), ("batch", "heads", "length", "size"))
+    check_shape("position_ids", position_ids, (3, "batch", "length"))
+    check_shape("cos_cache", cos_cache, ("positions", "pairs"))
+    xp, pairs = ctx.xp, cos_cache.shape[1]
+    if len(mrope_section) != 3 or min(mrope_section) < 0 or sum(mrope_section) != pairs:
+        raise InvalidArgumentError(
+            f'"mrope_section" is {list(mrope_section)}. Give three counts whose sum is {pairs}.'
+        )
+    if mrope_layout == 0:
+        streams = np.repeat(range(3), mrope_section)
+    else:
+        turns, streams = np.divmod(np.arange(pairs), 3)
+        streams = np.where(turns < np.take(mrope_section, streams), streams, 0)
+    own = ctx.once(pairs, lambda: ctx.asarray(streams))
+    cos, sin = (
+        scale * widen(ctx, xp.where(own == 0, x[0, ...], xp.where(own == 1, x[1, ...], x[2, ...])))
+        for x in angles_at(ctx, cos_cache, sin_cache, position_ids)
+    )
+    if not num_heads and not rotary_embedding_dim:
+        num_heads = input.shape[-1] // max(2 * pairs, 1)
+    return rotary_embedding(
+        ctx, input, cos, sin, None, interleaved, rotary_embedding_dim, num_heads
     )
 
 

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.value_types import Array
+from onnx_aa.core.value_types import Array, Type
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
-from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape, reserve_product
+from onnx_aa.kernels._shape_checks import (
+    check_broadcasts,
+    check_shape,
+    check_together,
+    reserve_product,
+)
 from onnx_aa.kernels.quantized.quantization import (
+    BYTES,
     SINGLE,
     dynamic_quantize_linear,
     per_tensor,
     to_quantized,
 )
 from onnx_aa.primitives.quantization import centered
-
-_BYTES = (DataType.INT8, DataType.UINT8)
 
 
 @kernel("MatMulInteger", since=10)
@@ -54,7 +61,7 @@ def qlinear_matmul(
     domain=MICROSOFT,
     signature="A: T1, B: T2, a_scale: T3, b_scale: T3, a_zero_point?: T1, b_zero_point?: T2, "
     "bias?: T3 -> Y: T3",
-    constraints={"T1": _BYTES, "T2": _BYTES, "T3": (DataType.FLOAT, DataType.FLOAT16)},
+    constraints={"T1": BYTES, "T2": BYTES, "T3": (DataType.FLOAT, DataType.FLOAT16)},
 )
 def matmul_integer_to_float(
     ctx: Context,
@@ -79,7 +86,7 @@ def matmul_integer_to_float(
     "DynamicQuantizeMatMul",
     domain=MICROSOFT,
     signature="A: T1, B: T2, b_scale: T1, b_zero_point?: T2, bias?: T1 -> Y: T1",
-    constraints={"T1": (DataType.FLOAT,), "T2": _BYTES},
+    constraints={"T1": (DataType.FLOAT,), "T2": BYTES},
 )
 def dynamic_quantize_matmul(
     ctx: Context,
@@ -91,6 +98,47 @@ def dynamic_quantize_matmul(
 ) -> Array:
     a, a_scale, a_zero_point = dynamic_quantize_linear(ctx, a)
     return matmul_integer_to_float(ctx, a, b, a_scale, b_scale, a_zero_point, b_zero_point, bias)
+
+
+def _float_unless_quantized(attributes: Mapping[str, Any], input_types: Sequence[Any]) -> Type:
+    return DataType((len(input_types) > 8 and input_types[8]) or DataType.FLOAT)
+
+
+@kernel(
+    "QGemm",
+    domain=MICROSOFT,
+    signature="A: TA, a_scale: float, a_zero_point: TA, B: TB, b_scale: float, b_zero_point: TB, "
+    "C?: int32, y_scale?: float, y_zero_point?: TZ -> Y: TY",
+    constraints={"TA": BYTES, "TB": BYTES, "TZ": BYTES, "TY": (*BYTES, DataType.FLOAT)},
+    output_types=_float_unless_quantized,
+)
+def quantized_gemm(
+    ctx: Context,
+    a: Array,
+    a_scale: Array,
+    a_zero_point: Array,
+    b: Array,
+    b_scale: Array,
+    b_zero_point: Array,
+    c: Array | None,
+    y_scale: Array | None,
+    y_zero_point: Array | None,
+    alpha: float = 1.0,
+    transa: bool = False,
+    transb: bool = False,
+) -> Array:
+    check_shape("A", a, ("rows", "columns"))
+    check_shape("B", b, ("rows", "columns"))
+    check_together(y_scale=y_scale, y_zero_point=y_zero_point)
+    a = ctx.xp.matrix_transpose(a) if transa else a
+    b = ctx.xp.matrix_transpose(b) if transb else b
+    sums = _product(ctx, a, b, per_tensor(ctx, "a_zero_point", a_zero_point), b_zero_point)
+    check_broadcasts("C", c, sums.shape)
+    sums = sums if c is None else sums + c
+    scale = alpha * per_tensor(ctx, "a_scale", a_scale) * _per_column(ctx, "b_scale", b_scale, b)
+    if y_scale is None:
+        return ctx.xp.astype(sums, scale.dtype) * scale
+    return requantize(ctx, sums, scale, y_scale, y_zero_point)
 
 
 def requantize(
@@ -117,7 +165,7 @@ def _product(
     a = a[None, :] if a.ndim == 1 else a
     b = b[:, None] if b.ndim == 1 else b
     reserve_product(ctx, a, b, xp.int32)
-    if ctx.type_of(a) in _BYTES and ctx.type_of(b) in _BYTES:
+    if ctx.type_of(a) in BYTES and ctx.type_of(b) in BYTES:
         return ctx.primitives.quantized_matmul(a, b, a_zero_point, b_zero_point)
     return ctx.primitives.matmul(
         centered(ctx, a, a_zero_point, xp.float32), centered(ctx, b, b_zero_point, xp.float32)

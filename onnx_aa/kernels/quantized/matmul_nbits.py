@@ -14,14 +14,14 @@ from onnx_aa.kernels._kernel import MICROSOFT, kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels.quantized._bit_fields import split_fields
 
-_FLOATS = (DataType.FLOAT, *HALVES)
+NARROW_FLOATS = (DataType.FLOAT, *HALVES)
 
 
 @kernel(
     "MatMulNBits",
     domain=MICROSOFT,
     signature="A: T1, B: uint8, scales: T1, zero_points?: T3, g_idx?: int32, bias?: T1 -> Y: T1",
-    constraints={"T1": _FLOATS, "T3": (DataType.UINT8, *_FLOATS)},
+    constraints={"T1": NARROW_FLOATS, "T3": (DataType.UINT8, *NARROW_FLOATS)},
 )
 def matmul_nbits(
     ctx: Context,
@@ -84,13 +84,21 @@ def unpack_weight(
     return xp.matrix_transpose(weight)
 
 
+def check_blocks(block_size: int) -> None:
+    if block_size < 16 or block_size.bit_count() != 1:
+        raise InvalidArgumentError(f'"block_size" is {block_size}. Give a power of two from 16 on.')
+
+
+def check_sizes(k: int, n: int) -> None:
+    if min(k, n) < 0:
+        raise InvalidArgumentError(f'"K" is {k} and "N" is {n}. Give the sizes of the weight.')
+
+
 def _check_layout(k: int, n: int, block_size: int, bits: int, weight_prepacked: int) -> None:
     if bits not in (2, 4, 8):
         raise InvalidArgumentError(f'"bits" is {bits}. Choose 2, 4 or 8.')
-    if block_size < 16 or block_size.bit_count() != 1:
-        raise InvalidArgumentError(f'"block_size" is {block_size}. Give a power of two from 16 on.')
-    if min(k, n) < 0:
-        raise InvalidArgumentError(f'"K" is {k} and "N" is {n}. Give the sizes of the weight.')
+    check_blocks(block_size)
+    check_sizes(k, n)
     if weight_prepacked:
         raise InvalidArgumentError(
             f'"weight_prepacked" is {weight_prepacked}, so "B" is in a layout that is private to '

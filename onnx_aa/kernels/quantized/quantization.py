@@ -12,10 +12,12 @@ from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, HALVES, Array, Type
 from onnx_aa.kernels._axes import normalize_axis
 from onnx_aa.kernels._conversion import convert
-from onnx_aa.kernels._kernel import kernel
+from onnx_aa.kernels._kernel import MICROSOFT, kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.primitives.quantization import centered
 
+BYTES = (DataType.INT8, DataType.UINT8)
+_STEPS = (*BYTES, DataType.INT16, DataType.UINT16, DataType.INT4, DataType.UINT4)
 SINGLE = ((), (1,))
 """The shapes of a scale or zero point that serves a whole tensor."""
 
@@ -88,9 +90,42 @@ def dequantize_linear(
     return centered(ctx, x, zero_point, scale.dtype) * scale
 
 
+@kernel(
+    "QuantizeLinear",
+    domain=MICROSOFT,
+    signature="x: T1, y_scale: T1, y_zero_point?: T2 -> y: T2",
+    constraints={"T1": (DataType.FLOAT, DataType.FLOAT16), "T2": _STEPS},
+    output_types=_quantized_type,
+)
+def microsoft_quantize_linear(
+    ctx: Context, x: Array, y_scale: Array, y_zero_point: Array | None, axis: int = 1
+) -> Array:
+    return quantize_linear_10(ctx, x, y_scale, y_zero_point, axis)
+
+
+@kernel(
+    "DequantizeLinear",
+    domain=MICROSOFT,
+    signature="x: T1, x_scale: T2, x_zero_point?: T1 -> y: T2",
+    constraints={"T1": (*_STEPS, DataType.INT32), "T2": (DataType.FLOAT, DataType.FLOAT16)},
+)
+def microsoft_dequantize_linear(
+    ctx: Context, x: Array, x_scale: Array, x_zero_point: Array | None, axis: int = 1
+) -> Array:
+    return dequantize_linear(ctx, x, x_scale, x_zero_point, axis)
+
+
 @kernel("DynamicQuantizeLinear", since=11)
 def dynamic_quantize_linear(ctx: Context, x: Array) -> tuple[Array, Array, Array]:
     return ctx.primitives.dynamic_quantize(x)  # type: ignore[no-any-return]
+
+
+def dequantized(
+    ctx: Context, prefix: str, x: Array, scale: Array, zero_point: Array | None
+) -> Array:
+    """As floats, given one scale and zero point, whose names start with `prefix`."""
+    scale, zero_point = _spread(ctx, prefix, x, scale, zero_point, None, 0)
+    return centered(ctx, x, zero_point, scale.dtype) * scale
 
 
 def to_quantized(

@@ -8,6 +8,7 @@ from onnx_ir import DataType
 
 from onnx_aa.kernels._kernel import MICROSOFT
 from onnx_aa.research.generation.draw import Draw, recipe
+from onnx_aa.research.generation.windows import causal_conv
 
 
 def _heads(d: Draw) -> tuple[int, int]:
@@ -54,13 +55,19 @@ def attention(d: Draw) -> None:
 
 
 @recipe("LinearAttention")
+@recipe("LinearAttention", domain=MICROSOFT)
 def linear_attention(d: Draw) -> None:
     batch, steps, size, value_size = d.integers(4, 1, 3)
     heads, shared = _heads(d)
+    if d.operator.domain:  # onnxruntime's kernels have one type for both.
+        d.type("past_state", [d.type("query")])
+    key_heads = shared
+    if d.operator.domain and d.chance():
+        heads, key_heads = d.pick(1, heads), 1
     rule = d.pick("linear", "gated", "delta", "gated_delta")
     d.maybe(q_num_heads=heads, kv_num_heads=shared, scale=0.5, chunk_size=2)
     d.set(update_rule=rule)
-    d.tensors(-1, 1, query=[batch, steps, heads * size], key=[batch, steps, shared * size])
+    d.tensors(-1, 1, query=[batch, steps, heads * size], key=[batch, steps, key_heads * size])
     d.tensors(value=[batch, steps, shared * value_size])
     d.tensors(past_state=[batch, shared, size, value_size])
     if "gated" in rule:
@@ -71,15 +78,18 @@ def linear_attention(d: Draw) -> None:
 
 
 @recipe("RotaryEmbedding")
-@recipe("RotaryEmbedding", domain=MICROSOFT)
+@recipe("RotaryEmbedding MRotaryEmbedding", domain=MICROSOFT)
 def rotary_embedding(d: Draw) -> None:
     batch, steps, heads = d.integers(3, 1, 3)
     size = d.pick(4, 8)
     d.tensor(0, d.pick([batch, heads, steps, size], [batch, steps, heads * size]))
     d.set(num_heads=heads)
     d.maybe(rotary_embedding_dim=d.pick(2, size), interleaved=d.integer(0, 1))
-    d.tensors(0, 4, position_ids=[batch, steps])
+    d.tensors(0, 4, position_ids=[*[3] * d.has("mrope_section"), batch, steps])
     half = (d.get("rotary_embedding_dim") or size) // 2
+    if d.operator.domain:
+        section = np.diff([0, *sorted(d.integers(2, 0, half)), half]).tolist()
+        d.maybe(scale=0.5, mrope_section=section, mrope_layout=d.integer(0, 1))
     cache = [batch, steps, half] if d.get("position_ids") is None else [5, half]
     d.tensors(-1, 1, cos_cache=cache, sin_cache=cache)
 
@@ -117,3 +127,14 @@ def group_query_attention(d: Draw) -> None:
         for name in ("cos_cache", "sin_cache"):
             d.tensor(name, [4, size // 2], -1, 1)
     d.outputs, d.precision = 3, DataType.FLOAT
+    if past and d.chance(0.3):  # A cache as long as the window is full, so no row is left open.
+        d.set(sliding_window_cache=1, local_window_size=past)
+
+
+@recipe("CausalConvWithState", domain=MICROSOFT)
+def microsoft_causal_conv(d: Draw) -> None:
+    causal_conv(d)
+    if d.chance():
+        given = {name: d.get(name) for name in ("input", "past_state")}
+        d.set(**{name: x.swapaxes(1, 2) for name, x in given.items() if x is not None})
+        d.set(channels_last=1)

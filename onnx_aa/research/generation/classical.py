@@ -9,7 +9,7 @@ from onnx import helper, numpy_helper
 from onnx_ir import DataType
 
 from onnx_aa.core.value_types import NUMPY_DTYPES
-from onnx_aa.kernels._kernel import ML
+from onnx_aa.kernels._kernel import MICROSOFT, ML
 from onnx_aa.research.generation.draw import Draw, recipe
 
 _STRING, _INT64, _FLOAT = DataType.STRING, DataType.INT64, DataType.FLOAT
@@ -185,3 +185,22 @@ def tree_ensemble(d: Draw) -> None:
     d.set(leaf_weights=numpy_helper.from_array(d.values(d.type(0), [2 * count])))
     d.set(leaf_targetids=[0] * 2 * count, n_targets=1)
     d.maybe(aggregate_function=d.integer(0, 3))
+
+
+@recipe("Tokenizer", domain=MICROSOFT, exact=True)
+def tokenizer(d: Draw) -> None:
+    shape = d.shape(1, 2)
+    first, second = d.values(_STRING, shape), d.values(_STRING, shape)
+    d.set(X=first + d.pick(" ", ", ", "") + second, mark=d.integer(0, 1), pad_value="#")
+    if d.chance():
+        d.set(separators=d.pick([""], [" "], [", ", "o"], [",|, ", "本"], [" +"]))
+    else:
+        d.set(tokenexp=d.pick(".", "[a-zA-Z0-9_]+", r"\b\w\w+\b", "c|cat|[^ ]", r"\pL+"))
+    is_by_letter = d.get("tokenexp") == "." or d.get("separators") == [""]
+    d.set(mincharnum=1 if is_by_letter else d.integer(1, 3))
+
+
+@recipe("MurmurHash3", domain=MICROSOFT, exact=True)
+def murmur_hash(d: Draw) -> None:
+    d.tensor(0, d.shape(), special=True)
+    d.maybe(seed=d.pick(7, -1, 2**31 + 5), positive=d.integer(0, 1))

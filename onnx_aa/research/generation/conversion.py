@@ -55,14 +55,16 @@ def bit_cast(d: Draw) -> None:
     d.mark("bytes above 1 as bool", target == DataType.BOOL and np.any(x.view(np.uint8) > 1))
 
 
-def _scales(d: Draw, name: str, shape: list[int], smallest: int = -3) -> None:
+def draw_scales(d: Draw, name: str, shape: list[int], smallest: int = -3) -> None:
     """Powers of two, by which every precision multiplies and divides exactly."""
     exponents = d.rng.randint(smallest, smallest + 3, shape)
     d.set(**{name: 2.0 ** (exponents - smallest * d.type(name).is_integer())})
 
 
 @recipe("QuantizeLinear", exact=True)
+@recipe("QuantizeLinear", domain=MICROSOFT, exact=True)
 @recipe("DequantizeLinear")
+@recipe("DequantizeLinear", domain=MICROSOFT)
 def quantize(d: Draw) -> None:
     is_forward = d.op_type == "QuantizeLinear"
     scale, zero = (formal.name for formal in d.signature.inputs[1:])
@@ -76,7 +78,7 @@ def quantize(d: Draw) -> None:
             d.set(block_size=2)
             shape = list(x.shape)
             shape[axis] = ceil(shape[axis] / 2)
-    _scales(d, scale, shape)
+    draw_scales(d, scale, shape)
     if d.chance(0.7) or (is_forward and not d.has("output_dtype")):
         is_offset = quantised.is_integer() and quantised != DataType.INT32
         d.tensor(zero, shape, *(() if is_offset else (0, 0)))
@@ -105,6 +107,7 @@ def _with_exact_range(d: Draw, shape: list[int]) -> HostArray:
 
 
 @recipe("MatMulInteger QLinearMatMul ConvInteger QLinearConv", exact=True)
+@recipe("QLinearConv", domain=MICROSOFT, exact=True)
 def quantized_product(d: Draw) -> None:
     is_conv = "Conv" in d.op_type
     shapes = convolution_shapes(d) if is_conv else product_shapes(d, 2)
@@ -118,9 +121,11 @@ def quantized_product(d: Draw) -> None:
         if d.has(zero):
             d.tensors(*((-5, 5) if d.type(zero).is_integer() else (0, 0)), **{zero: shape})
         if d.has(f"{name}_scale"):
-            _scales(d, f"{name}_scale", shape, -2 if name == "y" else -3)
+            draw_scales(d, f"{name}_scale", shape, -2 if name == "y" else -3)
     if is_conv:
         d.tensors(B=shapes[1][:1])
+    if d.has("channels_last") and d.chance():
+        d.set(channels_last=1, x=np.moveaxis(d.get("x"), 1, -1))
     if d.op_type == "QLinearConv":
         d.mark("whether ties round before the zero point is added", d.get("y_zero_point") % 2)
     if d.op_type == "QLinearMatMul":
@@ -133,11 +138,11 @@ def product_to_float(d: Draw) -> None:
     rows, inner, columns = d.integers(3, 2, 4)
     d.tensors(A=[rows, inner], B=[inner, columns], bias=[columns], a_zero_point=[])
     if d.has("a_scale"):
-        _scales(d, "a_scale", [])
+        draw_scales(d, "a_scale", [])
     else:
         d.set(A=_with_exact_range(d, [rows, inner]))
     channels = d.pick([], [columns])
-    _scales(d, "b_scale", channels)
+    draw_scales(d, "b_scale", channels)
     d.tensors(b_zero_point=channels)
 
 
@@ -148,7 +153,7 @@ def matmul_nbits(d: Draw) -> None:
     blocks = ceil(inner / block)
     d.attributes.update(K=inner, N=columns, bits=bits, block_size=block)
     d.tensors(A=[*d.shape(1, 2, empty=False), inner], bias=[columns])
-    _scales(d, "scales", [columns, blocks], -bits - 2)
+    draw_scales(d, "scales", [columns, blocks], -bits - 2)
     d.type("zero_points", [DataType.UINT8])
     d.tensors(0, 255, B=[columns, blocks, block * bits // 8])
     d.tensors(0, 255, zero_points=[columns, ceil(blocks * bits / 8)])

@@ -15,7 +15,7 @@ from onnx_ir import DataType
 
 from onnx_aa.core.value_types import NUMPY_DTYPES, HostArray, Value, element_type
 from onnx_aa.dispatch.operator import Operator, qualified_name
-from onnx_aa.dispatch.signature import Formal
+from onnx_aa.dispatch.signature import Attribute, Formal
 
 T = TypeVar("T")
 Key: TypeAlias = int | str
@@ -161,7 +161,7 @@ class Draw:
     # The node's arguments.
 
     def has(self, name: str) -> bool:
-        return name in self._positions or name in self.signature.attributes
+        return name in self._positions or self._attribute(name) is not None
 
     def position(self, key: Key) -> int:
         return key if isinstance(key, int) else self._positions[key]
@@ -170,7 +170,7 @@ class Draw:
         """What was given for an argument, or else its default, or None."""
         if name in self._positions:
             return self.inputs.get(self._positions[name])
-        declared = self.signature.attributes.get(name)
+        declared = self._attribute(name)
         return self.attributes.get(name, declared and declared.default)
 
     def tensor(self, key: Key, shape: Sequence[int], *bounds: float, **more: Any) -> HostArray:
@@ -213,11 +213,16 @@ class Draw:
         if type_.is_integer():
             self.mark("integer overflow", np.any((exact < type_.min) | (exact > type_.max)))
 
+    def _attribute(self, name: str) -> Attribute | None:
+        """Without a schema, the kernel's lowercased parameters stand for the attributes."""
+        declared = self.signature.attributes
+        return declared.get(name if self.operator.schema or name in declared else name.lower())
+
     def _is_left_out(self, name: str) -> bool:
         if name in self._positions:
             is_optional = self.signature.inputs[self._positions[name]].optional
         else:
-            is_optional = not self.signature.attributes[name].required
+            is_optional = not (self._attribute(name) or Attribute()).required
         return is_optional and self.chance(0.4)
 
     def _bind(self, formal: Formal, among: Collection[DataType] | None) -> DataType:

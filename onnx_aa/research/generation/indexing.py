@@ -85,12 +85,12 @@ def tensor_scatter(d: Draw) -> None:
     d.tensors(0, room - shape[axis] if d.get("mode") == "linear" else 9, write_indices=shape[:1])
 
 
-@recipe("Slice", exact=True)
+@recipe("Slice DynamicSlice", exact=True)
 def slice_(d: Draw) -> None:
     x = d.tensor(0, d.shape(1))
     axes = d.axes(x.ndim) if d.chance(0.7) else None
     count = len(axes or x.shape)
-    index_type = d.type("starts") if d.version >= 10 else DataType.INT64
+    index_type = d.type("starts") if d.version >= 10 or d.op_type != "Slice" else DataType.INT64
     far = int(index_type.max)
     steps = [d.pick(1, 1, 2, -1, -2) if d.has("steps") else 1 for _ in range(count)]
     starts = [d.pick(0 if step > 0 else -1, d.integer(-5, 5)) for step in steps]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import DataType
 
+from onnx_aa.core.value_types import HALVES
 from onnx_aa.kernels._kernel import MICROSOFT
 from onnx_aa.research.generation.draw import Draw, recipe
 
@@ -12,6 +13,12 @@ _EQUATIONS = (
     *("ij->ji", "ii->i", "ii", "ij->", "i,i", "i,j->ij", "ij,jk", "kj,ji", "ij,ij->i"),
     *("bij, bjk -> bik", "...ij,...jk->...ik", "...i->...", "ij,jk,kl->il", "iij,jk->ik"),
 )
+_GEMM_ACTIVATIONS = {
+    **dict.fromkeys(("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
+    **dict.fromkeys(("Elu", "LeakyRelu", "ThresholdedRelu"), ("alpha",)),
+    **dict.fromkeys(("HardSigmoid", "ParametricSoftplus", "ScaledTanh"), ("alpha", "beta")),
+    "Selu": ("alpha", "gamma"),
+}
 
 
 def product_shapes(d: Draw, min_rank: int = 1) -> tuple[list[int], list[int]]:
@@ -34,6 +41,7 @@ def matmul(d: Draw) -> None:
 
 
 @recipe("Gemm")
+@recipe("FusedGemm", domain=MICROSOFT)
 def gemm(d: Draw) -> None:
     rows, inner, columns = d.shape(3, 3)
     d.flags("transA transB broadcast")
@@ -43,6 +51,11 @@ def gemm(d: Draw) -> None:
         B=[columns, inner] if d.get("transB") else [inner, columns],
         C=[rows, columns] if d.get("broadcast") == 0 else d.broadcastable([rows, columns]),
     )
+    if d.has("activation"):
+        name = d.pick(*_GEMM_ACTIVATIONS)
+        values = {f"activation_{key}": d.pick(0.25, 1.5) for key in _GEMM_ACTIVATIONS[name]}
+        d.set(activation=name, **values)
+        d.mark("a sum at the threshold", name == "ThresholdedRelu" and d.type(0) in HALVES)
     d.slack = 4
 
 
@@ -145,7 +158,33 @@ def embed_normalization(d: Draw) -> None:
 def mean_variance_normalization(d: Draw) -> None:
     _spread_out(d, d.integers(4, 2, 2))
     d.maybe(axes=d.axes(4))
+    d.flags("across_channels normalize_variance")
     d.slack = 32
+
+
+@recipe("GatedAdd GatedRMSNorm LinearAttentionGate", domain=MICROSOFT)
+def gate(d: Draw) -> None:
+    tokens, size = d.integers(2, 1, 3), d.integer(2, 4)
+    shape = [*tokens, size * d.integer(1, 2)]
+    d.tensor(0, shape)
+    d.tensors(Y=shape, scale=[size], gate=shape if d.has("scale") else [*tokens, 1])
+    d.tensors(dt_bias=shape[-1:], decay_scale=shape[-1:], b=shape)
+    d.maybe(activation=d.pick("silu", "swish", "sigmoid"), epsilon=0.01)
+    d.outputs += d.get("b") is not None
+
+
+@recipe("CDist", domain=MICROSOFT)
+def distances(d: Draw) -> None:
+    features = d.integer(1, 4)
+    d.tensors(A=[d.size(), features], B=[d.size(), features])
+    d.set(metric=d.pick("sqeuclidean", "euclidean"))
+
+
+@recipe("Inverse", domain=MICROSOFT)
+def inverse(d: Draw) -> None:
+    size = d.integer(1, 4)
+    x = d.values(DataType.FLOAT, [*d.shape(0, 2), size, size], -1, 1)
+    d.set(X=x + (size + 1) * np.eye(size))  # Far from singular.
 
 
 @recipe("LRN")
@@ -157,7 +196,7 @@ def lrn(d: Draw) -> None:
 @recipe("RNN GRU LSTM")
 def recurrent(d: Draw) -> None:
     steps, batch, features, hidden = d.integers(4, 1, 3)
-    gates = {"RNN": 1, "GRU": 3, "LSTM": 4}[d.op_type] * hidden
+    gates = {"RNN": 1, "GRU": 3}.get(d.op_type, 4) * hidden
     d.set(hidden_size=hidden, direction=d.pick("forward", "reverse", "bidirectional"))
     d.flags("layout linear_before_reset")
     ways = 2 if d.get("direction") == "bidirectional" else 1
@@ -168,15 +207,15 @@ def recurrent(d: Draw) -> None:
     d.set(output_sequence=1)
     d.outputs = len(d.signature.outputs)
     if d.chance(0.3):
-        count = ways * {"RNN": 1, "GRU": 2, "LSTM": 3}[d.op_type]
+        count = ways * {"RNN": 1, "GRU": 2}.get(d.op_type, 3)
         d.set(activations=[d.pick("Tanh", "Sigmoid", "Softsign") for _ in range(count)])
     if d.chance(0.3):
         lengths = d.tensor("sequence_lens", [batch], d.pick(1, steps), steps)
         d.mark("outputs past sequence_lens", lengths.min() < steps)
     if d.chance(0.2):
         d.set(clip=0.5)
-        d.mark("whether clip bounds the cell state", d.op_type == "LSTM")
-    d.mark("the text omits the transpose of R", d.version < 7 and hidden > 1)
+        d.mark("whether clip bounds the cell state", d.has("initial_c"))
+    d.mark("the text omits the transpose of R", d.has("output_sequence") and hidden > 1)
 
 
 @recipe("Adagrad Adam Momentum", domain="ai.onnx.preview.training")

@@ -6,6 +6,7 @@ import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.core.value_types import FLOATS, HALVES
+from onnx_aa.kernels._kernel import MICROSOFT
 from onnx_aa.research.generation.draw import Draw, recipe
 
 _COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
@@ -61,16 +62,17 @@ def upsample(d: Draw) -> None:
 
 
 @recipe("GridSample")
+@recipe("GridSample", domain=MICROSOFT)
 def grid_sample(d: Draw) -> None:
     rank = d.pick(2, 2, 3) if d.version >= 20 else 2
     mode = d.pick(*["nearest", "linear", "cubic"][: 5 - rank])
     x = d.tensor(0, [*d.integers(2, 1, 2), *d.integers(rank, 2, 4)])
     mode = "nearest" if x.dtype == object else mode
-    grid = d.tensor("grid", [x.shape[0], *d.integers(rank, 1, 3), rank], -1.4, 1.4)
+    grid = d.tensor(1, [x.shape[0], *d.integers(rank, 1, 3), rank], -1.4, 1.4)
     d.set(mode=mode if d.version >= 20 or mode == "nearest" else f"bi{mode}")
     d.maybe(padding_mode=d.pick("zeros", "border", "reflection"), align_corners=d.integer(0, 1))
     d.mark("interpolating what is not a float", mode != "nearest" and d.type(0) not in FLOATS)
-    is_coarse = {d.type(0), d.type("grid")} & HALVES or np.any(grid.astype(float) % 0.5 == 0)
+    is_coarse = {d.type(0), d.type(1)} & HALVES or np.any(grid.astype(float) % 0.5 == 0)
     d.mark("a position that rounding moves past a pixel", mode == "nearest" and is_coarse)
     d.mark("where cubic taps are clamped", mode == "cubic" and d.get("padding_mode") != "zeros")
     d.slack = 4

@@ -7,6 +7,7 @@ from math import prod
 import numpy as np
 from onnx import numpy_helper
 
+from onnx_aa.kernels._kernel import MICROSOFT
 from onnx_aa.research.generation.draw import Draw, recipe
 
 
@@ -140,6 +141,7 @@ def center_crop_pad(d: Draw) -> None:
 
 
 @recipe("Trilu", exact=True)
+@recipe("Trilu", domain=MICROSOFT, exact=True)
 def trilu(d: Draw) -> None:
     d.tensor(0, d.shape(2), special=True)
     d.maybe(k=d.integer(-5, 5), upper=d.integer(0, 1))

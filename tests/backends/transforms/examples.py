@@ -150,3 +150,72 @@ example(
     MICROSOFT, "MatMulIntegerToFloat", u8(2, 4), u8(4, 3), f(1) / 99, f(3) / 99, u8(1), u8(3), f(3)
 )
 example(MICROSOFT, "DynamicQuantizeMatMul", X, u8(8, 3), f(3) / 99, u8(3), f(3))
+
+example("", "Affine", X, alpha=0.5, beta=2.0)
+example("", "Scale", X, scale=0.5)
+example("", "ScaledTanh", X, alpha=2.0, beta=0.5)
+example("", "ParametricSoftplus", X, alpha=2.0, beta=0.5)
+example("", "ImageScaler", f(1, 2, 2, 2), scale=0.5, bias=[1.0, 2.0])
+example("", "Crop", f(1, 2, 3, 4), border=[1, 0, 1, 1])
+example("", "DynamicSlice", X, i64([1]), i64([3]), i64([2]))
+example(MICROSOFT, "FusedGemm", f(2, 3), f(3, 4), f(4), activation="Tanh")
+example(MICROSOFT, "Trilu", X, np.asarray(1))
+example(MICROSOFT, "GridSample", f(1, 2, 3, 3), f(1, 2, 2, 2) / 2)
+example(MICROSOFT, "CDist", f(3, 4), f(2, 4), metric="euclidean")
+example(MICROSOFT, "Inverse", f(2, 3, 3) + 4 * np.eye(3, dtype="f"))
+example(MICROSOFT, "MurmurHash3", IDS, positive=0)
+example(MICROSOFT, "CausalConvWithState", X, f(3, 1, 2), f(3), f(2, 3, 1), activation="silu")
+example(MICROSOFT, "GatedAdd", X, f(2, 3, 8), f(2, 3, 1))
+example(MICROSOFT, "GatedRMSNorm", X, f(4), f(2, 3, 8))
+example(MICROSOFT, "LinearAttentionGate", X, f(8), f(8), f(2, 3, 8), outputs=2)
+example(
+    MICROSOFT,
+    "LinearAttention",
+    *(f(1, 2, 2), f(1, 2, 2), f(1, 2, 4), f(1, 2, 2, 2), -abs(f(1, 2, 2)), f(1, 2, 2)),
+    q_num_heads=1,
+    kv_num_heads=2,
+)
+POSITIONS = i64([IDS, IDS % 2, IDS // 2])
+example(MICROSOFT, "MRotaryEmbedding", X, POSITIONS, f(4, 4), f(4, 4), mrope_section=[2, 1, 1])
+ROUTES = np.float32([[0, 1, 2], [2, 0, 1], [1, 2, 0]] * 2)
+EXPERTS = {"k": 2, "activation_type": "swiglu", "swiglu_fusion": 1}
+example(MICROSOFT, "MoE", X, ROUTES, f(3, 4, 8) / 3, f(3, 4), f(3, 8, 2), f(3, 8), **EXPERTS)
+example(
+    MICROSOFT,
+    "QMoE",
+    *(X, ROUTES, u8(3, 4, 4), f(3, 4) / 16, f(3, 4), u8(3, 8, 1), f(3, 8) / 4),
+    **EXPERTS,
+)
+
+STEP = np.asarray(0.25, "f"), np.asarray(3, "u1")
+BYTES, IMAGE = u8(2, 3, 8), u8(1, 2, 4, 2)
+example(MICROSOFT, "QuantizeLinear", X, *STEP)
+example(MICROSOFT, "DequantizeLinear", BYTES, *STEP)
+example(MICROSOFT, "QLinearAdd", BYTES // 2, *STEP, u8(8) // 2, *STEP, *STEP)
+example(MICROSOFT, "QLinearMul", BYTES // 9, *STEP, u8(8) // 9, *STEP, *STEP)
+example(MICROSOFT, "QLinearWhere", X > 0, BYTES, *STEP, u8(8), *STEP, *STEP)
+example(MICROSOFT, "QLinearConcat", *STEP, BYTES, *STEP, u8(2, 1, 8), *STEP, axis=1)
+for name in ("Sigmoid", "LeakyRelu", "Softmax", "GlobalAveragePool"):
+    example(MICROSOFT, f"QLinear{name}", BYTES // 32, *STEP, *STEP)
+example(MICROSOFT, "QLinearAveragePool", IMAGE, *STEP, *STEP, kernel_shape=[2, 2])
+example(MICROSOFT, "NhwcMaxPool", IMAGE, kernel_shape=[2, 2])
+example(
+    MICROSOFT, "QLinearConv", IMAGE // 9, *STEP, u8(3, 2, 1, 2) // 9, *STEP, *STEP, channels_last=1
+)
+example(MICROSOFT, "QGemm", u8(2, 4), *STEP, u8(4, 3), *STEP, i32([1, 2, 3]))
+example(MICROSOFT, "QAttention", BYTES // 64, u8(8, 12) // 64, f(12), STEP[0], STEP[0], num_heads=2)
+example(
+    MICROSOFT,
+    "QEmbedLayerNormalization",
+    *(IDS, IDS % 2, u8(4, 8), u8(3, 8), u8(2, 8), u8(8), u8(8), None),
+    *[STEP[0]] * 5,
+    *[STEP[1]] * 5,
+)
+example(
+    MICROSOFT,
+    "DynamicQuantizeLSTM",
+    *(X, u8(1, 8, 8) // 64, u8(1, 2, 8) // 64, f(1, 16), None, None, None, None),
+    *[x[None] for x in STEP] * 2,
+)
+example(MICROSOFT, "MatMulBnb4", X, u8(12), f(2), K=8, N=3, block_size=16, quant_type=1)
+example(MICROSOFT, "GatherBlockQuantized", u8(4, 8), IDS, f(4, 1), block_size=16)

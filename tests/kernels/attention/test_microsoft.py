@@ -226,7 +226,7 @@ def test_group_query_attention_without_64_bits(library):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"sliding_window_cache": 1}, '"sliding_window_cache" is not supported'),
+        ({"sliding_window_cache": 1}, "Give a positive window, and a cache of a fixed length"),
         ({"k_quant_type": "PER_TENSOR"}, '"k_quant_type" is not supported'),
         (
             dict.fromkeys(["past_key", "past_value"], np.zeros((2, 2, 4, 16), np.int8)),

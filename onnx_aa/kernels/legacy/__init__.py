@@ -1,0 +1,1 @@
+"""Forms of operators from before the standard dropped them, or took them up."""

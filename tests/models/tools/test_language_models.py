@@ -1,0 +1,62 @@
+"""What the genai builder writes, decoding with a cache beside onnxruntime."""
+
+from functools import cache
+
+import numpy as np
+import onnx
+import pytest
+
+import onnx_aa as aa
+from benchmarks.models import relative_error, tools
+from benchmarks.models.language import decode, empty_cache
+from tests.models.tools.language_models import ARCHITECTURES, VOCABULARY, WINDOW, save_random_model
+from tests.oracles import run_onnxruntime
+
+pytestmark = [pytest.mark.libraries, pytest.mark.x32]
+
+TOKENS = np.random.default_rng(0).integers(VOCABULARY, size=(1, 11))
+STEPS = np.split(TOKENS, [7, 8, 9], axis=1)  # The prompt overflows a sliding cache.
+QUICK = {("gpt_oss", "int4"), ("lfm2", "int4"), ("llama", "fp32")}
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    @cache
+    def build(architecture, precision):
+        folder = tmp_path_factory.mktemp(architecture)
+        save_random_model(architecture, folder / "source")
+        tools.build_language_model(folder / "source", folder / "model.onnx", precision=precision)
+        model = onnx.load(folder / "model.onnx")
+        exact = onnx.load(folder / "model.onnx")
+        for attribute in (a for node in exact.graph.node for a in node.attribute):
+            if attribute.name == "accuracy_level":
+                attribute.i = 1
+        past = empty_cache(folder / "model.onnx", sliding_rows=WINDOW + 1)
+
+        def answer(model):
+            names = [output.name for output in model.graph.output]
+            return decode(lambda feeds: run_onnxruntime(model, feeds), names, past, STEPS)
+
+        return folder / "model.onnx", past, answer(exact), answer(model)
+
+    return build
+
+
+@pytest.mark.parametrize(
+    ("architecture", "precision"),
+    [
+        pytest.param(*form, marks=pytest.mark.full_on_jax if form in QUICK else pytest.mark.full)
+        for form in ((a, precision) for a in ARCHITECTURES for precision in ("fp32", "int4"))
+    ],
+)
+def test_decoding_matches_onnxruntime(library, built, architecture, precision):
+    """Where `accuracy_level` lets it round activations, we may be as far from exact as it is."""
+    path, past, exact, theirs = built(architecture, precision)
+    session = library.session(path, fallback="error")
+
+    def run(feeds):
+        return session.run(None, {name: library.array(x) for name, x in feeds.items()})
+
+    ours = aa.to_numpy(decode(run, [output.name for output in session.get_outputs()], past, STEPS))
+    for actual, expected, rounded in zip(ours, exact, theirs, strict=True):
+        assert relative_error(actual, expected) <= 1e-4 + 1.5 * relative_error(rounded, expected)
