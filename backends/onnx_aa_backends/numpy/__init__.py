@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import array_api_compat.numpy
 import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.core.backend import Backend
-from onnx_aa.core.sums import with_steady_sums
 from onnx_aa.core.value_types import NUMPY_DTYPES, WIDER, Array
 from onnx_aa_backends._overrides import overrides_in
 from onnx_aa_backends.numpy.constants import note_constant
+from onnx_aa_backends.numpy.namespace import xp
 
 _HELD = WIDER.keys() - {DataType.UINT16, DataType.UINT32}
 
@@ -23,7 +22,7 @@ def start(device: Any) -> Backend:
         raise ValueError('NumPy has only "cpu"')
     return Backend(
         name="numpy",
-        xp=with_steady_sums(array_api_compat.numpy),
+        xp=xp,
         device=None,
         dtypes={t: dtype for t, dtype in NUMPY_DTYPES.items() if t not in _HELD},
         holds={t: NUMPY_DTYPES[t] for t in _HELD},

@@ -18,6 +18,8 @@ from onnx_aa_backends._overrides import override
 _BLOCK = 2**15
 """Elements to work on at a time: three float32 blocks fit a second-level cache."""
 
+_SMALL = 2**12
+
 _ATANH_OF_ERF = (
     1.12837927,
     0.102769056,
@@ -37,7 +39,8 @@ _TANH_GELU = (-2 * GELU_SCALE, -2 * GELU_SCALE * GELU_CUBIC)
 @override(activations.relu)
 def numpy_relu(ctx: Context, x: Array) -> Array:
     if x.dtype in (np.float32, np.float64):
-        return x.clip(0, np.inf)  # Against a scalar, this is twice as fast as maximum.
+        # Against a scalar, `clip` is twice as fast, but costs more to call.
+        return x.clip(0, np.inf) if x.size > _SMALL else np.maximum(x, 0)
     return np.maximum(x, x.dtype.type(0))
 
 

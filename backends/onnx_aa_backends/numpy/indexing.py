@@ -41,8 +41,9 @@ def numpy_pad(
     if not any(map(any, pads)):
         return x
     axes = list(zip(x.shape, pads, strict=True))
-    y = np.full([size + sum(pair) for size, pair in axes], value, dtype=x.dtype)
-    y[tuple(slice(before, before + size) for size, (before, _) in axes)] = x
+    y = np.empty([before + size + after for size, (before, after) in axes], x.dtype)
+    y[...] = value
+    y[tuple([slice(before, before + size) for size, (before, _) in axes])] = x
     return y
 
 

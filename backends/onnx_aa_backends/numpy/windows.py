@@ -41,7 +41,8 @@ def numpy_conv(
     bound: int | None = None,
 ) -> Array:
     windows = Windows(w.shape[2:], strides, dilations, pads)
-    if not x.size or not w.size or windows.is_mostly_padding(x.shape):
+    is_padded = any(map(any, pads))
+    if not x.size or not w.size or (is_padded and windows.is_mostly_padding(x.shape)):
         return NotImplemented
     is_integer = x.dtype.kind in "iu"
     dtype = x.dtype if is_integer else np.float64 if x.dtype == np.float64 else np.float32
@@ -49,20 +50,33 @@ def numpy_conv(
     batch, maps, depth = len(x), len(w), prod(w.shape[1:])
     filters = w.astype(dtype, copy=False).reshape(group, -1, depth)
     counts = view.shape[x.ndim :]
-    y = np.empty((batch, group, maps // group, prod(counts)), dtype)
-    least = min(_LEAST_WINDOWS, _MOST_COPIED // (group * depth)) if maps > group else 1
-    run = max(_BLOCK_SIZE // (group * depth), least, prod(counts) * windows.is_pointwise, 1)
-    for images, spans, start in _blocks(batch, counts, run):
-        block = view[(images, *[slice(None)] * (x.ndim - 1), *spans)]
-        columns = np.ascontiguousarray(block).reshape(len(block), group, depth, -1)
-        out = y[images, ..., start : start + columns.shape[-1]]
-        if is_integer:
-            out[...] = ctx.primitives.matmul(filters, columns, bound=bound)
-        else:
-            np.matmul(filters, columns, out=out)
+    if view.size <= _BLOCK_SIZE and not is_integer:
+        y = filters @ np.ascontiguousarray(view).reshape(batch, group, depth, prod(counts))
+    else:
+        y = _multiply_in_blocks(ctx, filters, view, windows, bound)
     if bias is not None:
         y += bias.astype(dtype, copy=False).reshape(group, -1, 1)
     return y.reshape(batch, maps, *counts).astype(x.dtype, copy=False)
+
+
+def _multiply_in_blocks(
+    ctx: Context, filters: Array, view: Array, windows: Windows, bound: int | None
+) -> Array:
+    """[batch, group, maps, windows], from filters [group, maps, depth] and a view of windows."""
+    (group, maps, depth), rank = filters.shape, len(windows.kernel)
+    batch, counts = len(view), view.shape[2 + rank :]
+    y = np.empty((batch, group, maps, prod(counts)), filters.dtype)
+    least = min(_LEAST_WINDOWS, _MOST_COPIED // (group * depth)) if maps > 1 else 1
+    run = max(_BLOCK_SIZE // (group * depth), least, prod(counts) * windows.is_pointwise, 1)
+    for images, spans, start in _blocks(batch, counts, run):
+        block = view[(images, *[slice(None)] * (rank + 1), *spans)]
+        columns = np.ascontiguousarray(block).reshape(len(block), group, depth, -1)
+        out = y[images, ..., start : start + columns.shape[-1]]
+        if filters.dtype.kind in "iu":
+            out[...] = ctx.primitives.matmul(filters, columns, bound=bound)
+        else:
+            np.matmul(filters, columns, out=out)
+    return y
 
 
 def _blocks(batch: int, counts: Sequence[int], run: int) -> Iterator[tuple[slice, list[Any], int]]:
@@ -130,11 +144,13 @@ def _pad(ctx: Context, x: Array, pads: Sequence[tuple[int, int]], fill: float) -
     # `np.pad` costs more than a small convolution.
     if not any(map(any, pads)):
         return x
-    axes = zip(x.shape[2:], pads, strict=True)
-    shape = (*x.shape[:2], *(before + size + after for size, (before, after) in axes))
+    shape, interior = list(x.shape), [slice(None)] * x.ndim
+    for axis, (before, after) in enumerate(pads, 2):
+        interior[axis] = slice(before, before + shape[axis])
+        shape[axis] += before + after
     ctx.reserve(shape, x.dtype)
-    padded = np.full(shape, fill, x.dtype)
-    _interior(padded, x.shape[2:], pads)[...] = x
+    padded = np.full(shape, fill, x.dtype) if fill else np.zeros(shape, x.dtype)
+    padded[tuple(interior)] = x
     return padded
 
 
@@ -145,8 +161,16 @@ def _interior(padded: Array, sizes: Sequence[int], pads: Sequence[tuple[int, int
 
 def _window_view(padded: Array, windows: Windows) -> Array:
     """[batch, channels, *kernel, *counts], for an array that has its padding already."""
-    counts = windows._replace(pads=[(0, 0)] * len(windows.pads)).counts(padded.shape[2:])
-    factors = (*windows.dilations, *windows.strides)
-    steps = [step * factor for step, factor in zip(padded.strides[2:] * 2, factors, strict=True)]
-    shape = (*padded.shape[:2], *windows.kernel, *counts)
-    return as_strided(padded, shape, (*padded.strides[:2], *steps))
+    sizes, steps = padded.shape, padded.strides
+    counts, between_taps, between_windows = [], [], []
+    for size, step, taps, stride, dilation in zip(sizes[2:], steps[2:], *windows[:3], strict=True):
+        counts.append(max((size - (taps - 1) * dilation - 1) // stride + 1, 0))
+        between_taps.append(step * dilation)
+        between_windows.append(step * stride)
+    shape, strides = (
+        (*sizes[:2], *windows.kernel, *counts),
+        (*steps[:2], *between_taps, *between_windows),
+    )
+    if padded.flags.c_contiguous and 0 not in shape:  # `as_strided` costs as much as a small layer.
+        return np.ndarray(shape, padded.dtype, padded, 0, strides)
+    return as_strided(padded, shape, strides)
