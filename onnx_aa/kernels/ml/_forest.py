@@ -18,6 +18,8 @@ from onnx_aa.kernels.ml._trees import EQUAL, GREATER, LESS, MISSING, Trees, chec
 AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
 """In the order in which TreeEnsemble numbers them."""
 
+_SPARSE = 8
+"""Adding one vote by its target costs as much as adding a row of so many."""
 _REDUCTIONS = {
     "AVERAGE": ("add", np.add, 0.0),
     "SUM": ("add", np.add, 0.0),
@@ -37,23 +39,14 @@ class Forest:
         self._ctx, self._targets, self._aggregate, self._dtype = ctx, targets, aggregate, dtype
         self._feature_count = int(trees.features.max(initial=0)) + 1
 
-        depths, lowest, highest = _summarize(trees, targets)
+        depths = _depths(trees)
         if not trees.roots.size:
             raise InvalidArgumentError("it has no trees. Give at least one root.")
         roots = trees.roots[np.argsort(-depths[trees.roots], kind="stable")]
         self._active = _trees_by_level(depths[roots])
         ends = self._lay_out_edges(trees, roots)
 
-        # Boosting gives each tree a single target. Its leaves then need no row of mostly zeros.
-        is_narrow = targets > 1 and (lowest[roots] >= highest[roots]).all()
-        self._tree_targets = ctx.asarray(np.maximum(highest[roots], 0)) if is_narrow else None
-        self._width = 1 if is_narrow else targets
-        ctx.reserve((trees.leaf_count, self._width), ctx.widest_float)
-        _, combine, neutral = _REDUCTIONS[aggregate]
-        weights = np.full(trees.leaf_count * self._width, neutral)
-        places = trees.vote_leaves * self._width + trees.vote_targets % self._width
-        combine.at(weights, places, trees.vote_weights)
-        self._weights = ctx.asarray(weights.reshape(-1, self._width), dtype)
+        self._lay_out_votes(trees)
         self._leaves = ctx.asarray(np.maximum(~ends, 0))
 
     def scores(self, rows: Array) -> Array:
@@ -66,7 +59,7 @@ class Forest:
             )
         ctx.reserve((rows.shape[0], self._targets), self._dtype)
         tree_count = self._active[0]
-        width = max(tree_count * max(self._width, 4), rows.shape[1])
+        width = max(tree_count * max(self._width, 4), rows.shape[1], self._targets)
         totals = in_blocks(ctx, self._score_block, xp.astype(rows, self._dtype, copy=False), width)
         if self._aggregate in ("MIN", "MAX"):  # A target without any vote is zero.
             return xp.where(totals == _REDUCTIONS[self._aggregate][2], 0.0, totals)
@@ -89,16 +82,44 @@ class Forest:
         self._thresholds = ctx.asarray(np.append(thresholds, np.nan)[branch], self._dtype)
         return ends
 
+    def _lay_out_votes(self, trees: Trees) -> None:
+        """A row of weights for each leaf: for all targets or, if it has few votes, for those.
+
+        A leaf of a boosted tree, or of one that is grown out, votes for a single target.
+        """
+        ctx, (_, combine, neutral) = self._ctx, _REDUCTIONS[self._aggregate]
+        counts = trees.vote_weights != neutral
+        leaves, targets = trees.vote_leaves[counts], trees.vote_targets[counts]
+        pairs, pair_of_vote = np.unique(leaves * self._targets + targets, return_inverse=True)
+        owners, columns = np.divmod(pairs, self._targets)
+        ranks = np.arange(pairs.size) - np.searchsorted(owners, owners)
+        most = int(ranks.max(initial=0)) + 1
+        is_sparse = most * _SPARSE <= self._targets
+        self._width = most if is_sparse else self._targets
+        ctx.reserve((trees.leaf_count, self._width), ctx.widest_float)
+        places = owners * self._width + (ranks if is_sparse else columns)
+        weights = np.full(trees.leaf_count * self._width, neutral)
+        combine.at(weights, places[pair_of_vote], trees.vote_weights[counts])
+        self._weights = ctx.asarray(weights.reshape(-1, self._width), self._dtype)
+        self._leaf_targets = None
+        if is_sparse:
+            table = np.zeros(weights.size, np.int64)
+            table[places] = columns
+            self._leaf_targets = ctx.asarray(table.reshape(-1, self._width))
+
     def _score_block(self, rows: Array) -> Array:
         ctx, xp = self._ctx, self._ctx.xp
         leaves = ctx.primitives.take(self._leaves, self._walk(rows), axis=0)
         votes = ctx.primitives.take(self._weights, leaves, axis=0)
         reduction, _, neutral = _REDUCTIONS[self._aggregate]
-        if self._tree_targets is not None:
-            shape = (self._targets, rows.shape[0])
-            empty = xp.full(shape, neutral, dtype=ctx.widest_float, device=ctx.device)
-            votes = xp.astype(votes[:, :, 0], ctx.widest_float)
-            totals = ctx.primitives.scatter(empty, self._tree_targets, votes, reduction=reduction).T
+        if self._leaf_targets is not None:
+            count, width = rows.shape[0], self._targets
+            starts = xp.arange(count, dtype=ctx.index_dtype, device=ctx.device) * width
+            places = ctx.primitives.take(self._leaf_targets, leaves, axis=0) + starts[:, None]
+            empty = xp.full(count * width, neutral, dtype=ctx.widest_float, device=ctx.device)
+            places, votes = (xp.reshape(x, (-1,)) for x in (places, xp.astype(votes, empty.dtype)))
+            totals = ctx.primitives.scatter(empty, places, votes, reduction=reduction)
+            totals = xp.reshape(totals, (count, width))
         elif reduction == "add":
             # In float32, the order in which a library adds would break ties between classes.
             totals = xp.sum(votes, axis=0, dtype=ctx.widest_float)
@@ -133,12 +154,9 @@ class Forest:
         return at_most + 2 * xp.astype(values >= thresholds, xp.int8)
 
 
-def _summarize(trees: Trees, targets: int) -> tuple[HostArray, HostArray, HostArray]:
-    """By node: the longest way to a leaf, and the lowest and highest target that gets a vote."""
-    size = len(trees.children) + trees.leaf_count
-    depths, lowest, highest = np.zeros(size, np.int64), np.full(size, targets), np.full(size, -1)
-    np.minimum.at(lowest, ~trees.vote_leaves, trees.vote_targets)
-    np.maximum.at(highest, ~trees.vote_leaves, trees.vote_targets)
+def _depths(trees: Trees) -> HostArray:
+    """By node: the longest way to a leaf."""
+    depths = np.zeros(len(trees.children) + trees.leaf_count, np.int64)
     pending, depth = np.arange(len(trees.children)), 0
     depths[pending] = -1
     while pending.size:
@@ -151,9 +169,7 @@ def _summarize(trees: Trees, targets: int) -> tuple[HostArray, HostArray, HostAr
             )
         ready, pending = pending[is_ready], pending[~is_ready]
         depths[ready] = depth
-        lowest[ready] = lowest[trees.children[ready]].min(axis=1)
-        highest[ready] = highest[trees.children[ready]].max(axis=1)
-    return depths, lowest, highest
+    return depths
 
 
 def _trees_by_level(depths: HostArray) -> list[int]:

@@ -236,3 +236,37 @@ def test_malformed_tree_ensembles_are_refused(changes, message):
 def test_too_many_targets_meet_the_limit():
     with pytest.raises(aa.LimitError):
         aa.ops.ml.TreeEnsembleRegressor(BOTH_SIDES, n_targets=2**40, **stump("target", IS_TRUE))
+
+
+@pytest.mark.parametrize("aggregate", ["SUM", "AVERAGE", "MIN", "MAX"])
+def test_leaves_that_vote_for_few_of_many_targets(library, aggregate):
+    generator, trees, targets = np.random.default_rng(0), 6, 40
+    columns = generator.integers(0, 5, (trees, 2, 2)) * 8  # By tree, leaf and vote. Some repeat.
+    weights = generator.integers(-3, 4, columns.shape).astype(np.float32)
+    x = generator.normal(size=(7, trees)).astype(np.float32)
+    y = library.run(
+        "TreeEnsembleRegressor",
+        x,
+        domain="ai.onnx.ml",
+        opset=3,
+        n_targets=targets,
+        aggregate_function=aggregate,
+        nodes_treeids=np.arange(trees).repeat(3).tolist(),
+        nodes_nodeids=[0, 1, 2] * trees,
+        nodes_featureids=np.arange(trees).repeat(3).tolist(),
+        nodes_modes=["BRANCH_LEQ", "LEAF", "LEAF"] * trees,
+        nodes_values=[0.0] * 3 * trees,
+        nodes_truenodeids=[1, 0, 0] * trees,
+        nodes_falsenodeids=[2, 0, 0] * trees,
+        target_treeids=np.arange(trees).repeat(4).tolist(),
+        target_nodeids=[1, 1, 2, 2] * trees,
+        target_ids=columns.ravel().tolist(),
+        target_weights=weights.ravel().tolist(),
+    )
+    combine = {"SUM": sum, "AVERAGE": lambda v: sum(v) / trees, "MIN": min, "MAX": max}[aggregate]
+    expected = np.zeros((len(x), targets), np.float32)
+    for row, scores in zip(x, expected, strict=True):
+        reached = np.arange(trees), (row > 0).astype(int)
+        for target in np.unique(columns[reached]):
+            scores[target] = combine(weights[reached][columns[reached] == target])
+    assert_matches(y, expected)
