@@ -21,9 +21,10 @@ from onnx_aa.cli._text import plain, print_table
 from onnx_aa.core import transfer
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import DeviceInitError, DispatchError, Error, InvalidArgumentError
+from onnx_aa.core.files import replacing
 from onnx_aa.core.libraries import available_backends, get_backend
 from onnx_aa.core.value_types import HostArray, Value
-from onnx_aa.research.profile import RUN_LOOP, Cost, time_by_operator
+from onnx_aa.research.profile import RUN_LOOP, Cost, chrome_trace, profile
 from onnx_aa.research.timing import ROUNDS, interleave
 
 _ONNXRUNTIME = "onnxruntime"
@@ -46,12 +47,17 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--compile", action="store_true", help="also time each backend that can compile, compiled"
     )
+    parser.add_argument(
+        "--trace", type=Path, metavar="FILE.json", help="write each node's time as a Chrome trace"
+    )
     parser.add_argument("--rounds", type=int, default=ROUNDS, help=f"(default: {ROUNDS})")
 
 
 def main(arguments: Namespace) -> int:
     if arguments.rounds < 1:
         raise InvalidArgumentError(f"--rounds is {arguments.rounds}. Give 1 or more.")
+    if arguments.trace and arguments.trace.suffix != ".json":
+        raise InvalidArgumentError(f'--trace is "{arguments.trace}". Name a .json file.')
     feeds = feeds_from(arguments, Session(arguments.model).get_inputs())
     names = arguments.on or _installed()
     backends = _backends(names, arguments.device, strict=bool(arguments.on))
@@ -73,10 +79,16 @@ def main(arguments: Namespace) -> int:
         print(f"{name} cannot run it: {plain(failure)}")
     working = {name: backend for name, backend in backends.items() if name in runs}
     runs.clear()  # Each holds a copy of the weights.
+    profiles = {}
     for name, backend in working.items():
         print(f"\nTime by operator on {name}, interpreted, waiting for each node:")
         placed = _place(backend, feeds)
-        _print_costs(time_by_operator(arguments.model, backend, placed, arguments.rounds))
+        profiles[name] = profile(arguments.model, backend, placed, arguments.rounds)
+        _print_costs(profiles[name].costs)
+    if arguments.trace:
+        with replacing(arguments.trace) as scratch:
+            scratch.write_text(chrome_trace(profiles), encoding="utf-8")
+        print(f"\nOpen {arguments.trace} in Perfetto or chrome://tracing to see each node.")
     return 0
 
 

@@ -1,7 +1,8 @@
-"""Where an interpreted run spends its time, by operator."""
+"""Where an interpreted run spends its time, by operator and by node."""
 
 from __future__ import annotations
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -33,10 +34,25 @@ class Cost(NamedTuple):
     seconds: float
 
 
-def time_by_operator(
-    model: ModelSource, backend: Backend, feeds: Mapping[str, Value], runs: int
-) -> list[Cost]:
-    """The median over some warm runs of the optimised model, dearest first."""
+class Span(NamedTuple):
+    """One call of a node, with all that happens within it."""
+
+    operator: str
+    node: str
+    start: float
+    seconds: float
+    shapes: Sequence[Sequence[int] | None]
+
+
+class Profile(NamedTuple):
+    costs: list[Cost]
+    """The median over the runs, dearest first."""
+    spans: list[Span]
+    """Those of the last run."""
+
+
+def profile(model: ModelSource, backend: Backend, feeds: Mapping[str, Value], runs: int) -> Profile:
+    """Time some warm runs of the optimised model."""
     clock = _Clock(backend)
     program = _TimedProgram(model, clock)
     names = [value.name or "" for value in program.outputs]
@@ -44,13 +60,26 @@ def time_by_operator(
     samples = []
     for _ in range(1 + runs):
         clock.reset()
-        clock.time(RUN_LOOP, program.run, backend, feeds, names)
+        clock.time(RUN_LOOP, "", program.run, backend, feeds, names)
         samples.append(clock.seconds)
     costs = [
         Cost(name, calls, median(sample[name] for sample in samples[1:]))
         for name, calls in clock.calls.items()
     ]
-    return sorted(costs, key=lambda cost: -cost.seconds)
+    return Profile(sorted(costs, key=lambda cost: -cost.seconds), clock.spans)
+
+
+def chrome_trace(profiles: Mapping[str, Profile]) -> str:
+    """JSON for Perfetto or chrome://tracing, with a process for each profile."""
+    events: list[dict[str, Any]] = []
+    for process, (label, (_, spans)) in enumerate(profiles.items(), 1):
+        place, origin = {"pid": process, "tid": 1}, min(span.start for span in spans)
+        events.append({"ph": "M", "name": "process_name", "args": {"name": label}, **place})
+        for operator, node, start, seconds, shapes in sorted(spans, key=lambda span: span.start):
+            times = {"ts": 1e6 * (start - origin), "dur": 1e6 * seconds}
+            details = {"node": node, "input shapes": shapes}
+            events.append({"ph": "X", "name": operator, "args": details, **times, **place})
+    return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"})
 
 
 class _Clock:
@@ -61,9 +90,10 @@ class _Clock:
     def reset(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
         self.calls: Counter[str] = Counter()
+        self.spans: list[Span] = []
         self._counted = 0.0
 
-    def time(self, name: str, function: Any, *inputs: Value) -> Sequence[Value]:
+    def time(self, name: str, node: str, function: Any, *inputs: Value) -> Sequence[Value]:
         """Charge a call to `name`, less what calls within it have charged."""
         before, start = self._counted, perf_counter()
         results: Sequence[Value] = function(*inputs)
@@ -72,11 +102,13 @@ class _Clock:
         self.seconds[name] += elapsed - (self._counted - before)
         self.calls[name] += 1
         self._counted = before + elapsed
+        shapes = [getattr(x, "shape", None) for x in inputs] if node else []
+        self.spans.append(Span(name, node, start, elapsed, shapes))
         return results
 
     def timed(self, step: Step) -> Step:
-        name = _label(step)
-        return replace(step, run=lambda *inputs: self.time(name, step.run, *inputs))
+        name, node = _label(step), step.where
+        return replace(step, run=lambda *inputs: self.time(name, node, step.run, *inputs))
 
 
 class _TimedProgram(Program):

@@ -1,6 +1,8 @@
 """`onnx-aa bench`, and the time by operator behind it."""
 
+import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -42,6 +44,15 @@ def test_bench_compares_with_onnxruntime_and_lists_operators(library, capsys):
     assert [rows[name][0] for name in ("Loop", "Sin", "Cos")] == ["1", "3", "1"]
 
 
+def test_trace_has_each_call_of_a_node_within_its_loop(library, capsys):
+    assert bench(capsys, LOOP, "--on", library.name, "--trace", "run.json")[0] == 0
+    events = json.loads(Path("run.json").read_text(encoding="utf-8"))["traceEvents"]
+    (loop,), sines = ([e for e in events if e["name"] == name] for name in ("Loop", "Sin"))
+    details = {"node": 'Sin (opset 21), node "e"', "input shapes": [[2]]}
+    assert [event["args"] for event in sines] == [details] * 3
+    assert loop["ts"] < sines[0]["ts"] < sines[2]["ts"] + sines[2]["dur"] < loop["ts"] + loop["dur"]
+
+
 @pytest.mark.only("jax")
 def test_compile_adds_a_row(capsys):
     _, out, _ = bench(capsys, "g (float[2] x) => (y) { y = Cos(x) }", "--on", "jax", "--compile")
@@ -58,7 +69,11 @@ def test_an_engine_that_fails_is_named_and_the_others_are_timed(capsys):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [(["--on", "nunpy"], "no backend named 'nunpy'"), (["--rounds", "0"], "1 or more")],
+    [
+        (["--on", "nunpy"], "no backend named 'nunpy'"),
+        (["--rounds", "0"], "1 or more"),
+        (["--trace", "model.onnx"], ".json file"),
+    ],
 )
 def test_bad_options_are_refused(capsys, options, message):
     status, _, error = bench(capsys, LOOP, *options)
@@ -71,7 +86,7 @@ def test_time_in_a_subgraph_is_counted_once_and_includes_waiting(monkeypatch):
     waits = []
     monkeypatch.setattr(profile, "perf_counter", lambda: len(waits))
     backend = replace(aa.get_backend("numpy"), wait=waits.append)
-    costs = profile.time_by_operator(parse(LOOP), backend, {"x": np.ones(2, np.float32)}, runs=2)
+    costs = profile.profile(parse(LOOP), backend, {"x": np.ones(2, np.float32)}, runs=2).costs
     seconds = {cost.operator: cost.seconds for cost in costs}
     assert [seconds[name] for name in ("Loop", "Sin", "Cos")] == [1, 3, 1]
     assert sum(seconds.values()) == len(waits) / 3
