@@ -17,6 +17,7 @@ from onnx_aa.core.value_types import (
     FLOATS,
     NUMPY_DTYPES,
     UNKNOWN,
+    DType,
     HostArray,
     MapOf,
     SequenceOf,
@@ -61,6 +62,35 @@ def _dimension(size: int | ir.SymbolicDim) -> int | str | None:
     if isinstance(size, int):
         return size if size >= 0 else None
     return size.value or None
+
+
+class Inlet:
+    """An input of a model. Most feeds are like the last, and only their sizes need a look."""
+
+    def __init__(self, declared: ir.Value) -> None:
+        self.declared = declared
+        self._type = declared_type(declared)
+        self._usual: tuple[type | None, DType] = None, None
+        """The class and dtype of an array that was just as declared."""
+        dims = declared.shape
+        self._rank = None if dims is None else len(dims)
+        self._sizes = [(i, n) for i, n in enumerate(dims or ()) if isinstance(n, int) and n >= 0]
+        self._fixed = tuple(n for _, n in self._sizes) if len(self._sizes) == self._rank else None
+
+    def check(self, backend: Backend, feed: Value) -> tuple[Type, Value]:
+        """As `check_feed`."""
+        class_, dtype = self._usual
+        if type(feed) is class_ and feed.dtype is dtype and self._fits(feed.shape):
+            return self._type, feed
+        type_, checked = check_feed(backend, self.declared, feed)
+        if checked is feed and library_of(feed) and transfer.type_of(feed) == self._type:
+            self._usual = type(feed), feed.dtype
+        return type_, checked
+
+    def _fits(self, shape: tuple[int, ...]) -> bool:
+        if self._rank is None or shape == self._fixed:
+            return True
+        return len(shape) == self._rank and all(shape[axis] == n for axis, n in self._sizes)
 
 
 def check_feed(backend: Backend, declared: ir.Value, feed: Value) -> tuple[Type, Value]:

@@ -31,7 +31,7 @@ from onnx_aa.passes.floats.retype import retype
 from onnx_aa.passes.rewrites import Folder, rewrite
 from onnx_aa.runtime.border import Names, cross
 from onnx_aa.runtime.compiling import Compilation, require_compiler
-from onnx_aa.runtime.feeds import check_feed
+from onnx_aa.runtime.feeds import Inlet
 from onnx_aa.runtime.lower import Lowering
 from onnx_aa.runtime.plan import Plan, step_by_step
 
@@ -67,7 +67,7 @@ class Program:
             self._before_retyping = copy_model(self.model)
             retype(self.model, float_type(options.float_dtype), self.kernels, self.limits)
         self.inputs = [value for value in self.model.graph.inputs if not value.is_initializer()]
-        self.feedable = {value.name or "": value for value in self.model.graph.inputs}
+        self.feedable = {value.name or "": Inlet(value) for value in self.model.graph.inputs}
         self.outputs = list(self.model.graph.outputs)
         self._constants = Constants()
         folding_backend = host() if options.native else host().portable
@@ -94,12 +94,12 @@ class Program:
     ) -> list[Value]:
         """The named values, from feeds of any of the graph's inputs."""
         types, values = {}, []
-        for name, declared in self.feedable.items():
+        for name, inlet in self.feedable.items():
             if name in feeds:
                 try:
-                    types[name], value = check_feed(backend, declared, feeds[name])
+                    types[name], value = inlet.check(backend, feeds[name])
                 except MisfitError:
-                    if declared.meta.get(FITS) is False:  # Nor does it fit the model's own type.
+                    if inlet.declared.meta.get(FITS) is False:  # Nor does it fit the old type.
                         raise
                     return self._keeping_type_of(name).run(backend, feeds, names)
                 values.append(value)
