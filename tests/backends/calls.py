@@ -119,6 +119,15 @@ def take(d):
     return call(x, d.integers(shape, d.pick(np.int32, np.int64), -size, size - 1), axis=axis)
 
 
+@sweep("overlaps", exact=True)
+def overlaps(d):
+    count = d.size(300)
+    low, sides = (d.integers((2, count), np.int64, 0, 9).astype(np.float32) for _ in range(2))
+    table = np.concatenate([low, low + sides, sides[:1] * sides[1:]])
+    numbers = d.integers((d.size(8), 64 + d.size(64)), np.int64, -1, count - 1)
+    return call(table, numbers, d.pick(0.0, 0.25, 0.5), first=64)
+
+
 @sweep("pad", exact=True)
 def pad(d):
     x, least = _any_numbers(d, d.shape(20_000)), d.pick(0, 0, -1)

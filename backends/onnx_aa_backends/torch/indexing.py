@@ -8,11 +8,26 @@ import torch
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.indexing import pad, scatter
+from onnx_aa.primitives.indexing import pad, scatter, take
 from onnx_aa_backends._overrides import override
-from onnx_aa_backends.torch.modes import is_recorded_on_cpu
+from onnx_aa_backends.torch.modes import is_plain_inference, is_recorded_on_cpu
 
+_INDEX_TYPES = (torch.int64, torch.int32)
 _REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
+
+
+@override(take)
+def torch_take(ctx: Context, x: Array, indices: Array, *, axis: int) -> Array:
+    """torch refuses negative indices. Where it can say so, that is cheaper than turning them."""
+    if not x.is_cpu or not is_plain_inference([x]) or indices.dtype not in _INDEX_TYPES:
+        return NotImplemented
+    if not indices.ndim:
+        return x.select(axis, indices.item())
+    try:
+        taken = x.index_select(axis, indices if indices.ndim == 1 else indices.reshape(-1))
+    except (IndexError, RuntimeError):
+        return NotImplemented
+    return taken if indices.ndim == 1 else taken.unflatten(axis, indices.shape)
 
 
 @override(pad)
@@ -52,6 +67,9 @@ def torch_scatter(
         positions = torch.arange(indices.shape[0], device=x.device)
         nobody = torch.full(x.shape[:1], -1, device=x.device)
         last = nobody.scatter_reduce(0, indices, positions, "amax")
+        if is_plain_inference([x, updates]):  # All duplicates write the winner.
+            winners = updates.index_select(0, last.index_select(0, indices))
+            return x.index_copy(0, indices, winners)
         return torch.where(last.view(by_row) < 0, x, updates.index_select(0, last.clamp(min=0)))
     if x.is_complex():
         return NotImplemented

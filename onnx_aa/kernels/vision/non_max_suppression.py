@@ -115,7 +115,9 @@ def _survivors(
 ) -> HostArray:
     """Which candidates in each row of `blocks` are chosen, given the row's earlier choices."""
     rivals = np.concatenate([blocks, _padded(chosen)], axis=1)
-    overlaps = ctx.to_host(_overlaps(ctx, table, rivals, threshold))
+    overlaps = ctx.to_host(
+        ctx.primitives.overlaps(table, ctx.asarray(rivals), threshold, first=_BLOCK)
+    )
     eligible = (blocks >= 0) & ~overlaps[:, :, _BLOCK:].any(axis=2)
     threats = overlaps[:, :, :_BLOCK] & np.tri(_BLOCK, k=-1, dtype=bool)
 
@@ -126,23 +128,6 @@ def _survivors(
         if np.array_equal(revised, survives):
             return survives
         survives = revised
-
-
-def _overlaps(ctx: Context, table: Array, numbers: HostArray, threshold: float) -> Array:
-    """Whether each box of a row's first block overlaps each box of that row too much."""
-    xp = ctx.xp
-    boxes = ctx.primitives.take(table, ctx.asarray(numbers), axis=1)
-    one, other = boxes[:, :, :_BLOCK, None], boxes[:, :, None, :]
-    height, width = (
-        xp.minimum(one[low + 2, ...], other[low + 2, ...])
-        - xp.maximum(one[low, ...], other[low, ...])
-        for low in (0, 1)
-    )
-    intersection = height * width
-    union = one[4, ...] + other[4, ...] - intersection
-    meet = (height > 0) & (width > 0) & (union > 0)
-    with np.errstate(divide="ignore", invalid="ignore"):  # NumPy warns of the empty boxes.
-        return meet & (intersection / union > threshold)
 
 
 def _padded(rows: Sequence[HostArray]) -> HostArray:
