@@ -1,5 +1,6 @@
 """Transformers models as plain functions of tensors. Importing this loads torch."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -31,3 +32,18 @@ class DecodeStep(torch.nn.Module):
         cache = DynamicCache(zip(past[::2], past[1::2], strict=True))
         logits = self.model(input_ids, past_key_values=cache, use_cache=True).logits
         return logits, *(tensor for keys, values, _ in cache for tensor in (keys, values))
+
+
+class ByName(torch.nn.Module):
+    """Pass a model its inputs by name, and return the named outputs."""
+
+    def __init__(
+        self, model: torch.nn.Module, inputs: Sequence[str], outputs: Sequence[str]
+    ) -> None:
+        super().__init__()
+        self.model, self.inputs, self.outputs = model, inputs, outputs
+        self.eval()
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
+        results = self.model(**dict(zip(self.inputs, tensors, strict=True)))
+        return tuple(results[name] for name in self.outputs)
