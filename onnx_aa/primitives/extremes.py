@@ -26,4 +26,5 @@ def plain_extreme(ctx: Context, x: Array, *, largest: bool, **options: Any) -> A
 
 def restore_nan(xp: Any, x: Array, y: Array, axis: Axis, keepdims: bool) -> Array:
     """The standard says that NaN wins, but XLA on the CPU drops it from large reductions."""
-    return xp.where(xp.any(xp.isnan(x), axis=axis, keepdims=keepdims), xp.nan, y)
+    has_nan = xp.any(xp.isnan(x), axis=axis, keepdims=keepdims)
+    return xp.where(has_nan, xp.full_like(y, xp.nan), y)

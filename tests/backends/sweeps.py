@@ -124,8 +124,6 @@ class Sweep:
             y = np.asarray(aa.to_numpy(y))
             if self.name == "top_k":  # Indices may have either width.
                 y = y.astype(right.dtype)
-            elif self.name == "extreme":  # On NumPy, the portable version widens bfloat16.
-                right = right.astype(call[0][0].dtype)
             assert_matches(y, right, rtol=tolerance, atol=tolerance)
 
 
