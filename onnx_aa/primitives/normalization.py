@@ -20,6 +20,11 @@ def allows_shrinking(epsilon: float) -> bool:
     return SAFE_SUM < epsilon <= 1
 
 
+def margin(mean: Array, variance: Array) -> Array:
+    """Positive where the rounding of a mean is nothing beside the deviation."""
+    return variance * 2.0**10 - mean * mean
+
+
 class Moments(NamedTuple):
     """Statistics of a tensor, measured in a `unit` that keeps their squares within range."""
 
@@ -44,7 +49,8 @@ def moments(ctx: Context, x: Array, axes: Axes, epsilon: float, *, center: bool 
         mean = average(x) if center else 0.0
         centered = x - mean if center else x
         variance = average(centered * centered)
-        if is_known_finite(ctx, variance, SAFE_SUM - epsilon):
+        is_centered = not center or is_known_finite(ctx, margin(mean, variance + epsilon), 0.0)
+        if is_centered and is_known_finite(ctx, variance, SAFE_SUM - epsilon):
             return Moments(centered, mean, variance, epsilon, 1.0)
 
     unit = magnitude(ctx, x, axes, sqrt(abs(epsilon)))

@@ -15,7 +15,7 @@ from onnx_aa.core.value_types import Array
 
 Axes: TypeAlias = tuple[int, ...]
 
-_HEADROOM = 2.0**40
+HEADROOM = 2.0**40
 """More than the number of terms in any sum."""
 SAFE_SUM = 2.0**-90
 """A sum of at least this has lost nothing that matters to terms that underflowed."""
@@ -41,7 +41,7 @@ def with_headroom(
         return y, None
     xp, fits = ctx.xp, ctx.xp.isfinite(y)
     # XLA would take a constant unit out of the sum. It may also add scaled terms one by one.
-    unit = xp.where(fits, xp.ones_like(y), _HEADROOM)
+    unit = xp.where(fits, xp.ones_like(y), HEADROOM)
     return xp.where(fits, y, add_up(*(x / unit for x in terms))), unit
 
 

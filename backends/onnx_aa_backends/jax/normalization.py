@@ -29,7 +29,9 @@ def _normalize(
     if x.dtype != jnp.float16:
         peak = jnp.abs(jax.lax.stop_gradient(y)).max(axes, keepdims=True, initial=LARGEST_PLAIN)
         y = y * (LARGEST_PLAIN / jnp.minimum(peak, np.finfo(y.dtype).max))
-    y = y - y.mean(axes, keepdims=True) if center else y
+    if center:  # Measured from its first element, a flat row has no mean to round.
+        y = y - jax.lax.stop_gradient(y[(..., *[slice(1)] * len(axes))])
+        y = y - y.mean(axes, keepdims=True)
     y = y * jax.lax.rsqrt((y * y).mean(axes, keepdims=True) + epsilon)
     y = y if scale is None else y * scale
     return (y if bias is None else y + bias).astype(x.dtype)

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array, HostArray
-from onnx_aa.primitives.normalization import layer_norm, rms_norm
+from onnx_aa.primitives.normalization import layer_norm, margin, rms_norm
 from onnx_aa.primitives.ranges import SAFE_SUM
 from onnx_aa_backends._overrides import override
 
@@ -17,8 +17,10 @@ def numpy_layer_norm(
 ) -> Array:
     if not _suits(x, axis):
         return NotImplemented
-    y = x - _mean(x)
-    if (deviation := _root_mean_square(y, epsilon)) is None:
+    mean = _mean(x)
+    y = x - mean
+    deviation = _root_mean_square(y, epsilon)
+    if deviation is None or not margin(mean, deviation * deviation).min() > 0:
         return NotImplemented
     y /= deviation
     if scale is not None:

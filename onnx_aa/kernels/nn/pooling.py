@@ -16,7 +16,7 @@ from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels.nn._windows import Ints, place_windows, pool_windows, spatial_sizes
 from onnx_aa.primitives.pooling import Parts, reduce_windows
-from onnx_aa.primitives.ranges import average, norm, power_of_size
+from onnx_aa.primitives.ranges import HEADROOM, average, is_known_finite, norm, power_of_size
 from onnx_aa.primitives.windows import Windows
 
 
@@ -102,16 +102,28 @@ def _average(
     ctx: Context, x: Array, windows: Windows, counted: Sequence[tuple[int, int]] | None
 ) -> Array:
     """Divide each sum by its taps on the input and on the padding that is `counted`, or by 1."""
-    sums = ctx.primitives.sum_pool(x, windows=windows)
+    xp, sums = ctx.xp, ctx.primitives.sum_pool(x, windows=windows)
+    divisor = 1.0 if 0 in sums.shape else _counted_taps(ctx, x, windows, counted)
+    if is_known_finite(ctx, sums):
+        return sums / divisor
+    # XLA would join a constant unit with the divisor.
+    unit = xp.where(xp.isfinite(sums), xp.ones_like(sums), HEADROOM)
+    smaller = ctx.primitives.sum_pool(x / HEADROOM, windows=windows)
+    return xp.where(xp.isfinite(sums), sums, smaller) / divisor * unit
+
+
+def _counted_taps(
+    ctx: Context, x: Array, windows: Windows, counted: Sequence[tuple[int, int]] | None
+) -> Array | float:
     counted = counted or ((0, 0),) * len(windows.pads)
-    if counted == windows.pads or 0 in sums.shape:
-        return sums / float(prod(windows.kernel))
+    if counted == windows.pads:
+        return float(prod(windows.kernel))
     # Padding that counts is as good as input.
     pairs = zip(windows.pads, counted, strict=True)
     rest = windows._replace(pads=[(pads[0] - own[0], pads[1] - own[1]) for pads, own in pairs])
     sizes = windows._replace(pads=counted).padded(x.shape[2:])
     taps = [np.maximum(rest.runs(axis, size)[1], 1.0) for axis, size in enumerate(sizes)]
-    return sums / ctx.asarray(reduce(np.multiply.outer, taps), x.dtype)
+    return ctx.asarray(reduce(np.multiply.outer, taps), x.dtype)
 
 
 @kernel("LpPool")
@@ -231,6 +243,16 @@ def lrn(ctx: Context, x: Array, size: int, alpha: float, beta: float, bias: floa
     # A window that reaches further than all the channels only adds zeros.
     before, after = min((size - 1) // 2, channels), min(size // 2, channels)
     windows = Windows((before + 1 + after, 1), (1, 1), (1, 1), ((before, after), (0, 0)))
-    squares = xp.reshape(x * x, (batch, 1, channels, prod(sizes)))
-    square_sum = xp.reshape(ctx.primitives.sum_pool(squares, windows=windows), x.shape)
-    return x / (bias + alpha / size * square_sum) ** beta
+
+    def divisor(x: Array, bias: float) -> Array:
+        squares = xp.reshape(x * x, (batch, 1, channels, prod(sizes)))
+        square_sum = xp.reshape(ctx.primitives.sum_pool(squares, windows=windows), x.shape)
+        return bias + alpha / size * square_sum
+
+    base = divisor(x, bias)
+    if is_known_finite(ctx, base):
+        return x / base**beta
+    # Where squares overflow, they are taken in larger units, beside which the bias is nothing.
+    fits, root = xp.isfinite(base), float(xp.finfo(x.dtype).max) ** 0.5
+    unit = xp.where(fits, xp.ones_like(x), root) ** beta
+    return x / unit / xp.where(fits, base, divisor(x / root, 0.0)) ** beta / unit

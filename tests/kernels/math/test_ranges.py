@@ -346,3 +346,20 @@ def test_integer_means_and_norms_need_no_64_bits(library, dtype, shape):
     if library.name == "strict":
         library.backend = aa.get_backend("strict", "no_x64")
     check_integers(library, dtype, shape)
+
+
+@pytest.mark.parametrize("level", [12345.678, 1.1e10])
+@pytest.mark.parametrize("op_type", ["LayerNormalization", "InstanceNormalization"])
+def test_flat_row_is_normalised_to_zero_however_its_mean_rounds(backend, op_type, level):
+    x, size = np.full((1, 2, 100), level, np.float32), 100 if op_type.startswith("Layer") else 2
+    y = backend.run(op_type, x, np.ones(size, np.float32), np.zeros(size, np.float32))
+    assert_matches(y, np.zeros_like(x))
+
+
+def test_average_pool_and_lrn_survive_sums_that_overflow(backend):
+    x = np.float32([[[3e38, 3e38, 1e-30, 3e-30]]])
+    y = backend.run("AveragePool", x, kernel_shape=[2], strides=[2])
+    assert_matches(y, np.float32([[[3e38, 2e-30]]]), atol=0)
+    x = np.float64([[[1e20, 2]]])
+    expected = np.float32(x / (1 + 1e-4 / 3 * x * x) ** 0.75)
+    assert_matches(backend.run("LRN", np.float32(x), size=3), expected, atol=0)
