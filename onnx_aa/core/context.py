@@ -32,6 +32,8 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {}
 
 deferred_faults: ContextVar[list[Array] | None] = ContextVar("faults", default=None)
 """While a session compiles: the flags that the compiled function returns for failed checks."""
+unread_flags: ContextVar[list[Array] | None] = ContextVar("flags", default=None)
+"""While a model runs on an accelerator: the flags of its checks, which are read once at the end."""
 
 
 def is_compiling() -> bool:
@@ -162,27 +164,33 @@ class Context:
 
     def may_check(self, x: Array) -> bool:
         """Whether to read an array's values only in order to validate them."""
-        return self._wants_checks() and not self.is_traced(x)
+        wanted = self.limits.check_indices
+        return (self.on_cpu if wanted is None else wanted) and not self.is_traced(x)
 
     def check_later(self, find_faults: Callable[[], Array]) -> None:
         """In compiled code: have the run repeated by the interpreter if any element is true."""
-        if (faults := deferred_faults.get()) is not None and self._wants_checks():
+        if (faults := deferred_faults.get()) is not None and self.limits.check_indices is not False:
             faults.append(self.xp.any(find_faults()))
 
     def unless_faulty(self, x: Array, find_faults: Callable[[], Array], problem: str) -> Array:
-        """For values that cannot be read now: `x`, which the kernel must use from here on.
+        """For values that may not be read now: `x`, which the kernel must use from here on.
 
-        When the traced code runs, it raises if any element of `find_faults()` is true.
+        If any element of `find_faults()` is true, traced code raises when it runs. A run on an
+        accelerator raises at its end, and until then has zeros in those places.
         """
-        refuse = self._backend.refuse_later
-        if is_compiling() or refuse is None or not self._wants_checks():
+        if is_compiling() or self.limits.check_indices is False:
             self.check_later(find_faults)
             return x
-        return refuse(x, self.xp.any(find_faults()), InvalidArgumentError(problem))
-
-    def _wants_checks(self) -> bool:
-        wanted = self.limits.check_indices
-        return self._backend.on_cpu if wanted is None else wanted
+        xp, faults, error = self.xp, find_faults(), InvalidArgumentError(problem)
+        if self.is_traced(flag := xp.any(faults)):
+            refuse = self._backend.refuse_later
+            return x if refuse is None else refuse(x, flag, error)
+        if (flags := unread_flags.get()) is not None:
+            flags.append(flag)
+            return xp.where(faults, xp.zeros_like(x), x)
+        if self.to_host(flag):
+            raise error
+        return x
 
     def guard_gradient(
         self,

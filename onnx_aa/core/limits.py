@@ -24,7 +24,7 @@ class Limits:
     max_loop_trips: int = 1_000_000
     """The trips of one Loop."""
     check_indices: bool | None = None
-    """Whether to check indices against their axis. None checks on CPUs, where nothing stalls."""
+    """True checks indices at once, and False never. None waits for an accelerator once a run."""
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -13,9 +13,11 @@ import numpy as np
 
 from onnx_aa.core import transfer
 from onnx_aa.core.backend import Backend
+from onnx_aa.core.context import unread_flags
 from onnx_aa.core.errors import NarrowingError
-from onnx_aa.core.value_types import Type, Value
+from onnx_aa.core.value_types import Array, Type, Value
 from onnx_aa.dispatch.failures import explain
+from onnx_aa.primitives.indexing import join
 
 
 class Work(Protocol):
@@ -90,7 +92,7 @@ def _through(
         where = f'feed "{names.feeds[len(admitted)]}"'
         raise explain(error, where, backend, None, ()) from error.__cause__
 
-    results = work.run(admitted)
+    results = work.run(admitted) if backend.on_cpu else _run_and_check(work, admitted)
 
     in_use = None if names is None else transfer.MemoryInUse(backend, admitted)
     published: list[Value] = []
@@ -103,3 +105,20 @@ def _through(
         explained = explain(error, f'output "{names.outputs[len(published)]}"', backend, None, ())
         raise explained from explained.__cause__
     return published
+
+
+def _run_and_check(work: Work, inputs: Sequence[Value]) -> Sequence[Value]:
+    """Wait for an accelerator once for all of a run's checks, and not once for each."""
+    backend, flags = work.backend, list[Array]()
+
+    def run(collected: list[Array] | None) -> Sequence[Value]:
+        token = unread_flags.set(collected)
+        try:
+            return work.run(inputs)
+        finally:
+            unread_flags.reset(token)
+
+    results = run(flags)
+    if flags and backend.download(backend.xp.any(join(backend.xp, flags, 0, is_new=True))):
+        return run(None)  # Now the node that is at fault raises.
+    return results

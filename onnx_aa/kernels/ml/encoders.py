@@ -98,7 +98,7 @@ def one_hot_encoder(ctx: Context, x: Array, zeros: bool, **category_lists: Any) 
             f"{ctx.to_host(x)[unknown].tolist()[0]!r:.80} is none of its {count} categories. "
             "Add it, or set zeros=1 to encode unknown values as zeros."
         )
-    if not zeros and ctx.is_traced(found):
+    if not zeros and not ctx.may_check(found):
         problem = f"a value is none of its {count} categories. Add it, or set zeros=1."
         found = ctx.unless_faulty(found, lambda: found == count, problem)
     columns = xp.arange(count, dtype=found.dtype, device=ctx.device)

@@ -27,7 +27,7 @@ def dropout(
         return _unchanged(ctx, data, mask=True)
 
     check_shape("ratio", ratio, (), (1,))
-    is_computed = ratio is not None and (is_undecided or ctx.is_traced(ratio))
+    is_computed = ratio is not None and (is_undecided or not ctx.may_check(ratio))
     if ratio is None:
         ratio = ctx.asarray(0.5)
     elif not is_undecided and ctx.may_check(ratio):

@@ -46,7 +46,7 @@ def pack(
         raise InvalidArgumentError(
             f'"X" holds the code {largest}. Give codes from 0 to {groups.radix - 1}, or allow more.'
         )
-    if ctx.is_traced(x) and groups.radix <= ctx.xp.iinfo(x.dtype).max:
+    if not ctx.may_check(x) and groups.radix <= ctx.xp.iinfo(x.dtype).max:
         x = checked_range(ctx, "X", x, 0, groups.radix - 1)
     indices = _join(ctx, move_axis(xp, x, axis, -1), groups.radix, groups.size, groups.dtype)
     fields = _split(ctx, indices, 2**groups.field, groups.width // groups.field)

@@ -1,4 +1,4 @@
-"""Every array is made on the call's device, and a static run reads nothing back."""
+"""Every array is made on the call's device, and a static run reads at most one flag back."""
 
 from dataclasses import replace
 from importlib.resources import files
@@ -11,8 +11,9 @@ import onnx_aa as aa
 from benchmarks.models import MODELS
 from tests.backends.devices.cases import is_native, needs_values
 from tests.node_cases import check_case, data_sets
-from tests.support import Runner, assert_matches
+from tests.support import Runner, assert_matches, parse
 
+UNCHECKED = aa.Limits(check_indices=False)
 NATIVE = pytest.mark.parametrize("native", [True, False], ids=["native", "portable"])
 
 
@@ -77,7 +78,7 @@ def test_case_on_fake_tensors(case, native):
 def test_case_on_simulated_cuda(cuda, case):
     with Runner("torch", "cuda") as runner:
         feeds, expected = next(data_sets(case))
-        results = runner.session(case.model, limits=None).run(None, feeds)
+        results = runner.session(case.model, limits=UNCHECKED).run(None, feeds)
         is_returned_as_it_is = all(is_native(runner.backend, y) for y in tensors(expected))
         if is_returned_as_it_is and not needs_values(case, runner.backend):
             assert cuda.reads == 0
@@ -143,13 +144,34 @@ def test_data_dependent_shape_is_counted_as_a_read(library):
     assert (y.shape, reads) == ((4, 1), [(2,)])
 
 
+@pytest.mark.only("torch", "jax", "strict")
+def test_indices_on_an_accelerator_are_checked_with_one_read(library):
+    backend, reads = counting_reads(library.backend)
+    model = "g (float[3] x, int64[2] i, int64[2] j) => (y) { a = Gather(x, i)  y = Gather(a, j) }"
+    session, x, good = aa.Session(parse(model), backend), np.float32([1, 2, 3]), np.array([-1, 0])
+    assert_matches(session({"x": x, "i": good, "j": good})["y"], np.float32([1, 3]))
+    assert reads == [()]
+    with pytest.raises(aa.InvalidArgumentError, match=r'node "y".*out of range.*size 2'):
+        session({"x": x, "i": good, "j": np.array([0, 2])})
+
+
+@pytest.mark.only("torch")
+def test_bad_index_of_an_eager_call_never_reaches_cuda(cuda):
+    import torch
+
+    x, indices = torch.ones(3, device="cuda"), torch.tensor([3], device="cuda")
+    with pytest.raises(aa.InvalidArgumentError, match="out of range for an axis of size 3"):
+        aa.ops.Gather(x, indices)
+    assert "index_select" not in dict(cuda.calls)
+
+
 @pytest.mark.models
 @pytest.mark.only("torch")
-@pytest.mark.parametrize("name", ["resnet50", "minilm"])
-def test_real_model_reads_nothing_back(cuda, name):
+@pytest.mark.parametrize(("name", "reads"), [("resnet50", 0), ("minilm", 1)])
+def test_real_model_reads_back_one_flag_if_it_has_indices(cuda, name, reads):
     model = MODELS[name]
     feeds = model.feeds()
     results = aa.Session(model.path(), "torch:cuda", fallback="error").run(None, feeds)
-    assert cuda.reads == 0
+    assert cuda.reads == reads
     assert {str(result.device) for result in results} == {"cuda:0"}
     assert_matches(results, aa.Session(model.path(), "torch").run(None, feeds), 1e-3, 1e-3)
