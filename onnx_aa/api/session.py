@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, Self
 
+from onnx_aa.api import stored
 from onnx_aa.core import transfer
 from onnx_aa.core.allocator import HoldsWeights, stored_bytes
 from onnx_aa.core.backend import Backend
@@ -23,12 +25,15 @@ from onnx_aa.core.value_types import Array, Value
 from onnx_aa.dispatch.failures import Fallback
 from onnx_aa.dispatch.operator import did_you_mean
 from onnx_aa.dispatch.registry import Kernels
-from onnx_aa.load import ModelSource, naming_file
+from onnx_aa.load import ModelSource, naming_file, record_versions
+from onnx_aa.passes.floats.formats import float_type
 from onnx_aa.primitives.random import Run
 from onnx_aa.runtime.compiling import require_compiler
 from onnx_aa.runtime.feeds import ValueInfo
 from onnx_aa.runtime.placement import Placement, placements
 from onnx_aa.runtime.program import Options, Program
+
+_MAX_DESCRIBED = 8
 
 
 class Session(HoldsWeights):
@@ -118,9 +123,41 @@ class Session(HoldsWeights):
         """Where each node runs on `backend`, and why."""
         return placements(self._program.survey(self._backend))
 
-    def __call__(self, feeds: Mapping[str, Value] | None = None) -> dict[str, Value]:
-        """Run the model, and return its outputs by name."""
+    def __call__(
+        self, feeds: Mapping[str, Value] | None = None, **named: Value
+    ) -> dict[str, Value]:
+        """Run the model, and return its outputs by name. Feeds go in a dict or as keywords."""
+        if named and isinstance(feeds := {} if feeds is None else feeds, Mapping):
+            for name in named.keys() & feeds.keys():
+                raise InvalidArgumentError(
+                    f'input "{name}" is given both in the dict and as a keyword. Give it once.'
+                )
+            feeds = {**feeds, **named}
         return dict(zip(self._output_names, self.run(None, feeds), strict=True))
+
+    def __repr__(self) -> str:
+        signature = describe_values(self.get_inputs(), self.get_outputs())
+        return f"<Session {signature} on {self._backend if self._choice else 'any backend'}>"
+
+    def __copy__(self) -> Self:
+        """The model never changes, so a copy shares it. Seeded nodes start their series again."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _run_numbers=count())
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.__copy__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        model, options = self._program.before_retyping, dict(vars(self._program.options))
+        record_versions(model.graph)
+        if options["float_dtype"] is not None:
+            options["float_dtype"] = float_type(options["float_dtype"]).numpy().name
+        return {**stored.to_plain(model, options), "backend": chosen_backend(self)}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        model, options = stored.from_plain(state)
+        Session.__init__(self, model, state["backend"], **options)
 
     def run(
         self, output_names: Sequence[str] | None = None, feeds: Mapping[str, Value] | None = None
@@ -159,6 +196,26 @@ def with_declared_types(session: Session) -> Session:
     """For those who hand results on as NumPy arrays: have the session narrow none of them."""
     session._choice = session.backend.wide, None
     return session
+
+
+def chosen_backend(session: Session) -> str | None:
+    """Its name, for a pickle. None if the session follows its feeds."""
+    return session._choice and stored.backend_name(get_backend(*session._choice))
+
+
+def describe_values(inputs: Sequence[ValueInfo], outputs: Sequence[ValueInfo]) -> str:
+    """As in `(x: float[N, 2]) -> (y: float[N])`."""
+
+    def describe(value: ValueInfo) -> str:
+        sizes = ", ".join("?" if size is None else str(size) for size in value.shape or ())
+        type_ = re.sub(r"tensor\((\w+)\)", r"\1", value.type or "?")
+        return f"{value.name}: {type_}{'' if value.shape is None else f'[{sizes}]'}"
+
+    def listed(values: Sequence[ValueInfo]) -> str:
+        rest = len(values) - _MAX_DESCRIBED
+        return ", ".join([*map(describe, values[:_MAX_DESCRIBED]), *[f"{rest} more"] * (rest > 0)])
+
+    return f"({listed(inputs)}) -> ({listed(outputs)})"
 
 
 def _arrays(values: Iterable[Value]) -> Iterator[Array]:

@@ -107,6 +107,8 @@ class Backend:
     """Whether the library's exception blames the arguments, as opposed to the device."""
     is_unsupported: Callable[[Exception], bool] = lambda e: isinstance(e, NotImplementedError)
     """Whether the library's exception says that it lacks an operation, so NumPy may step in."""
+    is_signal: Callable[[Exception], bool] = lambda error: False
+    """Whether the library raised an exception in order to catch it itself, further out."""
     needs_gradient: Callable[[Array], bool] = lambda x: False
     """Whether a gradient is being taken through an array whose values can be read."""
     full_precision: Callable[[], AbstractContextManager[Any]] = nullcontext

@@ -38,7 +38,8 @@ def translate(
     error: Exception, backend: Backend, call: Call | None, inputs: Sequence[Value]
 ) -> Error:
     """The same, without the node's name."""
-    if isinstance(error, FallbackWarning):  # The user has turned warnings into errors.
+    # A FallbackWarning is raised where the user has turned warnings into errors.
+    if isinstance(error, FallbackWarning) or backend.is_signal(error):
         raise error
     if not isinstance(error, Error):
         cause, given = error, "" if call is None else f" ({_describe_inputs(call, inputs)})"

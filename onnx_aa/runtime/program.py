@@ -61,10 +61,11 @@ class Program:
         self.limits = options.limits or Limits()
         self.model = load(source, weights or {}, self.kernels, self.limits)
         """Never changed: rewrites work on copies."""
+        self.before_retyping = self.model
         self._wider: dict[str, Program] = {}
         if options.float_dtype is not None:
             record_versions(self.model.graph)
-            self._before_retyping = copy_model(self.model)
+            self.before_retyping = copy_model(self.model)
             retype(self.model, float_type(options.float_dtype), self.kernels, self.limits)
         self.inputs = [value for value in self.model.graph.inputs if not value.is_initializer()]
         self.feedable = {value.name or "": Inlet(value) for value in self.model.graph.inputs}
@@ -110,7 +111,7 @@ class Program:
         """The program for a feed that `float_dtype` cannot hold."""
         with self._lock:
             if name not in self._wider:
-                model = copy_model(self._before_retyping)
+                model = copy_model(self.before_retyping)
                 next(value for value in model.graph.inputs if value.name == name).meta[FITS] = False
                 self._wider[name] = Program(model, None, self.options)
             return self._wider[name]

@@ -76,6 +76,7 @@ def describe_device(device: torch.device) -> Backend:
         refuse_later=_refuse_later,
         is_argument_error=_is_argument_error,
         is_unsupported=_is_unsupported,
+        is_signal=_is_signal,
         needs_gradient=_needs_gradient,
         wait=lambda results: _synchronize(device),
         mixes_floats=autocast.is_enabled,
@@ -190,6 +191,14 @@ def _is_unsupported(error: Exception) -> bool:
     gaps = ("not implemented for", "not supported on MPS", "MPS does not support")
     is_gap = isinstance(error, RuntimeError) and any(gap in str(error) for gap in gaps)
     return is_gap or isinstance(error, NotImplementedError)
+
+
+def _is_signal(error: Exception) -> bool:
+    """Those of checkpoints and of Dynamo, and any other of torch's that is of no standard kind."""
+    class_ = type(error)
+    if class_.__module__ in ("torch.utils.checkpoint", "torch._dynamo.exc"):
+        return True
+    return class_.__module__.startswith("torch.") and class_.__bases__ == (Exception,)
 
 
 def _is_argument_error(error: Exception) -> bool:

@@ -9,7 +9,6 @@ from weakref import WeakValueDictionary
 import torch
 
 from onnx_aa.api.training.function import ModelFunction
-from onnx_aa.api.training.stored import from_plain, to_plain
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.transfer import to_numpy
 from onnx_aa.core.value_types import Value
@@ -141,8 +140,8 @@ class OnnxModule(Scope):
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         del state["_first_device"]
-        return state | {"_function": to_plain(self._function)}
+        return state | {"_function": self._function.to_plain()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        made: dict[str, Any] = {"_first_device": None}
-        super().__setstate__(state | made | {"_function": from_plain(state["_function"])})  # type: ignore[no-untyped-call]
+        made = {"_first_device": None, "_function": ModelFunction.from_plain(state["_function"])}
+        super().__setstate__(state | made)  # type: ignore[no-untyped-call]

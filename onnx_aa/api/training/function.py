@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from onnx_aa.api.session import Session
+from onnx_aa.api import stored
+from onnx_aa.api.session import Session, chosen_backend, describe_values
 from onnx_aa.api.training.cut import Names, is_used
 from onnx_aa.api.training.split import Split, split_weights
 from onnx_aa.core import transfer
@@ -44,6 +45,35 @@ class ModelFunction(HoldsWeights):
         self._sessions: dict[tuple[Any, ...], Session] = {}
         self.misfits: frozenset[str] = frozenset()
         """The weights that keep their type, because `float_dtype` cannot hold their values."""
+
+    def __repr__(self) -> str:
+        session = self.session()
+        inputs = [value for value in session.get_inputs() if value.name in self._needed]
+        signature = describe_values(inputs, session.get_outputs())
+        return f"<function of {len(self.weights)} parameters and {signature}>"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self  # As for any function: nothing in it changes.
+
+    def __copy__(self) -> Self:
+        return self
+
+    def to_plain(self) -> dict[str, Any]:
+        return {**stored.to_plain(self.model, self.options), "weights": list(self.weights)}
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> Self:
+        model, options = stored.from_plain(plain)
+        return cls(model, plain["weights"], options)
+
+    def __getstate__(self) -> dict[str, Any]:
+        backend = chosen_backend(self.session())
+        return {**self.to_plain(), "backend": backend, "misfits": self.misfits}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        model, options = stored.from_plain(state)
+        ModelFunction.__init__(self, model, state["weights"], options)
+        self.options["backend"], self.misfits = state["backend"], state["misfits"]
 
     def find_misfits(self, weights: Iterable[tuple[str, HostArray]], dtype: Any) -> frozenset[str]:
         type_, inputs = float_type(dtype), {v.name: v for v in self.model.graph.inputs}

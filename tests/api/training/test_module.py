@@ -258,3 +258,13 @@ def test_distributed_data_parallel_averages_gradients(torch, tmp_path):
     for rank in "01":
         found = np.load(tmp_path / f"{rank}.npy")
         assert_matches(module.conv1.weight.grad, found, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointing_gives_the_same_gradients(torch, use_reentrant):
+    from torch.utils.checkpoint import checkpoint
+
+    module, images = aa.to_torch(DIGITS), torch.tensor(IMAGES, requires_grad=True)
+    expected = torch.autograd.grad(module(images)[0].square().sum(), module.conv1.weight)
+    checkpoint(module, images, use_reentrant=use_reentrant)[0].square().sum().backward()
+    assert_matches((module.conv1.weight.grad,), aa.to_numpy(expected))

@@ -1,15 +1,18 @@
-"""A `ModelFunction` as plain data, for pickles. Users keep these, so old ones must always load."""
+"""A model and its options as plain data, for pickles. Users keep these: old ones must load."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
-from onnx_aa.api.training.function import ModelFunction
+from onnx_aa.core.backend import Backend
+from onnx_aa.core.errors import Error, InvalidArgumentError
+from onnx_aa.core.libraries import get_backend
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.value_types import MapOf, SequenceOf, Type, tensor_to_numpy
 from onnx_aa.load import read
@@ -20,8 +23,9 @@ _LARGE = 2**20
 _OF_THIS_MACHINE = ("backend", "device", "providers")
 
 
-def to_plain(function: ModelFunction) -> dict[str, Any]:
-    model = copy_model(function.model)
+def to_plain(model: ir.Model, options: Mapping[str, Any]) -> dict[str, Any]:
+    """`options` are those of `Session`. Those that choose a backend are left out."""
+    model = copy_model(model)
     graph, constants = model.graph, {}
     for name, value in list(graph.initializers.items()):
         tensor = value.const_value
@@ -34,20 +38,26 @@ def to_plain(function: ModelFunction) -> dict[str, Any]:
     for value, info in zip([*graph.inputs, *graph.outputs], infos, strict=True):
         if "type" in value.meta:  # onnx_ir has no maps.
             info.type.CopyFrom(_type_proto(value.meta["type"]))
-    options = {n: v for n, v in function.options.items() if n not in _OF_THIS_MACHINE}
+    options = {n: v for n, v in options.items() if n not in _OF_THIS_MACHINE}
     options["limits"] = asdict(options.get("limits") or Limits())
-    return {
-        "onnx": proto.SerializeToString(),
-        "constants": constants,
-        "weights": list(function.weights),
-        "options": options,
-    }
+    return {"onnx": proto.SerializeToString(), "constants": constants, "options": options}
 
 
-def from_plain(plain: Mapping[str, Any]) -> ModelFunction:
+def from_plain(plain: Mapping[str, Any]) -> tuple[ir.Model, dict[str, Any]]:
     limits = Limits(**plain["options"]["limits"])
     model = read(plain["onnx"], limits, plain["constants"])
-    return ModelFunction(model, plain["weights"], {**plain["options"], "limits": limits})
+    return model, {**plain["options"], "limits": limits}
+
+
+def backend_name(backend: Backend) -> str:
+    """What finds the same backend and device in another process."""
+    with suppress(Error):
+        if get_backend(str(backend)) is backend:
+            return str(backend)
+    raise InvalidArgumentError(
+        f"the backend {backend} cannot be pickled, because its name does not find it. Choose it "
+        'by name, as in backend="torch:cuda", or leave `backend` out.'
+    )
 
 
 def _type_proto(type_: Type) -> onnx.TypeProto:
