@@ -52,6 +52,22 @@ are constants, NumPy arrays or computed from shapes. They have no gradient.
 
 {parameters}
 
+## onnxruntime's own operators
+
+The files that onnxruntime's optimisers, quantisers and genai builder write for the CPU run, and so
+do those of skl2onnx. As in onnxruntime, LayerNormalization, MeanVarianceNormalization and
+ThresholdedRelu also run before their first opsets.
+
+- Nodes of `com.microsoft.nchwc` are refused, as their layout depends on the processor. Save the
+  model at `ORT_ENABLE_EXTENDED`.
+- DynamicQuantizeLSTM keeps its activations as floats, where onnxruntime rounds them to bytes.
+- GatherBlockQuantized gives zeros for an index that is out of range, as its definition says.
+- GroupQueryAttention with `sliding_window_cache` needs a cache of at least `local_window_size`
+  rows, even for the first prompt. A quantised cache is refused.
+- MoE and QMoE run only the chosen experts. QMoE takes integers of 2, 4 or 8 bits in the CPU's
+  layout. A file that was built for CUDA may pack them otherwise without saying so.
+- In an eager call `opset=` is the domain's, so QLinearSoftmax's attribute is given as `Opset=`.
+
 ## By operator
 
 "Versions" are those of the schema, with the ones that begin a new kernel in bold. "Cases" counts

@@ -13,7 +13,7 @@ import onnx_aa as aa
 from onnx_aa.dispatch import registry
 from scripts.differential.outside import on_onnxruntime
 from tests.kernels.floats import normal
-from tests.oracles import runtime
+from tests.oracles import one_node_model, run_onnxruntime, runtime
 from tests.support import assert_matches
 
 MICROSOFT = {"domain": "com.microsoft", "opset": 1}
@@ -143,8 +143,8 @@ def test_singular_matrix_spoils_only_its_own_inverse(backend):
     ids=["int64", "string"],
 )
 def test_hash_needs_no_64_bit_types(backend, keys):
-    expected = runtime("MurmurHash3", keys, seed=3, positive=0, **MICROSOFT)
-    assert_matches(backend.run("MurmurHash3", keys, seed=3, positive=0, **MICROSOFT), expected)
+    model, feeds = one_node_model("MurmurHash3", keys, seed=3, positive=0, **MICROSOFT)
+    assert_matches(backend.run_model(model, feeds), run_onnxruntime(model, feeds))
 
 
 @pytest.mark.parametrize(

@@ -135,7 +135,7 @@ def quantized_gemm(
     sums = _product(ctx, a, b, per_tensor(ctx, "a_zero_point", a_zero_point), b_zero_point)
     check_broadcasts("C", c, sums.shape)
     sums = sums if c is None else sums + c
-    scale = alpha * per_tensor(ctx, "a_scale", a_scale) * _per_column(ctx, "b_scale", b_scale, b)
+    scale = per_tensor(ctx, "a_scale", alpha * a_scale) * _per_column(ctx, "b_scale", b_scale, b)
     if y_scale is None:
         return ctx.xp.astype(sums, scale.dtype) * scale
     return requantize(ctx, sums, scale, y_scale, y_zero_point)

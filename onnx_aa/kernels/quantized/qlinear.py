@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from operator import add, mul
 from typing import Any
 
 from onnx_ir import DataType
@@ -32,40 +33,27 @@ def _qlinear(op_type: str, signature: str, **facts: Any) -> Callable[[F], F]:
     return kernel(op_type, domain=MICROSOFT, signature=signature, constraints=constraints, **facts)
 
 
-@_qlinear("QLinearAdd", _BINARY)
-def qlinear_add(
-    ctx: Context,
-    a: Array,
-    a_scale: Array,
-    a_zero_point: Array | None,
-    b: Array,
-    b_scale: Array,
-    b_zero_point: Array | None,
-    c_scale: Array,
-    c_zero_point: Array | None,
-) -> Array:
-    _reserve_broadcast(ctx, a, b)
-    a = dequantized(ctx, "A", a, a_scale, a_zero_point)
-    b = dequantized(ctx, "B", b, b_scale, b_zero_point)
-    return _quantized(ctx, "C", a + b, c_scale, c_zero_point, shift_first=True)
+def _register_binary(op_type: str, combine: Callable[[Array, Array], Array]) -> None:
+    @_qlinear(op_type, _BINARY)
+    def binary(
+        ctx: Context,
+        a: Array,
+        a_scale: Array,
+        a_zero_point: Array | None,
+        b: Array,
+        b_scale: Array,
+        b_zero_point: Array | None,
+        c_scale: Array,
+        c_zero_point: Array | None,
+    ) -> Array:
+        _reserve_broadcast(ctx, a, b)
+        a = dequantized(ctx, "A", a, a_scale, a_zero_point)
+        b = dequantized(ctx, "B", b, b_scale, b_zero_point)
+        return _quantized(ctx, "C", combine(a, b), c_scale, c_zero_point, shift_first=True)
 
 
-@_qlinear("QLinearMul", _BINARY)
-def qlinear_mul(
-    ctx: Context,
-    a: Array,
-    a_scale: Array,
-    a_zero_point: Array | None,
-    b: Array,
-    b_scale: Array,
-    b_zero_point: Array | None,
-    c_scale: Array,
-    c_zero_point: Array | None,
-) -> Array:
-    _reserve_broadcast(ctx, a, b)
-    a = dequantized(ctx, "A", a, a_scale, a_zero_point)
-    b = dequantized(ctx, "B", b, b_scale, b_zero_point)
-    return _quantized(ctx, "C", a * b, c_scale, c_zero_point, shift_first=True)
+_register_binary("QLinearAdd", add)
+_register_binary("QLinearMul", mul)
 
 
 @_qlinear(

@@ -110,6 +110,8 @@ def _with_exact_range(d: Draw, shape: list[int]) -> HostArray:
 @recipe("QLinearConv", domain=MICROSOFT, exact=True)
 def quantized_product(d: Draw) -> None:
     is_conv = "Conv" in d.op_type
+    if d.operator.domain and d.type("y_zero_point", [d.type("x")]) == DataType.INT8:
+        d.type("w", [DataType.INT8])  # onnxruntime's own form has kernels for no other mix.
     shapes = convolution_shapes(d) if is_conv else product_shapes(d, 2)
     names = [name for name in ("A", "a", "b", "x", "w") if d.has(name)]
     for name, shape in zip([*names, "B"], shapes, strict=False):

@@ -107,6 +107,7 @@ FORMS = {
         "DynamicQuantizeLSTM",
     ),
 }
+ON_JAX = ("encoder_fused_int8", "convnet_qoperator")
 
 
 @pytest.fixture(scope="module")
@@ -124,18 +125,14 @@ def made(tmp_path_factory):
         graph = onnx.load(file).graph
         assert set(operators.split()) <= {node.op_type for node in graph.node}
         (exact,) = run_onnxruntime(source, feeds)
-        # The transformers optimiser narrows the inputs to int32.
-        types = {x.name: x.type.tensor_type.elem_type for x in graph.input}
-        feeds = {
-            k: x.astype(onnx.helper.tensor_dtype_to_np_dtype(types[k])) for k, x in feeds.items()
-        }
         return file, feeds, exact, run_onnxruntime(file, feeds)[0]
 
     return make
 
 
-@pytest.mark.full_on_jax
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "form", [pytest.param(f, marks=[] if f in ON_JAX else pytest.mark.full_on_jax) for f in FORMS]
+)
 def test_result_is_as_near_to_the_float_model_as_onnxruntimes(library, made, form):
     file, feeds, exact, theirs = made(form)
     if "float16" in form and library.name == "strict":
