@@ -102,12 +102,26 @@ class OnnxModule(Scope):
         if self._float_dtype != function.options.get("float_dtype"):
             changes.update(float_dtype=self._float_dtype)
         stream = Stream(lambda: torch.randint(2**62, (), device=device))
+        resting = frozenset(self._resting())
+        session = function.session(self._misfits, resting, **changes)
         with (stream if seed is None else Stream.of(seed)).in_use():
-            return tuple(function.session(self._misfits, **changes).run(None, feeds))
+            outputs, statistics = function.run_and_learn(session, feeds, resting)
+        for name, statistic in statistics.items():
+            with torch.no_grad():
+                feeds[name].copy_(statistic)
+        return outputs
+
+    def _resting(self) -> list[int]:
+        """A BatchNormalization follows the scope that has its statistics, a Dropout the module."""
+        return [
+            position
+            for position, updates in self._function.modes.updates.items()
+            if not (self._owner(updates[0].key)[0] if updates else self).training
+        ]
 
     def _settings(self) -> tuple[object, ...]:
         """All that `_run` depends on, besides its arguments."""
-        return self._device, self._float_dtype, *sorted(self._misfits)
+        return self._device, self._float_dtype, *sorted(self._misfits), *self._resting()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """`.to`, `.half` and their like all come here. What `fn` does shows on empty tensors."""

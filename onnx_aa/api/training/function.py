@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import onnx_ir as ir
@@ -12,6 +12,7 @@ from onnx_ir import DataType
 from onnx_aa.api import stored
 from onnx_aa.api.session import Session, chosen_backend, describe_values
 from onnx_aa.api.training.cut import Names, is_used
+from onnx_aa.api.training.modes import Modes, at_rest, updated
 from onnx_aa.api.training.split import Split, split_weights
 from onnx_aa.core import transfer
 from onnx_aa.core.allocator import HoldsWeights, stored_bytes
@@ -42,6 +43,10 @@ class ModelFunction(HoldsWeights):
         self._needed = [name for name in self._inputs if is_used(names[name])]
         # An input that nothing reads, as after a cut, need not be given.
         self._unread = set(self._inputs) - set(self._needed)
+        self._outputs = [value.name or "" for value in model.graph.outputs]
+        self.modes = Modes(model, self.weights)
+        self.statistics: dict[str, Array] = {}
+        """The stored running statistics that training changes. `params` may have newer ones."""
         self._sessions: dict[tuple[Any, ...], Session] = {}
         self.misfits: frozenset[str] = frozenset()
         """The weights that keep their type, because `float_dtype` cannot hold their values."""
@@ -50,7 +55,9 @@ class ModelFunction(HoldsWeights):
         session = self.session()
         inputs = [value for value in session.get_inputs() if value.name in self._needed]
         signature = describe_values(inputs, session.get_outputs())
-        return f"<function of {len(self.weights)} parameters and {signature}>"
+        return (
+            f"<function of {len(self.weights) - len(self.statistics)} parameters and {signature}>"
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # As for any function: nothing in it changes.
@@ -68,23 +75,31 @@ class ModelFunction(HoldsWeights):
 
     def __getstate__(self) -> dict[str, Any]:
         backend = chosen_backend(self.session())
-        return {**self.to_plain(), "backend": backend, "misfits": self.misfits}
+        own = {"misfits": self.misfits, "statistics": transfer.to_numpy(self.statistics)}
+        return {**self.to_plain(), "backend": backend, **own}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         model, options = stored.from_plain(state)
         ModelFunction.__init__(self, model, state["weights"], options)
         self.options["backend"], self.misfits = state["backend"], state["misfits"]
+        self.statistics = self.initial(state["statistics"])
 
     def find_misfits(self, weights: Iterable[tuple[str, HostArray]], dtype: Any) -> frozenset[str]:
         type_, inputs = float_type(dtype), {v.name: v for v in self.model.graph.inputs}
         fits = ((name, fit_of(array, type_, Use.of(inputs[name]))) for name, array in weights)
         return frozenset(name for name, fit in fits if fit is not Fit.ROUNDED)
 
-    def session(self, misfits: frozenset[str] | None = None, **changes: Any) -> Session:
+    def session(
+        self,
+        misfits: frozenset[str] | None = None,
+        resting: frozenset[int] = frozenset(),
+        **changes: Any,
+    ) -> Session:
+        """`resting` has the nodes of `modes` that are to run as for inference."""
         misfits = self.misfits if misfits is None else misfits
-        key = (misfits, *changes.items())
+        key = (misfits, resting, *changes.items())
         if key not in self._sessions:
-            graph = self.model.graph
+            graph = (at_rest(self.model, resting) if resting else self.model).graph
             for value in graph.inputs:
                 if value.name in self.weights:
                     value.meta[FITS] = value.name not in misfits
@@ -102,16 +117,42 @@ class ModelFunction(HoldsWeights):
         return self._sessions[key]
 
     def __call__(
-        self, params: Mapping[str, Array], /, *inputs: Value, seed: Any = None, **named: Value
-    ) -> tuple[Value, ...]:
-        """Run the model with these weights. Inputs go by position or by name."""
+        self,
+        params: Mapping[str, Array],
+        /,
+        *inputs: Value,
+        seed: Any = None,
+        training: Any = None,
+        return_statistics: bool = False,
+        **named: Value,
+    ) -> Any:
+        """Run the model with these weights, for a tuple. Inputs go by position or by name.
+
+        With `training=False`, nodes that were exported for training run as for inference.
+        `return_statistics` gives a pair of that tuple and the new running statistics.
+        """
         self._check_weights(params)
+        if training is not None and "training" in self._accepted:
+            named["training"], training = training, None
+        resting = frozenset(() if training is None or training else self.modes.updates)
         stream = Stream.of(seed)
         # Compiled code takes its random numbers from the host, where a traced seed is unknown.
         interprets = stream.is_traced and self.options.get("compile")
-        session = self.session(compile=False) if interprets else self.session()
+        session = self.session(None, resting, **({"compile": False} if interprets else {}))
+        feeds = {**self.statistics, **params, **self.feeds(inputs, named)}
         with stream.in_use():
-            return tuple(session.run(None, {**params, **self.feeds(inputs, named)}))
+            if not return_statistics:
+                return tuple(session.run(None, feeds))
+            outputs, new = self.run_and_learn(session, feeds, resting)
+        return outputs, {key: new.get(key, feeds[key]) for key in self.statistics}
+
+    def run_and_learn(
+        self, session: Session, feeds: Mapping[str, Value], resting: frozenset[int]
+    ) -> tuple[tuple[Value, ...], dict[str, Array]]:
+        """The outputs, and the new statistics of the nodes that do not rest."""
+        updates, count = self.modes.pending(resting), len(self._outputs)
+        results = session.run([*self._outputs, *(update.result for update in updates)], feeds)
+        return tuple(results[:count]), updated(updates, results[count:], feeds)
 
     def feeds(self, inputs: Sequence[Value], named: Mapping[str, Value]) -> dict[str, Value]:
         expected = ", ".join(self._needed) or "none"
@@ -160,7 +201,7 @@ class ModelFunction(HoldsWeights):
                 f'the model has no parameter "{name}".{did_you_mean(str(name), [*self.weights])} '
                 "Use the keys that `to_function` returned."
             )
-        for name in self.weights.keys() - params.keys():
+        for name in self.weights.keys() - params.keys() - self.statistics.keys():
             raise InvalidArgumentError(
                 f'the parameter "{name}" is missing. Give them all; to train only some, pass '
                 "`{**frozen, **trained}`."
@@ -174,7 +215,7 @@ def to_function(
     inputs: Names = None,
     outputs: Names = None,
     **options: Any,
-) -> tuple[Callable[..., tuple[Value, ...]], dict[str, Array]]:
+) -> tuple[ModelFunction, dict[str, Array]]:
     """The model as a pure function `fn(params, *inputs, seed=None)`, and its float weights by name.
 
     Args:
@@ -187,6 +228,7 @@ def to_function(
     """
     options["backend"] = backend
     function, split = _prepare(model, inputs, outputs, options, with_statistics=False)
+    function.statistics = function.initial(split.statistics)
     return function, function.initial(split.parameters)
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ import onnx_ir as ir
 from onnx_aa import load
 from onnx_aa.api.training.cut import Names, cut, is_used, remove_unused
 from onnx_aa.api.training.keys import tensors_by_key
+from onnx_aa.api.training.modes import STATISTICS, trains
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.value_types import FLOATS, HostArray, tensor_to_numpy
 from onnx_aa.dispatch import registry
@@ -22,8 +24,6 @@ from onnx_aa.passes.survey import survey_types
 
 _MASK_RANGE = (-65504.0, 1e9)
 """A tensor that reaches these bounds, as a mask does, is not trained. Stored keys hang on them."""
-_STATISTICS = (3, 4)
-"""The positions of the mean and variance among BatchNormalization's inputs."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def split_weights(
     options: Mapping[str, Any],
     with_statistics: bool,
 ) -> Split:
-    """`options` are those of `Session`. Statistics that are not asked for stay in the model."""
+    """`options` are those of `Session`. Statistics that never change may stay in the model."""
     kernels: registry.Kernels = options.get("kernels") or {}
     limits = options.get("limits") or Limits()
     given = load.read(source, limits, options.get("weights"))
@@ -56,12 +56,16 @@ def split_weights(
     values: dict[int, list[ir.Value]] = {}
     for value in filter(is_used, _constants(graph)):
         values.setdefault(id(value.const_value), []).append(value)
-    split = Split(model, {}, {})
+    split, learns = Split(model, {}, {}), partial(trains, opsets=model.opset_imports)
     for key, tensor in tensors.items():
         sharing = values.pop(id(tensor), [])
         if sharing and _is_weight(tensor, sharing, sizes):
             is_statistic = any(map(_is_statistic, sharing))
-            if with_statistics or not is_statistic:
+            if (
+                with_statistics
+                or not is_statistic
+                or any(_is_statistic(v, learns) for v in sharing)
+            ):
                 group = split.statistics if is_statistic else split.parameters
                 group[key] = tensor_to_numpy(tensor)
                 _make_input(graph, key, tensor, sharing)
@@ -88,10 +92,10 @@ def _is_weight(tensor: ir.TensorProtocol, values: Sequence[ir.Value], sizes: Flo
     return not is_extreme or any(map(_is_statistic, values))
 
 
-def _is_statistic(value: ir.Value) -> bool:
+def _is_statistic(value: ir.Value, counts: Callable[[ir.Node], bool] = lambda node: True) -> bool:
     return any(
-        (node.op_type == "BatchNormalization" and index in _STATISTICS)
-        or (node.op_type in ("Identity", "Cast") and _is_statistic(node.outputs[0]))
+        (node.op_type == "BatchNormalization" and index in STATISTICS and counts(node))
+        or (node.op_type in ("Identity", "Cast") and _is_statistic(node.outputs[0], counts))
         for node, index in value.uses()
     )
 
