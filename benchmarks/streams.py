@@ -4,14 +4,16 @@ import os
 from argparse import ArgumentParser
 from collections.abc import Callable, Sequence
 from functools import partial
+from statistics import geometric_mean, median
 
 import numpy as np
 
 import onnx_aa as aa
 from benchmarks import engines
 from benchmarks.engines import BASELINE, Engine
-from benchmarks.models import MODELS, inputs, relative_error
+from benchmarks.models import MODELS, Model, inputs, relative_error
 from benchmarks.models.inputs import Feeds
+from benchmarks.models.zoo import ZOO, Tiny
 from benchmarks.tables import print_header, print_row
 from onnx_aa.research.timing import interleave
 
@@ -54,16 +56,23 @@ STREAMS: dict[str, tuple[str, Callable[[], list[Feeds]]]] = {
 }
 
 
+def _find(stream: str) -> tuple[Model | Tiny, Callable[[], list[Feeds]]]:
+    """A tiny model's stream has three batch sizes."""
+    if stream in ZOO:
+        return ZOO[stream], lambda: list(map(ZOO[stream].feeds, (2, 3, 4)))
+    return MODELS[STREAMS[stream][0]], STREAMS[stream][1]
+
+
 def passes(stream: str, names: Sequence[str], device: str | None) -> dict[str, Callable[[], list]]:
     """For each engine, a function that makes all the stream's calls."""
 
     def run_all(engine: Engine, calls: Sequence[Feeds]) -> list:
         return [engine.run(feeds) for feeds in calls]
 
-    model, make = STREAMS[stream]
+    model, make = _find(stream)
     runs = {}
     for name in names:
-        engine = engines.start(name, MODELS[model].path(), device)
+        engine = engines.start(name, model.path(), device)
         calls = [{key: engine.upload(x) for key, x in feeds.items()} for feeds in make()]
         runs[name] = partial(run_all, engine, calls)
     return runs
@@ -74,23 +83,27 @@ def main() -> None:
     parser.add_argument("--streams", nargs="+", choices=STREAMS, default=list(STREAMS))
     parser.add_argument("--rounds", type=int, default=5)
     engines.add_engine_options(parser, ["numpy", "torch"])
+    parser.add_argument("--zoo", action="store_true", help="time the zoo of tiny models instead")
     arguments = parser.parse_args()
     engines.THREADS = 1
     if hasattr(os, "sched_setaffinity"):  # JAX has no other setting.
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 
     print_header(["stream", f"{BASELINE} (ms a call)", *arguments.on])
-    for stream in arguments.streams:
+    best = []
+    for stream in ZOO if arguments.zoo else arguments.streams:
         runs = passes(stream, [BASELINE, *arguments.on], arguments.device)
         expected = runs[BASELINE]()
         for name in arguments.on:
             pairs = zip(aa.to_numpy(runs[name]()), expected, strict=True)
             error = max(max(map(relative_error, *pair)) for pair in pairs)
-            if error > 3 * MODELS[STREAMS[stream][0]].bound:
+            if error > 3 * _find(stream)[0].bound:
                 raise SystemExit(f"{stream} on {name} is off by {error:.1e}.")
         seconds = interleave(runs, arguments.rounds)
         ratios = (f"{seconds[name] / seconds[BASELINE]:.2f}" for name in arguments.on)
         print_row([stream, f"{seconds[BASELINE] / len(expected) * 1e3:.3g}", *ratios])
+        best.append(min(seconds[name] for name in arguments.on) / seconds[BASELINE])
+    print(f"\nBest engine: median {median(best):.2f}, geometric mean {geometric_mean(best):.2f}")
 
 
 if __name__ == "__main__":

@@ -70,6 +70,7 @@ def _digit_rows() -> inputs.Feeds:
     return {"X": np.load(MODELS["forest"].path().with_name("rows.npy"))}
 
 
+_B0 = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280, "image_size": 224}
 _MINILM = "Xenova/all-MiniLM-L6-v2"
 _VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 
@@ -112,4 +113,10 @@ OTHERS: dict[str, Model] = _by_name(
     Model("t5_encoder", sources.t5_encoder, inputs.t5_text),
     Model("wav2vec2", sources.wav2vec2, inputs.waveform),
     Model("distilbert", sources.distilbert, inputs.bert_text),
+    Model("mobilenet_v1", partial(sources.mobile_network, "mobilenet_v1"), inputs.picture),
+    Model("mobilenet_v2", partial(sources.mobile_network, "mobilenet_v2"), inputs.picture),
+    Model(
+        "efficientnet_b0", partial(sources.mobile_network, "efficientnet", **_B0), inputs.picture
+    ),
+    Model("llama", sources.llama, inputs.short_prompt),
 )

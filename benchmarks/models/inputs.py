@@ -53,6 +53,10 @@ def gpt2_text(length: int = 64) -> Feeds:
     return {"input_ids": _tokens(length, 255, 50_256)}  # Earlier ids are single bytes.
 
 
+def short_prompt() -> Feeds:
+    return {"input_ids": _tokens(16, 255, 49_152)}
+
+
 def gpt2_prompt(past: int = 0) -> Feeds:
     """Eight tokens, and a key-value cache of `past` positions."""
     shape = (1, GPT2_HEADS, past, GPT2_HEAD_SIZE)

@@ -149,3 +149,19 @@ def wav2vec2(file: Path) -> None:
 def distilbert(file: Path) -> None:
     model = _pretrained("AutoModel", "distilbert/distilbert-base-uncased")
     _export(_first_output(model), inputs.bert_text(), "last_hidden_state", file)
+
+
+def mobile_network(model_type: str, file: Path, **config: Any) -> None:
+    """An architecture at its published size. Its weights are random, which changes no time."""
+    from benchmarks.models.zoo import Tiny
+
+    Tiny(
+        model_type, "picture", config, "AutoModelForImageClassification", outputs=("logits",)
+    )._export(file)
+
+
+def llama(file: Path) -> None:
+    model = _pretrained(
+        "AutoModelForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct", use_cache=False
+    )
+    _export(_first_output(model.float()), inputs.short_prompt(), "logits", file)
