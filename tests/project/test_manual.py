@@ -10,7 +10,10 @@ import pytest
 
 from tests.support import ROOT
 
-PAGES = {page: page.read_text(encoding="utf-8") for page in [*ROOT.glob("docs/*.md"), *ROOT.glob("C*.md")]}
+PAGES = {
+    page: page.read_text(encoding="utf-8")
+    for page in [*ROOT.glob("docs/*.md"), *ROOT.glob("C*.md")]
+}
 PAGES[ROOT / "README.md"] = README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 

@@ -10,6 +10,8 @@ from onnx_aa.primitives.normalization import layer_norm, margin, rms_norm
 from onnx_aa.primitives.ranges import SAFE_SUM
 from onnx_aa_backends._overrides import override
 
+_SHORT = 1024
+
 
 @override(layer_norm)
 def numpy_layer_norm(
@@ -47,12 +49,22 @@ def _suits(x: Array, axis: int) -> bool:
 
 
 def _mean(x: HostArray) -> Array:
+    if _has_many_short_rows(x):
+        return (x @ np.ones(x.shape[-1], x.dtype))[..., None] / x.shape[-1]
     # Only along a contiguous axis does NumPy add in pairs.
     return np.add.reduce(np.ascontiguousarray(x), -1, keepdims=True) / x.shape[-1]
 
 
+def _has_many_short_rows(x: HostArray) -> bool:
+    """NumPy's sum pays for each row. BLAS does not, and adds short ones well enough."""
+    return x.shape[-1] <= _SHORT and x.size >= 8 * x.shape[-1] and x.flags.c_contiguous
+
+
 def _root_mean_square(x: HostArray, epsilon: float) -> Array | None:
     """None if the squares leave the range of their type."""
-    square = _mean(x * x) + epsilon
+    if _has_many_short_rows(x):
+        square = np.vecdot(x, x)[..., None] / x.shape[-1] + epsilon
+    else:
+        square = _mean(x * x) + epsilon
     is_in_range = square.max() < np.inf and (epsilon > SAFE_SUM or square.min() > SAFE_SUM)
     return np.sqrt(square) if is_in_range else None

@@ -184,3 +184,18 @@ def test_flex_attention_with_a_subgraph_takes_halves(library):
     """
     x = np.float16([1, 3]).reshape(1, 1, 2, 1)
     assert_matches(library.run_model(model, {"x": x}), [np.full_like(x, 2)])
+
+
+@pytest.mark.parametrize("offset", [0, 24, 60, -60, 1e4])
+def test_scores_far_from_zero_and_hidden_values_far_from_the_rest(library, offset):
+    generator = np.random.default_rng(0)
+    q, k, v = generator.standard_normal((3, 2, 3, 300, 8), np.float32)
+    mask = np.full((300, 300), offset, np.float32)
+    mask[:, -1], v[:, :, -1] = -np.inf, 1e35
+    scores = q.astype(np.float64) @ k.mT / np.sqrt(8) + mask
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    expected = np.float32(weights / weights.sum(-1, keepdims=True) @ v)
+    # A float32 score near the offset is only so exact.
+    assert_matches(
+        library.run("Attention", q, k, v, mask), expected, atol=1e-5 + 2e-7 * abs(offset)
+    )
