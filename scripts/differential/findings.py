@@ -182,6 +182,12 @@ finding(
     lambda f: f.feeds["a"].ndim != 1 and "output 1 is" in f.text,
 )
 finding(REFERENCE, "MaxPool", "misplaces padding", lambda f: f.is_padded)
+finding(
+    REFERENCE,
+    "MaxPool",
+    "without strides or dilations, its indices leave out the batch and the channel",
+    lambda f: "output 1" in f.text and max(f.get("strides", [1])) == 1 and not f.is_dilated,
+)
 finding(REFERENCE, "OneHot", "does not cast float indices to integers", lambda f: np.any(f.x % 1))
 finding(
     REFERENCE,
