@@ -157,7 +157,7 @@ def mobile_network(model_type: str, file: Path, **config: Any) -> None:
 
     Tiny(
         model_type, "picture", config, "AutoModelForImageClassification", outputs=("logits",)
-    )._export(file)
+    ).export(file)
 
 
 def llama(file: Path) -> None:

@@ -61,7 +61,7 @@ class Tiny:
 
     def path(self) -> Path:
         """Return the ONNX file, exporting it if the cache lacks it."""
-        return cached(f"zoo_{self.name}", self._export)
+        return cached(f"zoo_{self.name}", self.export)
 
     def feeds(self, batch: int = 3, *sizes: int) -> Feeds:
         """Seeded inputs. A picture's sides should be multiples of 32."""
@@ -78,7 +78,7 @@ class Tiny:
         }[self.kind]
         return {name: random.standard_normal((batch, *channels, *sizes), np.float32)}
 
-    def _export(self, file: Path) -> None:
+    def export(self, file: Path) -> None:
         import torch
 
         from benchmarks.models.wrappers import ByName

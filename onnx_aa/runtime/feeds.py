@@ -83,7 +83,8 @@ class Inlet:
         if type(feed) is class_ and feed.dtype is dtype and self._fits(feed.shape):
             return self._type, feed
         type_, checked = check_feed(backend, self.declared, feed)
-        if checked is feed and library_of(feed) and transfer.type_of(feed) == self._type:
+        is_as_given = checked is feed
+        if is_as_given and library_of(feed) and transfer.type_of(feed) == self._type:
             self._usual = type(feed), feed.dtype
         return type_, checked
 
