@@ -95,6 +95,10 @@ class Backend:
     """Whether the library now picks a float type for each operation, as under `autocast`."""
     guard_gradient: Callable[..., Array] = lambda function, arrays, is_steep: function(*arrays)
     """What `Context.guard_gradient` does in a library that has gradients."""
+    straight_through: Callable[[Array, Array], Array] = lambda exact, smooth: exact
+    """The values of one array, with the gradient of another of its shape and dtype."""
+    may_differentiate: Callable[[Array], bool] = lambda x: False
+    """Whether a gradient is, or may later be, taken through one of the library's arrays."""
     unmixed: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
     """Wrap a kernel so that it runs as if the library mixed no floats."""
     gradient: Callable[[Callable[..., Array], Sequence[Array]], Sequence[Array]] | None = None

@@ -12,10 +12,11 @@ from typing import Any
 
 import onnx_ir as ir
 
+from onnx_aa.core import transfer
 from onnx_aa.core.allocator import keep_freed_memory
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import Error, InvalidArgumentError, NarrowingError
-from onnx_aa.core.libraries import host
+from onnx_aa.core.libraries import backend_of, host
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.value_types import Type, Value, declared_type
 from onnx_aa.dispatch import registry
@@ -24,6 +25,7 @@ from onnx_aa.dispatch.fallback import Fallbacks
 from onnx_aa.dispatch.operator import did_you_mean
 from onnx_aa.load import ModelSource, load, record_versions
 from onnx_aa.load.copying import copy_model
+from onnx_aa.passes import straight_through
 from onnx_aa.passes.constants import Constants
 from onnx_aa.passes.floats.formats import MisfitError, float_type
 from onnx_aa.passes.floats.ranges import FITS
@@ -104,8 +106,27 @@ class Program:
                         raise
                     return self._keeping_type_of(name).run(backend, feeds, names)
                 values.append(value)
-        prepare = partial(self.plan, inputs=types, outputs=names)
+        program = self._with_shadows if self._needs_shadows(backend, values) else self
+        prepare = partial(program.plan, inputs=types, outputs=names)
         return cross(backend, prepare, values, list(types.values()), Names(list(types), names))
+
+    def _needs_shadows(self, backend: Backend, feeds: Sequence[Value]) -> bool:
+        """Whether a gradient may have to pass quantised values."""
+        if not self._quantizes or backend.gradient is None:
+            return False
+        own = (x for x in transfer.device_arrays(feeds) if backend_of(x).xp is backend.xp)
+        return straight_through.has_hidden_weights.get() or any(map(backend.may_differentiate, own))
+
+    @cached_property
+    def _quantizes(self) -> bool:
+        return straight_through.quantizes(self.model)
+
+    @cached_property
+    def _with_shadows(self) -> Program:
+        model = straight_through.with_shadows(self.model, self.kernels, self.limits)
+        program = Program(model, None, replace(self.options, float_dtype=None))
+        program._fallbacks = self._fallbacks
+        return program
 
     def _keeping_type_of(self, name: str) -> Program:
         """The program for a feed that `float_dtype` cannot hold."""

@@ -14,7 +14,7 @@ from onnx_aa.core.value_types import NUMPY_DTYPES, WIDER, HostArray
 from onnx_aa_backends._overrides import overrides_in
 from onnx_aa_backends.jax._refusals import refuse_later
 from onnx_aa_backends.jax.compiler import COMPILER
-from onnx_aa_backends.jax.gradients import guard_gradient
+from onnx_aa_backends.jax.gradients import guard_gradient, straight_through
 from onnx_aa_backends.jax.precision import full_precision
 from onnx_aa_backends.jax.widening import ADVICE, WIDENING
 
@@ -60,6 +60,8 @@ def start(device: Any) -> Backend:
         on_cpu=on_cpu,
         is_traced=lambda x: isinstance(x, jax.core.Tracer),
         guard_gradient=guard_gradient,
+        straight_through=straight_through,
+        may_differentiate=lambda x: isinstance(x, jax.core.Tracer),
         untraced=jax.ensure_compile_time_eval,
         release=lambda x, borrowed: _computed(x) if on_cpu else x,  # JAX's arrays never change.
         refuse_later=refuse_later,

@@ -1,4 +1,4 @@
-"""Keeps the NaN of unused results out of gradients. See `Context.guard_gradient`."""
+"""Gradients that pass rounding, and that keep the NaN of unused results out."""
 
 from __future__ import annotations
 
@@ -15,6 +15,15 @@ from jax.interpreters import ad, batching, mlir
 from onnx_aa.core.value_types import Array
 
 Function = Callable[..., Array]
+
+
+@jax.custom_jvp
+def straight_through(exact: Array, smooth: Array) -> Array:
+    """Unless a gradient is taken, XLA drops all that `smooth` is computed from."""
+    return exact
+
+
+straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[1]))
 
 
 def guard_gradient(function: Function, arrays: Sequence[Array], is_steep: Function | None) -> Array:

@@ -23,7 +23,7 @@ from onnx_aa.core.value_types import NUMPY_DTYPES, SMALL_FLOATS, HostArray
 from onnx_aa_backends._overrides import overrides_in
 from onnx_aa_backends.torch import autocast
 from onnx_aa_backends.torch.compiler import compiler_for
-from onnx_aa_backends.torch.gradients import guard_gradient
+from onnx_aa_backends.torch.gradients import guard_gradient, may_differentiate, straight_through
 from onnx_aa_backends.torch.modes import is_recording
 from onnx_aa_backends.torch.module import OnnxModule
 
@@ -70,6 +70,8 @@ def describe_device(device: torch.device) -> Backend:
         on_cpu=device.type == "cpu",
         is_traced=is_traced,
         guard_gradient=partial(guard_gradient, is_traced),
+        straight_through=straight_through,
+        may_differentiate=may_differentiate,
         untraced=_untraced,
         release=_release,
         memory_of=lambda x: id(_owner(x)),

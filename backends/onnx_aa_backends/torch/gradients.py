@@ -1,4 +1,4 @@
-"""Keeps the NaN of unused results out of gradients. See `Context.guard_gradient`."""
+"""Gradients that pass rounding, and that keep the NaN of unused results out."""
 
 from __future__ import annotations
 
@@ -7,11 +7,20 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import forward_ad
 
 from onnx_aa.core.value_types import Array
 from onnx_aa_backends.torch.modes import is_recording
 
 Function = Callable[..., Array]
+
+
+def straight_through(exact: Array, smooth: Array) -> Array:
+    return exact.detach() + (smooth - smooth.detach()).nan_to_num(0, 0, 0)
+
+
+def may_differentiate(x: Array) -> bool:
+    return forward_ad._current_level >= 0 or (torch.is_grad_enabled() and _needs_gradient(x))
 
 
 def guard_gradient(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx_aa.core.context import Context
-from onnx_aa.core.value_types import Array
+from onnx_aa.core.value_types import INTEGERS, Array
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels.nn._windows import Ints, conv_windows
@@ -26,8 +26,10 @@ def conv_integer(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Array:
+    # For a gradient, floats stand in for an operand.
+    dtype = ctx.xp.int32 if {ctx.type_of(x), ctx.type_of(w)} <= INTEGERS else ctx.xp.float32
     # Centring comes first, so that the padding stands for the real value 0.
-    x = centered(ctx, x, per_tensor(ctx, "x_zero_point", x_zero_point), ctx.xp.int32)
+    x = centered(ctx, x, per_tensor(ctx, "x_zero_point", x_zero_point), dtype)
     windows = conv_windows(
         ctx,
         x,
@@ -43,7 +45,7 @@ def conv_integer(
         w_zero_point = _per_map(ctx, "w_zero_point", w_zero_point, w.shape[0], w.ndim - 1)
     return ctx.primitives.conv(
         x,
-        centered(ctx, w, w_zero_point, ctx.xp.int32),
+        centered(ctx, w, w_zero_point, dtype),
         None,
         strides=windows.strides,
         pads=windows.pads,
