@@ -155,9 +155,8 @@ def mobile_network(model_type: str, file: Path, **config: Any) -> None:
     """An architecture at its published size. Its weights are random, which changes no time."""
     from benchmarks.models.zoo import Tiny
 
-    Tiny(
-        model_type, "picture", config, "AutoModelForImageClassification", outputs=("logits",)
-    ).export(file)
+    model = Tiny(model_type, "picture", config, "AutoModelForImageClassification").build()
+    _export(_first_output(model), inputs.picture(), "logits", file, dynamo=False, opset_version=17)
 
 
 def llama(file: Path) -> None:

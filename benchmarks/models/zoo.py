@@ -89,7 +89,7 @@ class Tiny:
             options = {"dynamic_shapes": (tuple(self.axes for _ in feeds),)}
         with warnings.catch_warnings(action="ignore"):
             torch.onnx.export(
-                ByName(self._build(), list(feeds), self.outputs),
+                ByName(self.build(), list(feeds), self.outputs),
                 tuple(map(torch.from_numpy, feeds.values())),
                 file,
                 input_names=list(feeds),
@@ -101,7 +101,8 @@ class Tiny:
                 **options,
             )
 
-    def _build(self) -> Any:
+    def build(self) -> Any:
+        """The torch module, with seeded weights."""
         import torch
         import transformers
 

@@ -11,11 +11,13 @@ from onnx_aa.primitives.matmul import widen
 
 @primitive
 def activate(ctx: Context, x: Array, activation: str | None) -> Array:
-    """Apply "relu", "gelu", "gelu_tanh" or "silu". None does nothing."""
+    """Apply "relu", "relu6", "gelu", "gelu_tanh" or "silu". None does nothing."""
     if activation is None:
         return x
     if activation == "relu":
         return ctx.primitives.relu(x)
+    if activation == "relu6":
+        return ctx.primitives.clip(x, 0.0, 6.0)
     if activation == "silu":
         wide = widen(ctx, x)
         return ctx.xp.astype(wide * ctx.primitives.sigmoid(wide), x.dtype, copy=False)

@@ -10,7 +10,7 @@ from onnx_aa.primitives.windows import Windows
 from tests.backends.sweeps import FLOATS, WIDE, Weight, sweep
 
 BYTES = (np.int8, np.uint8)
-ACTIVATIONS = (None, "relu", "gelu", "gelu_tanh", "silu")
+ACTIVATIONS = (None, "relu", "relu6", "gelu", "gelu_tanh", "silu")
 
 
 def call(*positional, **keywords):

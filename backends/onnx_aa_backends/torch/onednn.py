@@ -237,4 +237,6 @@ def _post_operation(activation: str | None, residual: Array | None) -> tuple[str
 def _finish(ctx: Context, y: Array, residual: Array | None, activation: str | None) -> Array:
     if residual is not None:
         y.add_(residual)  # `y` is new, and still in the cache.
+    if activation == "relu6":
+        return y.clamp_(0, 6)
     return y.relu_() if activation == "relu" else ctx.primitives.activate(y, activation)

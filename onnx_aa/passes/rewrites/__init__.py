@@ -84,4 +84,8 @@ def _sweeps(folder: Folder) -> list[list[Rule]]:
         (layers.ACTIVATIONS, layers.absorb_activation),
         (["Pow"], activations.whole_power),
     ]
-    return [weights_and_formulas, layers_and_powers]
+    return [
+        weights_and_formulas,
+        layers_and_powers,
+        [(["Conv", layers.CONV], layers.absorb_padding)],
+    ]

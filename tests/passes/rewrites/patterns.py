@@ -88,6 +88,12 @@ PATTERNS = {
         {"x": normal(6, 4)}, LAYER | {"shape": np.array([2, 3, 4])}, ["*Linear", "Reshape"],
     ),
     "conv": Pattern(f"{CONV} a = Add(x, c) y = Relu(a)", IMAGE, FILTERS, ["*Conv"]),
+    "padded_conv_and_relu6": Pattern(
+        "a = Exp(x) p = Pad(a, edge) c = Conv<pads=[1,0,0,0], strides=[2,1]>(p, w, b) "
+        "y = Clip(c, low, high)",
+        IMAGE, FILTERS | _floats(low=0, high=6) | {"edge": np.array([0, 0, 0, 1, 0, 0, 2, 1])},
+        ["Exp", "*Conv"], opset=18,
+    ),
     "conv_and_batch_norm": Pattern(
         f"{CONV} y = BatchNormalization<epsilon=0.25>(c, s, t, m, v)",
         IMAGE, FILTERS | STATISTICS | {"v": np.float32([0.5, 2])}, ["Conv"],
