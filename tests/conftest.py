@@ -1,5 +1,6 @@
 """Options and fixtures. `--backend` chooses the libraries; by default, all that are installed."""
 
+import gc
 import os
 import sys
 from importlib.util import find_spec
@@ -7,6 +8,7 @@ from importlib.util import find_spec
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.repeats import Repeats
 from tests.support import CACHE, LIBRARY_MODULES, Runner
 
 # A second CPU device lets placement be tested without an accelerator.
@@ -16,6 +18,11 @@ os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(CACHE / "jax"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 MOST_JAX_PROGRAMS = 2500
+QUICK_XLA = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_use_fusion_emitters=false"
+)
+"""These halve the time that XLA takes to compile. `--full` compiles as users do."""
 
 
 def pytest_addoption(parser):
@@ -34,11 +41,18 @@ def pytest_configure(config):
         suppress_health_check=list(HealthCheck),
     )
     settings.load_profile("seeded")
+    if not config.getoption("full"):
+        os.environ.setdefault("XLA_FLAGS", QUICK_XLA)
+        config.pluginmanager.register(Repeats())
 
 
 def chosen_libraries(config):
     installed = [name for name, module in LIBRARY_MODULES.items() if find_spec(module)]
     return config.getoption("backend") or installed
+
+
+def pytest_collection():
+    gc.disable()
 
 
 def pytest_generate_tests(metafunc):
@@ -67,12 +81,19 @@ def pytest_collection_modifyitems(config, items):
         is_slow = is_on_jax and item.get_closest_marker("full_on_jax")
         return config.getoption("full") or not (is_slow or item.get_closest_marker("full"))
 
-    config.hook.pytest_deselected(items=[item for item in items if not is_for_this_run(item)])
-    items[:] = filter(is_for_this_run, items)
+    left_out = dict.fromkeys(item for item in items if not is_for_this_run(item))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
     if config.getoption("device") not in (None, "cpu"):
         for item in items:
             if not {"backend", "library"} & set(item.fixturenames):
                 item.add_marker(pytest.mark.skip("it runs on the CPU, whatever --device says"))
+
+
+def pytest_collection_finish():
+    # The tests and their cases live to the end, and each full collection would walk them again.
+    gc.freeze()
+    gc.enable()
 
 
 def pytest_runtest_teardown():
