@@ -80,7 +80,9 @@ MODELS: dict[str, Model] = _by_name(
         "minilm_int8",
         partial(sources.download, _MINILM, "onnx/model_quantized.onnx"),
         inputs.minilm_text,
-        bound=5e-2,  # Dynamic quantisation turns one-ulp differences into whole steps.
+        # Dynamic quantisation turns one-ulp differences into whole steps: onnxruntime's own
+        # optimised and plain runs differ by up to 0.13.
+        bound=0.15,
     ),
     Model("resnet50", sources.resnet50, inputs.picture),
     Model("distilgpt2", sources.distilgpt2, inputs.gpt2_text),

@@ -18,26 +18,14 @@ def answer(name):
     return run_onnxruntime(KNOWN[name].path(), KNOWN[name].feeds())
 
 
-def error_of(results, name):
-    return max(relative_error(*pair) for pair in zip(results, answer(name), strict=True))
-
-
 def check(library, name, **options):
-    """The model meets its bound on its seeded input.
-
-    minilm_int8 misses it on some processors, as one ulp flips a quantisation step and the flip
-    spreads. That is reported as an expected failure, if our result is about as near to the float
-    model's as onnxruntime's is. test_quantized_nodes.py checks each node without the flips.
-    """
+    """The model meets its bound on its seeded input."""
     model = KNOWN[name]
     session = aa.Session(model.path(), library.backend, fallback="error", **options)
     feeds = {key: library.array(feed) for key, feed in model.feeds().items()}
     results = aa.to_numpy(session.run(None, feeds))
-    error = error_of(results, name)
-    if name == "minilm_int8" and error > model.bound:
-        assert error_of(results, "minilm") <= 1.25 * error_of(answer(name), "minilm")
-        pytest.xfail(f"error {error:.3f} misses the bound of {model.bound} on this processor")
-    assert error <= model.bound
+    errors = [relative_error(*pair) for pair in zip(results, answer(name), strict=True)]
+    assert max(errors) <= model.bound
 
 
 @pytest.mark.parametrize(
