@@ -77,9 +77,9 @@ def pytest_collection_modifyitems(config, items):
         if not has_library and "numpy" not in chosen_libraries(config):
             return False
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        is_on_jax = str(parameters.get("backend") or parameters.get("library")).startswith("jax")
-        is_slow = is_on_jax and item.get_closest_marker("full_on_jax")
-        return config.getoption("full") or not (is_slow or item.get_closest_marker("full"))
+        name = str(parameters.get("backend") or parameters.get("library")).partition("-")[0]
+        marks = {"full": True, "full_on_jax": name == "jax", "full_off_numpy": name != "numpy"}
+        return config.getoption("full") or not any(marks.get(m.name) for m in item.iter_markers())
 
     left_out = dict.fromkeys(item for item in items if not is_for_this_run(item))
     config.hook.pytest_deselected(items=list(left_out))

@@ -24,6 +24,27 @@ def node_cases():
     return {case.name: case for case in pickle.loads(file.read_bytes())}
 
 
+@cache
+def sampled_cases():
+    """The names of all plain cases, and of enough expanded ones to hold every part of every body.
+
+    The expanded cases have nine tenths of the nodes, and most repeat the same few operators.
+    """
+    names, covered = set(), set()
+    for name, case in sorted(node_cases().items()):
+        plain, is_expanded, _ = name.partition("_expanded")
+        graph = case.model.graph
+        function = node_cases()[plain].model.graph.node[-1].op_type
+        parts = {(function, node.op_type) for node in graph.node}
+        parts |= {(function, value.type.tensor_type.elem_type) for value in graph.input}
+        if not is_expanded:
+            names.add(name)
+        elif not (parts <= covered or why_unmatchable(name)):
+            names.add(name)
+            covered |= parts
+    return names
+
+
 INVERSE_DFT_CASES = ("test_dft_inverse", "test_dft_inverse_opset19")
 
 

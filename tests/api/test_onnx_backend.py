@@ -2,6 +2,7 @@
 
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import onnx.backend.test
@@ -10,6 +11,7 @@ from onnx.backend.test.loader import load_model_tests
 
 import onnx_aa as aa
 from onnx_aa import onnx_backend
+from tests.node_cases import node_cases
 from tests.oracles import run_onnxruntime
 from tests.support import assert_matches, parse
 
@@ -21,7 +23,11 @@ X = np.float32([-1, 2])
 
 @cache
 def suite():
-    return onnx.backend.test.BackendTest(onnx_backend, __name__).tests
+    def load(kind):  # The runner would take seconds to generate the node cases again.
+        return list(node_cases().values()) if kind == "node" else load_model_tests(kind=kind)
+
+    with patch("onnx.backend.test.runner.load_model_tests", load):
+        return onnx.backend.test.BackendTest(onnx_backend, __name__).tests
 
 
 def drive(name, backend):

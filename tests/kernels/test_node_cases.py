@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx_ir import DataType
 
+import onnx_aa as aa
 from scripts import operators_page
 from tests.node_cases import (
     INVERSE_DFT_CASES,
@@ -11,6 +12,7 @@ from tests.node_cases import (
     data_sets,
     falls_back,
     node_cases,
+    sampled_cases,
     why_unmatchable,
 )
 from tests.support import assert_matches
@@ -18,13 +20,24 @@ from tests.support import assert_matches
 MATCHABLE = [case for name, case in node_cases().items() if not why_unmatchable(name)]
 
 
-@pytest.mark.parametrize("name", sorted(node_cases()))
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in sampled_cases() else pytest.param(name, marks=pytest.mark.full_off_numpy)
+        for name in sorted(node_cases())
+    ],
+)
 def test_node_case(backend, name):
     if reason := why_unmatchable(name, backend.name):
         pytest.skip(reason)
     case = node_cases()[name]
     # This makes the counts below, and those in docs/operators.md, counts of passing cases.
-    check_case(backend, case, fallback="allow" if falls_back(backend.backend, case) else "error")
+    try:
+        check_case(backend, case, fallback="error")
+    except aa.Error:
+        if not falls_back(backend.backend, case):
+            raise
+        check_case(backend, case, fallback="allow")
 
 
 @pytest.mark.only("torch")

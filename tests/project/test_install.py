@@ -26,8 +26,9 @@ def git_url(folder):
 @pytest.mark.libraries
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_demo_runs_after_installing(source, tmp_path):
-    venv.create(tmp_path / "env", with_pip=True)
+    venv.create(tmp_path / "env")
     programs = tmp_path / "env" / ("Scripts" if os.name == "nt" else "bin")
-    subprocess.run([programs / "pip", "install", "-q", source(tmp_path)], check=True)
+    pip = [sys.executable, "-m", "pip", "--python", tmp_path / "env"]
+    subprocess.run([*pip, "install", "-q", "--no-compile", source(tmp_path)], check=True)
     lines = subprocess.check_output([programs / "onnx-aa", "demo"], cwd=tmp_path, text=True)
     assert [line.split()[0] for line in lines.splitlines() if "198 of 200" in line] == ["numpy"]

@@ -78,15 +78,21 @@ def check(runner, name):
         assert_case_matches(case, traced_outputs(runner, name, feeds), expected)
 
 
-@pytest.mark.only("torch", "jax")
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("name", NAMES[::EVERY])
+def test_sample_case_is_recorded(backend, name):
+    check(backend, name)
+
+
+@pytest.mark.only("jax")
 @pytest.mark.parametrize("name", NAMES[::EVERY])
 def test_sample_case_traces(library, name):
     check(library, name)
 
 
-@pytest.mark.only("torch", "jax")
+@pytest.mark.full
+@pytest.mark.only("jax")
 @pytest.mark.parametrize("name", NAMES[::EVERY])
-@pytest.mark.full_on_jax
 def test_sample_case_traces_with_portable_primitives(library, name):
     library.native = False
     check(library, name)
