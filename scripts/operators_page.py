@@ -11,7 +11,7 @@ from onnx_aa.dispatch.parameters import Role
 from onnx_aa.dispatch.registry import KNOWN_OPSETS, resolve
 from onnx_aa.kernels._kernel import KERNELS
 from scripts.markdown import table
-from tests.node_cases import falls_back, node_cases, why_unmatchable
+from tests.node_cases import falls_back, node_cases, operator_of, why_unmatchable
 from tests.support import Runner
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
@@ -75,12 +75,6 @@ the node cases that pass on NumPy, expanded function bodies included. A backend'
 those that pass with `fallback="error"`. Operators with few cases or none are checked against
 onnxruntime in `tests/kernels/`.
 """
-
-
-def operator_of(name: str) -> str:
-    """The operator that a case is about. An expanded case goes by the case that it came from."""
-    nodes = node_cases()[name.partition("_expanded")[0]].model.graph.node
-    return max(nodes, key=lambda node: node.op_type.lower() in name.replace("_", "")).op_type
 
 
 def versions(domain: str, op_type: str) -> str:

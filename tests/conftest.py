@@ -13,9 +13,6 @@ from tests.support import CACHE, LIBRARY_MODULES, Runner
 
 # A second CPU device lets placement be tested without an accelerator.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
-# JAX compiles each new operation and shape. Keeping the results makes a second run much shorter.
-os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(CACHE / "jax"))
-os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 MOST_JAX_PROGRAMS = 2500
 QUICK_XLA = (
@@ -41,7 +38,11 @@ def pytest_configure(config):
         suppress_health_check=list(HealthCheck),
     )
     settings.load_profile("seeded")
-    if not config.getoption("full"):
+    if config.getoption("full"):
+        # JAX compiles each new operation and shape. Keeping the results shortens a second run.
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(CACHE / "jax"))
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    else:
         os.environ.setdefault("XLA_FLAGS", QUICK_XLA)
         config.pluginmanager.register(Repeats())
 
@@ -93,6 +94,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish():
     # The tests and their cases live to the end, and each full collection would walk them again.
     gc.freeze()
+    gc.set_threshold(20_000)
     gc.enable()
 
 

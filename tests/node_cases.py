@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from collections import defaultdict
 from functools import cache
 
 import numpy as np
@@ -24,24 +25,36 @@ def node_cases():
     return {case.name: case for case in pickle.loads(file.read_bytes())}
 
 
+def operator_of(name):
+    """The operator that a case is about. An expanded case goes by the case that it came from."""
+    nodes = node_cases()[name.partition("_expanded")[0]].model.graph.node
+    return max(nodes, key=lambda node: node.op_type.lower() in name.replace("_", "")).op_type
+
+
+def _features(name):
+    graph = node_cases()[name].model.graph
+    for side, values in enumerate((graph.input, graph.output)):
+        yield from ((side, value.type.tensor_type.elem_type) for value in values)
+    for node in graph.node:
+        yield node.op_type
+        if "_expanded" not in name:
+            yield len(node.input), len(node.output), "arity"
+            yield from ((given.name, given.s, np.sign(given.i)) for given in node.attribute)
+
+
 @cache
 def sampled_cases():
-    """The names of all plain cases, and of enough expanded ones to hold every part of every body.
+    """The names of the cases that add something to the earlier ones of their operator.
 
-    The expanded cases have nine tenths of the nodes, and most repeat the same few operators.
+    That is an element type, a number of inputs or outputs, an attribute, a mode or a sign. Among
+    the expanded cases, it is an element type or an operator of the body.
     """
-    names, covered = set(), set()
-    for name, case in sorted(node_cases().items()):
-        plain, is_expanded, _ = name.partition("_expanded")
-        graph = case.model.graph
-        function = node_cases()[plain].model.graph.node[-1].op_type
-        parts = {(function, node.op_type) for node in graph.node}
-        parts |= {(function, value.type.tensor_type.elem_type) for value in graph.input}
-        if not is_expanded:
+    names, covered = set(), defaultdict(set)
+    for name in sorted(node_cases()):
+        known, features = covered[operator_of(name), "_expanded" in name], set(_features(name))
+        if not (features <= known or why_unmatchable(name)):
             names.add(name)
-        elif not (parts <= covered or why_unmatchable(name)):
-            names.add(name)
-            covered |= parts
+            known |= features
     return names
 
 

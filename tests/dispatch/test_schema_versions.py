@@ -12,6 +12,7 @@ import pytest
 from onnx import helper
 
 from onnx_aa.dispatch import registry
+from onnx_aa.kernels._kernel import KERNELS
 from tests.node_cases import data_sets, node_cases, why_unmatchable
 from tests.schema_examples import EXAMPLES
 from tests.support import assert_matches
@@ -96,7 +97,18 @@ def test_walk_covers_the_whole_default_domain():
     assert (len({schema.name for schema in default}), len(default)) == (211, 645)
 
 
-@pytest.mark.parametrize("schema", SCHEMAS, ids=lambda s: f"{s.name}-{s.since_version}")
+def marked(schema):
+    """Binding is the same on every library, so JAX runs the newest kernel at one version."""
+    name, version = schema.name, schema.since_version
+    newest = onnx.defs.get_schema(name, domain=schema.domain).since_version
+    starts = [since for since in KERNELS.get((schema.domain, name), ()) if since > version]
+    is_repeated = version < newest and not starts and (name, version) not in EXAMPLES
+    return pytest.param(
+        schema, id=f"{name}-{version}", marks=[pytest.mark.full_on_jax] * is_repeated
+    )
+
+
+@pytest.mark.parametrize("schema", [*map(marked, SCHEMAS)])
 def test_version_binds_and_runs(library, schema):
     key = (schema.name, schema.since_version)
     operator = registry.resolve(schema.name, schema.domain, schema.since_version)

@@ -20,13 +20,13 @@ from tests.support import assert_matches
 MATCHABLE = [case for name, case in node_cases().items() if not why_unmatchable(name)]
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        name if name in sampled_cases() else pytest.param(name, marks=pytest.mark.full_off_numpy)
-        for name in sorted(node_cases())
-    ],
-)
+def marked(name):
+    """The expanded cases hold nine tenths of the nodes, and repeat the same few operators."""
+    mark = pytest.mark.full_off_numpy if "_expanded" in name else pytest.mark.full_on_jax
+    return name if name in sampled_cases() else pytest.param(name, marks=mark)
+
+
+@pytest.mark.parametrize("name", [*map(marked, sorted(node_cases()))])
 def test_node_case(backend, name):
     if reason := why_unmatchable(name, backend.name):
         pytest.skip(reason)
@@ -59,18 +59,30 @@ def test_only_the_known_cases_are_unmatchable():
     assert (len(node_cases()), len(MATCHABLE)) == (2228, 2204)
 
 
-@pytest.mark.only("torch", "jax")
-def test_nearly_all_cases_need_no_fallback(library):
-    passing = (case for case in MATCHABLE if not why_unmatchable(case.name, library.name))
-    assert sum(not falls_back(library.backend, case) for case in passing) >= 1880
+def test_the_sample_holds_every_operator_of_the_cases():
+    def operators(cases):
+        return {node.op_type for case in cases for node in case.model.graph.node}
+
+    assert operators(node_cases()[name] for name in sampled_cases()) == operators(MATCHABLE)
+
+
+def test_nearly_all_cases_need_no_fallback():
+    """By the page's counts, which `test_operators_page_is_current` checks."""
+    lines = operators_page.PAGE.read_text(encoding="utf-8").splitlines()
+    (row,) = (line for line in lines if line.startswith('| pass with `fallback="error"`'))
+    counts = dict(zip(operators_page.BACKENDS, row.replace(",", "").split("|")[2:-1], strict=True))
+    assert min(int(counts["torch"]), int(counts["jax"])) >= 1880
 
 
 @pytest.mark.only("strict")
-def test_strict_falls_back_only_for_types_that_it_lacks(library):
+def test_strict_falls_back_only_for_types_that_it_lacks(library, pytestconfig):
+    is_full = pytestconfig.getoption("full")
     lacking = {
         t.name.lower() for t in set(DataType) - {DataType.UNDEFINED, *library.backend.storage}
     }
     for case in MATCHABLE:
+        if "_expanded" in case.name and not (case.name in sampled_cases() or is_full):
+            continue
         for place in library.session(case.model).placement():
             if place.is_fallback and place.op_type != "ImageDecoder":
                 assert place.reason.split()[-1].removesuffix("s") in lacking, (case.name, place)

@@ -50,7 +50,7 @@ def counting_reads(backend):
 
 
 @pytest.mark.only("jax")
-@pytest.mark.sample(every=100, operators=2)
+@pytest.mark.sample(every=100, operators=8)
 def test_case_on_a_second_jax_device(case):
     with Runner("jax", "cpu:1") as runner:
         check_case_in_place(runner, case)
