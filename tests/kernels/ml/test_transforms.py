@@ -39,7 +39,7 @@ def test_classifiers_run_under_vmap(library, op_type, attributes):
     ("op_type", "attributes", "at", "slope"),
     [
         ("LinearRegressor", {"coefficients": [1.0], "post_transform": "PROBIT"}, 0.5, 2.506628),
-        ("Normalizer", {"norm": "L2"}, 0.0, 1.0),
+        ("Normalizer", {"norm": "L2"}, 0.0, 0.0),
     ],
 )
 def test_gradients_are_finite_at_awkward_points(library, op_type, attributes, at, slope):
