@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from benchmarks.models import inputs, sources
+from benchmarks.models import inputs, sources, tools
 from benchmarks.models.cache import cached
 from benchmarks.models.sources import distilgpt2_module, resnet50_module
 
@@ -97,7 +97,7 @@ MODELS: dict[str, Model] = _by_name(
 # Models above in the forms in which they are deployed.
 VARIANTS: dict[str, Model] = _by_name(
     Model("minilm_optimized", _from_minilm(sources.fuse_transformer), inputs.minilm_text),
-    Model("minilm_int4", _from_minilm(sources.quantize_4_bits), inputs.minilm_text),
+    Model("minilm_int4", _from_minilm(partial(tools.quantize_n_bits, bits=4)), inputs.minilm_text),
     Model("distilgpt2_kv", sources.distilgpt2_kv, inputs.gpt2_prompt),
 )
 

@@ -4,17 +4,18 @@ import argparse
 import time
 
 from benchmarks.models import MODELS, OTHERS, VARIANTS
+from benchmarks.models.tool_files import TOOL_FILES
 
 
 def main() -> None:
-    known = MODELS | VARIANTS | OTHERS
+    known = MODELS | VARIANTS | OTHERS | TOOL_FILES
     parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
     parser.add_argument(
         "names",
         nargs="*",
         default=[*MODELS, *VARIANTS],
         metavar="NAME",
-        help=f"any of {', '.join(known)} (default: all but {', '.join(OTHERS)})",
+        help=f"any of {', '.join(known)} (default: those up to {list(VARIANTS)[-1]})",
     )
     names = parser.parse_args().names
     if unknown := [name for name in names if name not in known]:

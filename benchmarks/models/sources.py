@@ -49,14 +49,6 @@ def fuse_transformer(source: Path, file: Path) -> None:
     optimize_model(str(source), model_type="bert").save_model_to_file(str(file))
 
 
-def quantize_4_bits(source: Path, file: Path) -> None:
-    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
-
-    quantizer = MatMulNBitsQuantizer(str(source), bits=4)
-    quantizer.process()
-    quantizer.model.save_model_to_file(str(file))
-
-
 def _pretrained(architecture: str, repository: str, **config: Any) -> Any:
     import transformers
 

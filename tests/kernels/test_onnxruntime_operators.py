@@ -118,6 +118,15 @@ def test_quantised_table_is_unpacked_only_where_it_is_read():
     assert peak < table.nbytes / 2
 
 
+@pytest.mark.parametrize("index", [3, -4])
+def test_lookup_in_a_quantised_table_refuses_an_index_out_of_range(backend, index):
+    table, scales = np.zeros((3, 16), np.uint8), np.ones((3, 1), np.float32)
+    with pytest.raises(aa.InvalidArgumentError, match=f"index {index} is out of range"):
+        backend.run(
+            "GatherBlockQuantized", table, np.int64([index]), scales, block_size=32, **MICROSOFT
+        )
+
+
 @pytest.mark.x32
 def test_distances_keep_their_digits_far_from_the_origin(backend):
     a = 1000 + normal(5, 3) / 8

@@ -140,7 +140,7 @@ def grouped_matmul(
     # indices, and the work is at most twice the least, however the rows are spread.
     groups = xp.astype(xp.reshape(group_indices, (-1,)), ctx.index_dtype)
     block_size = -(-groups.shape[0] // num_groups)
-    slots, owners = _assign_blocks(ctx, groups, num_groups, block_size)
+    slots, owners = assign_blocks(ctx, groups, num_groups, block_size)
     num_blocks = owners.shape[0]
     rows = xp.broadcast_to(input[:, None, :], (tokens, selections, depth))
     rows = xp.reshape(rows, (tokens * selections, depth))
@@ -155,7 +155,7 @@ def grouped_matmul(
     return take(y, xp.reshape(slots, (tokens, selections)), axis=0)
 
 
-def _assign_blocks(
+def assign_blocks(
     ctx: Context, groups: Array, num_groups: int, block_size: int
 ) -> tuple[Array, Array]:
     """Each row's position among the blocks, and each block's group."""

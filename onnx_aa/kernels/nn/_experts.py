@@ -14,7 +14,7 @@ from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels._shape_checks import check_shape
-from onnx_aa.kernels.math.matmul import _assign_blocks
+from onnx_aa.kernels.math.matmul import assign_blocks
 from onnx_aa.primitives.matmul import widen
 
 Pick: TypeAlias = Callable[[Array], Array]
@@ -131,7 +131,7 @@ def _by_block(
     """Elsewhere: equal blocks of rows that each have one expert, at most twice the least work."""
     xp, take, routes = ctx.xp, ctx.primitives.take, chosen.shape[0]
     size = -(-routes // count)
-    slots, owners = _assign_blocks(ctx, chosen, count, size)
+    slots, owners = assign_blocks(ctx, chosen, count, size)
     tokens = xp.arange(routes, dtype=ctx.index_dtype, device=ctx.device) // k
     # A spare row repeats the first token, and nothing reads its result.
     sources = xp.zeros((owners.shape[0] * size,), dtype=tokens.dtype, device=ctx.device)

@@ -9,7 +9,7 @@ from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._axes import normalize_axis
 from onnx_aa.kernels._choices import check_choice
-from onnx_aa.kernels._indices import reshape_along
+from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
 from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape
 from onnx_aa.kernels.quantized._bit_fields import split_fields
@@ -66,13 +66,11 @@ def gather_block_quantized(
     before, size, after = shape[:gather_axis], shape[gather_axis], shape[gather_axis + 1 :]
     result = (*before, *indices.shape, *after)
     ctx.reserve(result, scales.dtype)
+    rows = checked_indices(ctx, xp.reshape(indices, (-1,)), size)
     if size == 0:
         return xp.zeros(result, dtype=scales.dtype, device=ctx.device)
 
-    # Unlike Gather, it is defined to give zeros for an index that is out of range.
-    rows = xp.astype(xp.reshape(indices, (-1,)), ctx.index_dtype, copy=False)
-    is_inside = (rows >= -size) & (rows < size)
-    rows = block_rows = rows % size
+    rows = block_rows = xp.astype(rows, ctx.index_dtype, copy=False) % size
     if gather_axis == quantize_axis:  # Each row that is taken becomes a block of its own.
         block_rows, block_size = rows // block_size, 1
 
@@ -86,5 +84,4 @@ def gather_block_quantized(
     elif type_ == DataType.UINT8:
         zero_points = xp.full_like(scales, 2 ** (bits - 1))
     y = dequantize_linear(ctx, unpacked(data, rows), scales, zero_points, quantize_axis, block_size)
-    is_inside = reshape_along(ctx, is_inside, gather_axis, y.ndim)
-    return xp.reshape(xp.where(is_inside, y, 0.0), result)
+    return xp.reshape(y, result)

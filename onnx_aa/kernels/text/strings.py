@@ -77,12 +77,15 @@ def regex_full_match(ctx: Context, x: Array, pattern: str) -> HostArray:
     return np.array(matches, dtype=bool).reshape(x.shape)
 
 
-def compile_pattern(pattern: str) -> Any:
-    """An RE2 expression without groups, which matches UTF-8 in linear time."""
+def compile_pattern(pattern: str, *, longest_match: bool = False) -> Any:
+    """An RE2 expression without groups, which matches UTF-8 in linear time.
+
+    With `longest_match`, the order of alternatives does not decide among matches that start first.
+    """
     import re2  # Few models need it, so the others do not wait for it.
 
     options = re2.Options()
-    options.log_errors, options.never_capture = False, True
+    options.log_errors, options.never_capture, options.longest_match = False, True, longest_match
     try:
         return re2.compile(pattern.encode(), options)
     except re2.error as error:

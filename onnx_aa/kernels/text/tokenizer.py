@@ -44,7 +44,8 @@ def tokenizer(
     if 0 in x.shape:
         return np.empty((*x.shape[:-1], 0), dtype=object)
 
-    patterns = ctx.once("patterns", lambda: list(map(_longest_match, separators or [tokenexp])))
+    texts = separators or [tokenexp]
+    patterns = ctx.once("patterns", lambda: [compile_pattern(t, longest_match=True) for t in texts])
     cut = _between if separators else _matches
 
     def tokens_of(text: str) -> list[str]:
@@ -62,15 +63,6 @@ def tokenizer(
     for padded, row in zip(y, rows, strict=True):
         padded[: len(row)] = row
     return y.reshape(*x.shape, width)
-
-
-def _longest_match(pattern: str) -> Any:
-    """Of the matches that start first, it finds the longest, whatever the order of alternatives."""
-    import re2
-
-    options = re2.Options()
-    options.longest_match = options.never_capture = True
-    return re2.compile(compile_pattern(pattern).pattern, options)
 
 
 def _matches(pattern: Any, text: bytes, fewest: int) -> Iterator[bytes]:

@@ -157,7 +157,7 @@ def gather_block_quantized(d: Draw) -> None:
     d.set(gather_axis=gather, quantize_axis=quantize, bits=bits, block_size=16)
     per_byte = 8 // bits if is_packed else 1
     shape[quantize] = d.pick(16, 32, 40)
-    d.tensor("indices", d.shape(0, 2), -shape[gather] - 1, shape[gather])
+    d.tensor("indices", d.shape(0, 2), -shape[gather], shape[gather] - 1)
     blocks = [ceil(size / 16) if axis == quantize else size for axis, size in enumerate(shape)]
     draw_scales(d, "scales", blocks)
     bounds = (-8, 255) if type_.is_integer() else (-4, 4)
