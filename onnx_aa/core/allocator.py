@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import gc
+import mmap
 import sys
+from contextlib import suppress
 from functools import cache
 from typing import ClassVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import onnx_ir as ir
@@ -16,6 +19,17 @@ _OBJECT = 32
 """The bytes of a small Python object."""
 _WORTH_COLLECTING = 2**22
 """A collection takes about as long as loading a model of this many bytes."""
+
+mapped_files: WeakKeyDictionary[mmap.mmap, int] = WeakKeyDictionary()
+"""The read-only maps that weights lie in, each with its address."""
+
+
+def release_pages(address: int, size: int) -> None:
+    """Let go of a weight that is now held in another form, if its file can supply it again."""
+    for mapped, first in list(mapped_files.items()):
+        if 0 <= (offset := address - first) < len(mapped):
+            with suppress(AttributeError, OSError):  # Windows has no such call.
+                mapped.madvise(mmap.MADV_DONTNEED, offset - offset % mmap.PAGESIZE, size)
 
 
 @cache

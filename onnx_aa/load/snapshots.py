@@ -19,6 +19,7 @@ from typing import IO
 
 import numpy as np
 
+from onnx_aa.core.allocator import mapped_files
 from onnx_aa.core.value_types import HostArray, read_only
 
 _SPARE_BYTES = 2**28
@@ -66,7 +67,9 @@ def _on_disk(file: BufferedReader, size: int, folder: Path) -> HostArray | None:
                     for start, stop in stretches:
                         _copy(file, copy, start, stop)
                     mapped = mmap.mmap(copy.fileno(), size, access=mmap.ACCESS_READ)
-                return np.frombuffer(mapped, np.uint8)
+                content = np.frombuffer(mapped, np.uint8)
+                mapped_files[mapped] = content.ctypes.data
+                return content
     return None
 
 

@@ -14,6 +14,8 @@ from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import HALVES, INTEGERS, Array
 
 _RUN = 2**8
+_MOST_RUNS = 8
+"""Past this many exact runs in float32, a CPU is faster in float64. Most GPUs never are."""
 _LONGER_THAN_ANY_LAYER = 2**15
 
 
@@ -110,7 +112,8 @@ def _small_matmul(ctx: Context, a: Array, b: Array, bound: int) -> Array:
     """Multiply integers as floats, in runs so short that no partial sum is ever rounded."""
     xp, depth = ctx.xp, a.shape[-1]
     # Up to 256 the operands also survive the TF32 and bfloat16 that accelerators put for float32.
-    if ctx.has(DataType.DOUBLE) and (bound > 256 or depth * bound**2 > 2**24):
+    has_many_runs = ctx.on_cpu and depth * bound**2 > _MOST_RUNS * 2**24
+    if ctx.has(DataType.DOUBLE) and (bound > 256 or has_many_runs):
         float_, integer, run = ctx.dtype(DataType.DOUBLE), ctx.index_dtype, 2**53 // bound**2
     else:
         float_, integer, run = xp.float32, xp.int32, 2**24 // bound**2

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import cache
+
 from onnx_ir import DataType
 
 from onnx_aa.core.context import Context, primitive
-from onnx_aa.core.value_types import Array, DType
+from onnx_aa.core.value_types import INTEGERS, Array, DType
+from onnx_aa.primitives.conv import add_bias
 
 
 @primitive
@@ -29,6 +33,12 @@ def quantize(ctx: Context, x: Array, zero_point: Array | None, *, to: DataType) 
     if zero_point is not None:
         y = y + xp.astype(zero_point, y.dtype, copy=False)
     return xp.astype(xp.where(xp.isnan(y), low, xp.clip(y, low, high)), ctx.dtype(to))
+
+
+@primitive
+def dequantize(ctx: Context, x: Array, scale: Array, zero_point: Array | None) -> Array:
+    """`(x - zero_point) * scale` in the scale's dtype. Both broadcast to `x`."""
+    return centered(ctx, x, zero_point, scale.dtype) * scale
 
 
 @primitive
@@ -59,6 +69,64 @@ def quantized_matmul(
     a = centered(ctx, a, a_zero_point, ctx.xp.int32)
     b = centered(ctx, b, b_zero_point, ctx.xp.int32)
     return ctx.primitives.matmul(a, b, bound=255)
+
+
+@primitive
+def quantized_conv(
+    ctx: Context,
+    x: Array,
+    w: Array,
+    x_zero_point: Array | None,
+    w_zero_point: Array | None,
+    offset: Array | None,
+    scale: Array,
+    bias: Array | None,
+    *,
+    strides: Sequence[int],
+    pads: Sequence[tuple[int, int]],
+    dilations: Sequence[int],
+    group: int,
+) -> Array:
+    """`float32(integer_conv(...) + offset) * scale + bias`, rounded after each float step.
+
+    `offset` is int32. It and `bias` are [maps], and `scale` is that or a scalar.
+    """
+    placement = {"strides": strides, "pads": pads, "dilations": dilations, "group": group}
+    sums = integer_conv(ctx, x, w, x_zero_point, w_zero_point, **placement)
+    if offset is not None:
+        sums = add_bias(ctx, sums, ctx.xp.astype(offset, sums.dtype, copy=False))
+    y = ctx.xp.astype(sums, scale.dtype) * per_map(ctx, scale, x.ndim - 2)
+    return add_bias(ctx, y, bias)
+
+
+def integer_conv(
+    ctx: Context,
+    x: Array,
+    w: Array,
+    x_zero_point: Array | None,
+    w_zero_point: Array | None,
+    **placement: object,
+) -> Array:
+    """`conv` of bytes less their zero points, as int32. Those are scalars, or [maps] for `w`."""
+    # For a gradient, floats stand in for an operand.
+    dtype = ctx.xp.int32 if {ctx.type_of(x), ctx.type_of(w)} <= INTEGERS else ctx.xp.float32
+    # Centring comes first, so that the padding stands for the real value 0.
+    x = centered(ctx, x, x_zero_point, dtype)
+    w = centered(ctx, w, per_map(ctx, w_zero_point, w.ndim - 1), dtype)
+    return ctx.primitives.conv(x, w, None, bound=255, **placement)
+
+
+@cache
+def steps_of(type_: DataType) -> tuple[int, int]:
+    """The least and the greatest value of an integer type."""
+    return int(type_.min), int(type_.max)
+
+
+def per_map(ctx: Context, values: Array | None, later_axes: int) -> Array:
+    """One value, or one for each output channel, ready to broadcast over the later axes."""
+    if values is None or not values.ndim:
+        return values
+    return ctx.xp.reshape(values, (*values.shape, *[1] * later_axes))
 
 
 def centered(ctx: Context, x: Array, zero_point: Array | None, dtype: DType) -> Array:

@@ -253,17 +253,53 @@ def quantized_matmul(d):
     )
 
 
+@sweep("dequantize", exact=True)
+def dequantize(d):
+    x = d.integers(d.shape(), d.pick(*BYTES, np.int32))
+    shape = d.pick((), x.shape[-1:])
+    zero_point = d.weight(d.integers(shape, x.dtype, 0, d.pick(0, 100)))
+    return call(x, d.floats(shape, np.float32), d.maybe(zero_point))
+
+
+def _byte_weight(d, shape, outputs):
+    """Narrow ones, full ones, those with a few outliers, and those whose sums are greatest."""
+    dtype, most = d.pick(np.int8, *BYTES), d.pick(64, 127, 127)
+    w = d.integers(shape, np.int8, d.pick(-most, -most, most - 1), most)
+    if d.chance(0.3):
+        w //= 4
+        w.flat[d.rng.integers(w.size, size=3)] = -128
+    middle = 0 if dtype == np.int8 else 128
+    zero_point = d.integers(d.pick((), (outputs,)), dtype, middle, middle + d.pick(0, 0, 3, 127))
+    return d.weight((w.astype(int) + middle).astype(dtype)), d.maybe(d.weight(zero_point))
+
+
+def _byte_input(d, shape):
+    dtype = d.pick(np.uint8, *BYTES)
+    x = d.integers(shape, dtype, d.pick(None, None, np.iinfo(dtype).max - 1))
+    return x, d.maybe(d.integers((), dtype))
+
+
 @sweep("quantized_linear", exact=True)
 def quantized_linear(d):
-    (rows, depth, columns), most = _layer_sizes(d), d.pick(64, 64, 127)
-    return call(
-        d.integers((*rows, depth), np.uint8),
-        d.weight(d.integers((depth, columns), np.int8, -most, most)),
-        d.maybe(d.integers((), np.uint8)),
-        d.maybe(d.weight(d.integers(d.pick((), (columns,)), np.int8, 0, d.pick(0, 0, 3)))),
-        d.floats(d.pick((), (columns,)), np.float32),
-        d.maybe(d.floats(columns, np.float32)),
-    )
+    rows, depth, columns = _layer_sizes(d)
+    depth = d.pick(depth, depth, 1500)
+    a, a_zero_point = _byte_input(d, (*rows, depth))
+    b, b_zero_point = _byte_weight(d, (depth, columns), columns)
+    scale, bias = d.floats(d.pick((), (columns,)), np.float32), d.floats(columns, np.float32)
+    return call(a, b, a_zero_point, b_zero_point, scale, d.maybe(bias))
+
+
+@sweep("quantized_conv", exact=True)
+def quantized_conv(d):
+    group, takes, gives = _channels(d)
+    windows, counts = _windows(d, min(10_000 // (group * takes), 1000))
+    maps = group * gives
+    x, x_zero_point = _byte_input(d, (d.size(2), group * takes, *_sizes(d, windows, counts)))
+    w, w_zero_point = _byte_weight(d, (maps, takes, *windows.kernel), maps)
+    most = d.pick(2**10, 2**10, 2**30)
+    offset, bias = d.integers(maps, np.int32, -most, most), d.floats(maps, np.float32)
+    scaling = d.maybe(offset), d.floats(d.pick((), (maps,)), np.float32), d.maybe(bias)
+    return call(x, w, x_zero_point, w_zero_point, *scaling, group=group, **windows.placement)
 
 
 # Windows

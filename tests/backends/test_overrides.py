@@ -10,7 +10,7 @@ from tests.backends.sweeps import SWEEPS
 
 pytestmark = pytest.mark.only("numpy", "torch", "jax")
 
-ONLY_ON_X86 = {("torch", "erf"), ("torch", "erfc"), ("torch", "quantized_linear")}
+ONLY_ON_X86 = {("torch", name) for name in ("erf", "erfc", "quantized_linear", "quantized_conv")}
 MOST_TRIES = 40
 """For each call that the override is to accept."""
 
@@ -31,10 +31,11 @@ def byte_products(library, name, monkeypatch):
     """Without VNNI the override declines, but its arithmetic can be tested on torch's own loop."""
     if (library.name, name) == ("torch", "quantized_matmul"):
         import torch
-        from onnx_aa_backends.torch import quantization
+        from onnx_aa_backends.torch import byte_products
 
-        if not quantization._has_byte_products():
-            monkeypatch.setattr(quantization, "_has_byte_products", lambda: True)
+        if not byte_products._has_byte_products():
+            monkeypatch.setattr(byte_products, "_has_byte_products", lambda: True)
+            monkeypatch.setattr(byte_products, "_has_operators", lambda: False)
             monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
 
 

@@ -2,7 +2,7 @@
 
 These faults need the channels last, but choosing another layout is no guard: a tensor with one
 channel is in both, and Inductor picks its own. So such convolutions take the portable way, on every
-processor. Quantised ones always do.
+processor.
 """
 
 from __future__ import annotations

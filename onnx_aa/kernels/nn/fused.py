@@ -17,6 +17,7 @@ from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._kernel import FUSED, F, kernel
 from onnx_aa.kernels._shape_checks import check_broadcasts
 from onnx_aa.kernels.nn._windows import Ints, conv_windows
+from onnx_aa.kernels.quantized.matmul import is_layer, layer
 from onnx_aa.primitives.matmul import may_drift, widen
 
 
@@ -147,13 +148,12 @@ def quantized_linear(
     b_zero_point: Array | None,
     scale: Array,
     bias: Array | None = None,
+    *,
+    matrix_only: bool = False,
 ) -> Array:
-    _require(a.ndim >= 2 and b.ndim == 2 and a.shape[-1] == b.shape[0])
-    columns = (b.shape[1],)
-    _require(_has_shape(a_zero_point, ()) and _has_shape(b_zero_point, (), columns))
-    _require(_has_shape(scale, (), columns) and _has_shape(bias, columns))
-    ctx.reserve((*a.shape[:-1], *columns), scale.dtype)
-    return ctx.primitives.quantized_linear(a, b, a_zero_point, b_zero_point, scale, bias)
+    _require(is_layer(ctx, a, b, a_zero_point, b_zero_point, scale))
+    _require(_has_shape(bias, b.shape[1:]) and (a.ndim == 2 or not matrix_only))
+    return layer(ctx, a, b, a_zero_point, b_zero_point, scale, bias)
 
 
 @_fused("Attention", "Q: T, K: T, V: T, mask?: M, bias?: T, divisor?: T -> Y: T")

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from onnx_aa.core.context import Context
-from onnx_aa.core.value_types import INTEGERS, Array
-from onnx_aa.kernels._kernel import kernel
+from onnx_aa.core.value_types import Array
+from onnx_aa.kernels._kernel import FUSED, kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels.nn._windows import Ints, conv_windows
-from onnx_aa.kernels.quantized.matmul import requantize
-from onnx_aa.kernels.quantized.quantization import SINGLE, per_tensor
-from onnx_aa.primitives.quantization import centered
+from onnx_aa.kernels.quantized.matmul import in_steps
+from onnx_aa.kernels.quantized.quantization import SINGLE, per_tensor, to_quantized
+from onnx_aa.primitives.quantization import integer_conv
 
 
 @kernel("ConvInteger", since=10)
@@ -26,33 +28,10 @@ def conv_integer(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Array:
-    # For a gradient, floats stand in for an operand.
-    dtype = ctx.xp.int32 if {ctx.type_of(x), ctx.type_of(w)} <= INTEGERS else ctx.xp.float32
-    # Centring comes first, so that the padding stands for the real value 0.
-    x = centered(ctx, x, per_tensor(ctx, "x_zero_point", x_zero_point), dtype)
-    windows = conv_windows(
-        ctx,
-        x,
-        w,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
-    if w_zero_point is not None:
-        w_zero_point = _per_map(ctx, "w_zero_point", w_zero_point, w.shape[0], w.ndim - 1)
-    return ctx.primitives.conv(
-        x,
-        centered(ctx, w, w_zero_point, dtype),
-        None,
-        strides=windows.strides,
-        pads=windows.pads,
-        dilations=windows.dilations,
-        group=group,
-        bound=255,
-    )
+    placement = _placement(ctx, x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
+    x_zero_point = per_tensor(ctx, "x_zero_point", x_zero_point)
+    w_zero_point = _for_maps(ctx, "w_zero_point", w_zero_point, w)
+    return integer_conv(ctx, x, w, x_zero_point, w_zero_point, **placement)
 
 
 @kernel("QLinearConv", since=10)
@@ -74,17 +53,78 @@ def qlinear_conv(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Array:
-    attributes = (auto_pad, dilations, group, kernel_shape, pads, strides)
-    sums = conv_integer(ctx, x, w, x_zero_point, w_zero_point, *attributes)
-    maps, spatial = w.shape[0], w.ndim - 2
-    if b is not None:
-        check_shape("B", b, (maps,))
-        sums = sums + _per_map(ctx, "B", b, maps, spatial)
-    scale = per_tensor(ctx, "x_scale", x_scale) * _per_map(ctx, "w_scale", w_scale, maps, spatial)
-    return requantize(ctx, sums, scale, y_scale, y_zero_point)
+    placement = _placement(ctx, x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
+    x_zero_point = per_tensor(ctx, "x_zero_point", x_zero_point)
+    w_zero_point = _for_maps(ctx, "w_zero_point", w_zero_point, w)
+    check_shape("B", b, w.shape[:1])
+    scale = per_tensor(ctx, "x_scale", x_scale) * _for_maps(ctx, "w_scale", w_scale, w)
+    factor = in_steps(ctx, scale, y_scale)
+    steps = ctx.primitives.quantized_conv(
+        x, w, x_zero_point, w_zero_point, b, factor, None, **placement
+    )
+    return to_quantized(ctx, steps, per_tensor(ctx, "y_zero_point", y_zero_point))
 
 
-def _per_map(ctx: Context, name: str, values: Array, maps: int, later_axes: int) -> Array:
-    """One value, or one for each output channel, ready to broadcast over the later axes."""
-    check_shape(name, values, *SINGLE, (maps,))
-    return ctx.xp.reshape(values, (*values.shape, *[1] * later_axes))
+@kernel(
+    "QuantizedConv",
+    domain=FUSED,
+    signature="X: T1, W: T2, x_zero_point?: T1, w_zero_point?: T2, scale: float, bias?: float "
+    "-> Y: float",
+)
+def fused_quantized_conv(
+    ctx: Context,
+    x: Array,
+    w: Array,
+    x_zero_point: Array | None,
+    w_zero_point: Array | None,
+    scale: Array,
+    bias: Array | None = None,
+    *,
+    per_map: bool = False,
+    group: int = 1,
+    **attributes: Any,
+) -> Array:
+    """What a rewrite makes of a convolution of bytes whose result becomes floats.
+
+    Without `per_map`, the scale is the operand of a Mul, which would not spread it by channel.
+    """
+    windows = conv_windows(ctx, x, w, bias, group=group, **attributes)
+    check_shape("scale", scale, (), w.shape[:1] if per_map else ())
+    x_zero_point = per_tensor(ctx, "x_zero_point", x_zero_point)
+    w_zero_point = _for_maps(ctx, "w_zero_point", w_zero_point, w)
+    return ctx.primitives.quantized_conv(
+        x, w, x_zero_point, w_zero_point, None, scale, bias, group=group, **windows.placement
+    )
+
+
+def _placement(
+    ctx: Context,
+    x: Array,
+    w: Array,
+    auto_pad: str,
+    dilations: Ints | None,
+    group: int,
+    kernel_shape: Ints | None,
+    pads: Ints | None,
+    strides: Ints | None,
+) -> dict[str, Any]:
+    windows = conv_windows(
+        ctx,
+        x,
+        w,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    ctx.reserve((x.shape[0], w.shape[0], *windows.counts(x.shape[2:])), ctx.xp.int32)
+    return {"group": group, **windows.placement}
+
+
+def _for_maps(ctx: Context, name: str, values: Array | None, w: Array) -> Array:
+    """A scalar, or a value for each output channel."""
+    check_shape(name, values, *SINGLE, w.shape[:1])
+    is_single = values is None or tuple(values.shape) in SINGLE
+    return per_tensor(ctx, name, values) if is_single else values

@@ -50,9 +50,15 @@ def qlinear_matmul(
     y_scale: Array,
     y_zero_point: Array,
 ) -> Array:
-    product = _product(ctx, a, b, a_zero_point, b_zero_point)
+    _check_ranks(a, b)
     scale = _per_row(ctx, "a_scale", a_scale, a) * _per_column(ctx, "b_scale", b_scale, b)
-    y = requantize(ctx, product, scale, y_scale, y_zero_point)
+    factor = in_steps(ctx, scale, y_scale)
+    if is_layer(ctx, a, b, a_zero_point, b_zero_point, factor):
+        steps = layer(ctx, a, b, a_zero_point, b_zero_point, factor, None)
+    else:
+        product = _product(ctx, a, b, a_zero_point, b_zero_point)
+        steps = ctx.xp.astype(product, factor.dtype, copy=False) * factor
+    y = to_quantized(ctx, steps, per_tensor(ctx, "y_zero_point", y_zero_point))
     return _drop_vector_axes(ctx, y, a, b)
 
 
@@ -73,6 +79,9 @@ def matmul_integer_to_float(
     b_zero_point: Array | None = None,
     bias: Array | None = None,
 ) -> Array:
+    if is_layer(ctx, a, b, a_zero_point, b_zero_point, a_scale, b_scale):
+        check_shape("bias", bias, b.shape[-1:])
+        return layer(ctx, a, b, a_zero_point, b_zero_point, a_scale * b_scale, bias)
     product = _product(ctx, a, b, a_zero_point, b_zero_point)
     # It stands for MatMulInteger, Cast and Mul, so either scale may be the one per column.
     check_broadcasts("a_scale", a_scale, product.shape)
@@ -138,16 +147,51 @@ def quantized_gemm(
     scale = per_tensor(ctx, "a_scale", alpha * a_scale) * _per_column(ctx, "b_scale", b_scale, b)
     if y_scale is None:
         return ctx.xp.astype(sums, scale.dtype) * scale
-    return requantize(ctx, sums, scale, y_scale, y_zero_point)
-
-
-def requantize(
-    ctx: Context, sums: Array, scale: Array, y_scale: Array, y_zero_point: Array
-) -> Array:
-    """Sums in units of `scale`, as the output. The order of roundings is onnxruntime's."""
-    factor = ctx.primitives.exact_divide(scale, per_tensor(ctx, "y_scale", y_scale))
-    steps = ctx.xp.astype(sums, factor.dtype, copy=False) * factor
+    steps = ctx.xp.astype(sums, scale.dtype) * in_steps(ctx, scale, y_scale)
     return to_quantized(ctx, steps, per_tensor(ctx, "y_zero_point", y_zero_point))
+
+
+def in_steps(ctx: Context, scale: Array, y_scale: Array) -> Array:
+    """The factor from sums in units of `scale` to the output's. onnxruntime rounds it too."""
+    return ctx.primitives.exact_divide(scale, per_tensor(ctx, "y_scale", y_scale))
+
+
+def is_layer(
+    ctx: Context, a: Array, b: Array, a_zero_point: Array | None, *per_column: Array | None
+) -> bool:
+    """Whether it is rows of bytes times a matrix, with at most a value for each column."""
+    if a.ndim < 2 or b.ndim != 2 or a.shape[-1] != b.shape[0]:
+        return False
+    return (
+        ctx.type_of(a) in BYTES
+        and ctx.type_of(b) in BYTES
+        and (a_zero_point is None or tuple(a_zero_point.shape) in SINGLE)
+        and all(x is None or tuple(x.shape) in (*SINGLE, b.shape[1:]) for x in per_column)
+    )
+
+
+def layer(
+    ctx: Context,
+    a: Array,
+    b: Array,
+    a_zero_point: Array | None,
+    b_zero_point: Array | None,
+    scale: Array,
+    bias: Array | None,
+) -> Array:
+    """The scaled product, for operands of which `is_layer` holds."""
+    ctx.reserve((*a.shape[:-1], b.shape[1]), scale.dtype)
+    a_zero_point = per_tensor(ctx, "a_zero_point", a_zero_point)
+    b_zero_point = _per_column(ctx, "b_zero_point", b_zero_point, b)
+    return ctx.primitives.quantized_linear(a, b, a_zero_point, b_zero_point, scale, bias)
+
+
+def _check_ranks(a: Array, b: Array) -> None:
+    if not a.ndim or not b.ndim:
+        raise InvalidArgumentError(
+            f"the operands have the shapes {list(a.shape)} and {list(b.shape)}. Give each at "
+            "least one axis."
+        )
 
 
 def _product(
@@ -155,11 +199,7 @@ def _product(
 ) -> Array:
     """The product of the operands less their zero points. Vectors count as matrices."""
     xp = ctx.xp
-    if not a.ndim or not b.ndim:
-        raise InvalidArgumentError(
-            f"the operands have the shapes {list(a.shape)} and {list(b.shape)}. Give each at "
-            "least one axis."
-        )
+    _check_ranks(a, b)
     a_zero_point = _per_row(ctx, "a_zero_point", a_zero_point, a)
     b_zero_point = _per_column(ctx, "b_zero_point", b_zero_point, b)
     a = a[None, :] if a.ndim == 1 else a

@@ -14,7 +14,6 @@ from onnx_aa.kernels._axes import normalize_axis
 from onnx_aa.kernels._conversion import convert
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
 from onnx_aa.kernels._shape_checks import check_shape
-from onnx_aa.primitives.quantization import centered
 
 BYTES = (DataType.INT8, DataType.UINT8)
 _STEPS = (*BYTES, DataType.INT16, DataType.UINT16, DataType.INT4, DataType.UINT4)
@@ -87,7 +86,7 @@ def dequantize_linear(
     output_dtype: DataType | None = None,
 ) -> Array:
     scale, zero_point = _spread(ctx, "x", x, x_scale, x_zero_point, axis, block_size)
-    return centered(ctx, x, zero_point, scale.dtype) * scale
+    return ctx.primitives.dequantize(x, scale, zero_point)
 
 
 @kernel(
@@ -125,7 +124,7 @@ def dequantized(
 ) -> Array:
     """As floats, given one scale and zero point, whose names start with `prefix`."""
     scale, zero_point = _spread(ctx, prefix, x, scale, zero_point, None, 0)
-    return centered(ctx, x, zero_point, scale.dtype) * scale
+    return ctx.primitives.dequantize(x, scale, zero_point)
 
 
 def to_quantized(

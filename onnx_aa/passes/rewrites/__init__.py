@@ -16,7 +16,14 @@ from onnx_ir import DataType
 from onnx_aa.core.value_types import FLOATS
 from onnx_aa.dispatch import registry
 from onnx_aa.kernels._kernel import MICROSOFT
-from onnx_aa.passes.rewrites import activations, attention, layers, normalization, weights
+from onnx_aa.passes.rewrites import (
+    activations,
+    attention,
+    layers,
+    normalization,
+    quantized,
+    weights,
+)
 from onnx_aa.passes.rewrites.draft import Draft, Node, fused
 from onnx_aa.passes.rewrites.emit import to_graph
 from onnx_aa.passes.rewrites.folding import Folder
@@ -63,7 +70,9 @@ def rewrite(
 
 def _sweeps(folder: Folder) -> list[list[Rule]]:
     """Larger patterns come first, or smaller ones would take their nodes."""
+    quantized_layers: list[Rule] = [(quantized.LAYERS, partial(quantized.integer_layer, folder))]
     weights_and_formulas: list[Rule] = [
+        (quantized.DEQUANTIZE, partial(quantized.fold_weight, folder)),
         (["BatchNormalization"], partial(weights.batch_norm_into_conv, folder)),
         (["Add", "Mul"], partial(weights.channel_constant_into_conv, folder)),
         (["Gemm"], partial(weights.transpose_gemm_weight, folder)),
@@ -78,13 +87,14 @@ def _sweeps(folder: Folder) -> list[list[Rule]]:
         (["MatMul"], layers.linear_from_matmul),
         (["Gemm"], layers.linear_from_gemm),
         ([f"{MICROSOFT}.MatMulNBits"], partial(weights.unpack_matmul_nbits, folder)),
-        (["Mul"], layers.quantized_linear),
-        (["Add"], layers.quantized_bias),
+        (["Mul"], quantized.scaled_integer_layer),
+        (["Add"], quantized.absorb_bias),
         (["Add"], layers.absorb_sum),
         (layers.ACTIVATIONS, layers.absorb_activation),
         (["Pow"], activations.whole_power),
     ]
     return [
+        quantized_layers,
         weights_and_formulas,
         layers_and_powers,
         [(["Conv", layers.CONV], layers.absorb_padding)],

@@ -104,6 +104,17 @@ class Folder:
                 self._results[key] = None
         return self._results[key]
 
+    def constants(
+        self,
+        purpose: Hashable,
+        inputs: Sequence[Value | None],
+        compute: Callable[..., Sequence[HostArray] | None],
+        like: Sequence[Value],
+    ) -> list[Value] | None:
+        """What `derive` gives, as values."""
+        tensors = self.derive(purpose, inputs, compute, like)
+        return tensors and [Value(t.name, t.dtype, t) for t in tensors]  # type: ignore[return-value]
+
     def has_room(self, size: int) -> bool:
         """Whether a result of this many bytes could be kept."""
         return size <= min(self._allowed - self._spent, self._limits.max_tensor_bytes)

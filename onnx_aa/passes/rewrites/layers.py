@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from operator import add
 
-from onnx_ir import DataType
-
 from onnx_aa.kernels._kernel import MICROSOFT
 from onnx_aa.passes.rewrites.draft import Node, Value, fuse, fused, renamed
 from onnx_aa.passes.rewrites.matching import either_way, is_weight, scalar
@@ -90,23 +88,8 @@ def _zero_border(pad: Node) -> list[int] | None:
     return [*amounts[2:rank], *amounts[rank + 2 :]]
 
 
-def quantized_linear(node: Node) -> None:
-    """Cast(MatMulInteger(...)) * scale, as dynamic quantisation writes a linear layer."""
-    for y, scale in either_way(node):
-        cast = y.made_by("Cast") if y.type == DataType.FLOAT else None
-        matmul = cast and cast.inputs[0].made_by("MatMulInteger")
-        if cast is not None and matmul is not None:
-            inputs = [*map(matmul.input, range(4)), scale, None]
-            fuse(node, [cast, matmul], "QuantizedLinear", inputs, {}, matmul)
-            return
-
-
-def quantized_bias(node: Node) -> None:
-    for y, bias in either_way(node):
-        layer = y.made_by(fused("QuantizedLinear"))
-        if layer is not None and layer.inputs[-1] is None and is_weight(bias):
-            fuse(node, [layer], "QuantizedLinear", [*layer.inputs[:-1], bias], {}, layer)
-            return
+def conv_attributes(conv: Node) -> dict[str, object]:
+    return {name: conv.attribute(name) for name in _CONV_ATTRIBUTES}
 
 
 def _open_layer(y: Value) -> Node | None:
@@ -119,7 +102,7 @@ def _as_fused(layer: Node) -> tuple[str, list[Value | None], dict[str, object]]:
     """The operator, inputs and attributes of the fused node that equals a layer."""
     inputs = [layer.input(index) for index in range(4)]
     if layer.op == "Conv":
-        return "Conv", inputs, {name: layer.attribute(name) for name in _CONV_ATTRIBUTES}
+        return "Conv", inputs, conv_attributes(layer)
     return "Conv" if layer.op == CONV else "Linear", inputs, dict(layer.changed)
 
 

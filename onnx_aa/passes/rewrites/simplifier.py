@@ -14,6 +14,7 @@ from onnx_aa.load import nodes
 from onnx_aa.passes.rewrites import no_ops
 from onnx_aa.passes.rewrites.draft import Draft, Node, Value
 from onnx_aa.passes.rewrites.folding import Folder, is_pure, work_of
+from onnx_aa.passes.rewrites.quantized import is_layer_weight
 from onnx_aa.passes.rewrites.widening import Widener
 from onnx_aa.passes.survey import Survey
 
@@ -128,7 +129,7 @@ class Simplifier:
             return [unchanged]
         if not is_pure(node):
             return None
-        if (tensors := self._folder.fold(node)) is not None:
+        if not is_layer_weight(node) and (tensors := self._folder.fold(node)) is not None:
             return list(map(self._constant, node.outputs, tensors))
         earlier = done.setdefault((work_of(node), node.outputs[0].is_widened, *node.inputs), node)
         return None if earlier is node else earlier.outputs

@@ -10,7 +10,7 @@ import numpy as np
 from onnx_aa.core.value_types import HALVES, HostArray
 from onnx_aa.kernels.quantized import matmul_nbits
 from onnx_aa.passes.rewrites.draft import Node, Value, fuse
-from onnx_aa.passes.rewrites.folding import Folder, Tensors
+from onnx_aa.passes.rewrites.folding import Folder
 from onnx_aa.passes.rewrites.matching import either_way
 
 Arrays = Sequence[HostArray] | None
@@ -25,8 +25,10 @@ def batch_norm_into_conv(folder: Folder, node: Node) -> None:
         epsilon = node.attribute("epsilon")
         inputs = [conv.inputs[1], conv.input(2), *parameters]
         like = [conv.inputs[1], conv.inputs[1]]
-        tensors = folder.derive((node.op, epsilon), inputs, partial(_normalized, epsilon), like)
-        _become_conv(node, conv, tensors)
+        constants = folder.constants(
+            (node.op, epsilon), inputs, partial(_normalized, epsilon), like
+        )
+        _become_conv(node, conv, constants)
 
 
 def channel_constant_into_conv(folder: Folder, node: Node) -> None:
@@ -35,8 +37,8 @@ def channel_constant_into_conv(folder: Folder, node: Node) -> None:
         conv = _constant_conv(y, node)
         if conv is not None and constant.tensor is not None:
             w, compute = conv.inputs[1], _scaled if node.op == "Mul" else _shifted
-            tensors = folder.derive(compute, [w, conv.input(2), constant], compute, [w, w])
-            _become_conv(node, conv, tensors)
+            constants = folder.constants(compute, [w, conv.input(2), constant], compute, [w, w])
+            _become_conv(node, conv, constants)
             return
 
 
@@ -45,8 +47,8 @@ def transpose_gemm_weight(folder: Folder, node: Node) -> None:
     weight = node.inputs[1]
     if not node.attribute("transB") or weight.tensor is None or len(weight.tensor.shape) != 2:
         return
-    if tensors := folder.derive("transposed", [weight], lambda b: [b.T], [weight]):
-        node.read([node.inputs[0], *_constants(tensors), *node.inputs[2:]])
+    if constants := folder.constants("transposed", [weight], lambda b: [b.T], [weight]):
+        node.read([node.inputs[0], *constants, *node.inputs[2:]])
         node.changed = {"transB": 0}
 
 
@@ -68,9 +70,9 @@ def unpack_matmul_nbits(folder: Folder, node: Node) -> None:
         return [matmul_nbits.unpack_weight(folder.context, b, scales, zeros, g_idx, **layout)]
 
     like = [Value(node.inputs[1].name, x.type)]
-    if tensors := folder.derive(tuple(layout.items()), packed, unpack, like):
+    if constants := folder.constants(tuple(layout.items()), packed, unpack, like):
         # The packed inputs are constants, so the node can still run as it was.
-        fuse(node, [], "Linear", [x, *_constants(tensors), node.input(5), None], {})
+        fuse(node, [], "Linear", [x, *constants, node.input(5), None], {})
 
 
 def _constant_conv(y: Value, user: Node) -> Node | None:
@@ -80,14 +82,10 @@ def _constant_conv(y: Value, user: Node) -> Node | None:
     return conv if all(v is None or v.tensor is not None for v in conv.inputs[1:]) else None
 
 
-def _become_conv(node: Node, conv: Node, tensors: Tensors | None) -> None:
-    if tensors is not None:
-        node.read([conv.inputs[0], *_constants(tensors)])
+def _become_conv(node: Node, conv: Node, constants: Sequence[Value] | None) -> None:
+    if constants is not None:
+        node.read([conv.inputs[0], *constants])
         node.source, node.call, node.op = conv.source, conv.call, conv.op
-
-
-def _constants(tensors: Tensors) -> list[Value]:
-    return [Value(tensor.name, tensor.dtype, tensor) for tensor in tensors]
 
 
 def _normalized(epsilon: float, w: HostArray, b: HostArray | None, *tables: HostArray) -> Arrays:

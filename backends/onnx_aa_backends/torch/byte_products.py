@@ -1,0 +1,322 @@
+"""Exact products and convolutions of bytes, on an x86 processor's own instructions.
+
+oneDNN multiplies uint8 by int8. Without VNNI it adds each two products in 16 bits, where they
+saturate unless the weights are within ±64. So a weight is packed as a sum of pieces within that
+range: an input channel whose weights need a second piece is given to oneDNN twice.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+
+from onnx_aa.core.allocator import release_pages
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import Array
+from onnx_aa.primitives.fused import quantized_linear
+from onnx_aa.primitives.quantization import centered, per_map, quantized_conv, quantized_matmul
+from onnx_aa.primitives.windows import Windows
+from onnx_aa_backends._overrides import override
+from onnx_aa_backends.torch.conv_faults import is_faulty, may_miss_input
+from onnx_aa_backends.torch.modes import is_plain_inference
+from onnx_aa_backends.torch.onednn import is_whole_constant, packed_once
+from onnx_aa_backends.torch.quantization import is_transformed
+
+_EXACT = 2**24
+"""float32, which oneDNN's sums come as, holds every integer up to this."""
+_POINTWISE = ((1, 1), (0, 0), (1, 1), 1)
+
+onednn: Any = torch.ops.onednn
+
+
+@dataclass(frozen=True)
+class _Packed:
+    weight: Array
+    repeated: Array | None
+    """The input channels that follow the others once more."""
+    is_doubled: bool
+    """Those are all of them, in order."""
+    largest: int
+    """The greatest magnitude of a sum."""
+    total: int
+    """That of the sum of an output's weights."""
+
+    def spread(self, x: Array) -> Array:
+        """An input, whose channels are its last axis, with the channels that the weight has."""
+        if self.repeated is None:
+            return x
+        if self.is_doubled:
+            return torch.cat([x, x], -1)
+        return torch.cat([x, x.gather(-1, self.repeated.expand(*x.shape[:-1], -1))], -1)
+
+    def exact(self, sums: Array, offset: int) -> Array | None:
+        """The sums, unless rounded. oneDNN may take off the zero point's share in float32."""
+        if self.largest < _EXACT:
+            return sums
+        least, most = torch.aminmax(sums)
+        return sums if max(-least.item(), most.item()) + offset * self.total < _EXACT else None
+
+
+@override(quantized_linear)
+def torch_quantized_linear(
+    ctx: Context,
+    a: Array,
+    b: Array,
+    a_zero_point: Array | None,
+    b_zero_point: Array | None,
+    scale: Array,
+    bias: Array | None,
+) -> Array:
+    if not _suits(a, b, a_zero_point, b_zero_point, scale, bias):
+        return NotImplemented
+    if (sums := _product(ctx, a, b, a_zero_point, b_zero_point)) is None:
+        return NotImplemented
+    # oneDNN could scale and add the bias too, but would round once where ONNX rounds twice.
+    y = sums.mul_(scale)
+    return y if bias is None else y.add_(bias)
+
+
+def _product(
+    ctx: Context, a: Array, b: Array, a_zero_point: Array | None, b_zero_point: Array | None
+) -> Array | None:
+    """The exact sums as float32, if they fit."""
+    # With AVX2, oneDNN's linear layers repack their weight on every call. Its convolutions do not.
+    as_conv = not _has_byte_products()
+
+    def pack() -> _Packed:
+        w = centered(ctx, b, b_zero_point, torch.int16).T
+        return _pack(b, w[..., None, None], _POINTWISE, None) if as_conv else _pack(b, w)
+
+    packed = packed_once(b, "bytes", pack, _content(b_zero_point))
+    a, offset = _unsigned(a, a_zero_point)
+    rows, (one, zero) = packed.spread(a), _unit()
+    if as_conv:
+        y = _convolve(rows.reshape(1, 1, -1, rows.shape[-1]), offset, packed, _POINTWISE)
+        return packed.exact(y.permute(0, 2, 3, 1).reshape(*a.shape[:-1], -1), offset)
+    y = onednn.qlinear_pointwise.default(
+        rows, 1.0, offset, packed.weight, one, zero, None, 1.0, 0, torch.float32, "none", [], ""
+    )
+    return packed.exact(y, offset)
+
+
+@override(quantized_conv)
+def torch_quantized_conv(
+    ctx: Context,
+    x: Array,
+    w: Array,
+    x_zero_point: Array | None,
+    w_zero_point: Array | None,
+    offset: Array | None,
+    scale: Array,
+    bias: Array | None,
+    *,
+    strides: Sequence[int],
+    pads: Sequence[tuple[int, int]],
+    dilations: Sequence[int],
+    group: int,
+) -> Array:
+    if x.ndim > 4 or not _suits(x, w, x_zero_point, w_zero_point, offset, scale, bias):
+        return NotImplemented
+    windows, spatial = Windows(w.shape[2:], strides, dilations, pads), x.ndim - 2
+    if 0 in windows.counts(x.shape[2:]):
+        return NotImplemented
+    if group == 1:
+        sums = _dense_conv(ctx, x, w, x_zero_point, w_zero_point, windows)
+    elif w[0].numel() * 255 * 255 <= _EXACT and torch.backends.mkldnn.enabled:
+        # These have few weights, and no pieces could be added to them.
+        image = centered(ctx, x, x_zero_point, torch.float32)
+        filters = centered(ctx, w, per_map(ctx, w_zero_point, w.ndim - 1), torch.float32)
+        sums = ctx.primitives.conv(image, filters, None, group=group, **windows.placement)
+    else:
+        sums = None
+    if sums is None:
+        return NotImplemented
+    if offset is not None:
+        # The sum of two exact floats is rounded once, as that of the integers would be.
+        least, most = torch.aminmax(offset)
+        sums = sums if max(-least.item(), most.item()) <= _EXACT else sums.int()
+        sums = sums.add_(per_map(ctx, offset.to(sums.dtype), spatial)).float()
+    y = sums.mul_(per_map(ctx, scale, spatial))
+    return y if bias is None else y.add_(per_map(ctx, bias, spatial))
+
+
+def _dense_conv(
+    ctx: Context,
+    x: Array,
+    w: Array,
+    x_zero_point: Array | None,
+    w_zero_point: Array | None,
+    windows: Windows,
+) -> Array | None:
+    """The exact sums as float32, if they fit."""
+    if is_faulty(x, w, windows) or windows.is_mostly_padding(x.shape):
+        return None
+    image, offset = _unsigned(x if x.ndim == 4 else x.unsqueeze(2), x_zero_point)
+    image, pads = image.permute(0, 2, 3, 1), ((0, 0), *windows.pads)[-2:]
+    is_plain = not offset and not may_miss_input(x.shape[2:], windows)
+    if any(before != after or (before and not is_plain) for before, after in pads):
+        image = torch.constant_pad_nd(image, (0, 0, *pads[1], *pads[0]), offset)
+        pads = ((0, 0), (0, 0))
+    strides, dilations = (1, *windows.strides)[-2:], (1, *windows.dilations)[-2:]
+    placement = (strides, (pads[0][0], pads[1][0]), dilations, 1)
+
+    def pack() -> _Packed:
+        filters = centered(ctx, w, per_map(ctx, w_zero_point, w.ndim - 1), torch.int16)
+        filters = filters if w.ndim == 4 else filters.unsqueeze(2)
+        return _pack(w, filters, placement, image.shape[:3], offset)
+
+    # As for floats, the layout can depend on the input. It does on its having a zero point, too.
+    given = (_content(w_zero_point), image.shape if _has_byte_products() else None, offset > 0)
+    packed = packed_once(w, ("bytes", placement), pack, given)
+    sums = _convolve(packed.spread(image), offset, packed, placement)
+    return packed.exact(sums if x.ndim == 4 else sums.squeeze(2), offset)
+
+
+def _convolve(image: Array, offset: int, packed: _Packed, placement: Sequence[Any]) -> Array:
+    """The image has its channels last, and the result on axis 1."""
+    x, (one, zero) = image.contiguous().permute(0, 3, 1, 2), _unit()
+    return onednn.qconv2d_pointwise.default(
+        x,
+        1.0,
+        offset,
+        packed.weight,
+        one,
+        zero,
+        None,
+        *placement,
+        1.0,
+        0,
+        torch.float32,
+        "none",
+        [],
+        "",
+    )
+
+
+def _pack(
+    original: Array,
+    w: Array,
+    placement: Sequence[Any] | None = None,
+    image: Sequence[int] | None = None,
+    offset: int = 1,
+) -> _Packed:
+    """`w` is [outputs, channels, ...], less its zero point. Only a convolution has a placement."""
+    low, high = (-128, 127) if _has_byte_products() else (-64, 64)
+    sizes, totals = w.abs().flatten(1).sum(1), w.flatten(1).sum(1).abs()
+    bounds = 255 * int((sizes + totals).max()) // 2, int(totals.max())
+    count = w.shape[1]
+    channels, pieces, repeated = torch.arange(count, device=w.device), [], []
+    while True:
+        pieces.append(w.clamp(low, high))
+        w = w - pieces[-1]
+        needs_more = w.transpose(0, 1).flatten(1).any(1)
+        if not needs_more.any():
+            break
+        if len(pieces) > 1 or needs_more.sum() < count / 2:  # Copying is faster than picking.
+            w, channels = w[:, needs_more], channels[needs_more]
+        repeated.append(channels)
+    weight = torch.cat(pieces, 1).to(torch.int8).contiguous()
+    if placement is None:
+        weight = onednn.qlinear_prepack(weight, None)
+    else:
+        shape = image and [image[0], weight.shape[1], *image[1:]]
+        weight = onednn.qconv_prepack(weight, _unit()[0], 1.0, offset, *placement, shape)
+    release_pages(original.data_ptr(), original.nbytes)
+    is_doubled = [len(channels) for channels in repeated] == [count]
+    return _Packed(weight, torch.cat(repeated) if repeated else None, is_doubled, *bounds)
+
+
+def _suits(x: Array, weight: Array, *others: Array | None) -> bool:
+    return bool(
+        x.is_cpu
+        and x.numel()
+        and min(weight.shape[:2]) > 0
+        and weight.numel() // weight.shape[weight.ndim == 2] * 255 * 255 < 2**31
+        and is_whole_constant(weight)
+        and is_plain_inference([x, *others])
+        and _has_operators()
+    )
+
+
+def _content(zero_point: Array | None) -> bytes | None:
+    def read() -> bytes:
+        return bytes(zero_point.numpy().tobytes())  # type: ignore[union-attr]
+
+    if zero_point is None:
+        return None
+    return packed_once(zero_point, "content", read) if is_whole_constant(zero_point) else read()
+
+
+def _unsigned(x: Array, zero_point: Array | None) -> tuple[Array, int]:
+    """The same differences, between uint8 values and a number."""
+    offset = 0 if zero_point is None else zero_point.item()
+    return (x, offset) if x.dtype is torch.uint8 else (x.view(torch.uint8) ^ 128, offset + 128)
+
+
+@cache
+def _unit() -> tuple[Array, Array]:
+    """The scale and zero point that change nothing."""
+    with torch.inference_mode(False):
+        one = torch.ones(1, dtype=torch.float32, device="cpu")
+        return one, torch.zeros_like(one, dtype=torch.int64)
+
+
+@cache
+def _has_operators() -> bool:
+    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    names = ("qconv_prepack", "qconv2d_pointwise", "qlinear_prepack", "qlinear_pointwise")
+    return is_x86 and torch._C._has_mkldnn and all(hasattr(onednn, name) for name in names)
+
+
+@override(quantized_matmul)
+def torch_quantized_matmul(
+    ctx: Context, a: Array, b: Array, a_zero_point: Array | None, b_zero_point: Array | None
+) -> Array:
+    is_plain = b.ndim == 2 and min(b.shape) > 1 and a.shape[-1] == b.shape[0]
+    has_one_zero = a_zero_point is None or not a_zero_point.ndim
+    if is_plain and has_one_zero and _suits(a, b, a_zero_point, b_zero_point):
+        sums = _product(ctx, a, b, a_zero_point, b_zero_point)
+        if sums is not None:
+            return sums.int()
+    if not is_plain or a.device.type != "cpu" or not _has_byte_products():
+        return NotImplemented
+    if is_transformed(a, b, a_zero_point, b_zero_point):
+        return NotImplemented
+
+    # (a - p) @ (b - q) = a @ b - p * (the column sums of b) - q * (the row sums of a - p)
+    depth, columns = b.shape
+    a, p = _signed(a, a_zero_point)
+    b, q = _signed(b, b_zero_point)
+    # A row of ones yields the column sums without another pass over the weights.
+    rows = torch.cat([a.reshape(-1, depth), a.new_ones(1, depth)])
+    product = torch._int_mm(rows.contiguous(), b.contiguous())
+    y = product[:-1].view(*a.shape[:-1], columns)
+    if p is not None:
+        y.sub_(p * product[-1])
+    # Weights are mostly symmetric, with zero points of 0.
+    if q is not None and (ctx.is_traced(q) or q.any()):
+        sums = a.sum(-1, keepdim=True, dtype=torch.int32)
+        y.addcmul_(sums if p is None else sums - depth * p, q, value=-1)
+    return y
+
+
+def _signed(x: Array, zero_point: Array | None) -> tuple[Array, Array | None]:
+    """The same differences, between int8 values and an int32 zero point."""
+    if x.dtype == torch.int8:
+        return x, None if zero_point is None else zero_point.int()
+    zero_point = x.new_zeros(()) if zero_point is None else zero_point
+    return x.view(torch.int8) ^ -128, zero_point.int() - 128
+
+
+@cache
+def _has_byte_products() -> bool:
+    # Without AVX-512 VNNI, `_int_mm` overflows or is a plain loop:
+    # https://github.com/pytorch/pytorch/pull/136942
+    has_vnni = getattr(torch.cpu, "_is_vnni_supported", lambda: False)
+    is_capped = any(os.environ.get(f"{name}_MAX_CPU_ISA") for name in ("ONEDNN", "DNNL"))
+    return bool(torch._C._has_mkldnn and has_vnni() and not is_capped)
