@@ -77,6 +77,11 @@ def _export(
     )
 
 
+def minilm_module() -> torch.nn.Module:
+    """The torch module that minilm was exported from."""
+    return _first_output(_pretrained("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"))
+
+
 def resnet50_module() -> torch.nn.Module:
     """The torch module, from pixels to logits, that resnet50 is exported from."""
     return _first_output(_pretrained("AutoModelForImageClassification", "microsoft/resnet-50"))

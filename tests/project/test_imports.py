@@ -20,6 +20,7 @@ FOR_BACKENDS = [
     "onnx_aa.core",
     "onnx_aa.primitives",
     "onnx_aa.api.training.function",  # A pickled torch module must find what it is made of.
+    "onnx_aa.api.training.layers",
 ]
 
 

@@ -24,8 +24,8 @@ from onnx_aa_backends._overrides import overrides_in
 from onnx_aa_backends.torch import autocast
 from onnx_aa_backends.torch.compiler import compiler_for
 from onnx_aa_backends.torch.gradients import guard_gradient, may_differentiate, straight_through
+from onnx_aa_backends.torch.layers import make_module
 from onnx_aa_backends.torch.modes import is_recording
-from onnx_aa_backends.torch.module import OnnxModule
 
 _CONSTANT = "_onnx_aa_constant"
 """Marks a tensor that later runs read again."""
@@ -84,7 +84,7 @@ def describe_device(device: torch.device) -> Backend:
         mixes_floats=autocast.is_enabled,
         unmixed=autocast.unmixed,
         gradient=lambda function, xs: torch.func.grad(lambda xs: function(*xs))(tuple(xs)),
-        make_module=OnnxModule,
+        make_module=make_module,
         compiler=compiler_for(device),
     )
 

@@ -27,7 +27,7 @@ def forward(
     module: OnnxModule, inputs: Sequence[Value], named: Mapping[str, Value], seed: Any
 ) -> tuple[Value, ...]:
     """What Dynamo traces of a module's call."""
-    arguments = (list(module._weights().values()), inputs, named, seed)
+    arguments = (module._arguments(), inputs, named, seed)
     if all(x is None or isinstance(x, torch.Tensor) for x in (*inputs, *named.values(), seed)):
         return tuple(_leaf(id(module), module._settings(), *arguments))
     return tuple(_interpret(module, *arguments))
@@ -57,9 +57,7 @@ def _interpret(
     named: Mapping[str, Value],
     seed: Any,
 ) -> Any:
-    function = module._function
-    feeds = dict(zip(function.weights, weights, strict=True)) | function.feeds(inputs, named)
-    return module._run(feeds, seed)
+    return module._run_on(weights, module._function.feeds(inputs, named), seed)
 
 
 class _LiftConstants(TorchFunctionMode):

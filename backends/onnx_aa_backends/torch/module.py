@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
 import torch
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from onnx_aa.api.training.function import ModelFunction
 from onnx_aa.core.errors import InvalidArgumentError
@@ -17,6 +20,9 @@ from onnx_aa.primitives.seeds import Stream
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 MODULES: WeakValueDictionary[int, OnnxModule] = WeakValueDictionary()
 """Every module by its `id`, which is how a graph of Dynamo's names it."""
+RESTS = "_exported_for_inference"
+"""Marks a layer that the modules around it leave in eval mode."""
+_WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
 
 
 class Scope(torch.nn.Module):
@@ -27,6 +33,30 @@ class Scope(torch.nn.Module):
             object.__setattr__(self, name, value)
         else:
             super().__setattr__(name, value)
+
+    def __getitem__(self, index: int | str) -> Any:
+        """As in the list or dict of modules that it stands for."""
+        return self._modules[self._child(index)]
+
+    def __setitem__(self, index: int | str, module: torch.nn.Module) -> None:
+        self._modules[self._child(index)] = module
+
+    def __iter__(self) -> Iterator[torch.nn.Module]:
+        return self.children()
+
+    def _child(self, index: int | str) -> str:
+        if str(index) not in self._modules:
+            raise InvalidArgumentError(
+                f"there is no item {index!r}. Choose from {[*self._modules]}."
+            )
+        return str(index)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for child in self.children():
+            if hasattr(child, RESTS):
+                child.eval()
+        return self
 
 
 class OnnxModule(Scope):
@@ -52,13 +82,7 @@ class OnnxModule(Scope):
         self._first_device: torch.device | None = self._device
         self._float_dtype: str | None = function.options.get("float_dtype")
         self._misfits = function.misfits
-        # Not through `register_parameter`, which refuses such names as "training" and "type".
-        for name, tensor in parameters.items():
-            owner, leaf = self._owner(name)
-            owner._parameters[leaf] = torch.nn.Parameter(tensor)
-        for name, tensor in statistics.items():
-            owner, leaf = self._owner(name)
-            owner._buffers[leaf] = tensor
+        self._hold(parameters, statistics)
 
     def forward(self, /, *inputs: Value, seed: Any = None, **named: Value) -> tuple[Value, ...]:
         """Inputs go by position or by name. Without `seed`, torch's generator gives one."""
@@ -73,14 +97,47 @@ class OnnxModule(Scope):
         inputs = [value.name for value in graph.inputs if value.name not in self._function.weights]
         return f"inputs={inputs}, outputs={[value.name for value in graph.outputs]}"
 
-    def _owner(self, name: str) -> tuple[torch.nn.Module, str]:
-        *path, leaf = name.split(".")
+    def stored_form(self) -> tuple[dict[str, Any], Sequence[Any], dict[str, Any]]:
+        """For `aa.save`: the weights by key, where any layers came from, and their tensors."""
+        return self._weights(), (), {}
+
+    def _hold(
+        self, parameters: Mapping[str, torch.Tensor], buffers: Mapping[str, torch.Tensor]
+    ) -> None:
+        # Not through `register_parameter`, which refuses such names as "training" and "type".
+        for path, tensor in parameters.items():
+            owner, leaf = self._make_owner(path)
+            owner._parameters[leaf] = torch.nn.Parameter(tensor)
+        for path, tensor in buffers.items():
+            owner, leaf = self._make_owner(path)
+            owner._buffers[leaf] = tensor
+
+    def _make_owner(self, path: str) -> tuple[Any, str]:
+        *parts, leaf = path.split(".")
         owner: Any = self
-        for part in path:
+        for part in parts:
             if part not in owner._modules:
                 owner._modules[part] = Scope()
             owner = owner._modules[part]
         return owner, leaf
+
+    def _owner(self, path: str) -> tuple[Any, str]:
+        """The scope that holds something, and its name there. Nothing ever calls a scope."""
+        *parts, leaf = path.split(".")
+        owner: Any = self
+        for depth, part in enumerate(parts, 1):
+            owner = owner._modules.get(part)
+            if not isinstance(owner, Scope) or has_hooks(owner, _WEIGHT_HOOKS):
+                what = "has a hook" if isinstance(owner, Scope) else "has been replaced"
+                raise InvalidArgumentError(
+                    f'"{".".join(parts[:depth])}" {what}, but it only holds weights, and is never '
+                    "called. Hook or replace the layers of `aa.to_torch(model, layers=True)`."
+                )
+        return owner, leaf
+
+    def _holder(self, key: str) -> tuple[Any, str]:
+        """The module that has one of the function's weights, and its name there."""
+        return self._owner(key)
 
     def _feeds(self, inputs: Sequence[Value], named: Mapping[str, Value]) -> dict[str, Value]:
         return self._weights() | self._function.feeds(inputs, named)
@@ -88,15 +145,28 @@ class OnnxModule(Scope):
     def _weights(self) -> dict[str, Any]:
         weights = {}
         for name in self._function.weights:
-            owner, leaf = self._owner(name)
+            owner, leaf = self._holder(name)
             weight = owner._parameters.get(leaf, owner._buffers.get(leaf))
-            # Pruning, parametrizations and DataParallel put an attribute in its place.
-            weights[name] = getattr(owner, leaf) if weight is None else weight
+            if weight is None:  # Pruning, parametrizations and DataParallel leave an attribute.
+                refresh_weights(owner)
+                weight = getattr(owner, leaf)
+            weights[name] = weight
         return weights
+
+    def _arguments(self) -> list[torch.Tensor]:
+        """The tensors of its own that a graph of Dynamo's must take."""
+        return list(self._weights().values())
+
+    def _run_on(self, arguments: Any, feeds: Mapping[str, Value], seed: Any) -> tuple[Value, ...]:
+        """Run with stand-ins for `_arguments`."""
+        return self._run(dict(zip(self._function.weights, arguments, strict=True), **feeds), seed)
+
+    def _find_device(self, feeds: Mapping[str, Value]) -> torch.device:
+        return next((feeds[name].device for name in self._function.weights), self._device)
 
     def _run(self, feeds: Mapping[str, Value], seed: Any) -> tuple[Value, ...]:
         function, changes = self._function, dict[str, Any]()
-        device = next((feeds[name].device for name in function.weights), self._device)
+        device = self._find_device(feeds)
         if device != self._first_device:
             changes.update(backend="torch", device=device, providers=None)
         if self._float_dtype != function.options.get("float_dtype"):
@@ -116,7 +186,7 @@ class OnnxModule(Scope):
         return [
             position
             for position, updates in self._function.modes.updates.items()
-            if not (self._owner(updates[0].key)[0] if updates else self).training
+            if not (self._holder(updates[0].key)[0] if updates else self).training
         ]
 
     def _settings(self) -> tuple[object, ...]:
@@ -159,3 +229,17 @@ class OnnxModule(Scope):
     def __setstate__(self, state: dict[str, Any]) -> None:
         made = {"_first_device": None, "_function": ModelFunction.from_plain(state["_function"])}
         super().__setstate__(state | made)  # type: ignore[no-untyped-call]
+
+
+def has_hooks(module: torch.nn.Module, but: tuple[type, ...] = ()) -> bool:
+    if module._forward_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    before = module._forward_pre_hooks
+    return bool(before) and not all(isinstance(hook, but) for hook in before.values())
+
+
+def refresh_weights(module: torch.nn.Module) -> None:
+    """Run the hooks by which pruning and its like compute a weight before each call."""
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, _WEIGHT_HOOKS):
+            hook(module, ())

@@ -12,13 +12,15 @@ from onnx_ir import DataType
 from onnx_aa.api import stored
 from onnx_aa.api.session import Session, chosen_backend, describe_values
 from onnx_aa.api.training.cut import Names, is_used
+from onnx_aa.api.training.layers.layout import take_layers
 from onnx_aa.api.training.modes import Modes, at_rest, updated
 from onnx_aa.api.training.split import Split, split_weights
 from onnx_aa.core import transfer
 from onnx_aa.core.allocator import HoldsWeights, stored_bytes
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.value_types import Array, HostArray, Value, read_only
+from onnx_aa.core.limits import Limits
+from onnx_aa.core.value_types import Array, HostArray, Value, element_type, read_only
 from onnx_aa.dispatch.operator import did_you_mean
 from onnx_aa.load import ModelSource, naming_file
 from onnx_aa.passes.floats.formats import Fit, convert_floats, fit_of, float_type
@@ -190,6 +192,14 @@ class ModelFunction(HoldsWeights):
             arrays[name] = transfer.publish(backend, read_only(converted), type_)
         return arrays
 
+    def upload(self, weight: HostArray) -> Array:
+        """The same for a weight that the graph does not read, because a layer has it."""
+        chosen = self.options.get("float_dtype")
+        type_ = element_type(transfer.type_of(weight)) if chosen is None else float_type(chosen)
+        return transfer.publish(
+            self.session().backend, read_only(convert_floats(weight, type_)), type_
+        )
+
     def _check_weights(self, params: Mapping[str, Array]) -> None:
         if not isinstance(params, Mapping):
             raise InvalidArgumentError(
@@ -227,21 +237,31 @@ def to_function(
         options: Those of `Session`.
     """
     options["backend"] = backend
-    function, split = _prepare(model, inputs, outputs, options, with_statistics=False)
+    split = _split(model, inputs, outputs, options, with_statistics=False)
+    function = _function(model, split, options)
     function.statistics = function.initial(split.statistics)
     return function, function.initial(split.parameters)
 
 
 def to_torch(
-    model: ModelSource, *, inputs: Names = None, outputs: Names = None, **options: Any
+    model: ModelSource,
+    *,
+    inputs: Names = None,
+    outputs: Names = None,
+    layers: bool = False,
+    **options: Any,
 ) -> Any:
     """The model as a `torch.nn.Module`, whose `forward` returns a tuple.
 
-    The arguments are those of `to_function`.
+    With `layers`, it has torch's own layers at the paths of the module that was exported, and
+    calls them. The other arguments are those of `to_function`.
     """
     if options.get("backend") is None and options.get("providers") is None:
         options["backend"] = "torch"
-    function, split = _prepare(model, inputs, outputs, options, with_statistics=True)
+    split = _split(model, inputs, outputs, options, with_statistics=True)
+    kernels, limits = options.get("kernels") or {}, options.get("limits") or Limits()
+    layout = [take_layers(split, kernels, limits)] if layers else []
+    function = _function(model, split, options)
     backend = function.session().backend
     if backend.make_module is None:
         raise InvalidArgumentError(
@@ -249,16 +269,16 @@ def to_torch(
             "`backend` and `providers`, or use `to_function`."
         )
     parameters, statistics = map(function.initial, (split.parameters, split.statistics))
-    return backend.make_module(function, parameters, statistics)
+    return backend.make_module(function, parameters, statistics, *layout)
 
 
-def _prepare(
+def _split(
     model: ModelSource,
     inputs: Names,
     outputs: Names,
     options: dict[str, Any],
     with_statistics: bool,
-) -> tuple[ModelFunction, Split]:
+) -> Split:
     for name in options.keys() - set(_OPTIONS):
         raise InvalidArgumentError(
             f'there is no option "{name}".{did_you_mean(name, [*_OPTIONS, "inputs", "outputs"])} '
@@ -266,7 +286,10 @@ def _prepare(
         )
     if options.get("float_dtype") is not None:
         options["float_dtype"] = float_type(options["float_dtype"]).numpy().name
-    split = split_weights(model, inputs, outputs, options, with_statistics)
+    return split_weights(model, inputs, outputs, options, with_statistics)
+
+
+def _function(model: ModelSource, split: Split, options: Mapping[str, Any]) -> ModelFunction:
     function = ModelFunction(split.model, [*split.parameters, *split.statistics], options)
     if options.get("float_dtype") is not None:
         weights = (split.parameters | split.statistics).items()
@@ -274,4 +297,4 @@ def _prepare(
     function._weight_bytes += sum(weight.nbytes for weight in split.parameters.values())
     with naming_file(model):
         function.session()
-    return function, split
+    return function

@@ -20,6 +20,7 @@ from onnx_ir import DataType
 
 from onnx_aa import load
 from onnx_aa.api.training.keys import Holder, holders_by_key
+from onnx_aa.api.training.layers.origins import Origin, Writer
 from onnx_aa.core import transfer
 from onnx_aa.core.errors import Error, InvalidArgumentError
 from onnx_aa.core.files import replacing
@@ -60,7 +61,16 @@ def save(model: ModelSource, params: Any, path: str | os.PathLike[str]) -> None:
             model past 2 GB to the first such name that is.
     """
     path = Path(path)
-    params = params.state_dict() if hasattr(params, "state_dict") else params
+    origins, tensors = [], {}
+    if hasattr(params, "stored_form"):
+        params, origins, tensors = params.stored_form()
+    elif hasattr(params, "state_dict"):
+        params = params.state_dict()
+    if getattr(params, "_metadata", {}).get("", {}).get("has_layers"):
+        raise InvalidArgumentError(
+            "the state_dict of a module with layers has torch's names and layouts, not the "
+            "model's. Give the module itself."
+        )
     if not isinstance(params, Mapping):
         raise InvalidArgumentError(
             f"`params` is a {type(params).__name__}. Give a dict of arrays by name or a Module, as "
@@ -68,9 +78,13 @@ def save(model: ModelSource, params: Any, path: str | os.PathLike[str]) -> None:
         )
     with load.naming_file(model):
         proto, payloads, external = load.parse(model)
-        holders, reads = holders_by_key(proto), _reads_by_name(proto)
+        holders = holders_by_key(proto)
         _refuse_data_file(path, proto, external)
-        for key, weight in params.items():
+        writer = Writer(proto, transfer.to_numpy(params) if origins else params)
+        writer.place([Origin(*origin) for origin in origins], transfer.to_numpy(tensors))
+        holders.update(writer.added)
+        reads = _reads_by_name(proto)
+        for key, weight in writer.weights.items():
             if key not in holders:
                 raise InvalidArgumentError(
                     f'the model has no weight "{key}".{did_you_mean(str(key), list(holders))} '
@@ -79,6 +93,7 @@ def save(model: ModelSource, params: Any, path: str | os.PathLike[str]) -> None:
             # A key may have its scope in front.
             use = Use(reads.get(key) or reads.get(key.rpartition("/")[2], ()))
             _put(holders[key], key, weight, use, payloads)
+        writer.remove_unread()
         contents = list(_contents(proto, payloads, external))
     if sum(content.data.size for content in contents) > _MAX_INLINE:
         contents = [c._replace(is_external=c.data.size >= _SMALL) for c in contents]

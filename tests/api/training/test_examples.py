@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from benchmarks.models import MODELS, VARIANTS
 from tests.oracles import run_onnxruntime
 from tests.support import ROOT
 
@@ -42,3 +43,11 @@ def test_the_saliency_picture_shows_both_signs(run, tmp_path):
     with Image.open(tmp_path / "saliency.png") as picture:
         colours = {colour for _, colour in picture.getcolors(2**16)}
     assert {example["FOR"], example["AGAINST"]} <= colours
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("name", [pytest.param("minilm", marks=pytest.mark.full), "minilm_int4"])
+def test_lora_teaches_minilm_moods(run, name, tmp_path):
+    model = (MODELS | VARIANTS)[name].path()
+    example = run("lora_minilm.py", tmp_path / "tuned.onnx", "--model", model)
+    assert example["after"] > example["before"] + 0.3

@@ -1,0 +1,171 @@
+"""Follows a node's operand back to the tensor that the file stores."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import ShapeInferencePass
+
+from onnx_aa.core.errors import Error
+from onnx_aa.core.value_types import FLOATS, HostArray
+from onnx_aa.load.copying import copy_model
+from onnx_aa.passes.survey import Survey
+
+_RESHAPES = ("Reshape", "Unsqueeze", "Squeeze")
+_STEPS = ("Identity", "Cast", "Transpose", "DequantizeLinear", *_RESHAPES)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor of a layer. Each of its forms is the next one reshaped, or a matrix transposed."""
+
+    array: HostArray
+    """As the layer holds it."""
+    reader: ir.Node
+    index: int
+    read_shape: tuple[int, ...]
+    """As the node reads it."""
+    key: str | None
+    """None if the file has it quantised."""
+    name: str
+    """The exporter's name for it. Of two equal parameters it may store only one, as `key`."""
+    is_read_transposed: bool = False
+    is_stored_transposed: bool = False
+    operands: tuple[str, ...] = ()
+    """For a quantised product: its other operand, with any scale and zero point."""
+
+    @property
+    def is_uniform(self) -> bool:
+        """Like a fresh bias or gain, which equals others without being tied to them."""
+        return bool((self.array == self.array.flat[0]).all())
+
+    def transposed(self) -> Tensor:
+        return replace(
+            self,
+            array=self.array.T,
+            is_read_transposed=not self.is_read_transposed,
+            is_stored_transposed=not self.is_stored_transposed,
+        )
+
+    def flat(self) -> Tensor:
+        return replace(self, array=self.array.reshape(-1))
+
+
+class Tensors:
+    """What is known about the values of a model whose weights have become inputs."""
+
+    def __init__(self, model: ir.Model, survey: Survey, weights: Mapping[str, HostArray]) -> None:
+        self.model, self.survey = model, survey
+        self._weights = {v: weights[v.name] for v in model.graph.inputs if v.name in weights}
+
+    def op(self, node: ir.Node | None) -> str:
+        """The operator of a node that has its usual meaning. Else an empty name."""
+        bound = None if node is None else self.survey.bound.get(node)
+        is_usual = bound is not None and bound.call.operator.is_built_in
+        return node.op_type if node is not None and is_usual else ""
+
+    def maker(self, value: ir.Value | None, *ops: str) -> ir.Node | None:
+        """A value's producer, behind any Identity, if that is one of these operators."""
+        node = None if value is None else self.original(value).producer()
+        return node if self.op(node) in ops else None
+
+    def original(self, value: ir.Value) -> ir.Value:
+        while self.op(node := value.producer()) == "Identity" and node and node.inputs[0]:
+            value = node.inputs[0]
+        return value
+
+    def only_reader(self, value: ir.Value) -> tuple[ir.Node, int] | None:
+        """The one use of a value, behind any Identity."""
+        uses = list(value.uses())
+        if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not value.graph:
+            return None
+        node, index = uses[0]
+        return self.only_reader(node.outputs[0]) if self.op(node) == "Identity" else (node, index)
+
+    def read(self, node: ir.Node, index: int) -> Tensor | None:
+        """A node's input, if that is a stored weight: perhaps moved, converted or dequantised."""
+        value = node.inputs[index] if index < len(node.inputs) else None
+        if value is None or self.survey.types.get(value) not in FLOATS:
+            return None
+        if value in self._weights:
+            array, name = self._weights[value], str(value.name)
+            return Tensor(array, node, index, array.shape, name, name)
+        maker = value.producer()
+        op = self.op(maker)
+        if maker is None or op not in _STEPS:
+            return None
+        inner = None if op == "DequantizeLinear" else self.read(maker, 0)
+        if (inner is None and op != "DequantizeLinear") or (array := self.evaluate(value)) is None:
+            return None
+        if inner is None:
+            name = maker.inputs[0] and maker.inputs[0].name
+            return Tensor(array, node, index, array.shape, None, str(name))
+        swaps = op == "Transpose" and maker.attributes.get_ints("perm", (1, 0))[0] == 1
+        is_vector = max(inner.array.shape, default=1) == array.size
+        if (op == "Transpose" and array.ndim != 2) or (op in _RESHAPES and not is_vector):
+            return None
+        name = str(value.name) if op == "Identity" else inner.name
+        is_transposed = inner.is_stored_transposed != swaps
+        return Tensor(array, node, index, array.shape, inner.key, name, False, is_transposed)
+
+    def evaluate(self, value: ir.Value | None, depth: int = 4) -> HostArray | None:
+        """A value that a few nodes compute from stored tensors alone."""
+        if value is None or value in self._weights:
+            return value and self._weights[value]
+        if (tensor := self.survey.constant(value)) is not None:
+            return self.survey.constants.on_host(tensor)
+        node = value.producer()
+        if node is None or not depth or self.op(node) not in _STEPS:
+            return None
+        return self.run(node, self.evaluate(node.inputs[0], depth - 1), depth - 1)
+
+    def run(
+        self, node: ir.Node, first: HostArray | None, depth: int = 4, zeroed: int = 0
+    ) -> HostArray | None:
+        """What a node makes of a first input, if its others are stored. One of those may be 0."""
+        if first is None:
+            return None
+        bound = self.survey.bound[node]
+        others = {value: self.evaluate(value, depth) for value in filter(None, node.inputs[1:])}
+        if any(array is None for array in others.values()):
+            return None
+        inputs = [first, *(value and others[value] for value in node.inputs[1 : len(bound.roles)])]
+        if 0 < zeroed < len(inputs):
+            inputs[zeroed] = np.zeros_like(inputs[zeroed])
+        try:
+            return np.asarray(bound.run(*inputs)[0])
+        except (Error, ValueError):  # The node stays, and a run reports it.
+            return None
+
+    def shape(self, value: ir.Value) -> ir.Shape | None:
+        return self._shapes.get(value.name)
+
+    def rank(self, value: ir.Value) -> int | None:
+        return None if (shape := self.shape(value)) is None else len(shape)
+
+    @cached_property
+    def _shapes(self) -> dict[str | None, ir.Shape | None]:
+        model = copy_model(self.model)
+        for node in model.graph.all_nodes():
+            # Inference loses a shape that goes through a value. This copy is never run.
+            measure = (
+                node.inputs[-1].producer()
+                if node.op_type == "Reshape" and node.inputs[-1]
+                else None
+            )
+            if measure is not None and measure.op_type == "Shape" and is_whole_shape(measure):
+                node.op_type = "Identity"
+                node.attributes.clear()
+                node.replace_input_with(0, measure.inputs[0])
+                node.resize_inputs(1)
+        graph = ShapeInferencePass(check_type=False, strict_mode=False)(model).model.graph
+        made = (value for node in graph.all_nodes() for value in node.outputs)
+        return {value.name: value.shape for value in [*graph.inputs, *made]}
+
+
+def is_whole_shape(measure: ir.Node) -> bool:
+    return not measure.attributes.get_int("start") and "end" not in measure.attributes
