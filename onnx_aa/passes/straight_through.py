@@ -156,7 +156,7 @@ class _Shadows:
         version: int | None,
     ) -> Sequence[ir.Value]:
         outputs = [ir.Value(name=f"shadow {next(self._numbers)}") for _ in range(count)]
-        name = beside and nodes.node_name(beside)
+        name = None if beside is None else nodes.node_name(beside)
         node = ir.Node(
             domain, op_type, inputs, attributes, outputs=outputs, version=version, name=name
         )

@@ -174,7 +174,7 @@ class LayeredModule(OnnxModule):
         return weights, self._origins, tensors
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if hasattr(destination, "_metadata"):  # So that `aa.save` does not take it for the file's.
             destination._metadata[prefix[:-1]]["has_layers"] = True
 

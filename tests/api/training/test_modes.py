@@ -118,6 +118,7 @@ def test_a_module_updates_its_buffers_unless_it_or_their_scope_rests(compiles):
         part.eval()
         assert_matches(run(x), [(X - new["bn.mean"]) / np.sqrt(new["bn.var"])])
         assert_statistics(module.state_dict(), new)
+    torch.compiler.reset()
 
 
 @pytest.mark.only("torch")

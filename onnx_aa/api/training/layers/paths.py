@@ -24,9 +24,10 @@ _ANONYMOUS = re.compile(r"(val|const_fold_opt)_+\d+|\d+")
 def scope_of(node: ir.Node) -> Path:
     """The module that a node ran in, as far as the file tells."""
     if _SCOPES in node.metadata_props:
-        # The last of these names the operator.
-        scopes = re.findall(r"'([^']*)'", node.metadata_props[_SCOPES])[:-1]
-        return _parts(scopes[-1]) if scopes else ()
+        *_, scope, operator = "", "", *re.findall(r"'([^']*)'", node.metadata_props[_SCOPES])
+        # A layer into which a normalisation was folded has the scope of that.
+        is_folded = "batch_norm" in operator and node.op_type != "BatchNormalization"
+        return () if is_folded else _parts(scope)
     return _scope_in(node.name or "")
 
 
@@ -63,7 +64,8 @@ def paths_of(sites: Sequence[Site]) -> list[Path]:
 
 
 def owners(site: Site) -> Iterator[Path]:
-    for tensor in reversed(site.tensors.values()):  # A tied weight has another layer's name.
+    """The surest first: a tied weight, or a merged bias of zeros, has another layer's name."""
+    for tensor in sorted([*site.tensors.values()][::-1], key=lambda tensor: tensor.is_uniform):
         if match := _OWNED.fullmatch(tensor.name):
             yield _parts(match[1])
 
@@ -95,6 +97,8 @@ def weight_path(key: str, reader: ir.Node | None) -> Path:
     is_named = re.fullmatch(r"\w+(\.\w+)*", key) and not _ANONYMOUS.fullmatch(key)
     if is_named or reader is None:
         return _parts(key) or ("weight",)
+    while reader.op_type == "Identity" and reader.outputs[0].consumers():
+        reader = reader.outputs[0].consumers()[0]
     return (*scope_of(reader), f"{reader.op_type.lower()}_weight")
 
 

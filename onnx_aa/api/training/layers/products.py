@@ -89,7 +89,7 @@ def conv(known: Tensors, node: ir.Node) -> Site | None:
     rank, groups = len(kernel), given.get_int("group", 1)
     strides, dilations = (tuple(given.get_ints(n) or [1] * rank) for n in ("strides", "dilations"))
     auto_pad = given.get_string("auto_pad") or "NOTSET"
-    pads = tuple((auto_pad == "NOTSET" and given.get_ints("pads")) or [0] * 2 * rank)
+    pads = tuple((given.get_ints("pads") if auto_pad == "NOTSET" else None) or [0] * 2 * rank)
     is_valid = len(strides) == len(dilations) == len(pads) / 2 == rank and min(pads) >= 0
     if not is_valid or groups < 1 or first % groups:
         return None

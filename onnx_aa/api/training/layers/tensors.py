@@ -38,7 +38,7 @@ class Tensor:
     operands: tuple[str, ...] = ()
     """For a quantised product: its other operand, with any scale and zero point."""
 
-    @property
+    @cached_property
     def is_uniform(self) -> bool:
         """Like a fresh bias or gain, which equals others without being tied to them."""
         return bool((self.array == self.array.flat[0]).all())
@@ -60,7 +60,7 @@ class Tensors:
 
     def __init__(self, model: ir.Model, survey: Survey, weights: Mapping[str, HostArray]) -> None:
         self.model, self.survey = model, survey
-        self._weights = {v: weights[v.name] for v in model.graph.inputs if v.name in weights}
+        self._weights = {v: weights[str(v.name)] for v in model.graph.inputs if v.name in weights}
 
     def op(self, node: ir.Node | None) -> str:
         """The operator of a node that has its usual meaning. Else an empty name."""
@@ -92,8 +92,8 @@ class Tensors:
         if value is None or self.survey.types.get(value) not in FLOATS:
             return None
         if value in self._weights:
-            array, name = self._weights[value], str(value.name)
-            return Tensor(array, node, index, array.shape, name, name)
+            stored, key = self._weights[value], str(value.name)
+            return Tensor(stored, node, index, stored.shape, key, key)
         maker = value.producer()
         op = self.op(maker)
         if maker is None or op not in _STEPS:
@@ -102,8 +102,8 @@ class Tensors:
         if (inner is None and op != "DequantizeLinear") or (array := self.evaluate(value)) is None:
             return None
         if inner is None:
-            name = maker.inputs[0] and maker.inputs[0].name
-            return Tensor(array, node, index, array.shape, None, str(name))
+            name = str(maker.inputs[0] and maker.inputs[0].name)
+            return Tensor(array, node, index, array.shape, None, name)
         swaps = op == "Transpose" and maker.attributes.get_ints("perm", (1, 0))[0] == 1
         is_vector = max(inner.array.shape, default=1) == array.size
         if (op == "Transpose" and array.ndim != 2) or (op in _RESHAPES and not is_vector):
@@ -115,7 +115,7 @@ class Tensors:
     def evaluate(self, value: ir.Value | None, depth: int = 4) -> HostArray | None:
         """A value that a few nodes compute from stored tensors alone."""
         if value is None or value in self._weights:
-            return value and self._weights[value]
+            return None if value is None else self._weights[value]
         if (tensor := self.survey.constant(value)) is not None:
             return self.survey.constants.on_host(tensor)
         node = value.producer()

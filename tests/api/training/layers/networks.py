@@ -57,6 +57,15 @@ class Vision(nn.Module):
         return torch.randn(3, 2, 4, 4)
 
 
+class Folded(nn.Sequential):
+    def __init__(self):
+        pairs = [(nn.Conv2d(2, 2, 1, bias=False), nn.BatchNorm2d(2)) for _ in range(2)]
+        super().__init__(*pairs[0], *pairs[1])
+
+    def example(self):
+        return torch.randn(3, 2, 4, 4)
+
+
 def export(module, path, dynamo=False, **options):
     """Returns the example that it was exported with."""
     x = module.example()

@@ -13,11 +13,11 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning"),
     pytest.mark.filterwarnings("ignore::UserWarning:torch", "ignore:Converting a tensor"),
 ]
-EXPORTERS = {
-    "opset 13": pytest.param({"opset_version": 13}, id="opset 13"),
-    "opset 17": pytest.param({"opset_version": 17}, id="opset 17"),
-    "dynamo": pytest.param({"dynamo": True}, id="dynamo", marks=pytest.mark.libraries),
-}
+EXPORTERS = [
+    pytest.param({"opset_version": 13}, id="opset 13"),
+    pytest.param({"opset_version": 17}, id="opset 17"),
+    pytest.param({"dynamo": True}, id="dynamo", marks=pytest.mark.libraries),
+]
 
 
 def kinds(module):
@@ -28,7 +28,7 @@ def kinds(module):
     }
 
 
-@pytest.mark.parametrize("options", EXPORTERS.values())
+@pytest.mark.parametrize("options", EXPORTERS)
 @pytest.mark.parametrize("name", ["Text", "Vision"])
 def test_torchs_exporters_give_back_the_module(
     torch, name, options, tmp_path, disturb, check_saved
@@ -48,6 +48,14 @@ def test_torchs_exporters_give_back_the_module(
     for key, weight in original.named_parameters():
         assert_matches(module.get_parameter(key).grad, aa.to_numpy(weight.grad), 1e-3, 1e-2)
     onnx.checker.check_model(check_saved(path, module.train(), x=x), full_check=True)
+
+
+@pytest.mark.parametrize("options", EXPORTERS)
+def test_a_folded_normalisation_leaves_the_convolution_its_path(torch, options, tmp_path):
+    from tests.api.training.layers import networks
+
+    networks.export(networks.Folded().eval(), path := tmp_path / "model.onnx", **options)
+    assert kinds(aa.to_torch(path, layers=True)) == {"0": "Conv2d", "2": "Conv2d"}
 
 
 def test_layers_that_were_exported_for_training_follow_the_mode(torch, tmp_path):

@@ -1,4 +1,4 @@
-"""torch's own tools work on a module with layers, and the default module refuses those it cannot."""
+"""torch's own tools work on a module with layers, and the default one refuses those it must."""
 
 import copy
 import pickle
@@ -94,7 +94,8 @@ def test_the_default_module_refuses_what_it_would_ignore(torch, images, change):
 
 
 def test_scopes_are_indexed_like_the_lists_that_they_stand_for(torch):
-    model = parse("""g (float[1] x) => (y) <float[1,1] "h.0.weight" = {2}, float[1,1] "h.1.weight" = {3}> {
+    model = parse("""g (float[1] x) => (y)
+        <float[1,1] "h.0.weight" = {2}, float[1,1] "h.1.weight" = {3}> {
         a = MatMul(x, "h.0.weight")
         y = MatMul(a, "h.1.weight")
     }""")
@@ -119,7 +120,8 @@ def test_a_pickle_names_one_class_of_ours(module):
 
 @pytest.mark.parametrize("dtype", ["float64", "bfloat16", "float16"])
 def test_it_takes_another_float_type(torch, dtype):
-    model = parse("""g (int64[1] x) => (y) <float[2,2] table = {1, 2, 3, 4}, float[2,2] w = {1, 0, 1, 1}> {
+    model = parse("""g (int64[1] x) => (y)
+        <float[2,2] table = {1, 2, 3, 4}, float[2,2] w = {1, 0, 1, 1}> {
         a = Gather(table, x)
         b = Relu(a)
         y = MatMul(b, w)
