@@ -33,6 +33,16 @@ def attention(
     return ctx.xp.astype(grouped_matmul(ctx, weights, widen(ctx, v)), q.dtype, copy=False)
 
 
+@primitive
+def extend_cache(ctx: Context, past: Array, new: Array) -> Array:
+    """Join [batch, heads, length, size] arrays of one dtype along their lengths.
+
+    An override may give the result room for later rows, and fill that when the result comes back
+    as `past`. Nothing that is done to either array may change the other.
+    """
+    return ctx.xp.concat([past, new], axis=2)
+
+
 def scores_of(ctx: Context, q: Array, k: Array, scale: float) -> Array:
     """`scale * q @ k.mT`, in float32 for halves."""
     q = widen(ctx, q) * scale

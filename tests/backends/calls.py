@@ -302,6 +302,27 @@ def quantized_conv(d):
     return call(x, w, x_zero_point, w_zero_point, *scaling, group=group, **windows.placement)
 
 
+@sweep("block_linear")
+def block_linear(d):
+    bits, size, blocks = d.pick(2, 4, 4, 8), d.pick(16, 32, 128), d.size(12)
+    width, depth = d.pick(d.size(70), 64, 1500), blocks * size - d.pick(0, 0, 5)
+    codes = d.integers((width, blocks, size * bits // 8), np.uint8)
+    scales = d.floats((width, blocks), np.float32, depth**-0.5 / 2**bits)
+    zero_points = d.pick(
+        d.integers((width, -(-blocks * bits // 8)), np.uint8),
+        d.floats(scales.shape, np.float32) + 2 ** (bits - 1),
+    )
+    tables = codes.view(Weight), d.weight(scales), d.maybe(d.weight(zero_points))
+    x, bias = d.floats((d.size(3), d.size(9), depth), np.float32), d.floats(width, np.float32)
+    return call(x, *tables, d.maybe(bias), bits=bits, may_round=False)
+
+
+@sweep("extend_cache", exact=True)
+def extend_cache(d):
+    batch, heads, size, dtype = d.size(3), d.size(4), d.pick(32, 64), d.pick(*FLOATS)
+    return call(*(d.floats((batch, heads, n, size), dtype) for n in (d.size(1200), d.size(9))))
+
+
 # Windows
 
 

@@ -11,6 +11,7 @@ from onnx_ir import DataType
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.value_types import NUMPY_DTYPES, WIDER, Array
 from onnx_aa_backends._overrides import overrides_in
+from onnx_aa_backends.numpy.caches import is_growing_cache
 from onnx_aa_backends.numpy.constants import note_constant
 from onnx_aa_backends.numpy.namespace import xp
 
@@ -38,7 +39,8 @@ def start(device: Any) -> Backend:
 def _release(x: Array, borrowed: Sequence[Array]) -> Array:
     # Constants are read-only, and so is every view of one.
     is_shared = borrowed or type(x) is not np.ndarray or not x.flags.writeable
-    return np.array(x) if is_shared else x
+    is_cache = is_shared and type(x) is np.ndarray and is_growing_cache(x)
+    return np.array(x) if is_shared and not is_cache else x
 
 
 def _memory_of(x: Array) -> int:

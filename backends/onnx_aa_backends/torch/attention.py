@@ -34,10 +34,19 @@ def torch_attention(
     if not _can_fuse(q, k, v, mask) or scale <= 0:  # A hidden key's -inf may be scaled too.
         return NotImplemented
     options: dict[str, Any] = {}
-    if q.shape[1] != k.shape[1] and _IS_RECENT:
+    (batch, heads, queries, _), groups = q.shape, k.shape[1]
+    is_one_token = type(queries) is int and queries == 1 and not is_causal
+    if heads != groups and is_one_token and (mask is None or mask.ndim < 3 or mask.shape[-3] == 1):
+        # The heads of a group stand in for its queries, so each key is read once.
+        y = torch_attention(
+            ctx, q.reshape(batch, groups, heads // groups, -1), k, v, mask, scale=scale
+        )
+        return y.reshape(batch, heads, 1, -1)
+    # On CUDA, shared keys would send float32 and masks past the fused kernels.
+    if heads != groups and _IS_RECENT and q.is_cpu:
         options["enable_gqa"] = True
-    elif q.shape[1] != k.shape[1]:
-        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for x in (k, v))
+    elif heads != groups:
+        k, v = (x.repeat_interleave(heads // groups, dim=1) for x in (k, v))
     if mask is None and q.is_cpu and k.shape[2] < _VECTOR_WIDTH:
         mask = q.new_zeros(k.shape[2])
     if mask is None:

@@ -13,7 +13,6 @@ from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.quantization import (
     dequantize,
     dynamic_quantize,
-    exact_divide,
     quantize,
     steps_of,
 )
@@ -32,11 +31,6 @@ def torch_quantize(ctx: Context, x: Array, zero_point: Array | None, *, to: Data
     y.nan_to_num_(float(low)).clamp_(low, high)
     # The direct conversion to bytes is not vectorised, and takes four times as long.
     return (y.to(torch.int16) if to.bitwidth <= 8 else y).to(ctx.dtype(to))
-
-
-@override(exact_divide)
-def torch_exact_divide(ctx: Context, x: Array, divisor: Array) -> Array:
-    return x / divisor if x.is_cpu and is_plain_inference([x, divisor]) else NotImplemented
 
 
 @override(dequantize)

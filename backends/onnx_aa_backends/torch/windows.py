@@ -124,6 +124,11 @@ def torch_conv_transpose(
 
 @override(max_pool)
 def torch_max_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
+    if x.dtype in (torch.uint8, torch.int8):
+        y = torch_max_pool(ctx, x.float(), windows=windows)
+        return (
+            y if y is NotImplemented else y.clamp(min=torch.iinfo(x.dtype).min).short().to(x.dtype)
+        )
     if not _is_supported(x) or not suits_taps(x, windows):
         return NotImplemented
     if x.ndim == 3:

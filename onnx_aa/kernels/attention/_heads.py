@@ -74,8 +74,8 @@ def after_past(
     check_past(past_key, past_value, k, v)
     if past_key is None:
         return k, v, 0
-    concat = ctx.xp.concat
-    return concat([past_key, k], axis=2), concat([past_value, v], axis=2), past_key.shape[2]
+    extend = ctx.primitives.extend_cache
+    return extend(past_key, k), extend(past_value, v), past_key.shape[2]
 
 
 def refuse_options(**is_set: bool) -> None:

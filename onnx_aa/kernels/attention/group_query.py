@@ -91,12 +91,19 @@ def group_query_attention(
     if sliding_window_cache:
         _check_sliding(ctx, capacity, local_window_size, k)
     queries = q.shape[2]
-    starts, ends = _spans(ctx, seqlens_k, query_seqlens, q, keys)
+    is_plain = query_seqlens is None and position_ids is None and not sliding_window_cache
+    appends = is_plain and _all_append(ctx, seqlens_k, k, capacity, queries, keys)
+    starts, ends = (capacity, keys) if appends else _spans(ctx, seqlens_k, query_seqlens, q, keys)
 
     check_together(q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight)
     q = _normalized(ctx, "q_norm_weight", q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
     k = _normalized(ctx, "k_norm_weight", k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
-    if do_rotary:
+    if do_rotary and appends:
+        # Queries and keys turn alike, and for one token each call counts.
+        cos, sin = _angles(ctx, cos_cache, sin_cache, slice(starts, ends), q)
+        both = rotate(ctx, xp.concat([q, k], axis=1), cos, sin, rotary_interleaved)
+        q, k = both[:, :num_heads, ...], both[:, num_heads:, ...]
+    elif do_rotary:
         if position_ids is None:  # Padding stays at the last real position, within the caches.
             position_ids = xp.minimum(starts + positions(ctx, queries), ends - 1)[:, 0, 0, :]
         elif keys == queries and query_seqlens is None:  # A first prompt uses only the first.
@@ -118,20 +125,24 @@ def group_query_attention(
         if attention_bias is not None:
             attention_bias = attention_bias[(*(None,) * (4 - attention_bias.ndim), ...)]
             attention_bias = shifted(ctx, attention_bias, first, keys, axis=3)
-    # Without new keys, the queries read a cache that another layer has filled.
-    k, v = write_cache(ctx, (past_key, past_value), (k, v), starts if k.shape[2] else ends, keys)
+    if appends and capacity:
+        k, v = ctx.primitives.extend_cache(past_key, k), ctx.primitives.extend_cache(past_value, v)
+    elif not appends:  # Without new keys, the queries read a cache that another layer has filled.
+        k, v = write_cache(
+            ctx, (past_key, past_value), (k, v), starts if k.shape[2] else ends, keys
+        )
 
     check_shape("head_sink", head_sink, (num_heads,))
     if head_sink is None and smooth_softmax == 1:
         head_sink = xp.zeros((1,), dtype=q.dtype, device=ctx.device)
     reach = max(local_window_size - 1, -1)  # The window includes the query's own position.
     near = window(ctx, queries, keys, starts, left=reach, right=0 if causal else -1)
-    seen = both_masks(ctx, positions(ctx, keys) < ends, near)
+    seen = near if appends else both_masks(ctx, positions(ctx, keys) < ends, near)
     y, scores = attend(
         ctx,
         q,
-        k[:, :, :keys, :],
-        v[:, :, :keys, :],
+        k if appends else k[:, :, :keys, :],
+        v if appends else v[:, :, :keys, :],
         both_masks(ctx, attention_bias, seen),
         scale=scale or None,
         softcap=softcap,
@@ -140,7 +151,9 @@ def group_query_attention(
     )
     if to_drop is not None:
         k, v = (shifted(ctx, x, to_drop, capacity, axis=2) for x in (k, v))
-    return merge_heads(ctx, y), k, v, None if scores is None else xp.where(seen, scores, 0.0)
+    if scores is not None and seen is not None:
+        scores = xp.where(seen, scores, 0.0)
+    return merge_heads(ctx, y), k, v, scores
 
 
 def _check_attributes(ctx: Context, causal: bool, local_window_size: int, qk_output: int) -> None:
@@ -206,6 +219,17 @@ def _check_sliding(ctx: Context, capacity: int, size: int, k: Array) -> None:
         )
 
 
+def _all_append(
+    ctx: Context, seqlens_k: Array, k: Array, stored: int, queries: int, total: int
+) -> bool:
+    """Whether every item's new tokens are known to follow a full cache, with no padding."""
+    if not ctx.on_cpu or ctx.is_traced(seqlens_k) or ctx.is_traced(k):
+        return False
+    if seqlens_k.shape != k.shape[:1] or not 0 < k.shape[2] == queries == total - stored:
+        return False
+    return all(last == total - 1 for last in ctx.to_host(seqlens_k).tolist())
+
+
 def _spans(
     ctx: Context, seqlens_k: Array, query_seqlens: Array | None, q: Array, total: int
 ) -> tuple[Array, Array]:
@@ -229,7 +253,11 @@ def _normalized(ctx: Context, name: str, x: Array, weight: Array | None, epsilon
 
 
 def _angles(
-    ctx: Context, cos_cache: Array | None, sin_cache: Array | None, position_ids: Array, q: Array
+    ctx: Context,
+    cos_cache: Array | None,
+    sin_cache: Array | None,
+    position_ids: Array | slice,
+    q: Array,
 ) -> tuple[Array, Array]:
     batch, _, queries, size = q.shape
     if cos_cache is None or sin_cache is None or cos_cache.shape[-1] > size // 2:
@@ -238,5 +266,9 @@ def _angles(
             "columns."
         )
     check_shape("cos_cache", cos_cache, ("positions", "pairs"))
+    if isinstance(position_ids, slice):
+        if position_ids.stop <= cos_cache.shape[0] and sin_cache.shape == cos_cache.shape:
+            return cos_cache[None, position_ids, :], sin_cache[None, position_ids, :]
+        position_ids = (positions(ctx, queries) + position_ids.start)[None, :]
     check_shape("position_ids", position_ids, (batch, queries), (1, queries))
     return angles_at(ctx, cos_cache, sin_cache, position_ids)

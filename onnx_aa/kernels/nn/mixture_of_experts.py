@@ -12,8 +12,8 @@ from onnx_aa.kernels._kernel import MICROSOFT, kernel
 from onnx_aa.kernels._shape_checks import check_shape, check_together
 from onnx_aa.kernels.attention._heads import refuse_options
 from onnx_aa.kernels.nn._experts import Activation, Layer, Pick, mix, route
-from onnx_aa.kernels.quantized._bit_fields import split_fields
 from onnx_aa.kernels.quantized.matmul_nbits import NARROW_FLOATS, check_blocks
+from onnx_aa.primitives.block_weights import split_fields
 from onnx_aa.primitives.matmul import widen
 
 

@@ -12,9 +12,9 @@ from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
 from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape
-from onnx_aa.kernels.quantized._bit_fields import split_fields
 from onnx_aa.kernels.quantized.matmul_nbits import NARROW_FLOATS, check_blocks
 from onnx_aa.kernels.quantized.quantization import dequantize_linear
+from onnx_aa.primitives.block_weights import split_fields
 from onnx_aa.primitives.matmul import widen
 
 _CODES = (

@@ -7,7 +7,7 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._indices import checked_indices
-from onnx_aa.kernels._kernel import MICROSOFT, kernel
+from onnx_aa.kernels._kernel import FUSED, MICROSOFT, kernel
 from onnx_aa.kernels._shape_checks import check_shape, check_together
 from onnx_aa.kernels.attention._heads import positions, refuse_options
 from onnx_aa.kernels.attention.multi_head import self_attention
@@ -148,14 +148,23 @@ def dynamic_quantize_lstm(
 ) -> tuple[Array, ...]:
     # The activations stay floats. onnxruntime rounds them to bytes, in groups of rows that depend
     # on its number of threads.
-    w = _lstm_weight(ctx, "W", w, w_scale, w_zero_point)
-    r = _lstm_weight(ctx, "R", r, r_scale, r_zero_point)
+    w = lstm_weight(ctx, "W", w, w_scale, w_zero_point)
+    r = lstm_weight(ctx, "R", r, r_scale, r_zero_point)
     inputs = (x, w, r, b, sequence_lens, initial_h, initial_c, p)
     gates = (activation_alpha, activation_beta, activations, clip)
     return lstm(ctx, *inputs, *gates, direction, hidden_size, input_forget)
 
 
-def _lstm_weight(ctx: Context, name: str, x: Array, scale: Array, zero_point: Array) -> Array:
+# What a rewrite makes of it, with the weights as floats.
+kernel(
+    "LSTM",
+    domain=FUSED,
+    signature="X: T, W: T, R: T, B?: T, sequence_lens?: int32, initial_h?: T, initial_c?: T, P?: T "
+    "-> Y?: T, Y_h?: T, Y_c?: T",
+)(lstm)
+
+
+def lstm_weight(ctx: Context, name: str, x: Array, scale: Array, zero_point: Array) -> Array:
     """It comes transposed, with a scale for each direction, or for each of its gates' units."""
     check_shape(name, x, ("directions", "inputs", "4 * hidden_size"))
     count, _, units = x.shape

@@ -40,20 +40,37 @@ def matmul_bnb4(
     transb: bool = True,
     training_mode: bool = False,  # It only chooses among onnxruntime's CUDA kernels.
 ) -> Array:
+    check_sizes(k, n)
+    check_shape("A", a, (*a.shape[:-1], k if transb else n))
+    ctx.reserve((*a.shape[:-1], n if transb else k), a.dtype)
+    return ctx.primitives.matmul(
+        a, unpack_weight(ctx, b, absmax, k, n, block_size, quant_type, transb)
+    )
+
+
+def unpack_weight(
+    ctx: Context,
+    b: Array,
+    absmax: Array,
+    k: int,
+    n: int,
+    block_size: int,
+    quant_type: int,
+    transb: bool = True,
+) -> Array:
+    """The right operand of the product, as floats."""
     check_choice("quant_type", quant_type, _CODES)
     check_blocks(block_size)
-    check_sizes(k, n)
     xp, count = ctx.xp, n * k
     size, blocks = -(-count // 2), -(-count // block_size)
-    check_shape("A", a, (*a.shape[:-1], k if transb else n))
     check_shape("B", b, (size,), (size, 1))
     check_shape("absmax", absmax, (blocks,))
-    ctx.reserve((*a.shape[:-1], n if transb else k), a.dtype)
-    ctx.reserve((blocks, block_size), a.dtype)
+    ctx.reserve((blocks, block_size), absmax.dtype)
 
     # Blocks run across the rows of the [N, K] weight. A byte holds two codes, the higher first.
-    pairs = ctx.once("pairs", lambda: ctx.asarray(list(product(_CODES[quant_type], repeat=2))))
+    codes = _CODES[quant_type]
+    pairs = ctx.once(codes, lambda: ctx.asarray(list(product(codes, repeat=2))))
     b = ctx.primitives.pad(xp.reshape(b, (size,)), [(0, blocks * block_size // 2 - size)])
     shares = xp.reshape(ctx.primitives.take(pairs, b, axis=0), (blocks, block_size))
     weight = xp.reshape(xp.reshape(shares * absmax[:, None], (-1,))[:count], (n, k))
-    return ctx.primitives.matmul(a, xp.matrix_transpose(weight) if transb else weight)
+    return xp.matrix_transpose(weight) if transb else weight

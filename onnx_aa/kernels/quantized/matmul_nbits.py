@@ -10,11 +10,13 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import HALVES, Array
 from onnx_aa.kernels._indices import checked_indices
-from onnx_aa.kernels._kernel import MICROSOFT, kernel
+from onnx_aa.kernels._kernel import FUSED, MICROSOFT, kernel
 from onnx_aa.kernels._shape_checks import check_shape
-from onnx_aa.kernels.quantized._bit_fields import split_fields
+from onnx_aa.primitives.block_weights import split_fields, unpack_blocks, zero_points_of
 
 NARROW_FLOATS = (DataType.FLOAT, *HALVES)
+_ALLOW_BFLOAT16 = (3, 4)
+"""The values of `accuracy_level` that let the input be rounded to bfloat16, or to int8."""
 
 
 @kernel(
@@ -36,7 +38,7 @@ def matmul_nbits(
     n: int,
     block_size: int,
     bits: int = 4,
-    accuracy_level: int = 0,  # The least that is acceptable. We always give float32's.
+    accuracy_level: int = 0,
     weight_prepacked: int = 0,
 ) -> Array:
     _check_layout(k, n, block_size, bits, weight_prepacked)
@@ -49,8 +51,33 @@ def matmul_nbits(
         y = ctx.xp.zeros((*a.shape[:-1], n), dtype=a.dtype, device=ctx.device)
         return y if bias is None else y + bias
 
-    weight = unpack_weight(ctx, b, scales, zero_points, g_idx, k, n, block_size, bits)
-    return ctx.primitives.linear(a, weight, bias)
+    if g_idx is not None:
+        weight = unpack_weight(ctx, b, scales, zero_points, g_idx, k, n, block_size, bits)
+        return ctx.primitives.linear(a, weight, bias)
+    tables = _tables(ctx, b, scales, zero_points, k, n, block_size, bits)
+    may_round = accuracy_level in _ALLOW_BFLOAT16
+    return ctx.primitives.block_linear(a, b, *tables, bias, bits=bits, may_round=may_round)
+
+
+@kernel(
+    "BlockLinear",
+    domain=FUSED,
+    signature="X: float, codes: uint8, scales: float, zero_points?: float -> Y: float",
+)
+def fused_block_linear(
+    ctx: Context,
+    x: Array,
+    codes: Array,
+    scales: Array,
+    zero_points: Array | None,
+    k: int,
+    bits: int,
+) -> Array:
+    """What a rewrite makes of a product with a dequantised weight."""
+    n, _, size = codes.shape
+    return matmul_nbits(
+        ctx, x, codes, scales, zero_points, k=k, n=n, block_size=size * 8 // bits, bits=bits
+    )
 
 
 def unpack_weight(
@@ -67,21 +94,16 @@ def unpack_weight(
 ) -> Array:
     """The weight as [k, n] floats."""
     _check_layout(k, n, block_size, bits, weight_prepacked)
-    xp, blocks = ctx.xp, -(-k // block_size)
-    check_shape("B", b, (n, blocks, block_size * bits // 8))
-    codes = xp.astype(split_fields(ctx, b, bits), scales.dtype)
-    scales = _per_block(ctx, "scales", scales, n, blocks)
-    zero_points = _zero_points(ctx, zero_points, scales, bits)
+    scales, zero_points = _tables(ctx, b, scales, zero_points, k, n, block_size, bits)
+    xp, blocks = ctx.xp, scales.shape[1]
     if g_idx is None:
-        weight = (codes - zero_points[..., None]) * scales[..., None]
-        weight = xp.reshape(weight, (n, -1))[:, :k]
-    else:
-        check_shape("g_idx", g_idx, (k,), (blocks * block_size,))
-        g_idx = checked_indices(ctx, g_idx[:k], blocks, negative=False)
-        take = ctx.primitives.take
-        zero_points, scales = (take(x, g_idx, axis=1) for x in (zero_points, scales))
-        weight = (xp.reshape(codes, (n, -1))[:, :k] - zero_points) * scales
-    return xp.matrix_transpose(weight)
+        return xp.matrix_transpose(unpack_blocks(ctx, b, scales, zero_points, bits=bits)[:, :k])
+    check_shape("g_idx", g_idx, (k,), (blocks * block_size,))
+    g_idx = checked_indices(ctx, g_idx[:k], blocks, negative=False)
+    tables = zero_points_of(ctx, zero_points, scales, bits), scales
+    zero_points, scales = (ctx.primitives.take(x, g_idx, axis=1) for x in tables)
+    codes = xp.astype(xp.reshape(split_fields(ctx, b, bits), (n, -1))[:, :k], scales.dtype)
+    return xp.matrix_transpose((codes - zero_points) * scales)
 
 
 def check_blocks(block_size: int) -> None:
@@ -106,18 +128,29 @@ def _check_layout(k: int, n: int, block_size: int, bits: int, weight_prepacked: 
         )
 
 
-def _zero_points(ctx: Context, given: Array | None, scales: Array, bits: int) -> Array:
-    """One for each scale, as floats."""
-    xp, (n, blocks) = ctx.xp, scales.shape
-    if given is None:
-        return xp.full_like(scales, 2 ** (bits - 1))
-    if ctx.type_of(given) != DataType.UINT8:
-        return xp.astype(_per_block(ctx, "zero_points", given, n, blocks), scales.dtype, copy=False)
-    packed = _per_block(ctx, "zero_points", given, n, -(-blocks * bits // 8))
-    return xp.astype(split_fields(ctx, packed, bits)[:, :blocks], scales.dtype)
+def _tables(
+    ctx: Context,
+    b: Array,
+    scales: Array,
+    zero_points: Array | None,
+    k: int,
+    n: int,
+    block_size: int,
+    bits: int,
+) -> tuple[Array, Array | None]:
+    """The checked scales and zero points, with a row for each output."""
+    blocks = -(-k // block_size)
+    check_shape("B", b, (n, blocks, block_size * bits // 8))
+    if zero_points is not None:
+        is_packed = ctx.type_of(zero_points) == DataType.UINT8
+        columns = -(-blocks * bits // 8) if is_packed else blocks
+        zero_points = _per_block(ctx, "zero_points", zero_points, n, columns)
+    return _per_block(ctx, "scales", scales, n, blocks), zero_points
 
 
 def _per_block(ctx: Context, name: str, values: Array, *shape: int) -> Array:
     """Older exporters store these tables flat."""
+    if values.shape == shape:
+        return values
     check_shape(name, values, shape, (prod(shape),), (*shape, 1))
     return ctx.xp.reshape(values, shape)

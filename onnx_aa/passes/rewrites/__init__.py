@@ -21,6 +21,7 @@ from onnx_aa.passes.rewrites import (
     attention,
     layers,
     normalization,
+    packed_weights,
     quantized,
     weights,
 )
@@ -70,7 +71,10 @@ def rewrite(
 
 def _sweeps(folder: Folder) -> list[list[Rule]]:
     """Larger patterns come first, or smaller ones would take their nodes."""
-    quantized_layers: list[Rule] = [(quantized.LAYERS, partial(quantized.integer_layer, folder))]
+    quantized_layers: list[Rule] = [
+        (quantized.LAYERS, partial(quantized.integer_layer, folder)),
+        (["MatMul"], partial(packed_weights.block_linear, folder)),
+    ]
     weights_and_formulas: list[Rule] = [
         (quantized.DEQUANTIZE, partial(quantized.fold_weight, folder)),
         (["BatchNormalization"], partial(weights.batch_norm_into_conv, folder)),
@@ -86,7 +90,9 @@ def _sweeps(folder: Folder) -> list[list[Rule]]:
     layers_and_powers: list[Rule] = [
         (["MatMul"], layers.linear_from_matmul),
         (["Gemm"], layers.linear_from_gemm),
-        ([f"{MICROSOFT}.MatMulNBits"], partial(weights.unpack_matmul_nbits, folder)),
+        ([f"{MICROSOFT}.MatMulNBits"], partial(packed_weights.unpack_matmul_nbits, folder)),
+        ([f"{MICROSOFT}.MatMulBnb4"], partial(packed_weights.unpack_matmul_bnb4, folder)),
+        ([f"{MICROSOFT}.DynamicQuantizeLSTM"], partial(packed_weights.unpack_lstm, folder)),
         (["Mul"], quantized.scaled_integer_layer),
         (["Add"], quantized.absorb_bias),
         (["Add"], layers.absorb_sum),

@@ -29,6 +29,8 @@ _FREE_ELEMENTS = 2**16
 _WIDEST_ELEMENT = 16
 _FREE_BYTES, _GROWTH, _MAX_BYTES = 2**26, 16, 2**31
 """All results may take 64 MiB plus 16 times the model's constants, but no more than 2 GiB."""
+_MOST_UNPACKED = 2**24
+"""So many elements of quantised weights may become floats for speed alone."""
 
 
 def is_pure(node: Node) -> bool:
@@ -58,6 +60,7 @@ class Folder:
         self._results: dict[Hashable, Tensors | None] = {}
         self._made: set[int] = set()
         self._allowed, self._spent = _FREE_BYTES, 0
+        self._unpacked = 0
 
     def shared(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         """The first tensor seen that equals this one, if it is small. Otherwise the tensor."""
@@ -115,7 +118,14 @@ class Folder:
         tensors = self.derive(purpose, inputs, compute, like)
         return tensors and [Value(t.name, t.dtype, t) for t in tensors]  # type: ignore[return-value]
 
-    def has_room(self, size: int) -> bool:
+    def may_unpack(self, size: int) -> bool:
+        """Claim room for so many elements of a quantised weight as floats."""
+        if self._unpacked + size > _MOST_UNPACKED:
+            return False
+        self._unpacked += size
+        return True
+
+    def _has_room(self, size: int) -> bool:
         """Whether a result of this many bytes could be kept."""
         return size <= min(self._allowed - self._spent, self._limits.max_tensor_bytes)
 
@@ -145,7 +155,7 @@ class Folder:
             is_view = any(x is not None and np.may_share_memory(array, x) for x in inputs)
             size += 0 if is_view else array.nbytes
             tensors.append(ir.Tensor(array, value.type, name=value.name))
-        if not self.has_room(size):
+        if not self._has_room(size):
             return None
         self._spent += size
         self._made.update(map(id, tensors))

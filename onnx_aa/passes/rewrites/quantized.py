@@ -49,7 +49,7 @@ def integer_layer(folder: Folder, node: Node) -> None:
         return
     shape, is_turned = weight.tensor.shape.numpy(), bool(node.attribute("transB"))
     axis = 0 if is_conv or is_turned else 1
-    if len(shape) < 2 or (len(shape) > 2) != is_conv or not _varies_along(w, axis, shape):
+    if len(shape) < 2 or (len(shape) > 2) != is_conv or not varies_along(w, axis, shape):
         return
     if not 0 < prod(shape) <= _DEEPEST * shape[axis]:
         return
@@ -61,7 +61,7 @@ def integer_layer(folder: Folder, node: Node) -> None:
     if scale is None or turned is None:
         return
     inputs = [x.inputs[0], *turned, x.input(2), w.input(2), *scale, node.input(2)]
-    parts = [_own_copy(node, 0), _own_copy(node, 1)]
+    parts = [own_copy(node, 0), own_copy(node, 1)]
     if is_conv:
         fuse(node, parts, "QuantizedConv", inputs, {**conv_attributes(node), "per_map": True})
     else:
@@ -90,7 +90,7 @@ def absorb_bias(node: Node) -> None:
             return
 
 
-def _has_constant_steps(dequantize: Node) -> bool:
+def has_constant_steps(dequantize: Node) -> bool:
     is_float = dequantize.inputs[1].type == dequantize.outputs[0].type == DataType.FLOAT
     return is_float and all(v is None or v.tensor is not None for v in dequantize.inputs[1:])
 
@@ -98,9 +98,7 @@ def _has_constant_steps(dequantize: Node) -> bool:
 def _has_byte_steps(dequantize: Node) -> bool:
     is_bytes = dequantize.inputs[0].type in BYTES and not dequantize.attribute("block_size")
     return (
-        is_bytes
-        and _has_constant_steps(dequantize)
-        and dequantize.inputs[1].tensor.shape.rank() < 2
+        is_bytes and has_constant_steps(dequantize) and dequantize.inputs[1].tensor.shape.rank() < 2
     )
 
 
@@ -110,19 +108,19 @@ def _is_plain(node: Node) -> bool:
     return node.op != "Gemm" or (is_unscaled and not node.attribute("transA"))
 
 
-def _varies_along(dequantize: Node, axis: int, shape: Sequence[int]) -> bool:
+def varies_along(dequantize: Node, axis: int, shape: Sequence[int]) -> bool:
     """Whether it has one scale and zero point, or one of each for every index on this axis."""
     shapes = {value.tensor.shape.numpy() for value in filter(None, dequantize.inputs[1:])}
-    is_along = _axis_of(dequantize) in (axis, axis - len(shape))
+    is_along = axis_of(dequantize) in (axis, axis - len(shape))
     return shapes <= {(), (1,)} or (is_along and shapes == {(shape[axis],)})
 
 
-def _axis_of(dequantize: Node) -> int | None:
+def axis_of(dequantize: Node) -> int | None:
     axis: int | None = dequantize.attribute("axis")
     return 1 if axis is None and dequantize.op != "DequantizeLinear" else axis
 
 
-def _own_copy(node: Node, index: int) -> Node:
+def own_copy(node: Node, index: int) -> Node:
     """Have a node read a copy of an input's producer, which others may go on using."""
     shared = node.inputs[index]
     own = Value(shared.name, shared.type)

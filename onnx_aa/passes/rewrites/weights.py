@@ -7,9 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from onnx_aa.core.value_types import HALVES, HostArray
-from onnx_aa.kernels.quantized import matmul_nbits
-from onnx_aa.passes.rewrites.draft import Node, Value, fuse
+from onnx_aa.core.value_types import HostArray
+from onnx_aa.passes.rewrites.draft import Node, Value
 from onnx_aa.passes.rewrites.folding import Folder
 from onnx_aa.passes.rewrites.matching import either_way
 
@@ -50,29 +49,6 @@ def transpose_gemm_weight(folder: Folder, node: Node) -> None:
     if constants := folder.constants("transposed", [weight], lambda b: [b.T], [weight]):
         node.read([node.inputs[0], *constants, *node.inputs[2:]])
         node.changed = {"transB": 0}
-
-
-def unpack_matmul_nbits(folder: Folder, node: Node) -> None:
-    """MatMulNBits with constant weights is a linear layer, while there is room to unpack them."""
-    x, packed = node.inputs[0], [node.input(index) for index in range(1, 5)]
-    # The kernel unpacks to float32 even for halves, and a weight of halves would round that.
-    if x.type in HALVES or any(value is not None and value.tensor is None for value in packed):
-        return
-    assert node.call is not None
-    given = {name.lower(): value for name, value in node.call.attributes.items()}
-    layout = {name: value for name, value in given.items() if name != "accuracy_level"}
-
-    def unpack(
-        b: HostArray, scales: HostArray, zeros: HostArray | None, g_idx: HostArray | None
-    ) -> Arrays:
-        if not folder.has_room(layout["k"] * layout["n"] * 4):
-            return None
-        return [matmul_nbits.unpack_weight(folder.context, b, scales, zeros, g_idx, **layout)]
-
-    like = [Value(node.inputs[1].name, x.type)]
-    if constants := folder.constants(tuple(layout.items()), packed, unpack, like):
-        # The packed inputs are constants, so the node can still run as it was.
-        fuse(node, [], "Linear", [x, *constants, node.input(5), None], {})
 
 
 def _constant_conv(y: Value, user: Node) -> Node | None:

@@ -23,7 +23,7 @@ from onnx_aa.passes.rewrites.draft import Draft, Node, Value
 from onnx_aa.passes.rewrites.folding import is_pure
 
 HALF, SINGLE = DataType.FLOAT16, DataType.FLOAT
-_QUANTIZING = ("Quantize", "Dequantize", "QLinear", "NBits", "Bnb4")
+_QUANTIZING = ("Quantize", "Dequantize", "QLinear")
 _CASTS = ("Cast", "CastLike")
 _EXACT_TARGETS = {HALF, SINGLE, DataType.DOUBLE, DataType.BOOL, *INTEGERS}
 

@@ -11,7 +11,7 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array, HostArray
 from onnx_aa.kernels._conversion import from_codes, look_up
-from onnx_aa.kernels.quantized._bit_fields import split_fields
+from onnx_aa.primitives.block_weights import split_fields
 
 
 class Blocks:

@@ -1,0 +1,86 @@
+"""Products with weights of a few bits on a CPU, which stay that small."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from onnx_aa.core.allocator import release_pages
+from onnx_aa.core.context import Context
+from onnx_aa.core.value_types import Array
+from onnx_aa.primitives.block_weights import block_linear, split_fields, zero_points_of
+from onnx_aa_backends._overrides import override
+from onnx_aa_backends._tiles import Tiles
+from onnx_aa_backends.torch.modes import is_plain_inference
+from onnx_aa_backends.torch.onednn import is_whole_constant, packed_once
+
+_BLOCK_SIZES = (32, 64, 128, 256)
+_MOST_ROWS = 128
+"""torch's own product unpacks the weight again for every four rows."""
+_PACKED_TOGETHER = 2**12
+"""A multiple of the 64 outputs that torch's layout interleaves."""
+
+aten: Any = torch.ops.aten
+
+
+@override(block_linear)
+def torch_block_linear(
+    ctx: Context,
+    x: Array,
+    codes: Array,
+    scales: Array,
+    zero_points: Array | None,
+    bias: Array | None,
+    *,
+    bits: int,
+    may_round: bool,
+) -> Array:
+    tables = (codes, scales) if zero_points is None else (codes, scales, zero_points)
+    if not (x.is_cpu and x.dtype is torch.float32 and is_plain_inference([x, bias])):
+        return NotImplemented
+    if not (x.numel() and codes.numel() and all(map(is_whole_constant, tables))):
+        return NotImplemented
+    (width, blocks, length), depth = codes.shape, x.shape[-1]
+    is_regular = 2 * length in _BLOCK_SIZES and depth == 2 * length * blocks and not width % 16
+    is_native = may_round and bits == 4 and is_regular and _has_4_bit_products()
+
+    def pack() -> Any:
+        arguments = (ctx, codes, scales, zero_points)
+        packed = _pack_4_bits(*arguments) if is_native else Tiles.of(*arguments, bits)
+        for table in tables:
+            release_pages(table.data_ptr(), table.nbytes)
+        return packed, tables[1:]  # Their addresses must stay theirs.
+
+    if is_native and x.numel() > _MOST_ROWS * depth:
+        return NotImplemented
+    packed, _ = packed_once(
+        codes, ("blocks", is_native, bits), pack, [t.data_ptr() for t in tables]
+    )
+    if not is_native:
+        return packed.linear(ctx, x, bias)
+    rows = x.reshape(-1, depth).bfloat16().contiguous()
+    y = torch._weight_int4pack_mm_for_cpu(rows, packed[0], 2 * length, packed[1]).float()
+    return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], width)
+
+
+def _pack_4_bits(
+    ctx: Context, codes: Array, scales: Array, zero_points: Array | None
+) -> tuple[Array, Array]:
+    """torch takes a weight for `(code - 8) * scale + shift`."""
+    weight = torch.empty_like(codes.flatten(1), memory_format=torch.contiguous_format)
+    for part, packed in zip(
+        codes.split(_PACKED_TOGETHER), weight.split(_PACKED_TOGETHER), strict=True
+    ):
+        fields = split_fields(ctx, part, 4).flatten(1).int().contiguous()
+        packed.copy_(aten._convert_weight_to_int4pack_for_cpu(fields, 1))
+    shifts = (8 - zero_points_of(ctx, zero_points, scales, 4)) * scales
+    return weight, torch.stack([scales.T.bfloat16(), shifts.T.bfloat16()], -1).contiguous()
+
+
+@cache
+def _has_4_bit_products() -> bool:
+    """Other processors get a plain loop."""
+    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return is_x86 and hasattr(torch, "_weight_int4pack_mm_for_cpu")
