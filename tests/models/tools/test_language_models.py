@@ -1,5 +1,7 @@
 """What the genai builder writes, decoding with a cache beside onnxruntime."""
 
+import runpy
+import sys
 from functools import cache
 
 import numpy as np
@@ -11,6 +13,7 @@ from benchmarks.models import relative_error, tools
 from benchmarks.models.language import decode, empty_cache
 from tests.models.tools.language_models import ARCHITECTURES, VOCABULARY, WINDOW, save_random_model
 from tests.oracles import run_onnxruntime
+from tests.support import ROOT
 
 pytestmark = [pytest.mark.libraries, pytest.mark.x32]
 
@@ -60,3 +63,21 @@ def test_decoding_matches_onnxruntime(library, built, architecture, precision):
     ours = aa.to_numpy(decode(run, [output.name for output in session.get_outputs()], past, STEPS))
     for actual, expected, rounded in zip(ours, exact, theirs, strict=True):
         assert relative_error(actual, expected) <= 1e-4 + 1.5 * relative_error(rounded, expected)
+
+
+@pytest.mark.full_on_jax
+@pytest.mark.only("numpy", "torch", "jax")
+@pytest.mark.parametrize("form", [("llama", "fp32"), ("gpt_oss", "int4")], ids="_".join)
+def test_chat_example_prints_the_likeliest_tokens(library, built, form, monkeypatch, capsys):
+    path, past, *_ = built(*form)
+    capsys.readouterr()
+    arguments = [str(path.parent), "w7", "--backend", library.name, "--tokens", "6"]
+    monkeypatch.setattr(sys, "argv", ["chat.py", *arguments])
+    runpy.run_path(str(ROOT / "examples" / "chat.py"), run_name="__main__")
+    reply = [int(word) for word in capsys.readouterr().out.split("w")[1:]]
+
+    model, steps = onnx.load(path), np.reshape([7, *reply[:-1]], (-1, 1, 1))
+    names = [output.name for output in model.graph.output]
+    logits = np.concatenate(decode(lambda feeds: run_onnxruntime(model, feeds), names, past, steps))
+    assert len(reply) == 6
+    assert reply == logits.argmax(-1).ravel().tolist()
