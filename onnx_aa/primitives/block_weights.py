@@ -1,12 +1,3 @@
-<<<<<<< Updated upstream
-"""Reads the small fields that quantised weights are packed in."""
-
-from __future__ import annotations
-
-from onnx_aa.core.context import Context
-from onnx_aa.core.value_types import Array
-
-=======
 """Weights of a few bits each, packed into bytes, with a scale for every block."""
 
 from __future__ import annotations
@@ -65,7 +56,6 @@ def zero_points_of(ctx: Context, given: Array | None, scales: Array, bits: int) 
         given = split_fields(ctx, given, bits)[:, : scales.shape[1]]
     return ctx.xp.astype(given, scales.dtype, copy=False)
 
->>>>>>> Stashed changes
 
 def split_fields(ctx: Context, words: Array, bits: int, *, run: int = 1, width: int = 8) -> Array:
     """Cut the low `width` bits of each word along the last axis into fields, lowest first.
