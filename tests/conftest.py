@@ -9,7 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.repeats import Repeats
-from tests.support import CACHE, LIBRARY_MODULES, Runner
+from tests.support import CACHE, LIBRARY_MODULES, ROOT, Runner
 
 # A second CPU device lets placement be tested without an accelerator.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
@@ -29,9 +29,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    few = 3 if chosen_libraries(config) == ["jax"] else 5  # JAX compiles each example.
     settings.register_profile(
         "seeded",
-        max_examples=25 if config.getoption("full") else 5,
+        max_examples=25 if config.getoption("full") else few,
         derandomize=True,
         database=None,
         deadline=None,
@@ -78,9 +79,13 @@ def pytest_collection_modifyitems(config, items):
         if not has_library and "numpy" not in chosen_libraries(config):
             return False
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        name = str(parameters.get("backend") or parameters.get("library")).partition("-")[0]
+        form = str(parameters.get("backend") or parameters.get("library"))
+        name = form.partition("-")[0]
         marks = {"full": True, "full_on_jax": name == "jax", "full_off_numpy": name != "numpy"}
-        return config.getoption("full") or not any(marks.get(m.name) for m in item.iter_markers())
+        is_slow = any(marks.get(mark.name) for mark in item.iter_markers())
+        # JAX still runs the portable primitives in the node cases, and against its overrides.
+        is_slow |= form == "jax-portable" and item.path.parents[1] == ROOT / "tests" / "kernels"
+        return config.getoption("full") or not is_slow
 
     left_out = dict.fromkeys(item for item in items if not is_for_this_run(item))
     config.hook.pytest_deselected(items=list(left_out))

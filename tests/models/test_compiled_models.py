@@ -11,11 +11,13 @@ from benchmarks.models import MODELS
 from tests.models.test_real_models import check
 
 pytestmark = [pytest.mark.models, pytest.mark.x32]
-QUICK_ON_TORCH = ("resnet50", "distilgpt2", "silero")
+QUICK_ON_TORCH = ("distilgpt2", "silero")
 
 
 @pytest.mark.only("jax")
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=pytest.mark.full if n == "piper" else []) for n in MODELS]
+)
 def test_model_meets_its_bound_on_jax(library, name):
     check(library, name, compile=True)
 
@@ -50,6 +52,7 @@ def test_greedy_tokens_are_onnxruntimes(library):
     check_decoding(library)
 
 
+@pytest.mark.full
 @pytest.mark.only("torch")
 def test_a_growing_cache_stops_the_compiler_and_keeps_the_tokens(library):
     with pytest.warns(aa.FallbackWarning, match="stopped compiling") as caught:

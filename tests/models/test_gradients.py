@@ -15,7 +15,11 @@ from tests.support import Runner
 
 pytestmark = [pytest.mark.models, pytest.mark.x32, pytest.mark.only("torch", "jax")]
 BOUND = 1e-3
-SLOW = {(name, dtype) for name in ("whisper_encoder", "piper") for dtype in ("bfloat16", "float16")}
+RETYPED_IN_CI = {
+    "float64": ("resnet50", "distilgpt2", "silero"),
+    "bfloat16": ("resnet50", "minilm", "silero"),
+    "float16": ("distilgpt2", "minilm", "silero", "forest"),
+}
 
 
 def transforms(library):
@@ -94,6 +98,7 @@ def resnet50_reference(module):
     return x.grad.numpy(), layers, module.model.classifier[1]
 
 
+@pytest.mark.full_on_jax
 def test_resnet50_gradients_match_its_torch_module_in_float64(library):
     with Runner(library.name, library.device, x64=True) as wide:
         params, found, _ = gradients(wide, "resnet50", (1, 1000), (0, 1), float_dtype="float64")
@@ -147,7 +152,9 @@ def test_distilgpt2_gradients_match_its_torch_module(library):
     assert max(relative_error(found[name], expected[name]) for name in expected) <= BOUND
 
 
-@pytest.mark.parametrize("name", ["resnet50", "distilgpt2"])
+@pytest.mark.parametrize(
+    "name", ["resnet50", pytest.param("distilgpt2", marks=pytest.mark.full_on_jax)]
+)
 def test_a_model_exported_with_batch_1_runs_at_batch_8(library, name):
     _, vmap, jit = transforms(library)
     model = MODELS[name]
@@ -164,7 +171,7 @@ def test_a_model_exported_with_batch_1_runs_at_batch_8(library, name):
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
-        pytest.param(name, dtype, marks=pytest.mark.full if (name, dtype) in SLOW else [])
+        pytest.param(name, dtype, marks=[] if name in RETYPED_IN_CI[dtype] else pytest.mark.full)
         for name in MODELS
         for dtype in ("float64", "bfloat16", "float16")
         if name != "minilm_int8"  # Any rounding flips its steps. See below.
