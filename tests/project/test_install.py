@@ -24,7 +24,7 @@ def git_url(folder):
 
 
 @pytest.mark.libraries
-@pytest.mark.parametrize("source", [wheel, git_url])
+@pytest.mark.parametrize("source", [wheel, pytest.param(git_url, marks=pytest.mark.full)])
 def test_demo_runs_after_installing(source, tmp_path):
     venv.create(tmp_path / "env")
     programs = tmp_path / "env" / ("Scripts" if os.name == "nt" else "bin")

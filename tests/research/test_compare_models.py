@@ -10,7 +10,7 @@ from tests.research.planted import faulty, read_case
 from tests.support import Runner, assert_matches
 
 pytestmark = pytest.mark.models
-IN_CI = ("minilm", "resnet50", "silero", "forest", "distilgpt2")
+IN_CI = ("minilm", "silero", "forest")
 FLOAT_MODELS = [
     pytest.param(name, marks=[] if name in IN_CI else pytest.mark.full)
     for name in MODELS
