@@ -4,92 +4,100 @@ import os
 
 import nox
 
-nox.options.sessions = ["lint", "tests", "libraries", "differential"]
+nox.needs_version = ">=2026.12.24"
+# One session to a core, and the longest first, so that all cores finish at about the same time.
+nox.options.parallel = "auto"
+nox.options.allow_parallel = True
+nox.options.sessions = ["environment", "tests(jax)", "libraries", "tests", "differential", "lint"]
 nox.options.reuse_existing_virtualenvs = True
 
 TEST_TOOLS = ["-r", "tests/requirements.txt"]
 LIBRARIES = {
-    "numpy": [],
     "torch": ["torch==2.13.0"],
     "jax": ["jax==0.10.2"],
+    "numpy": [],
     "strict": ["array-api-strict==2.6.1"],
 }
-EVERY_LIBRARY = [requirement for library in LIBRARIES.values() for requirement in library]
 NEEDS_EVERY_LIBRARY = "libraries or models"
+VARIABLES = {
+    # Each core has a process, so threads would only get in each other's way.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # A module is compiled at its first import, and not again in every process.
+    "PYTHONDONTWRITEBYTECODE": "",
+}
+WORKERS = ["-n", "auto", "--maxprocesses", "4", "--dist", "worksteal"]
+
+with_every_library = nox.session(venv_backend="none", requires=["environment"])
 
 
 def install(session: nox.Session, libraries: list[str], *more: str) -> None:
-    # First and alone, so that no other package picks the version of torch.
+    # Most modules are never imported, so none is compiled in advance. The libraries come first
+    # and alone, so that no other package picks the version of torch.
     if libraries:
-        session.install(*libraries)
-    session.install("-e", ".", *more)
+        session.install("--no-compile", *libraries)
+    session.install("--no-compile", "-e", ".", *TEST_TOOLS, *more)
 
 
-def install_everything(session: nox.Session) -> None:
-    install(session, EVERY_LIBRARY, *TEST_TOOLS, "-r", "tests/requirements-libraries.txt")
-    hub = {name: value for name, value in os.environ.items() if name.startswith("HF_HUB_")}
-    session.env.update(hub)
-    session.run("python", "-m", "benchmarks.models", silent=True)
+def run_shared(session: nox.Session, module: str, *arguments: str) -> None:
+    """Run a module in the environment that the session `environment` makes."""
+    programs = session.cache_dir.parent / "environment" / ("Scripts" if os.name == "nt" else "bin")
+    env = {**VARIABLES, "PATH": f"{programs.absolute()}{os.pathsep}{os.environ['PATH']}"}
+    session.run(programs / "python", "-m", module, *arguments, env=env)
 
 
-def pytest(session: nox.Session, *arguments: str) -> None:
-    # One worker for each core, so threads within a worker would only get in each other's way.
-    one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    workers = ["-n", "auto", "--maxprocesses", "4", "--dist", "worksteal"]
-    session.run("pytest", "-q", *workers, *arguments, *session.posargs, env=one_thread)
-
-
-def check_source(session: nox.Session) -> None:
-    session.install("ruff==0.17.8", "mypy==2.5.0")
-    session.run("ruff", "check", ".")
-    session.run("ruff", "format", "--check", ".")
-    session.run("mypy")
+def run_alone(session: nox.Session, backend: str, *arguments: str) -> None:
+    chosen = ["--backend", backend, "-m", f"not ({NEEDS_EVERY_LIBRARY})"]
+    session.run("pytest", "-q", *chosen, *arguments, *session.posargs, env=VARIABLES)
 
 
 @nox.session
+def environment(session: nox.Session) -> None:
+    """Install every library and tool, for the sessions that need more than one."""
+    libraries = [requirement for library in LIBRARIES.values() for requirement in library]
+    install(session, libraries, "-r", "tests/requirements-libraries.txt")
+
+
+@with_every_library
 def lint(session: nox.Session) -> None:
     """Run ruff on all code and strict mypy on the source."""
-    install(session, EVERY_LIBRARY, "pillow", "dask[distributed]")
-    check_source(session)
+    run_shared(session, "ruff", "check", ".")
+    run_shared(session, "ruff", "format", "--check", ".")
+    run_shared(session, "mypy")
 
 
 @nox.session
 @nox.parametrize("backend", list(LIBRARIES), ids=list(LIBRARIES))
 def tests(session: nox.Session, backend: str) -> None:
     """Test one backend, in an environment that holds no other array library."""
-    install(session, LIBRARIES[backend], *TEST_TOOLS)
-    pytest(session, "--backend", backend, "-m", f"not ({NEEDS_EVERY_LIBRARY})")
+    install(session, LIBRARIES[backend])
+    run_alone(session, backend)
 
 
-@nox.session
+@with_every_library
 def libraries(session: nox.Session) -> None:
     """With every library installed: export the real models, run them, and compare backends."""
-    install_everything(session)
-    pytest(session, "-m", NEEDS_EVERY_LIBRARY)
+    run_shared(session, "benchmarks.models")
+    run_shared(session, "pytest", "-q", "-m", NEEDS_EVERY_LIBRARY, *session.posargs)
 
 
-def search(session: nox.Session, *arguments: str) -> None:
-    session.run("python", "-m", "scripts.differential", *arguments, env={"OMP_NUM_THREADS": "1"})
-
-
-@nox.session
+@with_every_library
 def differential(session: nox.Session) -> None:
     """Search generated cases for disagreements among backends, onnxruntime and onnx.reference."""
-    install(session, EVERY_LIBRARY, *TEST_TOOLS)
-    search(session, *session.posargs)
+    run_shared(session, "scripts.differential", *session.posargs)
 
 
-@nox.session
+@nox.session(allow_parallel=False)
 def torch_2_4(session: nox.Session) -> None:
     """Test against the torch that torch-directml pins. On Linux, its wheels take several GB."""
-    install(session, ["torch==2.4.1"], *TEST_TOOLS)
-    pytest(session, "--backend", "torch", "-m", f"not ({NEEDS_EVERY_LIBRARY})")
+    install(session, ["torch==2.4.1"])
+    run_alone(session, "torch", *WORKERS)
 
 
-@nox.session
+@nox.session(venv_backend="none", requires=["environment"], allow_parallel=False)
 def full(session: nox.Session) -> None:
     """Run everything, with whole sweeps where CI takes a sample."""
-    install_everything(session)
-    check_source(session)
-    pytest(session, "--full")
-    search(session, "--count", "8")
+    lint(session)
+    run_shared(session, "benchmarks.models")
+    run_shared(session, "pytest", "-q", "--full", *WORKERS, *session.posargs)
+    run_shared(session, "scripts.differential", "--count", "8")
