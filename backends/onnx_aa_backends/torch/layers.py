@@ -167,10 +167,7 @@ class LayeredModule(OnnxModule):
             layer = _merged(self._layer(path))
             if kind != "Dropout":
                 _check_kind(path, layer, kind, arguments)
-                refresh_weights(layer)
-                for name in ("weight", "bias", "running_mean", "running_var"):
-                    if (x := getattr(layer, name, None)) is not None:
-                        tensors[f"{path}.{name}"] = x
+                tensors.update({f"{path}.{name}": x for name, x in _tensors_of(layer).items()})
         return weights, self._origins, tensors
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -195,6 +192,17 @@ def _merged(layer: Any) -> Any:
     if not layer.merged and not layer.disable_adapters:
         (layer := deepcopy(layer)).merge()
     return layer.get_base_layer()
+
+
+def _tensors_of(layer: Any) -> dict[str, torch.Tensor]:
+    """As its next call would use them. A bias that it lacks is zeros."""
+    refresh_weights(layer)
+    names = ("weight", "bias", "running_mean", "running_var")
+    tensors = {name: x for name in names if (x := getattr(layer, name, None)) is not None}
+    if hasattr(layer, "bias") and "weight" in tensors:
+        width = getattr(layer, "out_features", None) or getattr(layer, "out_channels", None)
+        tensors.setdefault("bias", tensors["weight"].new_zeros(width or tensors["weight"].shape))
+    return tensors
 
 
 def _check_kind(path: str, layer: Any, kind: str, arguments: Mapping[str, Any]) -> None:

@@ -33,3 +33,17 @@ def test_format_1_opens_whole(library, load, tmp_path):
         assert_matches(module(x, torch.tensor(flip)), [np.float32([expected])], atol=1e-4)
         saved = aa.Session(tmp_path / "saved.onnx")({"x": x, "flip": np.array(flip)})
         assert_matches(saved["y"], np.float32([expected]), atol=1e-4)
+
+
+def test_a_module_with_layers_opens_whole(library, tmp_path):
+    """Its model has every operator that calls a layer, and its parameters are times 1.5."""
+    import torch
+
+    folder, x = STORED.with_name("layers_1"), np.linspace(-1, 1, 80, dtype="f4").reshape(2, 2, 5, 4)
+    module = torch.load(folder / "module.pt", weights_only=False)
+    model = folder / "model.onnx"
+    fn, params = aa.to_function(model)
+    expected = fn({name: 1.5 * weight for name, weight in params.items()}, x)
+    assert_matches(module(x), expected, rtol=1e-4)
+    aa.save(model, module, tmp_path / "saved.onnx")
+    assert_matches(aa.Session(tmp_path / "saved.onnx").run(None, {"x": x}), expected, rtol=1e-4)

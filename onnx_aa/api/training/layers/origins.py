@@ -79,10 +79,8 @@ class Writer:
                 raise InvalidArgumentError(
                     f'the model has no place for "{path}". Make that layer with `bias=False`.'
                 )
-        tensors = dict(tensors)
-        for origin in origins:
-            if origin.path not in tensors:
-                tensors[origin.path] = _absent_bias(origin, tensors)
+        for path in {origin.path for origin in origins} - tensors.keys():
+            raise InvalidArgumentError(f'the model needs "{path}", which is gone. Put it back.')
         moved = [origin for origin in origins if not self._stays(origin, tensors[origin.path])]
         # A bias comes before its weight, whose node may be replaced.
         for origin in sorted(moved, key=lambda origin: -origin.position):
@@ -169,15 +167,6 @@ class Writer:
             del graph.value_info[:]
             for dim in (dim for info in graph.output for dim in info.type.tensor_type.shape.dim):
                 dim.ClearField("dim_value")
-
-
-def _absent_bias(origin: Origin, tensors: Mapping[str, HostArray]) -> HostArray:
-    layer, _, name = origin.path.rpartition(".")
-    if name != "bias" or (weight := tensors.get(f"{layer}.weight")) is None:
-        raise InvalidArgumentError(
-            f'the module has no "{origin.path}", which the model needs. Put it back.'
-        )
-    return np.zeros(weight.shape[:1] if weight.ndim == 2 else origin.shape, weight.dtype)
 
 
 def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
