@@ -9,12 +9,26 @@ from typing import Any
 
 import array_api_compat
 
-from onnx_aa.core.backend import Backend, Library
+from onnx_aa.core.backend import Backend, Library, Symbols
 from onnx_aa.core.value_types import HOST_ARRAYS
 
 
 def _start(module: str) -> Callable[[Any], Backend]:
     return lambda device: import_module(f"{__name__}.{module}").start(device)
+
+
+def _torch_symbols(size: object) -> Symbols | None:
+    torch = sys.modules.get("torch")
+    return _symbols("torch") if torch and isinstance(size, torch.SymInt) else None
+
+
+def _jax_symbols(size: object) -> Symbols | None:
+    export = sys.modules.get("jax.export")
+    return _symbols("jax") if export and export.is_symbolic_dim(size) else None
+
+
+def _symbols(package: str) -> Symbols:
+    return import_module(f"{__name__}.{package}.symbols").SYMBOLS  # type: ignore[no-any-return]
 
 
 def _is_jax_array(value: object) -> bool:
@@ -43,9 +57,9 @@ NUMPY = Library(
     device_of=lambda x: None,
 )
 TORCH = Library(
-    owns=array_api_compat.is_torch_array, start=_start("torch"), device_of=lambda x: x.device
+    owns=array_api_compat.is_torch_array, start=_start("torch"), device_of=lambda x: x.device, symbols=_torch_symbols
 )
-JAX = Library(owns=_is_jax_array, start=_start("jax"), device_of=_jax_device, mode=_jax_mode)
+JAX = Library(owns=_is_jax_array, start=_start("jax"), device_of=_jax_device, mode=_jax_mode, symbols=_jax_symbols)
 STRICT = Library(
     owns=lambda value: type(value).__module__.startswith("array_api_strict."),
     start=_start("strict"),

@@ -55,6 +55,22 @@ class Widening:
     """Whether the library has 64-bit types now."""
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Symbols:
+    """What a library's symbolic sizes do besides arithmetic. None ties a trace to its example."""
+
+    simplify: Callable[[Any], Any]
+    """An int, if the symbol has only one value."""
+    is_natural: Callable[[Any], bool]
+    """Whether it is sure to be 0 or more."""
+    maximum: Callable[[Any, Any], int]
+    minimum: Callable[[Any, Any], int]
+    expect_natural: Callable[[Any, str], None]
+    """Have traced code raise with this message where it is negative."""
+    to_array: Callable[[Any, DType, Any], Array]
+    """At rank 0, in a dtype and on a device."""
+
+
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Backend:
     """An array library on one device: data and a few functions."""
@@ -187,3 +203,5 @@ class Library:
     device_of: Callable[[Array], Hashable] = array_api_compat.device
     mode: Callable[[], Hashable] = lambda: None
     """Any global setting that `start` depends on, such as JAX's x64 mode."""
+    symbols: Callable[[object], Symbols | None] = lambda size: None
+    """None unless a size is one of the library's symbols. That depends on its class alone."""

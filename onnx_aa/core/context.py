@@ -21,6 +21,7 @@ from onnx_aa.core.value_types import (
     Array,
     DType,
     HostArray,
+    Symbolic,
     Type,
     element_type,
 )
@@ -160,7 +161,7 @@ class Context:
 
     def is_traced(self, x: Array) -> bool:
         """Whether an array's values cannot be read, as under `jit`, `vmap` or `make_fx`."""
-        return not transfer.is_on_host(x) and self._backend.is_traced(x)
+        return type(x) is Symbolic if transfer.is_on_host(x) else self._backend.is_traced(x)
 
     def may_check(self, x: Array) -> bool:
         """Whether to read an array's values only in order to validate them."""

@@ -30,6 +30,10 @@ class TracedValueError(InvalidArgumentError):
     """A value is needed on the host, but has none while the library is tracing."""
 
 
+class SymbolicSizeError(TracedValueError):
+    """A number is needed, where the library's trace has a symbolic size."""
+
+
 class NarrowingError(InvalidArgumentError):
     """A value needs the 64 bits that its library leaves out. The work is then done with them."""
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import array_api_compat
 
-from onnx_aa.core.backend import Backend, Library
+from onnx_aa.core.backend import Backend, Library, Symbols
 from onnx_aa.core.errors import DeviceInitError, FallbackWarning, InvalidArgumentError
 from onnx_aa.core.value_types import Array
 
@@ -27,6 +27,7 @@ EXECUTION_PROVIDERS = {
 
 _started: dict[tuple[Library, Hashable, Hashable], Backend] = {}
 _library_by_class: dict[type, Library | None] = {}
+_symbols_by_class: dict[type, Symbols | None] = {}
 
 
 @cache
@@ -120,6 +121,15 @@ def library_of(value: object) -> Library | None:
         if library is None and array_api_compat.is_array_api_obj(value):
             library = _unregistered_library(array_api_compat.array_namespace(value))
         return _library_by_class.setdefault(type(value), library)
+
+
+def symbols_of(size: object) -> Symbols | None:
+    """None unless a size is one that a library's trace leaves symbolic."""
+    try:
+        return _symbols_by_class[type(size)]
+    except KeyError:
+        found = filter(None, (library.symbols(size) for library in libraries().values()))
+        return _symbols_by_class.setdefault(type(size), next(found, None))
 
 
 def backend_of(array: Array) -> Backend:

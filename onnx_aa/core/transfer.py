@@ -15,7 +15,7 @@ from onnx_ir import DataType
 
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import InvalidArgumentError, NarrowingError, TracedValueError
-from onnx_aa.core.libraries import backend_of, host, library_of
+from onnx_aa.core.libraries import backend_of, host, library_of, symbols_of
 from onnx_aa.core.sequences import LISTS, SharedList, tensors_in
 from onnx_aa.core.value_types import (
     HOST_ARRAYS,
@@ -26,6 +26,7 @@ from onnx_aa.core.value_types import (
     HostArray,
     MapOf,
     SequenceOf,
+    Symbolic,
     Type,
     Value,
     element_type,
@@ -65,6 +66,8 @@ def type_of(value: Value) -> Type:
             return MapOf(UNKNOWN, UNKNOWN)
         key, item = next(iter(value.items()))
         return MapOf(python_type(np.asarray(key)), python_type(np.asarray(item)))
+    if type(value) is Symbolic:
+        return value.type
     dtype = getattr(value, "dtype", None)
     if isinstance(value, HOST_ARRAYS):
         if value.dtype.kind in "USTO":
@@ -118,7 +121,7 @@ def admit(backend: Backend, value: Value, type_: Type) -> Value:
     element = element_type(type_)
     if isinstance(value, list | tuple):
         return SharedList.of(admit(backend, item, element) for item in value)
-    if isinstance(value, SharedList):  # Only a run makes one, so it has been admitted.
+    if isinstance(value, (SharedList, Symbolic)):  # Only a run makes one, so it has been admitted.
         return value
     if not isinstance(value, HOST_ARRAYS):
         source = backend_of(value)
@@ -204,7 +207,7 @@ def to_device(
             to_device(backend, item, element, constant=constant, shape=shape) for item in items
         )
     if backend.is_host or not isinstance(value, HOST_ARRAYS) or element not in backend.storage:
-        return value
+        return _upload_symbolic(backend, value) if type(value) is Symbolic else value
     array = np.asarray(value)
     if element in backend.narrowed:
         array = _narrow(backend, array, element, shape)
@@ -246,6 +249,19 @@ def to_numpy(value: Value) -> Value:
     if library_of(value) is None:
         return value
     return np.asarray(value) if is_on_host(value) else read(backend_of(value), value)
+
+
+def _upload_symbolic(backend: Backend, value: Symbolic) -> Array:
+    if value.array is not None or value.items is None:
+        return value.array
+    xp, dtype = backend.xp, backend.dtype(value.type)
+    scalars = [
+        symbols.to_array(item, dtype, backend.device)
+        if (symbols := symbols_of(item))
+        else to_device(backend, np.array(item, NUMPY_DTYPES[value.type]), value.type, shape=True)
+        for item in value.items.flat
+    ]
+    return xp.reshape(xp.stack(scalars), value.shape) if value.ndim else scalars[0]
 
 
 def _strings(value: HostArray | np.generic) -> HostArray:

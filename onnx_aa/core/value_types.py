@@ -7,12 +7,15 @@ it is empty.
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, NoReturn, TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType
+
+from onnx_aa.core.errors import SymbolicSizeError
 
 Array: TypeAlias = Annotated[Any, "array"]
 """An array of the library that the call runs in."""
@@ -23,8 +26,56 @@ DType: TypeAlias = Any
 Value: TypeAlias = Any
 """An array, a list (a sequence), a dict (a map) or None (an empty optional)."""
 
+
+@dataclass(frozen=True, eq=False)
+class FloatOfSize:
+    """A float that is computed from one symbolic size."""
+
+    size: int
+    compute: Callable[[HostArray], HostArray] = lambda sizes: sizes
+    """Its value at each of some sizes."""
+
+    def __repr__(self) -> str:
+        return f"float({self.size})"
+
+
+@dataclass(frozen=True, eq=False)
+class Symbolic:
+    """A value on the host that depends on symbolic sizes, and so is no NumPy array."""
+
+    type: DataType
+    items: HostArray | None
+    """Objects: numbers, symbols and `FloatOfSize`. None if only the device can compute them."""
+    array: Array = None
+    """The same value on the device, unless the items are all numbers and symbols."""
+    source: str = ""
+    """The operator that left it without items."""
+
+    @classmethod
+    def of(cls, sizes: Sequence[int], shape: Sequence[int]) -> Symbolic:
+        return cls(DataType.INT64, np.fromiter(sizes, object).reshape(shape))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple((self.array if self.items is None else self.items).shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def refuse(self) -> NoReturn:
+        what = f"a result of {self.source}" if self.items is None else self.items.tolist()
+        raise SymbolicSizeError(
+            f"it needs numbers, but gets {what}, which depends on a size that is symbolic in this "
+            "trace. Trace with a fixed size on the axes that decide it."
+        )
+
+    def __array__(self, *args: object, **options: object) -> NoReturn:
+        self.refuse()
+
+
 HOST_ARRAYS = (np.ndarray, np.generic)
-ON_HOST = (*HOST_ARRAYS, dict, type(None), int, tuple)
+ON_HOST = (*HOST_ARRAYS, Symbolic, dict, type(None), int, tuple)
 """The classes of the values, short of sequences, that are on the host. The last two are sizes."""
 
 

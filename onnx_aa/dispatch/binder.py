@@ -307,7 +307,8 @@ def _conformer(operator: Operator, backend: Backend, limits: Limits, type_: Type
     """
     if isinstance(type_, SequenceOf) and operator.is_built_in:
         return lambda y: None if y is None else SharedList.of(y)
-    if operator.has_bodies or not isinstance(type_, DataType) or type_ not in backend.storage:
+    is_as_it_is = operator.has_bodies or (operator.reads_shape_only and operator.is_built_in)
+    if is_as_it_is or not isinstance(type_, DataType) or type_ not in backend.storage:
         return None
     astype, dtype, most = backend.xp.astype, backend.dtype(type_), _most_elements(limits, type_)
 

@@ -14,7 +14,11 @@ import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.value_types import HOST_ARRAYS, Array
+from onnx_aa.core.symbols import (
+    is_symbol,
+    through_floats,
+)
+from onnx_aa.core.value_types import HOST_ARRAYS, Array, FloatOfSize, HostArray, Symbolic
 from onnx_aa.dispatch.attributes import to_data_type
 from onnx_aa.kernels._kernel import Anywhere, Body, Condition, Shaped
 
@@ -69,6 +73,8 @@ class Parameter:
         if value is None or self.role is not Role.HOST:
             return value
         kind = self._class
+        if type(value) is Symbolic:
+            return self._from_symbolic(value)
         if kind is np.ndarray:
             return np.asarray(value)
         if kind is DataType:
@@ -87,6 +93,26 @@ class Parameter:
             items = value if isinstance(value, (list, tuple)) else [value]
             return tuple(map(self._item_class, items))
         return kind(value) if kind in _SCALARS else value
+
+    def _from_symbolic(self, value: Symbolic) -> Any:
+        """Symbols stand in for integers only."""
+        kind = self._item_class if self._class is tuple else self.kind
+        if value.items is None or kind not in (int, int | float):
+            value.refuse()
+        # The numbers pass through the usual checks, and the symbols take their places again.
+        items = [_whole(x, value) if isinstance(x, FloatOfSize) else x for x in value.items.flat]
+        numbers = self.from_host(np.reshape([1 if is_symbol(x) else x for x in items], value.shape))
+        if self._class is not tuple:
+            return items[0]
+        return tuple(x if is_symbol(x) else n for x, n in zip(items, numbers, strict=True))
+
+
+def _whole(x: FloatOfSize, value: Symbolic) -> int:
+    def compute(sizes: HostArray) -> HostArray:
+        found = x.compute(sizes)
+        return value.refuse() if (found % 1).any() else found
+
+    return through_floats(x.size, compute)
 
 
 @dataclass(frozen=True)

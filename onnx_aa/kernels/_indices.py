@@ -9,6 +9,9 @@ import numpy as np
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.symbols import (
+    is_at_least,
+)
 from onnx_aa.core.value_types import Array
 
 
@@ -65,7 +68,7 @@ def check_element_indices(data: Array, indices: Array, axis: int) -> None:
     """The shape rule of GatherElements and ScatterElements."""
     pairs = enumerate(zip(indices.shape, data.shape, strict=False))
     if indices.ndim != data.ndim or any(
-        own > size for other, (own, size) in pairs if other != axis
+        is_at_least(own, size + 1) for other, (own, size) in pairs if other != axis
     ):
         raise InvalidArgumentError(
             f"indices of shape {list(indices.shape)} do not fit data of shape {list(data.shape)}. "

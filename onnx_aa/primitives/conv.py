@@ -4,8 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from math import prod
+from operator import mul
 
 from onnx_aa.core.context import Context, primitive
+from onnx_aa.core.symbols import (
+    has_symbols,
+)
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.indexing import slice_axis
 from onnx_aa.primitives.matmul import widen
@@ -67,7 +71,8 @@ def conv_transpose(
     The pads are cut from the result. A negative one is a margin that holds only the bias.
     """
     windows = Windows(w.shape[2:], strides, dilations, pads)
-    y = _spread(ctx, widen(ctx, x), widen(ctx, w), windows, group)
+    spread = _spread_by_conv if has_symbols(x.shape) else _spread
+    y = spread(ctx, widen(ctx, x), widen(ctx, w), windows, group)
     return ctx.xp.astype(add_bias(ctx, y, bias), x.dtype, copy=False)
 
 
@@ -84,6 +89,25 @@ def _spread(ctx: Context, x: Array, w: Array, windows: Windows, group: int) -> A
     rows = xp.reshape(x, (batch, group, channels // group, prod(counts)))
     columns = xp.reshape(ctx.primitives.matmul(xp.matrix_transpose(filters), rows), shape)
     return ctx.primitives.fold(columns, windows=windows, sizes=sizes)
+
+
+def _spread_by_conv(ctx: Context, x: Array, w: Array, windows: Windows, group: int) -> Array:
+    """With no table: a plain convolution of x, with zeros between its elements."""
+    xp, rank, margins = ctx.xp, x.ndim - 2, [(0, 0), (0, 0)]
+    shape = (*x.shape[:2], *map(mul, x.shape[2:], windows.strides))
+    x, gaps = x[(..., *(slice(None), None) * rank)], margins.copy()
+    for stride, span, (before, after) in zip(
+        windows.strides, windows.spans, windows.pads, strict=True
+    ):
+        gaps += [(0, 0), (0, stride - 1)]
+        margins.append((span - 1 - before, span - stride - after))
+    x = ctx.primitives.pad(xp.reshape(ctx.primitives.pad(x, gaps), shape), margins)
+    takes, gives = w.shape[0] // group, w.shape[1]
+    w = xp.moveaxis(xp.reshape(w, (group, takes, gives, *windows.kernel)), (1,), (2,))
+    w = xp.reshape(w, (group * gives, takes, *windows.kernel))
+    plain = windows._replace(strides=(1,) * rank, pads=((0, 0),) * rank)
+    w = xp.flip(w, axis=tuple(range(2, x.ndim)))
+    return ctx.primitives.conv(x, w, None, group=group, **plain.placement)
 
 
 def _halves(w: Array, windows: Windows) -> Iterator[tuple[Array, Windows]]:

@@ -8,16 +8,25 @@ from typing import Any
 import numpy as np
 
 from onnx_aa.core.context import Context, primitive
-from onnx_aa.core.value_types import Array, HostArray
+from onnx_aa.core.symbols import (
+    as_numbers,
+    has_symbols,
+    is_at_least,
+    is_zero,
+    larger,
+    simplified,
+    smaller,
+)
+from onnx_aa.core.value_types import Array
 
 _MOST_JOINED = 128
 
 
 def slice_axis(x: Array, axis: int, start: int, stop: int) -> Array:
     """`x[start:stop]` along a non-negative axis, for bounds that lie within it."""
-    if stop - start == x.shape[axis]:
+    if is_zero(simplified(x.shape[axis] - (stop - start))):
         return x
-    span = slice(start, stop) if start < stop else slice(0, 0)
+    span = slice(0, 0) if is_at_least(start, stop) else slice(start, stop)
     return x[(*(slice(None),) * axis, span, ...)]
 
 
@@ -59,17 +68,19 @@ def pad(
     for axis, (before, after) in enumerate(pads):
         size = x.shape[axis]
         total = before + size + after
-        x = slice_axis(x, axis, min(max(-before, 0), size), max(size + min(after, 0), 0))
-        if total == x.shape[axis]:
+        if not (is_at_least(before, 0) and is_at_least(after, 0)):
+            start, stop = smaller(larger(-before, 0), size), larger(size + smaller(after, 0), 0)
+            x = slice_axis(x, axis, start, stop)
+            before = smaller(larger(before, 0), total)
+            after = total - before - x.shape[axis]
+        if is_zero(before) and is_zero(after):
             continue
-        before = min(max(before, 0), total)
-        after = total - before - x.shape[axis]
         if mode == "constant":
             parts = [_border(ctx, x, axis, before, value), x, _border(ctx, x, axis, after, value)]
-            x = ctx.xp.concat([part for part in parts if part.shape[axis]], axis=axis)
+            x = ctx.xp.concat([part for part in parts if not is_zero(part.shape[axis])], axis=axis)
         else:
-            sources = _sources(x.shape[axis], before, after, mode)
-            x = ctx.primitives.take(x, ctx.asarray(sources), axis=axis)
+            sources = _sources(ctx, x.shape[axis], before, after, mode)
+            x = ctx.primitives.take(x, sources, axis=axis)
     return x
 
 
@@ -80,15 +91,19 @@ def _border(ctx: Context, x: Array, axis: int, width: int, value: Array | float)
     return ctx.xp.full(shape, value, dtype=x.dtype, device=ctx.device)
 
 
-def _sources(size: int, before: int, after: int, mode: str) -> HostArray:
+def _sources(ctx: Context, size: int, before: int, after: int, mode: str) -> Array:
     """For each position of a padded axis, the one that it copies."""
-    positions = np.arange(-before, size + after)
+    is_symbolic = has_symbols((size, before, after))
+    xp, where = (ctx.xp, {"device": ctx.device}) if is_symbolic else (np, {})
+    positions = xp.arange(before + size + after, **where) - before
     if mode == "wrap":
-        return positions % size
-    if mode == "edge" or size == 1:
-        return np.clip(positions, 0, size - 1)
-    period = 2 * (size - 1)
-    return np.minimum(positions % period, -positions % period)
+        sources = positions % size
+    elif mode == "edge":
+        sources = xp.where(positions < 0, 0, xp.where(positions < size, positions, size - 1))
+    else:
+        period = larger(2 * (size - 1), 1)
+        sources = xp.minimum(positions % period, -positions % period)
+    return sources if is_symbolic else ctx.asarray(sources)
 
 
 @primitive
@@ -119,7 +134,8 @@ def _running_totals(ctx: Context, targets: Array, updates: Array, reduction: str
     """Combine each update with all before it that have its target, doubling the reach each pass."""
     xp, take, count = ctx.xp, ctx.primitives.take, targets.shape[0]
     positions = xp.arange(count, dtype=ctx.index_dtype, device=ctx.device)
-    for step in range((count - 1).bit_length()):
+    (most,) = as_numbers([count], "of updates to combine")
+    for step in range((most - 1).bit_length()):
         earlier = positions - 2**step
         is_same = _by_row(
             ctx, (earlier >= 0) & (take(targets, earlier, axis=0) == targets), updates

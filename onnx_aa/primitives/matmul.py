@@ -11,6 +11,10 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.symbols import (
+    as_numbers,
+    is_at_least,
+)
 from onnx_aa.core.value_types import HALVES, INTEGERS, Array
 
 _RUN = 2**8
@@ -65,7 +69,9 @@ def may_drift(ctx: Context, a: Array, b: Array, longest: int = _LONGER_THAN_ANY_
         return False
     rows, columns = prod(a.shape[-2:-1]), prod(b.shape[1:][-1:])
     # The results of its runs then take no more memory than the operands.
-    return rows * columns <= _RUN * (rows + columns) and ctx.type_of(a).is_floating_point()
+    return (
+        is_at_least(_RUN * (rows + columns), rows * columns) and ctx.type_of(a).is_floating_point()
+    )
 
 
 def steady_matmul(ctx: Context, a: Array, b: Array, longest: int = _LONGER_THAN_ANY_LAYER) -> Array:
@@ -110,7 +116,7 @@ def _integer_matmul(ctx: Context, a: Array, b: Array, bound: int | None) -> Arra
 
 def _small_matmul(ctx: Context, a: Array, b: Array, bound: int) -> Array:
     """Multiply integers as floats, in runs so short that no partial sum is ever rounded."""
-    xp, depth = ctx.xp, a.shape[-1]
+    xp, (depth,) = ctx.xp, as_numbers(a.shape[-1:], "for the depth of an integer product")
     # Up to 256 the operands also survive the TF32 and bfloat16 that accelerators put for float32.
     has_many_runs = ctx.on_cpu and depth * bound**2 > _MOST_RUNS * 2**24
     if ctx.has(DataType.DOUBLE) and (bound > 256 or has_many_runs):

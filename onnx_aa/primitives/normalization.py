@@ -6,6 +6,9 @@ from math import sqrt
 from typing import NamedTuple
 
 from onnx_aa.core.context import Context, primitive
+from onnx_aa.core.symbols import (
+    larger,
+)
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.ranges import SAFE_SUM, Axes, count_along, is_known_finite, magnitude
@@ -40,7 +43,7 @@ class Moments(NamedTuple):
 
 def moments(ctx: Context, x: Array, axes: Axes, epsilon: float, *, center: bool = True) -> Moments:
     """Over `axes`, which are kept. Without `center`, the mean is taken to be zero."""
-    xp, count = ctx.xp, max(count_along(x, axes), 1)
+    xp, count = ctx.xp, larger(count_along(x, axes), 1)
 
     def average(x: Array) -> Array:
         return xp.sum(x, axis=axes, keepdims=True) / count if axes else x

@@ -15,8 +15,13 @@ from typing import TypeAlias
 import numpy as np
 
 from onnx_aa.core.context import Context, primitive
+from onnx_aa.core.symbols import (
+    has_symbols,
+    is_at_least,
+    is_symbol,
+)
 from onnx_aa.core.value_types import INTEGERS, Array, HostArray
-from onnx_aa.primitives.windows import Windows
+from onnx_aa.primitives.windows import Windows, gather_at_once
 
 Parts: TypeAlias = Sequence[Array]
 """Arrays of one shape that are pooled together, such as values and their positions."""
@@ -104,6 +109,8 @@ def suits_taps(
 ) -> bool:
     """Whether a library's own pool, which pads and then goes tap by tap, is cheap and accurate."""
     sizes, taps = x.shape[2:], count_taps(windows.kernel)
+    if has_symbols(sizes):
+        return taps <= _MOST_TAPS
     size, count = prod(sizes), prod(windows.counts(sizes))
     reads = max(taps * count, 4 * prod(windows.padded(sizes)))
     return (
@@ -131,6 +138,9 @@ def reduce_windows(
         return [ctx.primitives.store(x) for x in combine(first, second)]
 
     for axis in _pooled_axes(windows, sizes):
+        if is_symbol(sizes[axis]):
+            parts = _reduce_taps(ctx, parts, windows.along(axis), join, blanks)
+            continue
         starts, lengths = windows.runs(axis, sizes[axis])
         if not lengths.any():
             return [xp.broadcast_to(blank, shape) for blank in blanks]
@@ -142,6 +152,8 @@ def reduce_windows(
 def _tiles(ctx: Context, x: Array, windows: Windows) -> Array | None:
     """[batch, channels, windows, taps, windows, taps, ...], if the windows lie side by side."""
     sizes, shape, spans = x.shape[2:], list(x.shape[:2]), []
+    if has_symbols(sizes):
+        return None
     for size, count, taps, stride, dilation, (before, _) in zip(
         sizes, windows.counts(sizes), *windows, strict=True
     ):
@@ -157,7 +169,22 @@ def _pooled_axes(windows: Windows, sizes: Sequence[int], last_first: bool = Fals
     """Those that grow come last, so that nothing on the way outgrows both the input and result."""
     counts = windows.counts(sizes)
     axes = [axis for axis in range(len(sizes)) if not windows.along(axis).is_pointwise]
-    return sorted(axes[::-1] if last_first else axes, key=lambda axis: counts[axis] > sizes[axis])
+    grows = [is_at_least(count, size + 1) for count, size in zip(counts, sizes, strict=True)]
+    return sorted(axes[::-1] if last_first else axes, key=grows.__getitem__)
+
+
+def _reduce_taps(
+    ctx: Context, parts: Parts, windows: Windows, combine: Combine, blanks: Parts
+) -> Parts:
+    """Along an axis of symbolic size: gather the taps, and combine neighbours until one is left."""
+    shape = (*parts[0].shape[:2], *windows.counts(parts[0].shape[2:]))
+    parts = [gather_at_once(ctx, x, windows, blank) for x, blank in zip(parts, blanks, strict=True)]
+    while (taps := parts[0].shape[2]) > 1:
+        pairs = combine(*(_sliced(parts, 2, slice(i, taps - taps % 2, 2)) for i in (0, 1)))
+        last = _sliced(parts, 2, slice(taps - 1, taps))
+        joined = zip(pairs, last, strict=True)
+        parts = [ctx.xp.concat(both, axis=2) for both in joined] if taps % 2 else pairs
+    return [ctx.xp.reshape(x, shape) for x in parts]
 
 
 def _reduce_runs(

@@ -11,6 +11,9 @@ from math import inf, log2, prod
 from typing import NamedTuple, TypeAlias
 
 from onnx_aa.core.context import Context
+from onnx_aa.core.symbols import (
+    larger,
+)
 from onnx_aa.core.value_types import Array
 
 Axes: TypeAlias = tuple[int, ...]
@@ -60,7 +63,7 @@ def average(ctx: Context, x: Array, axes: Axes) -> Array:
     """The mean over `axes`, which are kept. The mean of nothing is zero."""
     if not axes:
         return x
-    count = max(count_along(x, axes), 1)
+    count = larger(count_along(x, axes), 1)
     return without_overflow(ctx, lambda x: ctx.xp.sum(x, axis=axes, keepdims=True) / count, x)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from fractions import Fraction
 from math import ceil
 from typing import Any, NamedTuple
 
@@ -10,9 +11,19 @@ import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.core.context import Context, primitive
+from onnx_aa.core.symbols import (
+    cannot_stay_symbolic,
+    expect_at_least,
+    has_symbols,
+    is_at_least,
+    larger,
+    smaller,
+)
 from onnx_aa.core.value_types import Array, DType, HostArray
 
 _MOST_KEPT = 16
+_SIMPLE = 2**10
+"""The largest denominator of a scale along an axis of symbolic size."""
 
 
 class Stretch(NamedTuple):
@@ -27,6 +38,14 @@ class Stretch(NamedTuple):
     @property
     def factor(self) -> float:
         return self.scale[0] / self.scale[1]
+
+    @property
+    def is_unscaled(self) -> bool:
+        return not has_symbols(self.scale) and self.factor == 1
+
+    @property
+    def is_symbolic(self) -> bool:
+        return has_symbols((self.length, self.resized))
 
 
 class Method(NamedTuple):
@@ -69,11 +88,13 @@ def resize(ctx: Context, x: Array, stretches: Mapping[int, Stretch], method: Met
 
     def urgency(axis: int) -> tuple[bool, int]:
         # Shrink first and grow last. Inner axes gather slowly, so they meet the smallest tensor.
-        grows = stretches[axis].resized > stretches[axis].length
+        grows = not is_at_least(stretches[axis].length, stretches[axis].resized)
         return grows, -axis if grows else axis
 
     for axis in sorted(stretches, key=urgency):
-        if method.mode == "nearest":
+        if stretches[axis].is_symbolic:
+            x = _resize_symbolic(ctx, x, axis, stretches[axis], method)
+        elif method.mode == "nearest":
             indices = _kept(ctx, axis, _nearest_table, stretches[axis], method)
             x = ctx.primitives.take(x, indices, axis=axis)
         else:
@@ -141,6 +162,62 @@ def _interpolate(ctx: Context, x: Array, axis: int, stretch: Stretch, method: Me
     return y
 
 
+def _resize_symbolic(ctx: Context, x: Array, axis: int, stretch: Stretch, method: Method) -> Array:
+    """The device makes the tables, from coordinates that are exact fractions."""
+    xp, (length, resized, _, _) = ctx.xp, stretch
+    if method.antialias and method.mode != "nearest":
+        raise cannot_stay_symbolic([length, resized], "to antialias")
+    step, first, unit = _coordinate_line(stretch, method)
+    if not ctx.has(DataType.INT64):
+        expect_at_least(2**30, step * resized + unit, "Resize needs 64-bit integers at this size.")
+    scaled = xp.arange(resized, dtype=ctx.index_dtype, device=ctx.device) * step + first
+    if method.transformation == "pytorch_half_pixel":
+        scaled = scaled * smaller(resized - 1, 1)
+
+    def read(at: Array) -> Array:
+        inside = xp.where(at < 0, 0, xp.where(at < length, at, length - 1))
+        return ctx.primitives.take(x, inside, axis=axis)
+
+    if method.mode == "nearest":
+        shifts = {"floor": 0, "ceil": 2 * unit - 1, "round_prefer_ceil": unit}
+        return read((2 * scaled + shifts.get(method.nearest_mode, unit - 1)) // (2 * unit))
+    reach, below = 2 if method.mode == "cubic" else 1, scaled // unit
+    fraction = xp.astype(scaled - below * unit, real_dtype(ctx, x)) / unit
+    taps = {}
+    for tap in range(1 - reach, reach + 1):
+        weight = _filter(xp, xp.abs(tap - fraction), method)
+        if method.exclude_outside:
+            weight = xp.where((below + tap >= 0) & (below + tap < length), weight, 0.0)
+        taps[tap] = xp.reshape(weight, (resized, *[1] * (x.ndim - axis - 1)))
+    total = sum(taps.values())
+    return sum(read(below + tap) * (weight / total) for tap, weight in taps.items())
+
+
+def _coordinate_line(stretch: Stretch, method: Method) -> tuple[int, int, int]:
+    """Integers (a, b, c), such that element i of the output lies at (a * i + b) / c."""
+    length, resized, scale, _ = stretch
+    above, below = resized, length
+    if isinstance(scale[0], float):
+        exact = Fraction(scale[0]).limit_denominator(_SIMPLE)
+        # Where float32 rounds a scale, it also decides the ties between nearest elements.
+        is_close = method.mode != "nearest" and np.float32(exact) == np.float32(scale[0])
+        if exact != scale[0] and not is_close:
+            raise cannot_stay_symbolic(length, f"for the scale {scale[0]}")
+        above, below = exact.as_integer_ratio()
+    match method.transformation:
+        case "asymmetric":
+            return below, 0, above
+        case "align_corners":
+            return length - 1, 0, larger(resized - 1, 1)
+        case "half_pixel" | "pytorch_half_pixel":
+            return 2 * below, below - above, 2 * above
+        case "tf_half_pixel_for_nn":
+            return 2 * below, below, 2 * above
+        case "half_pixel_symmetric":
+            return 2 * below, (length - 1) * above - (resized - 1) * below, 2 * above
+    raise cannot_stay_symbolic([length, resized], "to crop")
+
+
 def _kept(ctx: Context, axis: int, build: Callable[..., Any], *arguments: Any) -> Any:
     """Tables for the first few sizes stay on the device. Equal nodes of a pyramid meet one each."""
     key, seen = (build, axis, *arguments), ctx.once(_kept, set[Any])
@@ -163,7 +240,7 @@ def _tap_tables(
     ctx.reserve([2 * reach, stretch.resized], ctx.index_dtype)
     coordinates = source_coordinates(stretch, method.transformation)
     positions = np.floor(coordinates) + np.arange(1 - reach, reach + 1)[:, None]
-    weights = _filter(np.abs(positions - coordinates) * squeeze, method)
+    weights = _filter(np, np.abs(positions - coordinates) * squeeze, method)
     if method.exclude_outside:
         weights = np.where((positions >= 0) & (positions < stretch.length), weights, 0)
     total = weights.sum(axis=0)
@@ -173,10 +250,9 @@ def _tap_tables(
     return [(ctx.asarray(i), ctx.asarray(w, dtype)) for i, w in pairs]
 
 
-def _filter(distance: HostArray, method: Method) -> HostArray:
+def _filter(xp: Any, distance: Array, method: Method) -> Array:
     if method.mode == "linear":
-        return (1 - distance).clip(min=0)
+        return xp.clip(1 - distance, 0.0, None)
     a = method.cubic_coeff_a
-    near: HostArray = cubic_near(distance, a)
-    far: HostArray = cubic_far(distance.clip(max=2), a)
-    return np.where(distance <= 1, near, far)
+    near, far = cubic_near(distance, a), cubic_far(xp.clip(distance, None, 2.0), a)
+    return xp.where(distance <= 1, near, far)

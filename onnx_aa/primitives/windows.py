@@ -14,6 +14,14 @@ import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.core.context import Context, primitive
+from onnx_aa.core.symbols import (
+    as_numbers,
+    has_symbols,
+    is_at_least,
+    is_symbol,
+    is_zero,
+    larger,
+)
 from onnx_aa.core.value_types import Array, HostArray
 
 OUTSIDE = -1
@@ -40,7 +48,8 @@ class Windows(NamedTuple):
     @property
     def is_pointwise(self) -> bool:
         """Whether each element is a window of its own."""
-        return prod(self.kernel) == prod(self.strides) == 1 and not any(map(any, self.pads))
+        is_single = prod(self.kernel) == prod(self.strides) == 1
+        return is_single and all(is_zero(pad) for pair in self.pads for pad in pair)
 
     @property
     def placement(self) -> dict[str, Any]:
@@ -65,14 +74,14 @@ class Windows(NamedTuple):
         """Whether a padded copy would be large, and dwarf both the tensor and its windows."""
         batch, channels, *sizes = shape
         padded = prod(self.padded(sizes))
-        is_large = batch * channels * padded > BLOCK_SIZE
-        return is_large and padded > 16 * (prod(sizes) + prod(self.counts(sizes)))
+        is_large = is_at_least(batch * channels * padded, BLOCK_SIZE + 1)
+        return is_large and is_at_least(padded - 1, 16 * (prod(sizes) + prod(self.counts(sizes))))
 
     def counts(self, sizes: Sequence[int]) -> tuple[int, ...]:
         """How many windows fit along each axis."""
         axes = zip(sizes, self.pads, self.spans, self.strides, strict=True)
         return tuple(
-            max((size + sum(pads) - span) // stride + 1, 0) for size, pads, span, stride in axes
+            larger((size + sum(pads) - span) // stride + 1, 0) for size, pads, span, stride in axes
         )
 
     def covered(self, counts: Sequence[int]) -> tuple[int, ...]:
@@ -109,9 +118,26 @@ class Windows(NamedTuple):
 
 def gather_windows(ctx: Context, x: Array, windows: Windows) -> Iterator[Array]:
     """Gather [batch, channels, taps, windows] from x, for a run of windows at a time."""
+    if has_symbols(x.shape):
+        return iter([gather_at_once(ctx, x, windows, 0)])
     sizes = x.shape[2:]
     table = partial(windows.table, sizes)
     return _gather(ctx, x, table, prod(windows.kernel), windows.counts(sizes))
+
+
+def gather_at_once(ctx: Context, x: Array, windows: Windows, fill: Array | float) -> Array:
+    """All the windows, by tables that the device makes, as a symbolic size needs."""
+    xp, counts = ctx.xp, windows.counts(x.shape[2:])
+    x = ctx.primitives.pad(x, [(0, 0), (0, 0), *windows.pads], value=fill)
+    for axis in reversed(range(len(counts))):
+        taps, starts = (
+            xp.arange(count, dtype=ctx.index_dtype, device=ctx.device)
+            for count in (windows.kernel[axis], counts[axis])
+        )
+        positions = taps[:, None] * windows.dilations[axis] + starts * windows.strides[axis]
+        x = ctx.primitives.take(x, positions, axis=axis + 2)
+    x = xp.permute_dims(x, (0, 1, *range(2, x.ndim, 2), *range(3, x.ndim, 2)))
+    return xp.reshape(x, (*x.shape[:2], prod(windows.kernel), prod(counts)))
 
 
 def _gather(
@@ -127,7 +153,8 @@ def _gather(
     zero = "" if ctx.type_of(x) == DataType.STRING else 0
     filler = xp.full((batch, channels, 1), zero, dtype=x.dtype, device=ctx.device)
     flat = xp.concat([xp.reshape(x, (batch, channels, size)), filler], axis=2)
-    run = max(BLOCK_SIZE // max(max(batch * channels, _TABLE_COST) * taps, 1), 1)
+    planes = _TABLE_COST if is_symbol(batch * channels) else max(batch * channels, _TABLE_COST)
+    run = max(BLOCK_SIZE // max(planes * taps, 1), 1)
     ctx.reserve((batch, channels, taps), x.dtype)
     for start in range(0, max(total, 1), run):
         numbers = np.arange(start, min(start + run, total))
@@ -168,7 +195,7 @@ def fold(ctx: Context, columns: Array, *, windows: Windows, sizes: Sequence[int]
 
     A negative pad is a margin of zeros.
     """
-    tables = _fold_tables(windows, sizes)
+    tables = _fold_tables(windows, sizes := as_numbers(sizes, "to add up windows"))
     taps = prod(map(len, tables))
     blocks = _gather(ctx, columns, lambda axis, numbers: tables[axis][:, numbers], taps, sizes)
     sums = [ctx.xp.sum(block, axis=2, dtype=columns.dtype) for block in blocks]

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from onnx_aa.core import transfer
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import Error
-from onnx_aa.core.value_types import Type, Value
+from onnx_aa.core.value_types import Symbolic, Type, Value
 from onnx_aa.dispatch.binder import Bound, Call, host_for
 from onnx_aa.dispatch.failures import ExplainedError
 from onnx_aa.dispatch.fallback import Fallbacks, Rescue, cuts_gradients
@@ -20,7 +20,7 @@ from onnx_aa.dispatch.parameters import Role
 from onnx_aa.load import nodes
 from onnx_aa.passes.sizes import Sizes
 from onnx_aa.passes.survey import Part, Survey
-from onnx_aa.runtime import size_arithmetic
+from onnx_aa.runtime import size_arithmetic, symbolic_arithmetic
 from onnx_aa.runtime.bodies import with_closures
 from onnx_aa.runtime.invocation import bind_late
 from onnx_aa.runtime.plan import NOTHING, Kind, Plan, Schedule, Step, step_by_step, with_frees
@@ -149,12 +149,18 @@ class _Builder:
             return bound.run, bound.roles, bound.backend
         on_host = lowering.bindings.bind(bound.call, host_for(backend), lowering.limits)
         roles = [role if role is Role.UNUSED else Role.CONDITION for role in bound.roles]
+
+        def run(*inputs: Value) -> Sequence[Value]:
+            if Symbolic in map(type, inputs):
+                return symbolic_arithmetic.evaluate(on_host, bound, backend, inputs)
+            return on_host.run(*inputs)
+
         if all(map(self._slots.is_on_host, filter(None, values))):
-            return on_host.run, roles, on_host.backend
+            return run, roles, on_host.backend
 
         def on_host_if_possible(*inputs: Value) -> Sequence[Value]:
             if all(map(transfer.is_on_host, inputs)):
-                return on_host.run(*inputs)
+                return run(*inputs)
             return bound.run(*bound.place(backend, inputs, shape=True))
 
         return on_host_if_possible, roles, None

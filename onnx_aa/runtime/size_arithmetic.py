@@ -2,7 +2,7 @@
 
 A size of rank 0 is an int or a bool, and a short one of rank 1 a tuple of those. Each rule covers
 the usual use of its operator on such values. For any other it raises, whereupon the operator's
-kernel gives the result, or the error.
+kernel gives the result, or the error. What holds symbols goes on to `symbolic_arithmetic`.
 """
 
 from __future__ import annotations
@@ -16,6 +16,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx_ir import DataType
 
+from onnx_aa.core.symbols import (
+    has_symbols,
+)
 from onnx_aa.core.value_types import HOST_ARRAYS, NUMPY_DTYPES, Array, Value
 from onnx_aa.dispatch.binder import Bound, Call
 from onnx_aa.passes.sizes import SMALL
@@ -58,7 +61,7 @@ def by_rule(bound: Bound, kernel: Callable[..., Sequence[Value]]) -> Callable[..
     call = bound.call
     rule = partial(_RULES[call.operator.op_type], **call.attributes)
     if call.operator.reads_shape_only:
-        return lambda x: (rule(x),)
+        return lambda x: (to_size(kernel(x)[0]) if has_symbols(x.shape) else rule(x),)
 
     def run(*inputs: Size) -> Sequence[Size]:
         if _CLASSES.issuperset(map(type, inputs)):

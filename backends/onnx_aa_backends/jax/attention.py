@@ -12,6 +12,9 @@ import jax
 import jax.numpy as jnp
 
 from onnx_aa.core.context import Context
+from onnx_aa.core.symbols import (
+    is_at_least,
+)
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.attention import attention
 from onnx_aa_backends._overrides import override
@@ -78,5 +81,5 @@ def jax_attention(
         return NotImplemented
     scores = (*q.shape[:3], k.shape[2])
     ctx.reserve(scores, accumulator(q))
-    is_large = ctx.on_cpu and prod(scores) > _MOST_SCORES_AT_ONCE
+    is_large = ctx.on_cpu and is_at_least(prod(scores), _MOST_SCORES_AT_ONCE + 1)
     return (_attention_by_head if is_large else _attention)(q, k, v, mask, scale, is_causal)

@@ -15,6 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
 from onnx_aa.core.backend import Widening
@@ -97,6 +99,11 @@ class _Body:
 
 def _lower(ctx: Any, *operands: Any, body: _Body) -> Any:
     with jax.enable_x64(True):
+        if ctx.dim_var_values:  # The symbolic sizes of `jax.export` are as wide as the scope.
+            type_ = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64))
+            ctx = ctx.replace(
+                dim_var_values=[stablehlo.convert(type_, n) for n in ctx.dim_var_values]
+            )
         return mlir.lower_fun(body)(ctx, *operands)
 
 

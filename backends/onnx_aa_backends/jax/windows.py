@@ -15,6 +15,10 @@ import numpy as np
 from jax import lax
 
 from onnx_aa.core.context import Context
+from onnx_aa.core.symbols import (
+    has_symbols,
+    is_at_least,
+)
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.conv import add_bias, conv, conv_transpose
 from onnx_aa.primitives.fused import fused_conv
@@ -47,9 +51,11 @@ def jax_conv(
         return NotImplemented
     if windows.is_mostly_padding(x.shape):
         return NotImplemented
-    taps, count = prod(windows.kernel), len(x) * prod(windows.counts(x.shape[2:]))
+    taps, count = prod(windows.kernel), x.shape[0] * prod(windows.counts(x.shape[2:]))
     is_depthwise = group == x.shape[1] == w.shape[0] > 1
-    is_product = taps == 1 or (taps <= _FEW_TAPS and count <= _FEW_WINDOWS)
+    is_product = taps == 1 or (taps <= _FEW_TAPS and is_at_least(_FEW_WINDOWS, count))
+    if has_symbols(x.shape[2:]):  # JAX cannot tell that the taps have one shape.
+        is_depthwise = is_product = False
     if is_depthwise and taps <= _MOST_UNROLLED_TAPS:
         y = _depthwise_conv(widen(ctx, x), widen(ctx, w), bias, windows)
     elif is_product and group == 1 and ctx.on_cpu:
@@ -92,7 +98,7 @@ def jax_conv_transpose(
 ) -> Array:
     if not _is_supported(x, w) or max(dilations) > 1 or any(map(mod, w.shape[2:], strides)):
         return NotImplemented
-    ctx.reserve((len(x), group * w.shape[1], *map(mul, x.shape[2:], strides)), x.dtype)
+    ctx.reserve((x.shape[0], group * w.shape[1], *map(mul, x.shape[2:], strides)), x.dtype)
     y = _conv_by_phases(widen(ctx, x), widen(ctx, w), tuple(strides), tuple(pads), group)
     return add_bias(ctx, y, bias).astype(x.dtype)
 
@@ -163,9 +169,9 @@ def _conv_by_phases(
     y = _conv(x, filters, None, windows, group)
 
     counts = y.shape[2:]
-    y = y.reshape(len(x), maps, *strides, *counts)
+    y = y.reshape(x.shape[0], maps, *strides, *counts)
     y = jnp.moveaxis(y, range(2, 2 + rank), range(3, y.ndim, 2))
-    y = y.reshape(len(x), maps, *map(mul, counts, strides))
+    y = y.reshape(x.shape[0], maps, *map(mul, counts, strides))
     cuts = [(-before, -after, 0) for before, after in ((0, 0), (0, 0), *pads)]
     return lax.pad(y, jnp.zeros((), y.dtype), cuts)
 

@@ -9,6 +9,9 @@ import torch
 from torch.autograd import forward_ad
 
 from onnx_aa.core.context import Context
+from onnx_aa.core.symbols import (
+    is_at_least,
+)
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.activations import (
     clip,
@@ -69,7 +72,7 @@ def torch_gelu(ctx: Context, x: Array, *, approximate: bool) -> Array:
         return NotImplemented
     if approximate:
         return torch.nn.functional.gelu(x, approximate="tanh")
-    if x.numel() < _FUSED_GELU_FROM:
+    if not is_at_least(x.numel(), _FUSED_GELU_FROM):
         return NotImplemented
     y = torch.nn.functional.gelu(x)
     if not x.is_cpu or (not ctx.is_traced(y) and not gelu_may_have_overflowed(y)):

@@ -9,6 +9,9 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from onnx_aa.core.context import Context
+from onnx_aa.core.symbols import (
+    is_at_least,
+)
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.attention import attention, both_masks, causal_mask
 from onnx_aa_backends._overrides import override
@@ -47,7 +50,7 @@ def torch_attention(
         options["enable_gqa"] = True
     elif heads != groups:
         k, v = (x.repeat_interleave(heads // groups, dim=1) for x in (k, v))
-    if mask is None and q.is_cpu and k.shape[2] < _VECTOR_WIDTH:
+    if mask is None and q.is_cpu and not is_at_least(k.shape[2], _VECTOR_WIDTH):
         mask = q.new_zeros(k.shape[2])
     if mask is None:
         return scaled_dot_product_attention(q, k, v, is_causal=is_causal, scale=scale, **options)

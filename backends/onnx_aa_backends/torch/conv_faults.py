@@ -13,6 +13,9 @@ from operator import gt
 
 import torch
 
+from onnx_aa.core.symbols import (
+    is_at_least,
+)
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.windows import Windows
 
@@ -65,6 +68,6 @@ def may_miss_input(sizes: Sequence[int], windows: Windows) -> bool:
     If all of them do, oneDNN ends the process with a segmentation fault (pytorch/pytorch#195394).
     """
     return any(
-        pad > (taps - 1) * gap or (pad and gap > size)
+        pad > (taps - 1) * gap or (pad and gap > 1 and not is_at_least(size, gap))
         for size, taps, _, gap, (pad, _) in zip(sizes, *windows, strict=True)
     )

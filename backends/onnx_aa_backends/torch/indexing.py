@@ -7,6 +7,10 @@ from collections.abc import Sequence
 import torch
 
 from onnx_aa.core.context import Context
+from onnx_aa.core.symbols import (
+    is_at_least,
+    is_zero,
+)
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.indexing import pad, scatter, take
 from onnx_aa_backends._overrides import override
@@ -40,11 +44,11 @@ def torch_pad(
     value: Array | float = 0,
 ) -> Array:
     amounts = [amount for pair in reversed(pads) for amount in pair]
-    if not any(amounts):
+    if all(map(is_zero, amounts)):
         return x
     # torch takes the value as a double.
     is_exact = isinstance(value, float) or (isinstance(value, int) and abs(value) <= 2**53)
-    if mode != "constant" or not is_exact or min(amounts) < 0:
+    if mode != "constant" or not is_exact or not all(is_at_least(n, 0) for n in amounts):
         return NotImplemented
     return torch.nn.functional.pad(x, amounts, value=value)
 

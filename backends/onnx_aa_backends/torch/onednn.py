@@ -13,6 +13,10 @@ from typing import Any
 import torch
 
 from onnx_aa.core.context import Context
+from onnx_aa.core.symbols import (
+    has_symbols,
+    is_at_least,
+)
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.fused import fused_conv, fused_linear
 from onnx_aa.primitives.windows import Windows
@@ -45,7 +49,7 @@ def packed_linear(
     *,
     activation: str | None,
 ) -> Array:
-    if x.numel() * weight.shape[1] < _LEAST_PRODUCTS:
+    if is_at_least(_LEAST_PRODUCTS - 1, x.numel() * weight.shape[1]):
         return NotImplemented
     if not _suits(x, weight, bias, residual):
         may_fuse = activation in _POST_OPERATIONS and residual is None and is_recorded_on_cpu(x)
@@ -183,12 +187,13 @@ def _suits(x: Array, weight: Array, *others: Array | None) -> bool:
 def _suits_windows(x: Array, w: Array, pads: Sequence[tuple[int, int]]) -> bool:
     if x.ndim not in (3, 4) or not x.numel() or not is_even(pads):
         return False
-    return bool(x.numel() // x.shape[1] * w.numel() >= _LEAST_PRODUCTS or w.shape[1] == 1)
+    products = x.numel() // x.shape[1] * w.numel()
+    return w.shape[1] == 1 or not is_at_least(_LEAST_PRODUCTS - 1, products)
 
 
 def is_even(pads: Sequence[tuple[int, int]]) -> bool:
     """torch's convolutions take one amount for both ends of an axis, and no negative one."""
-    return all(before == after >= 0 for before, after in pads)
+    return all(not has_symbols((before, after)) and before == after >= 0 for before, after in pads)
 
 
 def is_whole_constant(weight: Array) -> bool:

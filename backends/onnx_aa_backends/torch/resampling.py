@@ -29,7 +29,10 @@ def torch_resize(ctx: Context, x: Array, stretches: Mapping[int, Stretch], metho
 
 def _is_like_torch(stretch: Stretch, method: Method) -> bool:
     # torch derives the scale from the sizes.
-    if stretch.resized * stretch.scale[1] != stretch.length * stretch.scale[0]:
+    if stretch.is_symbolic:
+        if not (isinstance(stretch.scale[0], float) and stretch.scale[0].is_integer()):
+            return False
+    elif stretch.resized * stretch.scale[1] != stretch.length * stretch.scale[0]:
         return False
     if method.mode == "nearest":
         # It finds indices in float32, which is exact for these factors.

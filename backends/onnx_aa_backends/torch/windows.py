@@ -11,6 +11,12 @@ import torch
 from torch.nn import functional
 
 from onnx_aa.core.context import Context
+from onnx_aa.core.symbols import (
+    has_symbols,
+    is_at_least,
+    is_zero,
+    larger,
+)
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.conv import add_bias, conv, conv_transpose
 from onnx_aa.primitives.matmul import widen
@@ -116,8 +122,8 @@ def torch_conv_transpose(
         return native(bias, padding).to(dtype)
     whole = native(None, [0] * len(pads))
     # Some devices cannot pad and cut in one call.
-    margins = [(max(-before, 0), max(-after, 0)) for before, after in pads]
-    starts = [max(before, 0) for before, _ in pads]
+    margins = [(larger(-before, 0), larger(-after, 0)) for before, after in pads]
+    starts = [larger(before, 0) for before, _ in pads]
     kept = [slice(start, start + size) for start, size in zip(starts, sizes, strict=True)]
     return add_bias(ctx, _pad(ctx, whole, margins, 0)[(..., *kept)], bias).to(dtype)
 
@@ -138,7 +144,7 @@ def torch_max_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
         _MAX_POOLS[x.ndim],
         (windows.kernel, windows.strides, padding, windows.dilations),
     )
-    if x.is_cpu and x.ndim == 4 and x.shape[1] >= _VECTOR_LENGTH and x.is_contiguous():
+    if x.is_cpu and x.ndim == 4 and is_at_least(x.shape[1], _VECTOR_LENGTH) and x.is_contiguous():
         # A CPU pools with vector instructions only across channels that lie side by side.
         return pool(x.movedim(1, -1).contiguous().movedim(-1, 1), *options).contiguous()
     return pool(x, *options)
@@ -173,8 +179,10 @@ def _unfolds_too_much(x: Array, w: Array, count: Callable[[Sequence[int]], Seque
     """Without oneDNN, torch copies all of an image's windows, which a long kernel makes vast."""
     if prod(w.shape[2:]) < _LONG_KERNEL:
         return False
-    has_onednn = x.dtype is torch.float32 and x.numel() > _LEAST_FOR_ONEDNN
-    return not has_onednn and prod(w.shape[1:]) * prod(count(x.shape[2:])) > _MOST_UNFOLDED
+    has_onednn = x.dtype is torch.float32 and is_at_least(x.numel(), _LEAST_FOR_ONEDNN + 1)
+    return not has_onednn and is_at_least(
+        prod(w.shape[1:]) * prod(count(x.shape[2:])), _MOST_UNFOLDED + 1
+    )
 
 
 def _as_row(windows: Windows) -> Windows:
@@ -186,8 +194,11 @@ def _as_row(windows: Windows) -> Windows:
 def _pool_padding(ctx: Context, x: Array, windows: Windows, fill: float) -> tuple[Array, list[int]]:
     """The input and the padding for torch's pools, which pad both ends alike, and only a little."""
     sizes, padding = x.shape[2:], [before for before, _ in windows.pads]
-    is_allowed = not any(map(gt, [2 * pad for pad in padding], windows.kernel))
-    if is_allowed and not any(map(gt, windows.spans, sizes)):
+    is_allowed = all(map(is_at_least, windows.kernel, [2 * pad for pad in padding]))
+    if is_allowed and has_symbols(sizes):
+        if onednn.is_even(windows.pads) and max(windows.dilations) == 1 and x.ndim == 4:
+            return x, padding
+    elif is_allowed and not any(map(gt, windows.spans, sizes)):
         even = windows._replace(pads=[(pad, pad) for pad in padding])
         if even.counts(sizes) == windows.counts(sizes):
             return x, padding
@@ -195,7 +206,7 @@ def _pool_padding(ctx: Context, x: Array, windows: Windows, fill: float) -> tupl
 
 
 def _pad(ctx: Context, x: Array, pads: Sequence[tuple[int, int]], fill: float) -> Array:
-    if not any(map(any, pads)):
+    if all(is_zero(pad) for pair in pads for pad in pair):
         return x
     sizes = [size + sum(pair) for size, pair in zip(x.shape[2:], pads, strict=True)]
     ctx.reserve((*x.shape[:2], *sizes), x.dtype)

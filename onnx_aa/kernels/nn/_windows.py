@@ -8,6 +8,13 @@ from typing import TypeAlias
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.symbols import (
+    as_numbers,
+    expect_at_least,
+    is_symbol,
+    larger,
+    simplified,
+)
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.primitives.windows import Windows
@@ -46,7 +53,6 @@ def split_padding(total: int, auto_pad: str) -> tuple[int, int]:
     return (half, total - half) if auto_pad == "SAME_UPPER" else (total - half, half)
 
 
-@lru_cache(maxsize=4096)
 def place_windows(
     sizes: Ints,
     kernel_shape: Ints,
@@ -56,7 +62,23 @@ def place_windows(
     strides: Ints | None = None,
 ) -> Windows:
     """The windows over the given spatial sizes, with defaults and `auto_pad` worked out."""
-    rank = len(sizes)
+    windows = _declared_windows(len(sizes), kernel_shape, auto_pad, dilations, pads, strides)
+    if auto_pad not in SAME:
+        return windows
+    axes = zip(sizes, windows.strides, windows.spans, strict=True)
+    totals = [larger(span - (size - 1) % stride - 1, 0) for size, stride, span in axes]
+    return windows._replace(pads=tuple(split_padding(simplified(n), auto_pad) for n in totals))
+
+
+@lru_cache(maxsize=4096)
+def _declared_windows(
+    rank: int,
+    kernel_shape: Ints,
+    auto_pad: str,
+    dilations: Ints | None,
+    pads: Ints | None,
+    strides: Ints | None,
+) -> Windows:
     if auto_pad not in (*_AUTO_PADS, ""):
         raise InvalidArgumentError(
             f'"auto_pad" is "{auto_pad}". Choose from: {", ".join(_AUTO_PADS)}.'
@@ -68,22 +90,17 @@ def place_windows(
         raise InvalidArgumentError(
             f'"pads" is {list(pads)}, but "auto_pad" is "{auto_pad}". Give only one of them.'
         )
-    windows = Windows(
+    return Windows(
         per_axis("kernel_shape", kernel_shape, rank, least=1),
         per_axis("strides", strides, rank, least=1),
         per_axis("dilations", dilations, rank, least=1),
         tuple(zip(pads[:rank], pads[rank:], strict=True)),
     )
-    if auto_pad not in SAME:
-        return windows
-    axes = zip(sizes, windows.strides, windows.spans, strict=True)
-    totals = [max(span - (size - 1) % stride - 1, 0) for size, stride, span in axes]
-    return windows._replace(pads=tuple(split_padding(total, auto_pad) for total in totals))
 
 
 def filter_shape(x: Array, w: Array, kernel_shape: Ints | None) -> Ints:
     """The kernel's sizes, which the weight and the attribute must agree on."""
-    kernel = tuple(w.shape[2:])
+    kernel = as_numbers(w.shape[2:], "for the size of a filter")
     if w.ndim != x.ndim:
         raise InvalidArgumentError(
             f'"X" has the shape {list(x.shape)} and "W" {list(w.shape)}. Give them the same rank.'
@@ -162,6 +179,13 @@ def pool_windows(
     extended = []
     for size, (before, after), span, stride in axes:
         room = before + size + after - span
+        if is_symbol(size):
+            expect_at_least(room, 0, f"a window of {span} does not fit in the padded input.")
+            if ceil_mode and auto_pad not in SAME:  # No window starts in the end padding.
+                as_numbers([size] if after >= span else [], "for padding as long as a window")
+                after = min(after + stride, span) - 1
+            extended.append((before, after))
+            continue
         # onnxruntime rounds toward zero, so a first window may overhang by less than a stride.
         rounds_up = ceil_mode or (room < 0 and size > 0)
         last_start = room + -room % stride if rounds_up else room - room % stride

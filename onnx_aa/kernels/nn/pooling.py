@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from itertools import chain
 from math import inf, nan, prod
 
 import numpy as np
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.symbols import (
+    has_negative,
+    has_symbols,
+    is_symbol,
+)
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import kernel
@@ -56,8 +62,9 @@ def _max_pool_with_indices(
             found // prod(sizes[axis + 1 :]) % size * prod(sizes[:axis])
             for axis, size in enumerate(sizes)
         )
-    planes = np.arange(batch * channels).reshape(batch, channels, *[1] * len(sizes)) * prod(sizes)
-    return maxima, xp.where(is_padding, -1, found + ctx.asarray(planes))
+    planes = xp.arange(batch * channels, dtype=ctx.index_dtype, device=ctx.device) * prod(sizes)
+    found = found + xp.reshape(planes, (batch, channels, *[1] * len(sizes)))
+    return maxima, xp.where(is_padding, -1, found)
 
 
 @kernel("AveragePool")
@@ -116,12 +123,16 @@ def _counted_taps(
     ctx: Context, x: Array, windows: Windows, counted: Sequence[tuple[int, int]] | None
 ) -> Array | float:
     counted = counted or ((0, 0),) * len(windows.pads)
-    if counted == windows.pads:
+    is_fixed = not has_symbols(chain(*windows.pads))
+    if counted is windows.pads or (is_fixed and counted == windows.pads):
         return float(prod(windows.kernel))
     # Padding that counts is as good as input.
     pairs = zip(windows.pads, counted, strict=True)
     rest = windows._replace(pads=[(pads[0] - own[0], pads[1] - own[1]) for pads, own in pairs])
     sizes = windows._replace(pads=counted).padded(x.shape[2:])
+    if has_symbols(sizes):
+        ones = ctx.xp.ones((1, 1, *sizes), dtype=x.dtype, device=ctx.device)
+        return ctx.xp.clip(ctx.primitives.sum_pool(ones, windows=rest), 1.0)
     taps = [np.maximum(rest.runs(axis, size)[1], 1.0) for axis, size in enumerate(sizes)]
     return ctx.asarray(reduce(np.multiply.outer, taps), x.dtype)
 
@@ -217,7 +228,7 @@ def max_unpool(
     check_shape("I", i, x.shape)
     windows = place_windows(counts, kernel_shape, pads=pads, strides=strides)
     shape = output_shape or (*x.shape[:2], *windows.covered(counts))
-    if len(shape) != x.ndim or shape[:2] != x.shape[:2] or min(shape) < 0:
+    if len(shape) != x.ndim or shape[:2] != x.shape[:2] or has_negative(shape):
         raise InvalidArgumentError(
             f'"X" of shape {list(x.shape)} cannot be unpooled to the shape {list(shape)}. Give an '
             '"output_shape" with the same rank, batch and channels, and no negative size.'
@@ -241,7 +252,9 @@ def lrn(ctx: Context, x: Array, size: int, alpha: float, beta: float, bias: floa
         )
     xp, (batch, channels, *sizes) = ctx.xp, x.shape
     # A window that reaches further than all the channels only adds zeros.
-    before, after = min((size - 1) // 2, channels), min(size // 2, channels)
+    before, after = (
+        min(n // 2, size if is_symbol(channels) else channels) for n in (size - 1, size)
+    )
     windows = Windows((before + 1 + after, 1), (1, 1), (1, 1), ((before, after), (0, 0)))
 
     def divisor(x: Array, bias: float) -> Array:

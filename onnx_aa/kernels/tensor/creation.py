@@ -13,6 +13,14 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.libraries import host
 from onnx_aa.core.sparse import to_dense
+from onnx_aa.core.symbols import (
+    as_numbers,
+    cannot_stay_symbolic,
+    has_negative,
+    has_symbols,
+    larger,
+    smaller,
+)
 from onnx_aa.core.value_types import HALVES, Array, Type
 from onnx_aa.kernels._axes import normalize_axis
 from onnx_aa.kernels._indices import diagonals, positions_along
@@ -52,7 +60,7 @@ def _fill_type(attributes: Mapping[str, Any], input_types: Sequence[Type]) -> Ty
 @kernel("ConstantOfShape", since=9, output_types=_fill_type)
 def constant_of_shape(ctx: Context, input: tuple[int, ...], value: Array | None = None) -> Array:
     xp = ctx.xp
-    if min(input, default=0) < 0:
+    if has_negative(input):
         raise InvalidArgumentError(f"the shape {list(input)} is negative. Give sizes of 0 or more.")
     if value is not None and any(size != 1 for size in value.shape):
         raise InvalidArgumentError(f'"value" has the shape {list(value.shape)}. Give one element.')
@@ -74,28 +82,42 @@ def range_(
     type_ = ctx.input_types[0]
     if type_ in HALVES and stash_type not in (DataType.FLOAT, DataType.DOUBLE):
         raise InvalidArgumentError(f"stash_type is {stash_type.name}. Choose FLOAT or DOUBLE.")
+    if is_symbolic := has_symbols((start, limit, delta)):
+        start, limit, delta = _as_integers(start, limit, delta)
     count = _range_length(start, limit, delta)
     ctx.reserve((count,), ctx.dtype(type_))
     if type_.is_integer():
         dtype = ctx.index_dtype
-        if count and not ctx.has(DataType.INT64):  # This refuses ends that int32 cannot hold.
+        if not is_symbolic and count and not ctx.has(DataType.INT64):
+            # This refuses ends that int32 cannot hold.
             ctx.to_device(np.array([start, start + (count - 1) * delta], dtype=np.int64))
     else:
         is_double = (stash_type if type_ in HALVES else type_) == DataType.DOUBLE
         dtype = ctx.widest_float if is_double else ctx.xp.float32
     steps = ctx.xp.arange(count, dtype=dtype, device=ctx.device)
+    if is_symbolic:
+        return steps * delta + start
     steps = steps * delta if count > 1 and delta != 1 else steps
     return steps + start if count and start else steps
 
 
+def _as_integers(start: Any, limit: Any, delta: Any) -> list[int]:
+    as_numbers([delta], "for a step")
+    numbers = [int(x) if isinstance(x, float) and x % 1 == 0 else x for x in (start, limit, delta)]
+    if any(isinstance(x, float) for x in numbers):
+        raise cannot_stay_symbolic([start, limit], "beside a fraction")
+    return numbers
+
+
 def _range_length(start: Number, limit: Number, delta: Number) -> int:
-    if delta == 0 or not isfinite((limit - start) / delta):
+    if delta == 0 or (isinstance(delta, float) and not isfinite((limit - start) / delta)):
         raise InvalidArgumentError(
             f"a range from {start} to {limit} in steps of {delta} has no length. Give finite "
             "numbers, and a step other than 0."
         )
     if isinstance(delta, int):
-        return max(int(-((start - limit) // delta)), 0)
+        span: Any = limit - start if delta > 0 else start - limit
+        return larger((span + abs(delta) - 1) // abs(delta), 0)
     return max(ceil((limit - start) / delta), 0)
 
 
@@ -103,7 +125,7 @@ def _range_length(start: Number, limit: Number, delta: Number) -> int:
 def eye_like(ctx: Context, input: Array, k: int, dtype: DataType | None = None) -> Array:
     check_shape("input", input, ("rows", "columns"))
     rows, columns = input.shape
-    return diagonals(ctx, rows, columns) == max(-rows, min(k, columns))
+    return diagonals(ctx, rows, columns) == larger(-rows, smaller(k, columns))
 
 
 @kernel("OneHot", since=11, halves=True)
@@ -135,6 +157,6 @@ def _one_hot(ctx: Context, classes: Array, depth: int, values: Array, axis: int)
     xp, rank = ctx.xp, classes.ndim + 1
     check_shape("values", values, (2,))
     axis = normalize_axis(axis, rank)
-    ctx.reserve([max(size, 1) for size in (*classes.shape, depth)], values.dtype)
+    ctx.reserve([larger(size, 1) for size in (*classes.shape, depth)], values.dtype)
     is_on = xp.expand_dims(classes, axis=axis) == positions_along(ctx, depth, axis, rank)
     return xp.where(is_on, values[1, ...], values[0, ...])

@@ -4,6 +4,9 @@ from math import prod
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.symbols import (
+    has_negative,
+)
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._axes import normalize_axis
 from onnx_aa.kernels._choices import check_choice
@@ -32,7 +35,7 @@ def expand(ctx: Context, input: Array, shape: tuple[int, ...]) -> Array:
     old = tuple(input.shape)
     extra = len(shape) - len(old)
     pairs = list(zip((1,) * extra + old, (1,) * -extra + shape, strict=True))
-    if any(asked < 0 or (own != 1 and asked not in (1, own)) for own, asked in pairs):
+    if has_negative(shape) or any(own != 1 and asked not in (1, own) for own, asked in pairs):
         raise InvalidArgumentError(
             f"the shape {list(old)} does not broadcast with {list(shape)}. Counting from the last "
             "axis, sizes must be equal or one of them 1, and none negative."
@@ -46,7 +49,7 @@ def expand(ctx: Context, input: Array, shape: tuple[int, ...]) -> Array:
 
 @kernel("Tile", since=6, halves=True)
 def tile(ctx: Context, input: Array, repeats: tuple[int, ...]) -> Array:
-    if len(repeats) != input.ndim or any(count < 0 for count in repeats):
+    if len(repeats) != input.ndim or has_negative(repeats):
         raise InvalidArgumentError(
             f"repeats {list(repeats)} do not fit the shape {list(input.shape)}. Give one count of "
             "0 or more for each axis."
@@ -60,7 +63,7 @@ def tile(ctx: Context, input: Array, repeats: tuple[int, ...]) -> Array:
     if input.ndim <= _MAX_TILE_RANK:
         return ctx.xp.tile(input, repeats)
     for axis, count in enumerate(repeats):
-        if count > 1:
+        if count != 1:
             blocks = ctx.xp.reshape(input, (prod(shape[:axis]), -1))
             input = ctx.xp.tile(blocks, (1, count))
     return ctx.xp.reshape(input, shape)

@@ -7,6 +7,13 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.symbols import (
+    has_negative,
+    is_at_least,
+    is_zero,
+    larger,
+    smaller,
+)
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._axes import normalize_axes
 from onnx_aa.kernels._choices import check_choice
@@ -46,7 +53,7 @@ def center_crop_pad(
 ) -> Array:
     rank = input_data.ndim
     chosen = range(rank) if axes is None else normalize_axes(axes, rank)
-    if len(shape) != len(chosen) or min(shape, default=0) < 0:
+    if len(shape) != len(chosen) or has_negative(shape):
         raise InvalidArgumentError(
             f"the shape {list(shape)} does not fit the axes {list(chosen)}. Give one size of 0 or "
             "more for each."
@@ -54,7 +61,7 @@ def center_crop_pad(
     pairs = [(0, 0)] * rank
     for axis, size in zip(chosen, shape, strict=True):
         change = size - input_data.shape[axis]
-        before = change // 2 if change > 0 else -(-change // 2)
+        before = larger(change, 0) // 2 - larger(-change, 0) // 2
         pairs[axis] = (before, change - before)
     return _pad(ctx, input_data, pairs, "constant", _zero(ctx))
 
@@ -85,20 +92,20 @@ def _pad(ctx: Context, x: Array, pairs: Sequence[tuple[int, int]], mode: str, va
     check_choice("mode", mode, ("constant", "edge", "reflect", "wrap"))
     shape = []
     for axis, (size, (before, after)) in enumerate(zip(x.shape, pairs, strict=True)):
-        total, kept = before + size + after, min(before, 0) + size + min(after, 0)
-        if total < 0:
+        total, kept = before + size + after, smaller(before, 0) + size + smaller(after, 0)
+        if has_negative([total]):
             raise InvalidArgumentError(
                 f"pads of {before} and {after} remove more than the {size} elements of axis "
                 f"{axis}. Remove fewer."
             )
-        if mode != "constant" and kept <= 0 < total:
+        if mode != "constant" and is_at_least(0, kept) and not is_zero(total):
             raise InvalidArgumentError(
                 f"with pads of {before} and {after}, axis {axis} of size {size} has nothing for "
                 f'"{mode}" to copy. Keep an element, or use the mode "constant".'
             )
         shape.append(total)
     ctx.reserve(shape, x.dtype)
-    if 0 in shape:  # The other pads could be of any size.
+    if any(map(is_zero, shape)):  # The other pads could be of any size.
         return ctx.xp.zeros(tuple(shape), dtype=x.dtype, device=ctx.device)
     return ctx.primitives.pad(x, pairs, mode=mode, value=value)
 

@@ -4,7 +4,15 @@ from math import prod
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.value_types import Array, Value
+from onnx_aa.core.symbols import (
+    as_numbers,
+    has_negative,
+    has_symbols,
+    is_at_least,
+    is_symbol,
+    simplified,
+)
+from onnx_aa.core.value_types import Array, Symbolic, Value
 from onnx_aa.kernels._axes import normalize_axes, normalize_axis
 from onnx_aa.kernels._kernel import Shaped, kernel
 
@@ -16,29 +24,38 @@ def identity(ctx: Context, input: Value) -> Value:
 
 @kernel("Shape")
 def shape(ctx: Context, data: Shaped, start: int = 0, end: int | None = None) -> Array:
-    return ctx.asarray(tuple(data.shape)[start:end], ctx.index_dtype)
+    sizes = tuple(data.shape)[start:end]
+    return _as_value(ctx, sizes, (len(sizes),))
 
 
 @kernel("Size")
 def size(ctx: Context, data: Shaped) -> Array:
-    return ctx.asarray(prod(data.shape), ctx.index_dtype)
+    return _as_value(ctx, (prod(data.shape),), ())
+
+
+def _as_value(ctx: Context, sizes: tuple[int, ...], shape: tuple[int, ...]) -> Array:
+    if has_symbols(sizes := tuple(map(simplified, sizes))):
+        return Symbolic.of(sizes, shape)
+    return ctx.asarray(sizes if shape else sizes[0], ctx.index_dtype)
 
 
 @kernel("Reshape", halves=True)
 def reshape(ctx: Context, data: Array, shape: tuple[int, ...], allowzero: bool = False) -> Array:
     old, new = data.shape, list(shape)
-    if 0 in shape and not allowzero:
-        if 0 in shape[len(old) :]:
+    # Only a number asks for a copy or for the rest.
+    codes = [1 if is_symbol(size) else size for size in shape] if has_symbols(shape) else shape
+    if 0 in codes and not allowzero:
+        if 0 in codes[len(old) :]:
             raise InvalidArgumentError(
                 f"a 0 in the shape {list(shape)} copies a size that {list(old)} does not have. "
                 "Give the size itself, or set allowzero=1 for an empty axis."
             )
-        new = [size or old[axis] for axis, size in enumerate(shape)]
-    if -1 in shape:
-        new[shape.index(-1)] = _missing_size(old, new, shape)
-    if prod(new) != prod(old) or (new and min(new) < 0):
+        new = [shape[axis] if code else old[axis] for axis, code in enumerate(codes)]
+    if -1 in codes:
+        new[codes.index(-1)] = _missing_size(old, new, shape)
+    if prod(new) != prod(old) or has_negative(new):
         raise InvalidArgumentError(
-            f"cannot give the {prod(old):,} elements of {list(old)} the shape {list(shape)}. Give "
+            f"cannot give the {prod(old)} elements of {list(old)} the shape {list(shape)}. Give "
             "sizes with that product; one of them may be -1, and no other negative."
         )
     return ctx.xp.reshape(data, tuple(new))
@@ -69,6 +86,7 @@ def flatten(ctx: Context, input: Array, axis: int) -> Array:
 def squeeze(ctx: Context, data: Array, axes: tuple[int, ...] = ()) -> Array:
     shape = data.shape
     if not axes:
+        as_numbers([size for size in shape if not is_at_least(size, 2)], "to tell if it is 1")
         return ctx.xp.reshape(data, tuple(size for size in shape if size != 1))
     dropped = {normalize_axis(axis, len(shape)) for axis in axes}
     if any(shape[axis] != 1 for axis in dropped):

@@ -5,10 +5,20 @@ from itertools import accumulate, pairwise
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError, InvalidOutputCountError
+from onnx_aa.core.symbols import (
+    as_numbers,
+    has_negative,
+    has_symbols,
+    is_at_least,
+    smaller,
+)
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._axes import normalize_axes, normalize_axis
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.primitives.indexing import join, slice_axis
+
+_FAR = 2**31 - 2
+"""A bound from here on means "to the end" of a symbolic axis."""
 
 
 @kernel("Slice", halves=True)
@@ -31,6 +41,9 @@ def slice_(
     spans = [slice(None)] * (max(axes, default=-1) + 1)
     backward = []
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        if has_symbols((start, end, shape[axis], step)):
+            data = _symbolic_slice(ctx, data, axis, start, end, step)
+            continue
         chosen = _positions(start, end, step, shape[axis])
         if len(chosen) > 1 and step < 0:  # torch has no negative steps.
             chosen = chosen[::-1]
@@ -44,6 +57,19 @@ def slice_(
 def _positions(start: int, end: int, step: int, size: int) -> range:
     # Python's rules, except that a backward slice from before the first element starts on it.
     return range(size)[max(start, -size) : end : step]
+
+
+def _symbolic_slice(ctx: Context, x: Array, axis: int, start: int, end: int, step: int) -> Array:
+    """The library clamps the bounds, by Python's rules."""
+    (step,), size = as_numbers([step], "for a step"), x.shape[axis]
+    if step < 0:
+        x, start, end, step = ctx.xp.flip(x, axis=axis), -start - 1, -end - 1, -step
+        start = start if is_at_least(-1, start) else smaller(start, size - 1)
+    if is_at_least(start, _FAR) or is_at_least(-_FAR, end):
+        start = end = 0
+    first = None if is_at_least(-_FAR, start) else start
+    stop = None if is_at_least(end, _FAR) else end
+    return x[(*(slice(None),) * axis, slice(first, stop, min(step, _FAR)), ...)]
 
 
 @kernel("Concat", halves=True)
@@ -110,7 +136,7 @@ def split_18(
     size = input.shape[axis]
     chunk = -(-size // num_outputs)
     last = size - chunk * (num_outputs - 1)
-    if last < 0:
+    if has_negative([last]):
         raise InvalidArgumentError(
             f"an axis of size {size} has no {num_outputs} parts of which only the last is smaller. "
             "Give their sizes in `split`."
@@ -133,7 +159,7 @@ def _check_count(ctx: Context, count: int) -> None:
 
 def cut(x: Array, axis: int, sizes: Sequence[int]) -> list[Array]:
     """Consecutive parts that make up a non-negative axis."""
-    if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
+    if sum(sizes) != x.shape[axis] or has_negative(sizes):
         raise InvalidArgumentError(
             f"split {list(sizes)} does not fit an axis of size {x.shape[axis]}. Give sizes of 0 or "
             "more with that sum."

@@ -10,6 +10,14 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.symbols import (
+    as_numbers,
+    has_negative,
+    is_symbol,
+    is_zero,
+    simplified,
+    through_floats,
+)
 from onnx_aa.core.value_types import INTEGERS, Array
 from onnx_aa.kernels._axes import normalize_axes
 from onnx_aa.kernels._choices import check_choice
@@ -130,14 +138,18 @@ def _by_scales(
                 f'"roi" runs backward from {start} to {end}, so "scales" gives a negative size. '
                 'Give "sizes" instead.'
             )
-        resized = _scaled_length(length * (end - start), scale)
+        resized = _scaled_length(length, end - start, scale)
         stretches.append(Stretch(length, resized, (scale, 1), (start, end)))
     return stretches
 
 
-def _scaled_length(length: float, scale: float) -> int:
+def _scaled_length(length: int, share: float, scale: float) -> int:
     # In float32, as in onnxruntime: 10 times the float32 nearest to 0.7 is then 7, not 6.9999999.
-    product = length * scale
+    if is_symbol(length):
+        if (share * scale).is_integer():
+            return length * int(share * scale)
+        return through_floats(length, lambda sizes: (sizes * share * scale).astype(np.float32))
+    product = length * share * scale
     return int(np.float32(product) if product < 2**24 else product)
 
 
@@ -147,24 +159,26 @@ def _by_sizes(
     check_choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
     _check_count("sizes", sizes, len(lengths))
     pairs = list(zip(sizes, lengths, strict=True))
-    if any(size < 0 or (size and not length) for size, length in pairs):
+    if has_negative(sizes) or any(is_zero(length) and size for size, length in pairs):
         raise InvalidArgumentError(
             f"cannot resize axes of the sizes {list(lengths)} to {list(sizes)}. Give no negative "
             "size, and 0 for an empty axis."
         )
-    scales = [(size, length) if length else (1, 1) for size, length in pairs]
+    scales = [(1, 1) if is_zero(simplified(n - length)) else (n, length) for n, length in pairs]
     if policy != "stretch":
+        as_numbers([*sizes, *lengths], "to keep an aspect ratio")
         choose = min if policy == "not_larger" else max
-        scales = [choose(scales, key=lambda scale: scale[0] / scale[1])] * len(scales)
-    return [
-        Stretch(length, (2 * length * above + below) // (2 * below), (above, below), span)
-        for length, (above, below), span in zip(lengths, scales, spans, strict=True)
-    ]
+        above, below = choose(scales, key=lambda scale: scale[0] / scale[1])
+        scales = [(above, below)] * len(scales)
+        sizes = [(2 * length * above + below) // (2 * below) for length in lengths]
+    return list(map(Stretch, lengths, sizes, scales, spans))
 
 
 def _resize(ctx: Context, x: Array, stretches: Mapping[int, Stretch], method: Method) -> Array:
-    stretches = {axis: s for axis, s in stretches.items() if s.factor != 1 or s.roi != _WHOLE}
-    if all(s.resized == s.length and s.roi == _WHOLE for s in stretches.values()):
+    stretches = {axis: s for axis, s in stretches.items() if not s.is_unscaled or s.roi != _WHOLE}
+    if all(
+        is_zero(simplified(s.resized - s.length)) and s.roi == _WHOLE for s in stretches.values()
+    ):
         return x
     shape = tuple(stretches[i].resized if i in stretches else n for i, n in enumerate(x.shape))
     if 0 in shape:

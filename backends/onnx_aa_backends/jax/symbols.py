@@ -1,0 +1,34 @@
+"""The symbolic dimensions of `jax.export`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from onnx_aa.core.backend import Symbols
+
+
+def _is_natural(size: Any) -> bool:
+    try:
+        return bool(size >= 0)
+    except jax.core.InconclusiveDimensionOperation:
+        return False
+
+
+def _expect_natural(size: Any, problem: str) -> None:
+    # This is how JAX checks the constraints of a symbolic shape. It has no public name.
+    from jax._src.export.shape_poly import shape_assertion
+
+    shape_assertion(jnp.asarray(size) >= 0, error_message=problem.replace("{", "("))
+
+
+SYMBOLS = Symbols(
+    simplify=lambda size: size,
+    is_natural=_is_natural,
+    maximum=jax.core.max_dim,
+    minimum=jax.core.min_dim,
+    expect_natural=_expect_natural,
+    to_array=lambda size, dtype, device: jnp.asarray(size).astype(dtype),
+)

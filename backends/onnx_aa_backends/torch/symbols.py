@@ -1,0 +1,38 @@
+"""`torch.SymInt`, the size of a dynamic axis under `torch.export` and `torch.compile`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from onnx_aa.core.backend import Symbols
+
+
+def _simplify(size: Any) -> Any:
+    expression = size.node.expr
+    return int(expression) if expression.is_number else size
+
+
+def _is_natural(size: Any) -> bool:
+    """torch itself takes every size to be 2 or more, and then runs an exported graph on 1."""
+    from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy  # sympy loads slowly.
+
+    expression, known = size.node.expr, size.node.shape_env.var_to_range
+    ranges = {symbol: known[symbol] for symbol in expression.free_symbols}
+    widened = {symbol: ValueRanges(1, r.upper) for symbol, r in ranges.items() if r.lower == 2}
+    return bool(bound_sympy(expression, ranges | widened).lower >= 0)
+
+
+def _expect_natural(size: Any, problem: str) -> None:
+    torch.ops.aten._assert_scalar(size >= 0, problem)
+
+
+SYMBOLS = Symbols(
+    simplify=_simplify,
+    is_natural=_is_natural,
+    maximum=torch.sym_max,
+    minimum=torch.sym_min,
+    expect_natural=_expect_natural,
+    to_array=lambda size, dtype, device: torch.full((), size, dtype=dtype, device=device),
+)
