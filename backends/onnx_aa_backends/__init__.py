@@ -57,9 +57,18 @@ NUMPY = Library(
     device_of=lambda x: None,
 )
 TORCH = Library(
-    owns=array_api_compat.is_torch_array, start=_start("torch"), device_of=lambda x: x.device, symbols=_torch_symbols
+    owns=array_api_compat.is_torch_array,
+    start=_start("torch"),
+    device_of=lambda x: x.device,
+    symbols=_torch_symbols,
 )
-JAX = Library(owns=_is_jax_array, start=_start("jax"), device_of=_jax_device, mode=_jax_mode, symbols=_jax_symbols)
+JAX = Library(
+    owns=_is_jax_array,
+    start=_start("jax"),
+    device_of=_jax_device,
+    mode=_jax_mode,
+    symbols=_jax_symbols,
+)
 STRICT = Library(
     owns=lambda value: type(value).__module__.startswith("array_api_strict."),
     start=_start("strict"),

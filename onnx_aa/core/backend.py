@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import array_api_compat
 import numpy as np
@@ -25,14 +25,24 @@ def _is_argument_error(error: Exception) -> bool:
     return isinstance(error, ValueError | IndexError | TypeError)
 
 
+Code: TypeAlias = Callable[[Sequence[Array]], Sequence[Array]]
+Changes: TypeAlias = Sequence[Mapping[int, int]]
+"""For each argument: the axes whose size varies, and by how much it changed the last time."""
+
+
+class FlexibleCode(NamedTuple):
+    """Compiled code for more than one size."""
+
+    run: Code
+    fits: Callable[[Sequence[Array]], bool]
+    """Whether it serves these arguments, which have the ranks and dtypes that it was made for."""
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Compiler:
     """A library's compiler, for `Session(compile=True)`."""
 
-    compile: Callable[
-        [Callable[..., Sequence[Array]], Sequence[Array]],
-        Callable[[Sequence[Array]], Sequence[Array]],
-    ]
+    compile: Callable[[Callable[..., Sequence[Array]], Sequence[Array]], Code]
     """Trace `function(*arrays)`, and return code that takes a list of arrays like them. Its results
     share no memory with anything. The arrays that the function captures never change."""
     accepts: Callable[[Sequence[Array]], bool]
@@ -41,6 +51,14 @@ class Compiler:
     """All about an array that compiled code is specific to."""
     leaves: frozenset[str] = frozenset()
     """The operators that the interpreter runs faster than compiled code does."""
+    compile_flexibly: (
+        Callable[[Callable[..., Sequence[Array]], Sequence[Array], Changes], FlexibleCode] | None
+    ) = None
+    """Like `compile`, but traced with symbolic sizes."""
+    pads: bool = False
+    """Whether such code computes on padded arrays, so that code for one size alone is faster."""
+    has_control_flow: bool = False
+    """Whether it takes the branches and loops that the library's overrides trace."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -147,6 +165,10 @@ class Backend:
     def is_host(self) -> bool:
         """Whether the backend's arrays are NumPy's, so that nothing ever needs to move."""
         return bool(array_api_compat.is_numpy_namespace(self.xp))
+
+    @cached_property
+    def compiles_control_flow(self) -> bool:
+        return bool(self.compiler and self.compiler.has_control_flow and "scan" in self.overrides)
 
     @cached_property
     def portable(self) -> Backend:

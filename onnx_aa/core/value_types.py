@@ -52,8 +52,10 @@ class Symbolic:
     """The operator that left it without items."""
 
     @classmethod
-    def of(cls, sizes: Sequence[int], shape: Sequence[int]) -> Symbolic:
-        return cls(DataType.INT64, np.fromiter(sizes, object).reshape(shape))
+    def of(
+        cls, sizes: Sequence[int], shape: Sequence[int], type_: DataType = DataType.INT64
+    ) -> Symbolic:
+        return cls(type_, np.fromiter(sizes, object).reshape(shape))
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -9,10 +9,18 @@ import numpy as np
 
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import DispatchError, Error, FallbackWarning, InvalidArgumentError
+from onnx_aa.core.symbols import (
+    has_symbols,
+)
 from onnx_aa.core.value_types import Value, element_type
 from onnx_aa.dispatch.binder import Call
 
 Fallback = Literal["warn", "allow", "error"]
+
+_SYMBOLIC = (
+    "Some of these sizes are symbolic, and the library may be unable to tell that they fit: give "
+    "it their bounds or factors, or fixed sizes."
+)
 
 
 class ExplainedError(Error):
@@ -30,6 +38,9 @@ def explain(
     if isinstance(error, ExplainedError):
         return error.error
     error = translate(error, backend, call, inputs)
+    shapes = (getattr(x, "shape", ()) for x in inputs)
+    if type(error) is InvalidArgumentError and any(map(has_symbols, shapes)):
+        error.args = (f"{error} {_SYMBOLIC}",)
     error.locate(where)
     return error
 

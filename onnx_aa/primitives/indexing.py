@@ -52,6 +52,12 @@ def take(ctx: Context, x: Array, indices: Array, *, axis: int) -> Array:
 
 
 @primitive
+def take_along_axis(ctx: Context, x: Array, indices: Array, *, axis: int) -> Array:
+    """The standard's function."""
+    return ctx.xp.take_along_axis(x, indices, axis=axis)
+
+
+@primitive
 def pad(
     ctx: Context,
     x: Array,

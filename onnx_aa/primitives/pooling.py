@@ -60,7 +60,9 @@ def max_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
     axes = _pooled_axes(windows, x.shape[2:], last_first=True)
     if len(axes) == 1 and (tiles := _tiles(ctx, x, windows)) is not None:
         xp, taps = ctx.xp, 3 + 2 * axes[0]
-        y = xp.take_along_axis(tiles, xp.argmax(tiles, axis=taps, keepdims=True), axis=taps)
+        y = ctx.primitives.take_along_axis(
+            tiles, xp.argmax(tiles, axis=taps, keepdims=True), axis=taps
+        )
         return xp.reshape(y, (*x.shape[:2], *tiles.shape[2::2]))
     if len(axes) < 2:
         return reduce_windows(ctx, [x], windows, larger, [lowest(ctx, x)])[0]

@@ -14,6 +14,9 @@ import numpy as np
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.symbols import (
+    as_numbers,
+)
 from onnx_aa.core.value_types import NUMPY_DTYPES, Array, HostArray
 from onnx_aa.primitives.seeds import Numbers, current_stream
 
@@ -101,12 +104,13 @@ def draw(ctx: Context, numbers: Numbers, seed: float | None) -> Array:
     """The one source of randomness for all kernels."""
     dtype = ctx.dtype(numbers.type)
     ctx.reserve(numbers.shape, dtype)
-    request = Draw(numbers, seed, node=ctx)  # Random nodes never share a context.
-    if (defer := deferred_draws.get()) is not None:
-        return defer(request)
-    stream = current_stream.get()
-    if seed is None and stream is not None and stream.is_traced:
+    stream, defer = current_stream.get(), deferred_draws.get()
+    if defer is None and seed is None and stream is not None and stream.is_traced:
         return stream.sample(numbers)
+    shape = as_numbers(numbers.shape, "to draw on the host, as it does without a traced `seed=`")
+    request = Draw(numbers._replace(shape=shape), seed, node=ctx)  # No two nodes share a context.
+    if defer is not None:
+        return defer(request)
     drawn = ctx.asarray(request.sample(), dtype)
     is_fresh = seed is None and (stream is None or not stream.has_seed)
     if is_fresh and ctx.is_traced(drawn) and _holds_values(ctx):

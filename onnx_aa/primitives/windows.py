@@ -137,7 +137,7 @@ def gather_at_once(ctx: Context, x: Array, windows: Windows, fill: Array | float
         positions = taps[:, None] * windows.dilations[axis] + starts * windows.strides[axis]
         x = ctx.primitives.take(x, positions, axis=axis + 2)
     x = xp.permute_dims(x, (0, 1, *range(2, x.ndim, 2), *range(3, x.ndim, 2)))
-    return xp.reshape(x, (*x.shape[:2], prod(windows.kernel), prod(counts)))
+    return xp.reshape(x, (*x.shape[:2], prod(windows.kernel), larger(prod(counts), 0)))
 
 
 def _gather(

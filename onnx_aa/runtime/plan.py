@@ -86,6 +86,15 @@ class Plan:
     def output_type(self, index: int) -> Type:
         return self.output_types[index]
 
+    @property
+    def draws(self) -> bool:
+        """Whether a run may use up random numbers."""
+        return any(
+            (step.bound and step.bound.call.operator.kernel.random)
+            or any(body.draws for body in step.bodies.values())
+            for step in self.steps
+        )
+
     @cached_property
     def stages(self) -> Sequence[Stage]:
         return self.schedule(self)

@@ -18,6 +18,10 @@ from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import Error, InvalidArgumentError, NarrowingError
 from onnx_aa.core.libraries import backend_of, host
 from onnx_aa.core.limits import Limits
+from onnx_aa.core.symbols import (
+    has_symbols,
+    slices_fit,
+)
 from onnx_aa.core.value_types import Type, Value, declared_type
 from onnx_aa.dispatch import registry
 from onnx_aa.dispatch.failures import Fallback
@@ -108,7 +112,19 @@ class Program:
                 values.append(value)
         program = self._with_shadows if self._needs_shadows(backend, values) else self
         prepare = partial(program.plan, inputs=types, outputs=names)
-        return cross(backend, prepare, values, list(types.values()), Names(list(types), names))
+        arguments = (backend, prepare, values, list(types.values()), Names(list(types), names))
+        try:
+            return cross(*arguments)
+        except InvalidArgumentError:
+            is_symbolic = any(has_symbols(x.shape) for x in transfer.device_arrays(values))
+            if not is_symbolic or prepare(backend.wide).draws:
+                raise
+        # The first n rows of a table of positions are n, unless it has fewer. JAX cannot tell.
+        token = slices_fit.set(True)
+        try:
+            return cross(*arguments)
+        finally:
+            slices_fit.reset(token)
 
     def _needs_shadows(self, backend: Backend, feeds: Sequence[Value]) -> bool:
         """Whether a gradient may have to pass quantised values."""

@@ -68,9 +68,7 @@ def evaluate(
     has_floats = any(isinstance(item, FloatOfSize) for y in results for item in y.flat)
     arrays = run_on_device() if has_floats else [None] * len(results)
     return [
-        Symbolic(type_, y, array)
-        if any(map(_is_open, y.flat))
-        else y.astype(NUMPY_DTYPES[type_])
+        Symbolic(type_, y, array) if any(map(_is_open, y.flat)) else y.astype(NUMPY_DTYPES[type_])
         for y, array in zip(results, arrays, strict=True)
     ]
 
@@ -183,6 +181,11 @@ def _remainder(a: int, b: int) -> int:
     return a % b
 
 
+def _choice(condition: int, x: int, y: int) -> int:
+    """The bound tells the library the sign."""
+    return larger(y + condition * (x - y), smaller(x, y))
+
+
 def _power(a: int, b: int) -> int:
     _expect(not is_symbol(b) and 0 <= b <= 4)
     return reduce(operator.mul, [a] * b, 1)
@@ -216,5 +219,5 @@ _RULES: dict[str, Callable[..., int]] = {
     "And": smaller,
     "Or": larger,
     "Xor": _differs,
-    "Where": lambda condition, x, y: y + condition * (x - y),
+    "Where": _choice,
 }

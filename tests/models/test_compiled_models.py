@@ -4,7 +4,6 @@ from functools import cache
 
 import pytest
 
-import onnx_aa as aa
 from benchmarks import engines
 from benchmarks.decoding import MODEL, decode
 from benchmarks.models import MODELS
@@ -52,9 +51,8 @@ def test_greedy_tokens_are_onnxruntimes(library):
     check_decoding(library)
 
 
+@pytest.mark.only("torch", "jax")
 @pytest.mark.full
-@pytest.mark.only("torch")
-def test_a_growing_cache_stops_the_compiler_and_keeps_the_tokens(library):
-    with pytest.warns(aa.FallbackWarning, match="stopped compiling") as caught:
-        check_decoding(library, compile=True)
-    assert sum(warning.category is aa.FallbackWarning for warning in caught) == 1
+@pytest.mark.filterwarnings("error::onnx_aa.FallbackWarning")
+def test_a_growing_cache_stays_compiled_and_keeps_the_tokens(library):
+    check_decoding(library, compile=True)

@@ -13,10 +13,8 @@ from jax.extend.core import find_top_trace
 
 from onnx_aa.core import transfer
 from onnx_aa.core.context import Context
-from onnx_aa.core.errors import TracedValueError
 from onnx_aa.core.sequences import SharedList
-from onnx_aa.core.value_types import Array, Value
-from onnx_aa.primitives.random import Draw, deferred_draws
+from onnx_aa.core.value_types import Symbolic, Value
 
 _current_trace: Any = find_top_trace
 with jax.core.eval_context():
@@ -46,6 +44,8 @@ def hide(values: Any) -> Any:
             return hide(list(x))
         if not transfer.is_on_host(x):
             return x
+        if isinstance(x, Symbolic):
+            return OnHost(id(x) if x.array is not None else repr(x), x)
         if isinstance(x, dict):
             return OnHost(repr(x), x)
         content = tuple(x.flat) if x.dtype == object else x.tobytes()
@@ -83,28 +83,11 @@ def describe(hidden: Value) -> str:
     value = reveal(hidden)
     if isinstance(value, list):
         return f"a sequence of ({', '.join(map(describe, value))})"
+    if isinstance(value, Symbolic):
+        return "a symbolic size"
     return f"{value.dtype}{list(value.shape)}" if hasattr(value, "shape") else repr(value)
 
 
 def traced_once(function: Callable[..., Any]) -> Any:
     """The function with an `eval_shape`, whose trace a later call uses again."""
     return jax.jit(function, inline=True)
-
-
-def repeatable(body: Callable[..., Any]) -> Callable[..., Any]:
-    """The body, refusing random numbers: one trace stands for all its iterations."""
-
-    def draw(request: Draw) -> Array:
-        raise TracedValueError(
-            "it draws new random numbers on each trip of a loop whose end is not known while "
-            "tracing. Draw them before the loop, or run without tracing."
-        )
-
-    def guarded(*inputs: Value) -> Any:
-        token = deferred_draws.set(draw)
-        try:
-            return body(*inputs)
-        finally:
-            deferred_draws.reset(token)
-
-    return guarded

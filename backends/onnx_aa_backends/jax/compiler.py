@@ -12,6 +12,7 @@ from jax.extend.core import Jaxpr, Var
 
 from onnx_aa.core.backend import Compiler
 from onnx_aa.core.value_types import Array
+from onnx_aa_backends.jax._buckets import compile_for_bucket
 from onnx_aa_backends.jax._staging import is_staging
 
 _OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}
@@ -79,4 +80,11 @@ def _describe(x: Array) -> Hashable:
     return x.aval, x.sharding, x.committed
 
 
-COMPILER = Compiler(compile=_compile, accepts=_accepts, describe=_describe)
+COMPILER = Compiler(
+    compile=_compile,
+    accepts=_accepts,
+    describe=_describe,
+    has_control_flow=True,
+    compile_flexibly=partial(compile_for_bucket, _compile),
+    pads=True,
+)

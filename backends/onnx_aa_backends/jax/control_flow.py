@@ -12,17 +12,24 @@ import numpy as np
 from jax import lax
 
 from onnx_aa.core.context import Context
-from onnx_aa.core.errors import Error, TracedValueError
-from onnx_aa.core.value_types import Array
+from onnx_aa.core.errors import Error
+from onnx_aa.core.symbols import (
+    is_at_least,
+)
+from onnx_aa.core.value_types import Array, Symbolic
 from onnx_aa.primitives.control_flow import (
     LoopRun,
     Values,
     check_single,
     cond,
     loop,
+    repeatable,
+    rows_of_unknown_length,
     scan,
     stack_rows,
     too_many_trips,
+    unequal_branches,
+    unsteady_state,
 )
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.jax._refusals import is_exported, only_if, refuse_later
@@ -33,7 +40,6 @@ from onnx_aa_backends.jax._staging import (
     hide,
     is_staging,
     layout,
-    repeatable,
     reveal,
     traced_once,
     upload,
@@ -46,7 +52,6 @@ _LONG = 100
 """Under `grad` or `vmap` alone, lax compiles on every call. That pays from this many steps on."""
 _NEEDS_VALUES = (Error, TypeError)
 """What a body raises, itself or through JAX, when it needs values that only unrolling gives."""
-_ADVICE = "Give what decides it as a NumPy array or an initializer, or run without tracing."
 
 
 @override(cond)
@@ -56,7 +61,7 @@ def jax_cond(
     if not ctx.is_traced(condition):
         return NotImplemented
     check_single(condition, "the condition")
-    condition = jnp.reshape(condition, ())
+    condition = jnp.reshape(ctx.to_device(condition), ())
 
     def take(run: Callable[[], Values], is_taken: Array) -> Any:
         with only_if(is_taken):
@@ -74,10 +79,7 @@ def jax_cond(
     branches = [traced_once(placed(branch)) for branch in branches]
     for index, (a, b) in enumerate(zip(*(branch.eval_shape() for branch in branches), strict=True)):
         if layout(a) != layout(b):
-            raise TracedValueError(
-                f"output {index} is {describe(a)} in one branch and {describe(b)} in the other, "
-                f"and the condition has no value while tracing. {_ADVICE}"
-            )
+            raise unequal_branches(index, describe(a), describe(b))
     return reveal(lax.cond(condition, *branches))
 
 
@@ -85,7 +87,7 @@ def jax_cond(
 def jax_scan(
     ctx: Context, body: Callable[..., Values], state: Values, inputs: Sequence[Array]
 ) -> Any:
-    length = len(inputs[0])
+    length = inputs[0].shape[0]
     if not length or not _pays(length, [state, inputs]) or has_host_part(hide(list(inputs))):
         return NotImplemented
     body, first = repeatable(body), hide(list(state))
@@ -110,12 +112,8 @@ def jax_scan(
 def jax_loop(
     ctx: Context, body: Callable[..., Values], trips: Array | None, condition: Array, state: Values
 ) -> Results:
-    most = None
-    if trips is not None:
-        check_single(trips, "the trip count")
-        if not ctx.is_traced(trips):
-            most, trips = int(ctx.to_host(trips).item()), None
-    run = LoopRun(ctx, body, most, condition, state)
+    run = LoopRun.of(ctx, body, trips, condition, state)
+    trips = run.traced_trips
     while run.has_trips_left():
         if ctx.is_traced(run.condition):
             return _until_traced_end(run, trips), None
@@ -142,6 +140,7 @@ class _Trip:
             with only_if(is_taken):
                 going, *results = hide(list(body(trip, is_true, *reveal(old))))
             check_single(reveal(going), "the condition")
+            going = upload(ctx, going) if isinstance(reveal(going), Symbolic) else going
             return going, *_split(ctx, results, old)
 
         self.step, self.state = step, state
@@ -189,21 +188,15 @@ def _until_traced_end(run: LoopRun, traced_trips: Array | None) -> Values:
     """The last state of a loop whose condition or trip count is traced."""
     ctx = run.ctx
     check_single(run.condition, "the condition")
+    run.condition = ctx.to_device(run.condition)
     trip = _Trip(run, hide(list(run.state)))
     if trip.outputs:
-        raise TracedValueError(
-            "the length of its scan outputs is the number of trips, which is not known while "
-            f"tracing. {_ADVICE}"
-        )
+        raise rows_of_unknown_length()
     while any(trip.changes):
         state = [upload(ctx, x) if trip.changes[i] else x for i, x in enumerate(trip.state)]
         if layout(state) == layout(trip.state):
             index = trip.changes.index(True)
-            raise TracedValueError(
-                f"carried value {index} changes from {describe(state[index])} to "
-                f"{describe(trip.new_state[index])}, and the number of trips is not known while "
-                f"tracing. {_ADVICE}"
-            )
+            raise unsteady_state(index, describe(state[index]), describe(trip.new_state[index]))
         trip = _Trip(run, state)
     is_bounded = _trips_left(run) is not None
     return _masked_scan(run, trip) if is_bounded else _while_loop(run, trip, traced_trips)
@@ -248,7 +241,7 @@ def _numbers(run: LoopRun) -> Array:
 
 def _pays(steps: int, values: Any) -> bool:
     is_transformed = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(values))
-    return (is_transformed and steps >= _LONG) or is_staging()
+    return (is_transformed and is_at_least(steps, _LONG)) or is_staging()
 
 
 def _split(ctx: Context, results: Values, old: Values) -> tuple[Values, Values]:

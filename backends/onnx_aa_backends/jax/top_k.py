@@ -8,6 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from onnx_aa.core.context import Context
+from onnx_aa.core.symbols import (
+    is_at_least,
+    is_symbol,
+)
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.top_k import top_k
 from onnx_aa_backends._overrides import override
@@ -15,6 +19,8 @@ from onnx_aa_backends._overrides import override
 
 @override(top_k)
 def jax_top_k(ctx: Context, x: Array, k: int, *, largest: bool) -> Array:
+    if is_symbol(x.shape[-1]) and not is_at_least(x.shape[-1], k):
+        return NotImplemented
     return _largest(x, k) if largest and x.dtype == jnp.float32 and x.size else NotImplemented
 
 

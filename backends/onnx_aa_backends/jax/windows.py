@@ -52,10 +52,13 @@ def jax_conv(
     if windows.is_mostly_padding(x.shape):
         return NotImplemented
     taps, count = prod(windows.kernel), x.shape[0] * prod(windows.counts(x.shape[2:]))
-    is_depthwise = group == x.shape[1] == w.shape[0] > 1
+    is_depthwise = group == x.shape[1] == w.shape[0] != 1
     is_product = taps == 1 or (taps <= _FEW_TAPS and is_at_least(_FEW_WINDOWS, count))
     if has_symbols(x.shape[2:]):  # JAX cannot tell that the taps have one shape.
         is_depthwise = is_product = False
+    if has_symbols(chain(*pads)):  # Its convolution takes only numbers for these.
+        x = ctx.primitives.pad(x, [(0, 0), (0, 0), *pads])
+        windows = windows._replace(pads=((0, 0),) * len(pads))
     if is_depthwise and taps <= _MOST_UNROLLED_TAPS:
         y = _depthwise_conv(widen(ctx, x), widen(ctx, w), bias, windows)
     elif is_product and group == 1 and ctx.on_cpu:

@@ -72,4 +72,5 @@ class _LiftConstants(TorchFunctionMode):
 
 
 def _lift(x: torch.Tensor) -> Any:
-    return x if is_fake(x) else torch.ops.aten.lift_fresh_copy(x)
+    # A fake tensor is made of a meta one.
+    return x if is_fake(x) or x.is_meta else torch.ops.aten.lift_fresh_copy(x)

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from onnx_aa.core.backend import Compiler
+from onnx_aa.core.backend import Changes, Code, Compiler, FlexibleCode
 from onnx_aa.core.value_types import Array
 from onnx_aa_backends.torch import graph_passes
 from onnx_aa_backends.torch.modes import is_plain_inference
@@ -32,31 +34,73 @@ def compiler_for(device: torch.device) -> Compiler | None:
     if torch.__version__ < "2.6":
         return None
     leaves = _DYNAMIC_QUANTIZATION if device.type == "cpu" else frozenset()
-    return Compiler(compile=_compile, accepts=is_plain_inference, describe=_describe, leaves=leaves)
+    return Compiler(
+        compile=_compile,
+        accepts=is_plain_inference,
+        describe=_describe,
+        leaves=leaves,
+        compile_flexibly=_compile_flexibly,
+    )
 
 
-def _compile(
-    function: Callable[..., Sequence[Array]], arguments: Sequence[Array]
-) -> Callable[[Sequence[Array]], Sequence[Array]]:
+def _compile(function: Callable[..., Sequence[Array]], arguments: Sequence[Array]) -> Code:
+    return _through_inductor(function, arguments, lambda examples: examples)
+
+
+def _compile_flexibly(
+    function: Callable[..., Sequence[Array]], arguments: Sequence[Array], changes: Changes
+) -> FlexibleCode:
+    from torch.fx.experimental import symbolic_shapes as shapes
+
+    environment, fakes = shapes.ShapeEnv(), list[Array]()
+    mode = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True, static_shapes=True)
+
+    def make_symbolic(examples: Sequence[Array]) -> Sequence[Array]:
+        fixed, free = shapes.DimDynamic.STATIC, shapes.DimDynamic.DYNAMIC
+        for x, axes in zip(examples, changes, strict=True):
+            kinds = [free if axis in axes else fixed for axis in range(x.ndim)]
+            context: Any = shapes.StatelessSymbolicContext(dynamic_sizes=kinds)
+            fakes.append(mode.from_tensor(x, static_shapes=False, symbolic_context=context))
+        return fakes
+
+    run = _through_inductor(function, arguments, make_symbolic)
+    guards = environment.produce_guards_expression(fakes, ignore_static=False) or "True"
+
+    @lru_cache(maxsize=1024)
+    def holds_for(*sizes: Sequence[int]) -> bool:
+        examples = [torch.empty(shape, device="meta") for shape in sizes]
+        return bool(environment.evaluate_guards_expression(guards, examples))
+
+    return FlexibleCode(run, lambda arrays: holds_for(*(x.shape for x in arrays)))
+
+
+def _through_inductor(
+    function: Callable[..., Sequence[Array]],
+    arguments: Sequence[Array],
+    to_trace: Callable[[Sequence[Array]], Sequence[Array]],
+) -> Code:
     # Importing Inductor takes seconds.
     from torch._inductor import compile as inductor_compile
     from torch._inductor.codecache import PyCodeCache
 
     with torch.inference_mode(False), torch.no_grad():
         # Copies, because one tensor that is fed twice would be recorded as one input.
-        examples = [_plain(x).detach().clone() for x in arguments]
+        examples = [
+            _plain(x).detach().clone(memory_format=torch.contiguous_format) for x in arguments
+        ]
+        traced = list(to_trace(examples))
         record = make_fx(
             lambda *arrays: list(function(*arrays)),
             SUBSTITUTES,
-            tracing_mode="fake",
+            tracing_mode="symbolic" if any(map(is_fake, traced)) else "fake",
             _allow_non_fake_inputs=True,
         )
-        module = record(*examples)
+        module = record(*traced)
         graph_passes.prepare(module)
         modules: list[ModuleType] = getattr(PyCodeCache, "modules", [])
         before = len(modules)
         try:
-            code = inductor_compile(module, examples, graph_passes.inductor_options(module))
+            code = inductor_compile(module, traced, graph_passes.inductor_options(module))
         finally:
             _disown(modules, before)
         shared = _shared_results(code, examples)

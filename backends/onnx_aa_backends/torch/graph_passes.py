@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from operator import attrgetter
+from math import prod
+from operator import attrgetter, neg, sub
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.utils._python_dispatch import _disable_current_modes
+
+from onnx_aa.core.symbols import is_symbol
 
 aten = torch.ops.aten
 
@@ -77,19 +80,24 @@ def _clamp_indices(graph: Graph, node: Node) -> None:
     arguments: tuple[Any, ...] = node.args
     sizes = arguments[0].meta["val"].shape or (1,)
 
-    def clamped(indices: Node | None, size: int, first: int = 0) -> Node | None:
+    def clamped(indices: Node | None, axis: int, wraps: bool = False) -> Node | None:
         if indices is None or indices.meta["val"].dtype == torch.bool:
             return indices
         with graph.inserting_before(node):
-            return graph.call_function(aten.clamp.default, (indices, first, size - 1))
+            size = sizes[axis]
+            first, last = -size if wraps else 0, size - 1
+            if is_symbol(size):
+                size = graph.call_function(aten.sym_size.int, (arguments[0], axis % len(sizes)))
+                first = graph.call_function(neg, (size,)) if wraps else 0
+                last = graph.call_function(sub, (size, 1))
+            return graph.call_function(aten.clamp.default, (indices, first, last))
 
     if operation in _INDEXED_ALONG_AXIS:
-        node.update_arg(2, clamped(arguments[2], sizes[arguments[1]]))
+        node.update_arg(2, clamped(arguments[2], arguments[1]))
     elif operation is aten.embedding:
-        node.update_arg(1, clamped(arguments[1], sizes[0]))
+        node.update_arg(1, clamped(arguments[1], 0))
     else:
-        pairs = zip(arguments[1], sizes, strict=False)
-        node.update_arg(1, [clamped(indices, size, -size) for indices, size in pairs])
+        node.update_arg(1, [clamped(x, axis, wraps=True) for axis, x in enumerate(arguments[1])])
 
 
 def _keep_from_filters(graph: Graph) -> None:
@@ -104,7 +112,7 @@ def _keep_from_filters(graph: Graph) -> None:
         if y.target is not aten.convolution.default:
             continue
         other, shape = node.args[1], y.meta["val"].shape
-        if isinstance(other, Node) and other.meta["val"].shape == shape and max(shape[2:]) > 1:
+        if isinstance(other, Node) and other.meta["val"].shape == shape and prod(shape[2:]) > 1:
             continue  # A residual, which oneDNN adds well.
         with graph.inserting_before(node):
             for _ in range(2):

@@ -8,11 +8,12 @@ import torch
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.symbols import (
+    has_symbols,
     is_at_least,
     is_zero,
 )
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.indexing import pad, scatter, take
+from onnx_aa.primitives.indexing import pad, scatter, take, take_along_axis
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch.modes import is_plain_inference, is_recorded_on_cpu
 
@@ -32,6 +33,20 @@ def torch_take(ctx: Context, x: Array, indices: Array, *, axis: int) -> Array:
     except (IndexError, RuntimeError):
         return NotImplemented
     return taken if indices.ndim == 1 else taken.unflatten(axis, indices.shape)
+
+
+@override(take_along_axis)
+def torch_take_along_axis(ctx: Context, x: Array, indices: Array, *, axis: int) -> Array:
+    if not has_symbols((*x.shape, *indices.shape)):
+        return NotImplemented
+    # `take_along_dim` would tie the trace to the sizes of its example.
+    shape = [
+        own if other == 1 else other for own, other in zip(x.shape, indices.shape, strict=True)
+    ]
+    shape[axis] = indices.shape[axis]
+    indices = torch.where(indices < 0, indices + x.shape[axis], indices).expand(shape)
+    shape[axis] = -1
+    return x.expand(shape).gather(axis, indices)
 
 
 @override(pad)

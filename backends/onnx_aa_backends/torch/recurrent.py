@@ -8,6 +8,9 @@ from typing import Any
 import torch
 
 from onnx_aa.core.context import Context
+from onnx_aa.core.symbols import (
+    is_at_least,
+)
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.recurrent import Activation, State, gru, lstm
 from onnx_aa_backends._overrides import override
@@ -60,7 +63,11 @@ def torch_gru(
 
 
 def _is_supported(ctx: Context, x: Array, *others: Array) -> bool:
-    if len(x) < _LEAST_STEPS or not (x.is_cpu or x.is_cuda) or cudnn_would_round(x, "rnn"):
+    if (
+        not is_at_least(x.shape[0], _LEAST_STEPS)
+        or not (x.is_cpu or x.is_cuda)
+        or cudnn_would_round(x, "rnn")
+    ):
         return False
     # The fused layers have no rules for `vmap` or for forward derivatives.
     is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor

@@ -13,6 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onnx_aa.core.symbols import (
+    is_at_least,
+)
+
 aten = torch.ops.aten
 
 _LARGE = 2.0**28
@@ -46,7 +50,8 @@ def _acosh(x: Tensor) -> Tensor:
 def drifts(x: Tensor, axes: Sequence[int]) -> bool:
     """Whether adding term by term, in each lane of a vector, may lose over 2e-6 of a sum."""
     is_row = sorted(axis % x.ndim for axis in axes) == list(range(x.ndim - len(axes), x.ndim))
-    return prod(x.shape[axis] for axis in axes) > (2**12 if is_row and x.stride(-1) == 1 else 2**8)
+    most = 2**12 if is_row and x.stride(-1) == 1 else 2**8
+    return not is_at_least(most, prod(x.shape[axis] for axis in axes))
 
 
 def _in_float64(

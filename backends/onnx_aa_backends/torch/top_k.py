@@ -12,7 +12,7 @@ from onnx_aa_backends._overrides import override
 
 @override(top_k)
 def torch_top_k(ctx: Context, x: Array, k: int, *, largest: bool) -> Array:
-    if k >= x.shape[-1] or not x.is_cpu or ctx.is_traced(x):
+    if not x.is_cpu or ctx.is_traced(x) or k >= x.shape[-1]:
         return NotImplemented
     # torch breaks ties as it likes. One more element shows whether any tie bears on the result.
     values, indices = torch.topk(x, k + 1, largest=largest)

@@ -8,6 +8,10 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.symbols import (
+    as_numbers,
+    is_at_least,
+)
 from onnx_aa.core.value_types import FLOATS, Array
 from onnx_aa.kernels._shape_checks import check_shape, check_together
 from onnx_aa.primitives.attention import (
@@ -37,7 +41,7 @@ def head_size(name: str, x: Array, heads: int | None) -> int:
             f'"{name}" has the shape {list(x.shape)}, and the number of its heads is '
             f"{'not given' if heads is None else heads}. Give one that divides {x.shape[2]}."
         )
-    return int(x.shape[2] // heads)
+    return as_numbers([x.shape[2] // heads], "for the size of a head")[0]
 
 
 def split_heads(ctx: Context, name: str, x: Array, heads: int | None) -> Array:
@@ -103,8 +107,8 @@ def window(
     A negative reach has no bound. None stands for a window that hides nothing.
     """
     if isinstance(offset, int):
-        left = -1 if left >= offset + queries - 1 else left
-        right = -1 if offset + right >= keys - 1 else right
+        left = -1 if is_at_least(left, offset + queries - 1) else left
+        right = -1 if is_at_least(offset + right, keys - 1) else right
     if left < 0 and right < 0:
         return None
     ctx.reserve((queries, keys), ctx.index_dtype)
@@ -115,7 +119,9 @@ def window(
 
 
 def scale_or_default(scale: float | None, q: Array) -> float:
-    return float(max(q.shape[-1], 1) ** -0.5) if scale is None else scale
+    if scale is not None:
+        return scale
+    return float(max(*as_numbers(q.shape[-1:], "for the size of a head"), 1) ** -0.5)
 
 
 def in_precision(ctx: Context, scores: Array, precision: DataType | None) -> Array:

@@ -56,4 +56,4 @@ def shifted(ctx: Context, x: Array, first: Array, count: int, axis: int) -> Arra
     x = xp.broadcast_to(x, tuple(shape))
     shape[axis] = count
     along = xp.broadcast_to(xp.where(along < size, along, size - 1), tuple(shape))
-    return xp.take_along_axis(x, along, axis=axis)
+    return ctx.primitives.take_along_axis(x, along, axis=axis)

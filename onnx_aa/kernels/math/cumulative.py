@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from onnx_aa.core.context import Context
+from onnx_aa.core.symbols import (
+    as_numbers,
+)
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._axes import normalize_axis
 from onnx_aa.kernels._kernel import kernel
@@ -36,7 +39,7 @@ def log_cum_sum_exp(ctx: Context, x: Array, axis: int) -> Array:
     # No single shift suits every prefix. So each round doubles the span that an element covers,
     # by joining it with the span before it.
     xp, axis = ctx.xp, normalize_axis(axis, x.ndim)
-    size, span = x.shape[axis], 1
+    (size,), span = as_numbers([x.shape[axis]], "of elements to add up"), 1
     while span < size:
         nothing = xp.full_like(_first(x, span, axis), -xp.inf)
         x = _log_add_exp(ctx, x, xp.concat([nothing, _first(x, size - span, axis)], axis=axis))

@@ -6,6 +6,10 @@ from collections.abc import Callable
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.symbols import (
+    expect_at_least,
+    has_negative,
+)
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._axes import move_axis, normalize_axis
 from onnx_aa.kernels._kernel import kernel
@@ -46,11 +50,12 @@ def top_k(
 ) -> tuple[Array, Array]:
     # With sorted=0 any order will do, so that one is sorted too.
     xp, axis = ctx.xp, normalize_axis(axis, x.ndim)
-    if not 0 <= k <= x.shape[axis]:
+    if has_negative([k, x.shape[axis] - k]):
         raise InvalidArgumentError(
             f"k is {k}, but axis {axis} of the shape {list(x.shape)} has {x.shape[axis]} elements. "
             f"Choose k from 0 to {x.shape[axis]}."
         )
+    expect_at_least(x.shape[axis], k, f"TopK's axis has fewer than {k} elements.")
     rows = move_axis(xp, x, axis, -1)
     indices = move_axis(xp, ctx.primitives.top_k(rows, k, largest=largest), -1, axis)
-    return xp.take_along_axis(x, indices, axis=axis), indices
+    return ctx.primitives.take_along_axis(x, indices, axis=axis), indices

@@ -9,6 +9,10 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.symbols import (
+    is_symbol,
+    larger,
+)
 from onnx_aa.core.value_types import Array, DType, HostArray
 from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels.ml._attributes import Attributes, one_list
@@ -37,8 +41,8 @@ def as_float(ctx: Context, x: Array) -> Array:
 
 def in_blocks(ctx: Context, score: Callable[[Array], Array], rows: Array, width: int) -> Array:
     """`score(rows)` in bounded memory, where each row takes `width` intermediate elements."""
-    count, step = rows.shape[0], max(_BLOCK // max(width, 1), 1)
-    if count <= step:
+    count, step = rows.shape[0], larger(_BLOCK // larger(width, 1), 1)
+    if is_symbol(count) or count <= step:
         return score(rows)
     starts = range(0, count, step)
     return ctx.xp.concat([score(rows[i : min(i + step, count), :]) for i in starts], axis=0)

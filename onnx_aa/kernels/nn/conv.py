@@ -9,6 +9,9 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.symbols import (
+    as_numbers,
+)
 from onnx_aa.core.value_types import FLOATS, Array
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
 from onnx_aa.kernels._shape_checks import check_shape
@@ -161,7 +164,7 @@ def col2im(
     windows = place_windows(sizes, block_shape, "NOTSET", dilations, pads, strides)
     counts, taps = windows.counts(sizes), prod(block_shape)
     check_shape("input", input, ("batch", f"channels * {taps}", prod(counts)))
-    channels, rest = divmod(input.shape[1], taps)
+    channels, rest = input.shape[1] // taps, input.shape[1] % taps
     if rest:
         raise InvalidArgumentError(
             f'"input" has {input.shape[1]} rows. Give it a multiple of {taps}, the size of a block '
@@ -192,7 +195,9 @@ def causal_conv_with_state(
     xp, (batch, channels, length) = ctx.xp, input.shape
     check_shape("weight", weight, (channels, 1, "k"))
     check_shape("bias", bias, (channels,))
-    windows = place_windows((length,), tuple(weight.shape[2:]), dilations=(dilation,))
+    windows = place_windows(
+        (length,), as_numbers(weight.shape[2:], "for the size of a filter"), dilations=(dilation,)
+    )
     state_shape = (batch, channels, windows.spans[0] - 1)
     check_shape("past_state", past_state, state_shape)
     if past_state is None:

@@ -76,7 +76,9 @@ def _interpolate(
     for corner in product(*neighbours):
         offsets, weights = zip(*corner, strict=True)
         index = reduce(add, offsets)
-        values = xp.take_along_axis(planes, xp.where(index < outside, index, outside), axis=-1)
+        values = ctx.primitives.take_along_axis(
+            planes, xp.where(index < outside, index, outside), axis=-1
+        )
         result = result + values * reduce(mul, weights)
     return result
 

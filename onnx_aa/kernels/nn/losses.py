@@ -69,7 +69,9 @@ def _loss(
     labels = xp.astype(xp.where(counts, labels, 0), ctx.index_dtype, copy=False)
     labels = checked_indices(ctx, labels, log_prob.shape[1], negative=False)
 
-    picked = xp.take_along_axis(log_prob, xp.expand_dims(labels, axis=1), axis=1)[:, 0, ...]
+    picked = ctx.primitives.take_along_axis(log_prob, xp.expand_dims(labels, axis=1), axis=1)[
+        :, 0, ...
+    ]
     # Not a product with a weight of 0: an ignored sample may have a probability of 0.
     losses = xp.where(counts, -picked, 0.0)
     if weights is None:

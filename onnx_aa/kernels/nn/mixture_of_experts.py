@@ -152,12 +152,12 @@ def quantized_moe(
 def _softmax_shares(ctx: Context, logits: Array, chosen: Array, normalize: bool) -> Array:
     softmax, logits = ctx.primitives.softmax, widen(ctx, logits)
     if normalize:
-        return softmax(ctx.xp.take_along_axis(logits, chosen, axis=1), axis=1)
-    return ctx.xp.take_along_axis(softmax(logits, axis=1), chosen, axis=1)
+        return softmax(ctx.primitives.take_along_axis(logits, chosen, axis=1), axis=1)
+    return ctx.primitives.take_along_axis(softmax(logits, axis=1), chosen, axis=1)
 
 
 def _given_shares(ctx: Context, weights: Array, chosen: Array, normalize: bool) -> Array:
-    shares = ctx.xp.take_along_axis(widen(ctx, weights), chosen, axis=1)
+    shares = ctx.primitives.take_along_axis(widen(ctx, weights), chosen, axis=1)
     if not normalize:
         return shares
     total = ctx.xp.sum(shares, axis=1, keepdims=True)

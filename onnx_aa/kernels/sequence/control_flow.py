@@ -10,7 +10,19 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError, InvalidModelError
-from onnx_aa.core.value_types import UNKNOWN, Array, HostArray, Type, Value, element_type, type_name
+from onnx_aa.core.symbols import (
+    as_numbers,
+)
+from onnx_aa.core.value_types import (
+    UNKNOWN,
+    Array,
+    HostArray,
+    Symbolic,
+    Type,
+    Value,
+    element_type,
+    type_name,
+)
 from onnx_aa.kernels._axes import move_axis, normalize_axis
 from onnx_aa.kernels._kernel import Anywhere, Body, Condition, kernel
 
@@ -76,6 +88,8 @@ def _as_declared(ctx: Context, body: Body) -> Callable[..., Sequence[Value]]:
         return body
 
     def reshaped(x: Array, shape: Sequence[int | None] | None) -> Array:
+        if shape is not None and isinstance(x, Symbolic):
+            x = ctx.to_device(x)
         return x if shape is None else ctx.namespace_of(x).reshape(x, (1,) * len(shape))
 
     return lambda *inputs: body(*map(reshaped, inputs[:2], body.input_shapes), *inputs[2:])
@@ -120,9 +134,10 @@ def scan(
         xp = ctx.namespace_of(x)
         x = move_axis(xp, x, normalize_axis(_entry(scan_input_axes, index), x.ndim), 0)
         inputs.append(xp.flip(x, axis=0) if _entry(scan_input_directions, index) else x)
-    if len(lengths := {x.shape[0] for x in inputs}) > 1:
+    lengths = [x.shape[0] for x in inputs]
+    if any(length != lengths[0] for length in lengths):
         raise InvalidArgumentError(
-            f"the scan inputs have the lengths {sorted(lengths)}. Give them all the same one."
+            f"the scan inputs have the lengths {lengths}. Give them all the same one."
         )
 
     state, stacked = ctx.primitives.scan(body, state, inputs)
@@ -156,7 +171,7 @@ def scan_8(
     # At opset 8 everything has a batch axis first, and each item is scanned on its own.
     xp, values = ctx.xp, initial_state_and_scan_inputs
     num_states = len(values) - num_scan_inputs
-    batch, longest = values[-1].shape[:2]
+    batch, longest = as_numbers(values[-1].shape[:2], "to scan each item on its own")
     lengths = (longest,) * batch if sequence_lens is None else sequence_lens
     if len(lengths) != batch or not all(0 <= length <= longest for length in lengths):
         raise InvalidArgumentError(

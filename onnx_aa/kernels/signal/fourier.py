@@ -7,8 +7,16 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.symbols import (
+    as_numbers,
+    expect_at_least,
+    is_at_least,
+    larger,
+    smaller,
+)
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._axes import move_axis, normalize_axis
+from onnx_aa.kernels._indices import positions_along
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import check_shape
 
@@ -40,7 +48,7 @@ def dft(
     axis %= input.ndim
     if dft_length is None:
         dft_length = 2 * (input.shape[axis] - 1) if inverse and onesided else input.shape[axis]
-    if dft_length < 1:
+    if is_at_least(0, dft_length):
         raise InvalidArgumentError(
             f'a transform of length {dft_length} is not defined. Give a positive "dft_length".'
         )
@@ -64,15 +72,17 @@ def stft(
     batch, length, parts = signal.shape
     if frame_length is None:
         frame_length = length if window is None else window.shape[0]
-    if frame_step < 1 or not 1 <= frame_length <= length:
+    if is_at_least(0, smaller(frame_step, frame_length)) or is_at_least(frame_length, length + 1):
         raise InvalidArgumentError(
             f"cannot cut frames of {frame_length} samples, {frame_step} apart, from a signal of "
             f"{length}. Give a positive step, and a frame length from 1 to the signal's."
         )
 
-    starts = range(0, length - frame_length + 1, frame_step)
-    ctx.reserve([batch or 1, len(starts), frame_length, 2], signal.dtype)
-    indices = ctx.asarray(np.array(starts)[:, None]) + ctx.asarray(np.arange(frame_length))
+    expect_at_least(length, frame_length, "the signal is shorter than a frame.")
+    count = larger((length - frame_length) // frame_step + 1, 1)
+    ctx.reserve([larger(batch, 1), count, frame_length, 2], signal.dtype)
+    starts = positions_along(ctx, count, 0, 2) * smaller(frame_step, length)
+    indices = starts + positions_along(ctx, frame_length, 1, 2)
     frames = ctx.primitives.take(signal, indices, axis=1)
     if window is not None:
         frames = frames * xp.reshape(window, (-1, 1))
@@ -84,7 +94,7 @@ def stft(
 def _transform(
     ctx: Context, x: Array, axis: int, length: int, inverse: bool, onesided: bool
 ) -> Array:
-    xp = ctx.xp
+    xp, (length,) = ctx.xp, as_numbers([length], "for the length of a transform")
     gives_real = onesided and inverse
     bins = length // 2 + 1 if onesided and not inverse else length
     shape = (*x.shape[:axis], bins, *x.shape[axis + 1 : -1], 1 if gives_real else 2)

@@ -6,6 +6,10 @@ import numpy as np
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.symbols import (
+    as_numbers,
+    smaller,
+)
 from onnx_aa.core.value_types import Array, HostArray
 from onnx_aa.kernels._axes import normalize_axis
 from onnx_aa.kernels._indices import (
@@ -37,7 +41,9 @@ def gather_elements(ctx: Context, data: Array, indices: Array, axis: int) -> Arr
     for other, size in enumerate(indices.shape):
         if other != axis:  # Smaller indices cover a corner of the data, and do not broadcast.
             data = slice_axis(data, other, 0, size)
-    return xp.take_along_axis(data, xp.astype(indices, ctx.index_dtype, copy=False), axis=axis)
+    return ctx.primitives.take_along_axis(
+        data, xp.astype(indices, ctx.index_dtype, copy=False), axis=axis
+    )
 
 
 @kernel("GatherND", since=11, halves=True)
@@ -70,7 +76,8 @@ def compress(ctx: Context, input: Array, condition: HostArray, axis: int | None 
     if axis is None:
         input, axis = ctx.xp.reshape(input, (prod(input.shape),)), 0
     axis = normalize_axis(axis, input.ndim)
-    chosen = np.flatnonzero(condition[: input.shape[axis]])
+    (size,) = as_numbers([smaller(input.shape[axis], len(condition))], "to count what is chosen")
+    chosen = np.flatnonzero(condition[:size])
     return ctx.primitives.take(input, ctx.asarray(chosen), axis=axis)
 
 
@@ -91,4 +98,4 @@ def reverse_sequence(
     lengths = reshape_along(ctx, sequence_lens, batch_axis, rank)
     times = positions_along(ctx, input.shape[time_axis], time_axis, rank)
     sources = xp.where(times < lengths, lengths - 1 - times, times)
-    return xp.take_along_axis(input, sources, axis=time_axis)
+    return ctx.primitives.take_along_axis(input, sources, axis=time_axis)

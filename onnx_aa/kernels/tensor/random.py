@@ -9,6 +9,10 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.symbols import (
+    as_numbers,
+    has_negative,
+)
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._kernel import Anywhere, kernel, type_from
 from onnx_aa.kernels._shape_checks import check_shape
@@ -92,9 +96,11 @@ def multinomial(
 
     # Bisection counts the running totals that each target has reached.
     found = xp.zeros(targets.shape, dtype=ctx.index_dtype, device=ctx.device)
-    for bit in reversed(range((classes - 1).bit_length())):
+    for bit in reversed(range((as_numbers([classes], "of classes")[0] - 1).bit_length())):
         tried = xp.clip(found + 2**bit, max=classes - 1)
-        found = xp.where(xp.take_along_axis(totals, tried - 1, axis=1) <= targets, tried, found)
+        found = xp.where(
+            ctx.primitives.take_along_axis(totals, tried - 1, axis=1) <= targets, tried, found
+        )
     return found
 
 
@@ -110,7 +116,7 @@ def _draw(
     shape: Sequence[int],
     seed: float | None,
 ) -> Array:
-    if min(shape, default=0) < 0:
+    if has_negative(shape):
         raise InvalidArgumentError(f'"shape" is {list(shape)}. Give sizes of 0 or more.')
     type_ = ctx.output_types[0] if ctx.has(ctx.output_types[0]) else DataType.FLOAT
     return ctx.primitives.draw(Numbers(distribution, parameters, tuple(shape), type_), seed)

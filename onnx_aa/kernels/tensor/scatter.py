@@ -6,6 +6,9 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.symbols import (
+    is_at_least,
+)
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._axes import normalize_axis
 from onnx_aa.kernels._choices import check_choice
@@ -40,7 +43,7 @@ def scatter_elements(
     check_shape("updates", updates, indices.shape)
     targets = normalize_indices(ctx, indices, data.shape[axis]) * prod(data.shape[axis + 1 :])
     for other, size in enumerate(indices.shape):
-        if other != axis and size > 1:
+        if other != axis and not is_at_least(1, size):
             stride = prod(data.shape[other + 1 :])
             targets = targets + positions_along(ctx, size, other, data.ndim) * stride
     return _scatter(ctx, data, targets, updates, data.ndim, reduction)
@@ -125,7 +128,7 @@ def tensor_scatter(
     check_shape("update", update, (*shape[:axis], "length", *shape[axis + 1 :]))
     check_shape("write_indices", write_indices, shape[:1])
     capacity, length = shape[axis], update.shape[axis]
-    if length > capacity:
+    if is_at_least(length, capacity + 1):
         raise InvalidArgumentError(
             f"an update of length {length} does not fit a cache of length {capacity}. Enlarge the "
             "cache."
@@ -142,5 +145,5 @@ def tensor_scatter(
         sources = sources - starts if mode == "linear" else (sources - starts % capacity) % capacity
     is_written = (sources >= 0) & (sources < length)
     if length > 1:
-        update = xp.take_along_axis(update, xp.where(is_written, sources, 0), axis=axis)
+        update = ctx.primitives.take_along_axis(update, xp.where(is_written, sources, 0), axis=axis)
     return xp.where(is_written, update, past_cache)

@@ -7,9 +7,12 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError, InvalidOutputCountError
 from onnx_aa.core.symbols import (
     as_numbers,
+    expect_at_least,
     has_negative,
     has_symbols,
     is_at_least,
+    is_symbol,
+    slices_fit,
     smaller,
 )
 from onnx_aa.core.value_types import Array
@@ -62,6 +65,11 @@ def _positions(start: int, end: int, step: int, size: int) -> range:
 def _symbolic_slice(ctx: Context, x: Array, axis: int, start: int, end: int, step: int) -> Array:
     """The library clamps the bounds, by Python's rules."""
     (step,), size = as_numbers([step], "for a step"), x.shape[axis]
+    is_of_table = step == 1 and is_symbol(end) and not is_symbol(size)
+    if slices_fit.get() and is_of_table and is_at_least(start, 0) and is_at_least(end, start):
+        expect_at_least(size, end, f"a Slice goes past the end of an axis of size {size}.")
+        positions = ctx.xp.arange(end - start, dtype=ctx.index_dtype, device=ctx.device)
+        return ctx.primitives.take(x, positions + start, axis=axis)
     if step < 0:
         x, start, end, step = ctx.xp.flip(x, axis=axis), -start - 1, -end - 1, -step
         start = start if is_at_least(-1, start) else smaller(start, size - 1)

@@ -55,9 +55,9 @@ def phases(plan: Plan, alone: Collection[Step] = (), known: Collection[int] = ()
 class _Order:
     def __init__(self, plan: Plan, alone: Collection[Step], known: Collection[int]) -> None:
         assert plan.backend.compiler is not None
-        self._overrides = plan.backend.overrides
+        self._has_control_flow = plan.backend.compiles_control_flow
         self._left = set(plan.backend.compiler.leaves)
-        if "scan" not in self._overrides:
+        if not self._has_control_flow:
             self._left |= _RECURRENT
         self._alone = alone
         self._constants = {NOTHING, *plan.constants}
@@ -129,7 +129,7 @@ class _Order:
             return False
         conditions = _slots_with_role(step, Role.CONDITION)
         is_decided = not any(self._is_unreadable(slot, ready) for slot in conditions)
-        return is_decided or "cond" in self._overrides
+        return is_decided or self._has_control_flow
 
     def _can_join(self, step: Step, ready: int) -> bool:
         """Whether host work that depends on a tensor's values fits into the phase of its inputs."""

@@ -13,17 +13,27 @@ from threading import RLock
 from typing import TypeVar
 
 import numpy as np
+from onnx_ir import DataType
 
 from onnx_aa.core import transfer
-from onnx_aa.core.backend import Backend
+from onnx_aa.core.backend import Backend, FlexibleCode
 from onnx_aa.core.context import deferred_faults
 from onnx_aa.core.errors import DispatchError, Error, TracedValueError
-from onnx_aa.core.sequences import LISTS
+from onnx_aa.core.sequences import LISTS, tensors_in
 from onnx_aa.core.transfer import device_arrays
-from onnx_aa.core.value_types import HOST_ARRAYS, NUMPY_DTYPES, Array, Value, read_only
+from onnx_aa.core.value_types import (
+    HOST_ARRAYS,
+    NUMPY_DTYPES,
+    UNKNOWN,
+    Array,
+    Symbolic,
+    Value,
+    read_only,
+)
 from onnx_aa.primitives.random import Draw, Run, deferred_draws
 from onnx_aa.primitives.seeds import current_stream
 from onnx_aa.runtime.compiling.phases import Phase, draws_by_itself, has_bodies, is_users
+from onnx_aa.runtime.compiling.signatures import Variation
 from onnx_aa.runtime.plan import Plan, Step, run_steps
 
 T = TypeVar("T")
@@ -49,41 +59,66 @@ class _NewDrawsError(Exception):
 
 @dataclass(frozen=True)
 class Compiled:
-    """A phase for one signature."""
+    """A phase for one signature or, with a `variation`, for many sizes."""
 
     backend: Backend
     function: Callable[[Sequence[Array]], Sequence[Array]]
     draws: Sequence[Draw]
     outputs: Sequence[Value]
     """What the signature decides about the outputs: host values, and where the arrays go."""
+    variation: Variation | None
+    fits: Callable[[Sequence[Array]], bool]
 
     def __call__(self, arrays: Sequence[Array]) -> list[Value] | None:
         """The outputs, or None if an index was out of range."""
         results = iter(self.function([*arrays, *_sample(self.backend, self.draws)]))
-        outputs = [_replace_arrays(value, results) for value in self.outputs]
+        outputs = [self._filled(value, results) for value in self.outputs]
         return None if any(map(self.backend.download, results)) else outputs
 
+    def _filled(self, value: Value, results: Iterator[Array]) -> Value:
+        if isinstance(value, LISTS):
+            return [self._filled(item, results) for item in value]
+        if isinstance(value, DataType):
+            return transfer.to_host(self.backend, next(results), value)
+        return next(results) if value is _ARRAY else value
 
-def compile_phase(phase: Phase, backend: Backend, slots: Sequence[Value]) -> Compiled:
+
+def compile_phase(
+    phase: Phase, backend: Backend, slots: Sequence[Value], variation: Variation | None = None
+) -> Compiled:
     """The slots hold the phase's inputs: its `by_value` on the host, `tensors` on the device."""
-    assert backend.compiler is not None
-    recording = Recording(phase, backend, slots)
+    compiler, recording = backend.compiler, Recording(phase, backend, slots, variation)
     arrays = device_arrays(slots[slot] for slot in phase.tensors)
+    arrays += variation.carriers(backend, variation.example) if variation else []
+    count = len(arrays)
+
+    def compile_() -> FlexibleCode:
+        assert compiler is not None
+        if variation is None or compiler.compile_flexibly is None:
+            return FlexibleCode(compiler.compile(recording.run, arrays), lambda arrays: False)
+        changes = [*variation.changes, *[dict[int, int]()] * (len(arrays) - count)]
+        return compiler.compile_flexibly(recording.run, arrays, changes)
+
     try:
         with _COMPILING:
             try:
-                function = backend.compiler.compile(recording.run, arrays)
+                code = compile_()
             except _NewDrawsError:
                 with _setting(current_stream, None), Run():  # Examples use up no seed's draws.
                     arrays += _sample(backend, recording.draws)
-                function = backend.compiler.compile(recording.run, arrays)
+                code = compile_()
     except (Error, UntraceableError):
         raise
     except Exception as error:
         raise failure(phase, backend, "compile", error) from error
     finally:
         recording.close()
-    return Compiled(backend, function, recording.draws, recording.outputs)
+    draws = arrays[count:]
+
+    def fits(given: Sequence[Array]) -> bool:
+        return code.fits([*given, *draws])
+
+    return Compiled(backend, code.run, recording.draws, recording.outputs, variation, fits)
 
 
 def failure(phase: Phase, backend: Backend, action: str, error: Exception) -> DispatchError:
@@ -95,7 +130,10 @@ def failure(phase: Phase, backend: Backend, action: str, error: Exception) -> Di
 
 
 class Recording:
-    def __init__(self, phase: Phase, backend: Backend, slots: Sequence[Value]) -> None:
+    def __init__(
+        self, phase: Phase, backend: Backend, slots: Sequence[Value], variation: Variation | None
+    ) -> None:
+        self._variation = variation
         self.draws: list[Draw] = []
         self.outputs: list[Value] = []
         self._phase = phase
@@ -115,6 +153,8 @@ class Recording:
         self._body_runs.clear()
         for slot in phase.tensors:
             slots[slot] = _replace_arrays(slots[slot], self._arguments)
+        if self._variation is not None:
+            self._variation.put_symbols(phase, slots, self._arguments)
         faults: list[Array] = []
         with (
             _setting(current_recording, self),
@@ -128,7 +168,10 @@ class Recording:
         outputs = [slots[slot] for slot in phase.outputs]
         self.outputs = list(map(_without_arrays, outputs))
         flags = [reduce(or_, faults)] if faults else []
-        return [*device_arrays(outputs), *flags]
+        leaving = [
+            y for y in tensors_in(outputs) if type(y) is Symbolic or not transfer.is_on_host(y)
+        ]
+        return [*(transfer.to_device(self._backend, y, UNKNOWN) for y in leaving), *flags]
 
     def run_body(self, body: Plan, slots: list[Value]) -> None:
         """Run a subgraph as a part of this trace."""
@@ -159,7 +202,7 @@ class Recording:
 
     def _may_trace_apart(self, step: Step, slots: Sequence[Value]) -> bool:
         """Whether the library's own control flow may trace the step's subgraphs."""
-        if not has_bodies(step) or "scan" not in self._backend.overrides:
+        if not has_bodies(step) or not self._backend.compiles_control_flow:
             return False
         assert step.node is not None
         return step.node.op_type != "If" or not transfer.is_on_host(slots[step.inputs[0]])
@@ -198,6 +241,8 @@ def _sample(backend: Backend, draws: Sequence[Draw]) -> list[Array]:
 def _without_arrays(value: Value) -> Value:
     if isinstance(value, LISTS):
         return list(map(_without_arrays, value))
+    if isinstance(value, Symbolic):
+        return value.type  # It leaves as an array, which the host then reads.
     if isinstance(value, HOST_ARRAYS):
         return read_only(np.array(value))  # It may be a view of a feed.
     return value if transfer.is_on_host(value) else _ARRAY

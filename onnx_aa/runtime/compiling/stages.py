@@ -1,11 +1,10 @@
-"""The stages of a compiled plan, each with its cache by signature."""
+"""The stages of a compiled plan."""
 
 from __future__ import annotations
 
 import warnings
-from collections import OrderedDict
 from collections.abc import Collection, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from threading import Lock
 
@@ -18,22 +17,16 @@ from onnx_aa.core.value_types import HOST_ARRAYS, Value
 from onnx_aa.primitives.random import deferred_draws
 from onnx_aa.runtime.compiling.phases import Phase, has_bodies, phases
 from onnx_aa.runtime.compiling.recording import (
-    Compiled,
     UntraceableError,
-    compile_phase,
     current_recording,
     failure,
 )
 from onnx_aa.runtime.compiling.signatures import content_of, is_long_sequence, shape_of
+from onnx_aa.runtime.compiling.versions import Versions
 from onnx_aa.runtime.plan import Kind, Plan, Stage, Step, step_by_step
 
-MAX_SIGNATURES = 8
-"""How many compiled versions of one phase are kept."""
 _LEAST_STEPS = 4
 """Fewer kernels than this gain too little from compiling."""
-_SETTLED = 4
-"""A signature that has come this often was worth compiling."""
-_MAX_UNSETTLED = 3
 
 
 def require_compiler(backend: Backend) -> None:
@@ -95,12 +88,6 @@ def _run_stages(stages: Sequence[Stage], slots: list[Value]) -> None:
         stage(slots)
 
 
-@dataclass
-class _Entry:
-    compiled: Compiled
-    uses: int = 0
-
-
 class _CompiledStage:
     def __init__(self, compilation: Compilation, plan: Plan, phase: Phase) -> None:
         assert plan.backend.compiler is not None
@@ -109,14 +96,9 @@ class _CompiledStage:
         self._plan = plan
         self._phase = phase
         self._interpreted = step_by_step(plan)
-        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._versions = Versions(phase, plan.backend, compilation.warn_once)
         self._parts: Sequence[Stage] | None = None
         """What stands in for it once one of its steps has failed to trace."""
-        self._is_wary = False
-        self._latest: Hashable = None
-        self._repeats = 0
-        self._lock = Lock()
-        self._compiling = Lock()
 
     def __call__(self, slots: list[Value]) -> None:
         inputs = self._placed(slots)
@@ -129,11 +111,16 @@ class _CompiledStage:
             *[shape_of(inputs[slot]) for slot in phase.by_shape],
             *map(self._describe, tensors),
         )
-        compiled = self._find(signature) or self._compile(signature, inputs)
-        if compiled is None:
-            return _run_stages(self._parts or self._interpreted, slots)
         try:
-            results = compiled(device_arrays(tensors))
+            found = self._versions.find(signature, inputs, may_compile=self._parts is None)
+        except UntraceableError as error:
+            found = None
+            self._parts = self._compilation.without(self._plan, error.step, phase.by_value)
+        if found is None:
+            return _run_stages(self._parts or self._interpreted, slots)
+        compiled, carriers = found
+        try:
+            results = compiled([*device_arrays(tensors), *carriers])
         except Exception as error:
             # Where the model is at fault, as with a loop past its limit, this names the node.
             _run_stages(self._interpreted, slots)
@@ -167,49 +154,6 @@ class _CompiledStage:
             return list, *map(self._describe, value)
         # What the device cannot hold, such as strings, is baked into the trace.
         return content_of(value) if transfer.is_on_host(value) else self._compiler.describe(value)
-
-    def _find(self, signature: Hashable) -> Compiled | None:
-        with self._lock:
-            self._repeats = self._repeats + 1 if signature == self._latest else 1
-            self._latest = signature
-            if (entry := self._entries.get(signature)) is None:
-                return None
-            self._entries.move_to_end(signature)
-            entry.uses += 1
-            return entry.compiled
-
-    def _compile(self, signature: Hashable, inputs: Sequence[Value]) -> Compiled | None:
-        with self._compiling:
-            if (entry := self._entries.get(signature)) is not None:  # Another thread was first.
-                return entry.compiled
-            if self._parts is not None or not self._is_worth_compiling():
-                return None
-            try:
-                compiled = compile_phase(self._phase, self._plan.backend, inputs)
-            except UntraceableError as error:
-                self._parts = self._compilation.without(
-                    self._plan, error.step, self._phase.by_value
-                )
-                return None
-            with self._lock:
-                self._entries[signature] = _Entry(compiled, uses=1)
-                if len(self._entries) > MAX_SIGNATURES:
-                    self._entries.popitem(last=False)
-            return compiled
-
-    def _is_worth_compiling(self) -> bool:
-        with self._lock:
-            unsettled = sum(entry.uses < _SETTLED for entry in self._entries.values())
-            self._is_wary = self._is_wary or unsettled >= _MAX_UNSETTLED
-            if not self._is_wary or self._repeats >= _SETTLED:
-                return True
-        self._compilation.warn_once(
-            f"compile=True has stopped compiling for each new signature: the shapes that reach "
-            f"{self._phase.steps[0].where} keep changing, as those of a growing key-value cache "
-            f"do. New ones are interpreted until they come {_SETTLED} times in a row. Pad the "
-            "inputs to a few fixed sizes to have them all compiled."
-        )
-        return False
 
 
 def _upload(backend: Backend, value: Value) -> Value:

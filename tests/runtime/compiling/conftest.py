@@ -18,9 +18,7 @@ class Compiler:
         self.calls = 0
         real = library.backend.compiler
 
-        def compile_(function, arguments):
-            code = real.compile(function, arguments)
-
+        def counting(code):
             def counted(arrays):
                 self.calls += 1
                 return code(arrays)
@@ -28,7 +26,16 @@ class Compiler:
             self.code.append(weakref.ref(code))
             return counted
 
-        self.backend = replace(library.backend, compiler=replace(real, compile=compile_))
+        def compile_flexibly(*arguments):
+            code = real.compile_flexibly(*arguments)
+            return code._replace(run=counting(code.run))
+
+        counted = replace(
+            real,
+            compile=lambda *arguments: counting(real.compile(*arguments)),
+            compile_flexibly=compile_flexibly,
+        )
+        self.backend = replace(library.backend, compiler=counted)
 
     @property
     def count(self):

@@ -1,14 +1,13 @@
 """What is compiled for which feeds, and what is kept."""
 
 import gc
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import onnx_aa as aa
-from onnx_aa.runtime.compiling import stages
+from onnx_aa.runtime.compiling import versions
 from tests.runtime.compiling.models import CHAIN, LAYER, floats
 from tests.support import assert_matches
 
@@ -66,28 +65,61 @@ def test_only_what_a_shape_takes_from_a_feed_is_in_the_signature(compiler):
     assert compiler.count == 1
 
 
-def test_changing_shapes_stop_the_compiler_with_one_warning(compiler):
+@pytest.mark.filterwarnings("error::onnx_aa.FallbackWarning")
+def test_changing_sizes_share_their_code(compiler):
     session = compiler.session(CHAIN)
-    with pytest.warns(aa.FallbackWarning, match="stopped compiling.*Neg") as caught:
-        for size in [*range(2, 8)] * 5:
-            compiler.check(session, CHAIN, x=floats(size))
-    assert sum(w.category is aa.FallbackWarning for w in caught) == 1
-    assert (compiler.count, compiler.calls) == (3, 15)
+    for size in [*range(5, 17)] * 2:
+        compiler.check(session, CHAIN, x=floats(size))
+    assert (compiler.count, compiler.calls) == ({"torch": 2, "jax": 3}[compiler.name], 24)
 
-    for _ in range(4):
-        compiler.check(session, CHAIN, x=floats(7))
+
+@pytest.mark.filterwarnings("error::onnx_aa.FallbackWarning")
+def test_sizes_pass_from_one_stretch_to_the_next_as_symbols(compiler):
+    text = """g (float[N] x) => (float[?, ?] y, int64[1] size) <int64[1] one = {1}> {
+        size = Shape(x)
+        a = Neg(x)  b = Relu(a)  c = Mul(b, b)  d = Add(c, b)
+        found = NonZero(d)
+        count = Shape<start = 1>(found)
+        shape = Concat<axis = 0>(size, one)
+        e = Reshape(x, shape)  f = Cast<to = 1>(found)  g = Mul(e, f)  h = Neg(g)
+        y = Tanh(h)
+    }"""
+    session = compiler.session(text)
+    for size in range(9, 17):
+        x = np.abs(floats(size, seed=size))
+        x[: 5 + size % 3] *= -1
+        compiler.check(session, text, x=x)
+    assert compiler.count <= 8  # Of 16 signatures.
+
+
+@pytest.mark.only("jax")
+def test_a_size_that_settles_is_no_longer_padded(compiler):
+    session = compiler.session(CHAIN)
+    for size in [5, 6, *[7] * 15]:
+        compiler.check(session, CHAIN, x=floats(size))
+    assert compiler.count == 3
+    compiler.check(session, CHAIN, x=floats(7))
     assert compiler.count == 4
 
 
-def test_signatures_that_come_back_are_all_compiled_and_the_oldest_freed(compiler, monkeypatch):
-    monkeypatch.setattr(stages, "MAX_SIGNATURES", 3)
-    session = compiler.session(CHAIN)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", aa.FallbackWarning)
-        for size in np.repeat([2, 3, 4, 7], 4):
-            compiler.check(session, CHAIN, x=floats(size))
+@pytest.mark.only("jax")
+def test_what_cannot_be_padded_is_compiled_for_each_size_with_one_warning(compiler):
+    text = "g (float[N] x) => (y, i) <int64[1] k = {2}> { y, i = TopK<largest = 0>(x, k) }"
+    session = compiler.session(text)
+    with pytest.warns(aa.FallbackWarning, match="compiles for each new size.*sort") as caught:
+        for size in range(5, 10):
+            compiler.check(session, text, x=floats(size))
+    assert (len(caught), compiler.count, compiler.calls) == (1, 5, 5)
+
+
+def test_the_oldest_code_is_freed(compiler, monkeypatch):
+    monkeypatch.setattr(versions, "MAX_SIGNATURES", 2)
+    text = "g (float[] x) => (y) { y = Neg(x) }"
+    session = compiler.session(text)
+    for rank in (1, 2, 3):
+        compiler.check(session, text, x=floats(*[2] * rank))
     gc.collect()
-    assert [code() is not None for code in compiler.code] == [False, True, True, True]
+    assert [code() is not None for code in compiler.code] == [False, True, True]
 
 
 @pytest.mark.x32  # Other threads would not be in this one's x64 scope.

@@ -1,0 +1,188 @@
+"""Branches and loops that `torch.compile` and `torch.export` cannot decide while they trace.
+
+`torch.cond` and its like would have Dynamo trace the interpreter, so their operators are called.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from onnx_aa.core.context import Context, is_compiling
+from onnx_aa.core.errors import Error
+from onnx_aa.core.symbols import is_symbol, is_zero, simplified
+from onnx_aa.core.transfer import is_on_host
+from onnx_aa.core.value_types import HOST_ARRAYS, Array, Symbolic, Value
+from onnx_aa.primitives.control_flow import (
+    LoopRun,
+    Values,
+    check_single,
+    cond,
+    loop,
+    rows_of_unknown_length,
+    scan,
+    stack_rows,
+    too_many_trips,
+    unequal_branches,
+    unsteady_state,
+)
+from onnx_aa_backends._overrides import override
+from onnx_aa_backends.torch._closures import Captures
+from onnx_aa_backends.torch.modes import is_faking
+
+_HAS_GRADIENTS = torch.__version__ >= "2.9"
+"""Since then all three operators can be differentiated."""
+
+
+def _may_trace() -> bool:
+    is_transformed = torch._C._functorch.peek_interpreter_stack() is not None
+    return _HAS_GRADIENTS and is_faking() and not is_compiling() and not is_transformed
+
+
+@override(cond)
+def torch_cond(
+    ctx: Context, condition: Array, if_true: Callable[[], Values], if_false: Callable[[], Values]
+) -> Any:
+    if not is_faking() or not ctx.is_traced(condition):
+        return NotImplemented
+    check_single(condition, "the condition")
+    if not isinstance(condition, Symbolic) or condition.items is None:
+        return _branch(ctx, condition, if_true, if_false) if _may_trace() else NotImplemented
+    if _may_trace():
+        try:
+            return _branch(ctx, condition, if_true, if_false)
+        except Error:
+            pass
+    # Sizes decide it. torch keeps the example's branch, for the sizes that take it.
+    flag = condition.items.item()
+    is_taken = bool(flag == 1)
+    torch.ops.aten._assert_scalar(flag == int(is_taken), "an If takes its other branch here.")
+    return if_true() if is_taken else if_false()
+
+
+def _branch(ctx: Context, condition: Array, *branches: Callable[[], Values]) -> Values:
+    from torch._higher_order_ops.cond import cond_op
+
+    captures = Captures(ctx)
+    first, second = (captures.try_out(branch) for branch in branches)
+    # A host value that both branches give stays on the host.
+    results = list(first)
+    differing = [
+        i for i, (a, b) in enumerate(zip(first, second, strict=True)) if not _is_same(a, b)
+    ]
+    for index in differing:
+        if not _are_alike(first[index], second[index]):
+            raise unequal_branches(index, _describe(first[index]), _describe(second[index]))
+    if not differing:
+        return results
+
+    def chosen(branch: Callable[[], Values]) -> Callable[[], Values]:
+        return lambda: list(map(list(branch()).__getitem__, differing))
+
+    operands = captures.operands()
+    graphs = [captures.graph(chosen(branch), operands) for branch in branches]
+    taken = cond_op(ctx.to_device(condition).reshape(()), *graphs, operands)
+    for index, y in zip(differing, taken, strict=True):
+        results[index] = y
+    return results
+
+
+@override(loop)
+def torch_loop(
+    ctx: Context, body: Callable[..., Values], trips: Array | None, condition: Array, state: Values
+) -> Any:
+    if not _may_trace():
+        return NotImplemented
+    run = LoopRun.of(ctx, body, trips, condition, state)
+    while run.has_trips_left():
+        if ctx.is_traced(run.condition) or (run.traced_trips is not None and run.goes_on()):
+            return _while_loop(run), None
+        if not run.goes_on():
+            break
+        run.take_trip()
+    return run.state, stack_rows(ctx, run.rows)
+
+
+def _while_loop(run: LoopRun) -> Values:
+    from torch._higher_order_ops.while_loop import while_loop_op
+
+    ctx, captures, limit = run.ctx, Captures(run.ctx), int(run.ctx.limits.max_loop_trips)
+    check_single(run.condition, "the condition")
+    for index, x in enumerate(run.state):
+        if not _are_alike(x, x):
+            raise unsteady_state(index, _describe(x), "another")
+    most = np.int64(2**62 if run.most is None else min(run.most, 2**62))
+    most = captures.own(most if run.traced_trips is None else run.traced_trips).reshape(())
+    first = [np.int64(len(run.rows)), ctx.to_device(run.condition).reshape(()), *run.state]
+    carried = tuple(map(captures.own, first))
+
+    def goes_on(trip: Array, going: Array, *state: Array) -> Array:
+        return going & (trip < most) & (trip < min(limit, 2**62))
+
+    def take_trip(trip: Array, going: Array, *state: Array) -> Values:
+        going, *results = run.body(trip, np.ones(run.condition.shape, bool), *state)
+        check_single(going, "the condition")
+        return [trip + 1, ctx.to_device(going).reshape(()), *results]
+
+    captures.try_out(lambda *values: [goes_on(*values)], *carried)
+    _, _, *results = captures.try_out(take_trip, *carried)
+    if len(results) > len(run.state):
+        raise rows_of_unknown_length()
+    _check_steady(run.state, results)
+    operands = captures.operands()
+    graphs = [captures.graph(part, carried + operands) for part in (goes_on, take_trip)]
+    trip, going, *last = while_loop_op(*graphs, carried, operands)
+    torch._assert_async(~(going & (trip < most)), str(too_many_trips(limit)))
+    # Without a trip, torch's gradient is that of one.
+    return [torch.where(trip > carried[0], *pair) for pair in zip(last, carried[2:], strict=True)]
+
+
+@override(scan)
+def torch_scan(
+    ctx: Context, body: Callable[..., Values], state: Values, inputs: Sequence[Array]
+) -> Any:
+    if not is_symbol(simplified(inputs[0].shape[0])) or not _may_trace():
+        return NotImplemented
+    from torch._higher_order_ops.scan import scan_op
+
+    captures = Captures(ctx)
+    state, inputs = list(map(captures.own, state)), list(map(captures.own, inputs))
+    own = (*state, *(x[0].clone() for x in inputs))
+    _check_steady(state, captures.try_out(body, *own))
+    operands = captures.operands()
+    results = scan_op(captures.graph(body, own + operands), state, inputs, operands)
+    return results[: len(state)], results[len(state) :]
+
+
+def _check_steady(state: Values, results: Values) -> None:
+    for index, (old, new) in enumerate(zip(state, results, strict=False)):
+        if not _are_alike(old, new):
+            raise unsteady_state(index, _describe(old), _describe(new))
+
+
+def _is_same(a: Value, b: Value) -> bool:
+    if isinstance(a, HOST_ARRAYS) and isinstance(b, HOST_ARRAYS):
+        return np.array_equal(a, b)
+    if not all(isinstance(x, Symbolic) and x.array is None for x in (a, b)):
+        return a is b and is_on_host(a)
+    return a.shape == b.shape and _are_equal(a.items.flat, b.items.flat)
+
+
+def _are_alike(a: Value, b: Value) -> bool:
+    """Whether both are tensors that torch can hold, of one shape."""
+    if not all(
+        hasattr(x, "shape") and getattr(x, "dtype", None) != np.dtype(object) for x in (a, b)
+    ):
+        return False
+    return a.ndim == b.ndim and _are_equal(a.shape, b.shape)
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    return all(is_zero(simplified(a - b)) for a, b in zip(first, second, strict=True))
+
+
+def _describe(x: Value) -> str:
+    return f"a tensor of shape {list(x.shape)}" if hasattr(x, "shape") else "no tensor"
