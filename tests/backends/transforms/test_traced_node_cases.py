@@ -48,7 +48,9 @@ def decoy(x):
     """Other values to record on. Zero is a valid index or length wherever there is one."""
     if x.dtype == bool:
         return np.asarray(~x)
-    return np.zeros_like(x) if x.dtype.kind in "iu" else np.asarray(np.flip(x) / 2 + 1, x.dtype)
+    if x.dtype.kind in "iu":
+        return np.zeros_like(x)
+    return np.asarray(np.flip(x) / 2 + (1 if x.ndim else 0.3), x.dtype)  # A ratio stays below 1.
 
 
 def traced_outputs(runner, name, feeds):
