@@ -119,6 +119,10 @@ class LayeredModule(OnnxModule):
             if x is not None
         }
 
+    def _layer_parameters(self) -> Iterator[torch.Tensor]:
+        """Unlike its other parameters, these have their stand-ins during `_run_on`."""
+        return (x for path in self._kinds for x in self._layer(path).parameters())
+
     def _arguments(self) -> list[torch.Tensor]:
         return [*super()._arguments(), *self._layer_tensors().values()]
 
@@ -131,7 +135,7 @@ class LayeredModule(OnnxModule):
             return super()._run_on(arguments[:count], feeds, seed)
 
     def _find_device(self, feeds: Mapping[str, Value]) -> torch.device:
-        return next((x.device for x in self.parameters()), self._device)
+        return next((x.device for x in self._layer_parameters()), super()._find_device(feeds))
 
     def _settings(self) -> tuple[object, ...]:
         parts = (f"{id(part)} {_options(part)}" for _, part in self._parts())
@@ -156,7 +160,7 @@ class LayeredModule(OnnxModule):
             raise InvalidArgumentError(
                 "`seed=` does not reach torch's Dropout layers. Call `torch.manual_seed` instead."
             )
-        trains = torch.is_grad_enabled() and any(x.requires_grad for x in self.parameters())
+        trains = torch.is_grad_enabled() and any(x.requires_grad for x in self._layer_parameters())
         with answering(call, trains):
             return super()._run(feeds, seed)
 

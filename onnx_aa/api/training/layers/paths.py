@@ -65,7 +65,8 @@ def paths_of(sites: Sequence[Site]) -> list[Path]:
 
 def owners(site: Site) -> Iterator[Path]:
     """The surest first: a tied weight, or a merged bias of zeros, has another layer's name."""
-    for tensor in sorted([*site.tensors.values()][::-1], key=lambda tensor: tensor.is_uniform):
+    bias_first = reversed(site.tensors.values())
+    for tensor in sorted(bias_first, key=lambda tensor: tensor.is_uniform):
         if match := _OWNED.fullmatch(tensor.name):
             yield _parts(match[1])
 

@@ -167,6 +167,17 @@ def test_torch_compile_follows_weights_modes_and_replaced_layers(torch, module, 
     torch.compiler.reset()
 
 
+def test_torch_compile_takes_weights_that_are_in_no_layer(torch):
+    model = parse("""g (float[1] x) => (y) <float[1] gain = {2}, float[1,1] w = {3}> {
+        a = Mul(x, gain)
+        y = MatMul(a, w)
+    }""")
+    module = aa.to_torch(model, layers=True)
+    torch.compile(module, backend="aot_eager", fullgraph=True)(torch.ones(1))[0].backward()
+    assert (module.gain.grad.item(), module.linear.weight.grad.item()) == (3, 2)
+    torch.compiler.reset()
+
+
 def test_hooks_run_on_each_call_under_torch_compile(torch, module, images):
     seen = []
     module.conv1.register_forward_hook(lambda layer, inputs, y: seen.append(y.sum().item()))
