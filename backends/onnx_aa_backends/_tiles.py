@@ -41,7 +41,7 @@ class Tiles:
             fields = split_fields(ctx, codes[start : start + step], bits) ^ middle
             parts = fields.reshape(len(fields), blocks, 8 // bits, length)
             packed = sum(parts[:, :, i] << (8 - bits * (i + 1)) for i in range(8 // bits))
-            tiles.append(_outputs_last(ctx, packed).view(xp.int8))  # type: ignore[arg-type]
+            tiles.append(_outputs_last(ctx, packed).view(xp.int8))
             factors.append(
                 _outputs_last(ctx, scales[start : start + step, :, None] / 2 ** (8 - bits))
             )

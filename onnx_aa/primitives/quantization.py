@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cache
 
+import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.core.context import Context, primitive
@@ -55,6 +56,20 @@ def dynamic_quantize(ctx: Context, x: Array) -> tuple[Array, Array, Array]:
     scale = divide(xp.where(high == low, levels, high - low), levels)
     zero_point = quantize(divide(-low, scale), None, to=DataType.UINT8)
     return quantize(divide(x, scale), zero_point, to=DataType.UINT8), scale, zero_point
+
+
+def dynamic_steps(least: float, most: float) -> tuple[float, int, bool] | None:
+    """For float32 values in this range: the scale, the zero point, and whether any saturates.
+
+    None unless the scale is positive and finite.
+    """
+    low, high = np.float32(min(least, 0)), np.float32(max(most, 0))
+    scale = (high - low) / np.float32(255)
+    if not 0 < scale < np.inf:
+        return None
+    first, last = round(float(low / scale)), round(float(high / scale))
+    zero_point = min(-first, 255)
+    return float(scale), zero_point, first + zero_point < 0 or last + zero_point > 255
 
 
 @primitive

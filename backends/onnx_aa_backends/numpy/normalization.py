@@ -11,6 +11,8 @@ from onnx_aa.primitives.ranges import SAFE_SUM
 from onnx_aa_backends._overrides import override
 
 _SHORT = 1024
+_LONGEST_TOKEN, _LARGEST_SQUARE = 2**14, 1e38
+"""A language model normalises one such row at a time, and Python's floats cost less than arrays."""
 
 
 @override(layer_norm)
@@ -36,7 +38,14 @@ def numpy_layer_norm(
 def numpy_rms_norm(
     ctx: Context, x: Array, scale: Array | None, *, axis: int, epsilon: float
 ) -> Array:
-    if not _suits(x, axis) or (deviation := _root_mean_square(x, epsilon)) is None:
+    if not _suits(x, axis):
+        return NotImplemented
+    if x.size == x.shape[-1] <= _LONGEST_TOKEN and x.flags.c_contiguous:
+        square = float(np.vdot(x, x)) / x.size + epsilon
+        deviation: Array = square**0.5 if SAFE_SUM < square < _LARGEST_SQUARE else None
+    else:
+        deviation = _root_mean_square(x, epsilon)
+    if deviation is None:
         return NotImplemented
     y = x / deviation
     if scale is not None:

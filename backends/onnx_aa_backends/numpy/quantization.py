@@ -18,6 +18,7 @@ from onnx_aa.primitives.fused import quantized_linear
 from onnx_aa.primitives.quantization import (
     dequantize,
     dynamic_quantize,
+    dynamic_steps,
     exact_divide,
     per_map,
     quantize,
@@ -64,17 +65,15 @@ def numpy_dequantize(ctx: Context, x: Array, scale: Array, zero_point: Array | N
 def numpy_dynamic_quantize(ctx: Context, x: Array) -> Any:
     if x.dtype != np.float32 or not x.ndim or not x.size:
         return NotImplemented
-    low, high = x.min(initial=0), x.max(initial=0)
-    scale = (high - low) / np.float32(255)
-    if not 0 < scale < np.inf:
+    if (steps := dynamic_steps(float(x.min()), float(x.max()))) is None:
         return NotImplemented
-    zero_point = min(round(-low / scale), 255)
+    scale, zero_point, saturates = steps
     y = x / scale
     np.rint(y, out=y)
     y += zero_point
-    if not 0 <= round(low / scale) + zero_point <= round(high / scale) + zero_point <= 255:
+    if saturates:
         y.clip(0, 255, out=y)
-    return y.astype(np.uint8), np.asarray(scale), np.asarray(zero_point, np.uint8)
+    return y.astype(np.uint8), np.asarray(scale, x.dtype), np.asarray(zero_point, np.uint8)
 
 
 @override(quantized_matmul)

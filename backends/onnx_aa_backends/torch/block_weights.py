@@ -69,7 +69,7 @@ def _pack_4_bits(
     ctx: Context, codes: Array, scales: Array, zero_points: Array | None
 ) -> tuple[Array, Array]:
     """torch takes a weight for `(code - 8) * scale + shift`."""
-    weight = torch.empty_like(codes.flatten(1), memory_format=torch.contiguous_format)
+    weight: Array = torch.empty_like(codes.flatten(1), memory_format=torch.contiguous_format)
     for part, packed in zip(
         codes.split(_PACKED_TOGETHER), weight.split(_PACKED_TOGETHER), strict=True
     ):

@@ -10,6 +10,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
@@ -36,7 +37,7 @@ def torch_extend_cache(ctx: Context, past: Array, new: Array) -> Array:
     with torch.inference_mode(False), torch.no_grad():
         if not (found and _starts(past, found[0]) and found[2].append(found[1], past, new)):
             buffer = past.new_zeros((*past.shape[:2], with_room(length), past.shape[3]))
-            alias = torch.from_dlpack(buffer)
+            alias = from_dlpack(buffer)
             alias[:, :, : past.shape[2]], alias[:, :, past.shape[2] : length] = past, new
             found = buffer, alias, Filling(length)
         cache = found[0]._lazy_clone()[:, :, :length]

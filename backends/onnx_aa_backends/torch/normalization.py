@@ -15,7 +15,9 @@ from onnx_aa.primitives.normalization import (
     rms_norm,
     trailing_axes,
 )
+from onnx_aa.primitives.ranges import SAFE_SUM
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.torch.modes import is_plain_inference
 
 
 def _fuses(parameter: Array | None, x: Array, shape: torch.Size) -> bool:
@@ -49,6 +51,16 @@ def torch_rms_norm(
     shape = x.shape[axis:]
     if x.numel() == 0 or not _fuses(scale, x, shape) or not allows_shrinking(epsilon):
         return NotImplemented
+    if (
+        x.is_cpu
+        and x.dtype is torch.float32
+        and is_plain_inference([x, scale])
+        and _is_token(x, shape)
+    ):
+        square = torch.linalg.vector_norm(x).item() ** 2 / x.numel() + epsilon
+        if SAFE_SUM < square < 1e38:
+            y = x.mul(square**-0.5)
+            return y if scale is None else y.mul_(scale)
     # torch 2.4 would square halves as they are.
     wide, scale = widen(ctx, x), None if scale is None else widen(ctx, scale)
     if not (x.is_cpu and ctx.may_check(x)):
@@ -59,6 +71,11 @@ def torch_rms_norm(
         return NotImplemented
     y = wide * (square + epsilon).rsqrt()
     return (y if scale is None else y * scale).to(x.dtype)
+
+
+def _is_token(x: Array, shape: torch.Size) -> bool:
+    """A language model normalises one short row at a time, which takes fewer calls."""
+    return bool(x.numel() == shape.numel() <= 2**14)
 
 
 def _shrunk(x: Array, axis: int, source: torch.dtype) -> Array:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 import torch
 from onnx_ir import DataType
 
@@ -13,6 +12,7 @@ from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.quantization import (
     dequantize,
     dynamic_quantize,
+    dynamic_steps,
     quantize,
     steps_of,
 )
@@ -45,18 +45,16 @@ def torch_dequantize(ctx: Context, x: Array, scale: Array, zero_point: Array | N
 
 @override(dynamic_quantize)
 def torch_dynamic_quantize(ctx: Context, x: Array) -> Any:
-    # On a CPU, the arithmetic on the range is far cheaper in NumPy's scalars than in tensors.
-    if not (x.is_cpu and x.dtype is torch.float32 and x.numel() and is_plain_inference([x])):
+    # On a CPU, the arithmetic on the range is far cheaper in Python's numbers than in tensors.
+    if not (x.is_cpu and x.dtype is torch.float32 and is_plain_inference([x]) and x.numel()):
         return NotImplemented
     least, most = torch.aminmax(x)
-    low, high = np.float32(min(least.item(), 0)), np.float32(max(most.item(), 0))
-    scale = (high - low) / np.float32(255)
-    if not 0 < scale < np.inf:
+    if (steps := dynamic_steps(least.item(), most.item())) is None:
         return NotImplemented
-    zero_point = min(round(-low / scale), 255)
-    divisor = torch.scalar_tensor(float(scale), dtype=x.dtype, device=x.device)
+    scale, zero_point, saturates = steps
+    divisor = torch.scalar_tensor(scale, dtype=x.dtype, device=x.device)
     y = x.div(divisor).round_().to(torch.int16).add_(zero_point)
-    if not 0 <= round(low / scale) + zero_point <= round(high / scale) + zero_point <= 255:
+    if saturates:
         y.clamp_(0, 255)
     return (
         y.to(torch.uint8),

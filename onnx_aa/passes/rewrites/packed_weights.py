@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 from onnx_ir import DataType
@@ -104,7 +105,7 @@ def unpack_lstm(folder: Folder, node: Node) -> None:
         fuse(node, [], "LSTM", inputs, dict(node.call.attributes))
 
 
-def _layout(node: Node, ignored: str) -> dict[str, int]:
+def _layout(node: Node, ignored: str) -> dict[str, Any]:
     assert node.call is not None
     return {name.lower(): value for name, value in node.call.attributes.items() if name != ignored}
 

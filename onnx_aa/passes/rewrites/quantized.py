@@ -122,7 +122,8 @@ def axis_of(dequantize: Node) -> int | None:
 
 def own_copy(node: Node, index: int) -> Node:
     """Have a node read a copy of an input's producer, which others may go on using."""
-    shared = node.inputs[index]
+    shared: Value = node.inputs[index]
+    assert shared.producer is not None
     own = Value(shared.name, shared.type)
     own.producer = copy = replace(shared.producer, outputs=[own], graph=node.graph)
     count_uses(copy.inputs, +1)

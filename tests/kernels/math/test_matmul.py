@@ -196,11 +196,11 @@ def test_one_row_against_a_large_weight(library, shape, order, rows):
 
 
 def test_only_a_constant_weight_is_kept_in_another_order_and_it_goes_with_its_session():
-    from onnx_aa_backends.numpy.constants import _turned
+    from onnx_aa_backends.numpy.constants import _forms
 
     def copies():
         gc.collect()
-        return sum(copy is not None for copy in _turned.values())
+        return sum(map(len, _forms.values()))
 
     graph = onnx.parser.parse_graph("g (x) => (y) { y = Gemm(x, w) }")
     x, w, before = np.ones((1, 2304), np.float32), np.ones((2304, 512), np.float32), copies()
