@@ -12,9 +12,9 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.block_weights import split_fields, zero_points_of
 
-_SIZE, _NARROWEST = 2**19, 128
+_SIZE, _NARROWEST = 2**20, 128
 """A tile has about so many elements, but at least so many outputs."""
-_FEW_ROWS = 4
+_FEW_ROWS = 8
 """Up to here it is faster to scale each block's products than its weights."""
 
 

@@ -26,8 +26,9 @@ mapped_files: WeakKeyDictionary[mmap.mmap, int] = WeakKeyDictionary()
 
 def release_pages(address: int, size: int) -> None:
     """Let go of a weight that is now held in another form, if its file can supply it again."""
-    for mapped, first in list(mapped_files.items()):
-        if 0 <= (offset := address - first) < len(mapped):
+    for reference in mapped_files.keyrefs():  # A list, as other threads may load models.
+        mapped = reference()
+        if mapped is not None and 0 <= (offset := address - mapped_files[mapped]) < len(mapped):
             with suppress(AttributeError, OSError):  # Windows has no such call.
                 mapped.madvise(mmap.MADV_DONTNEED, offset - offset % mmap.PAGESIZE, size)
 

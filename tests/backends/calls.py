@@ -305,7 +305,7 @@ def quantized_conv(d):
 @sweep("block_linear")
 def block_linear(d):
     bits, size, blocks = d.pick(2, 4, 4, 8), d.pick(16, 32, 128), d.size(12)
-    width, depth = d.pick(d.size(70), 64, 1500), blocks * size - d.pick(0, 0, 5)
+    width, depth = d.pick(d.size(70), 64, 3000), blocks * size - d.pick(0, 0, 5)
     codes = d.integers((width, blocks, size * bits // 8), np.uint8)
     scales = d.floats((width, blocks), np.float32, depth**-0.5 / 2**bits)
     zero_points = d.pick(

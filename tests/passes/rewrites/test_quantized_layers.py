@@ -4,6 +4,7 @@ import tracemalloc
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 import onnx_aa as aa
@@ -127,6 +128,16 @@ def test_four_bit_weight_never_takes_the_memory_of_floats(library, dtype):
     finally:
         tracemalloc.stop()
     assert peak < 2048 * 2048 * 4 * 0.6
+
+
+@pytest.mark.only("numpy", "torch")
+def test_external_weight_is_read_again_after_its_pages_are_given_back(library, tmp_path):
+    model, feeds = four_bits(2048, 2048, 200, level=4)
+    expected = library.run_model(model, feeds)
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True)
+    session = library.session(tmp_path / "model.onnx")
+    session({"x": feeds["x"][:1]})
+    assert_matches(session.run(None, feeds), aa.to_numpy(expected))
 
 
 @pytest.mark.only("torch")
