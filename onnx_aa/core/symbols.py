@@ -19,6 +19,8 @@ from onnx_aa.core.errors import SymbolicSizeError
 from onnx_aa.core.libraries import symbols_of
 from onnx_aa.core.value_types import HostArray
 
+_ENDLESS = 2**62
+"""Exporters write "no bound" as a number near the limits of int64."""
 _TRIED = 2**22
 """A closed form is compared with float arithmetic on all sizes below this."""
 _LEAST_AGREEING, _MOST_BELOW = 2**14, 2**12
@@ -48,7 +50,7 @@ def has_negative(sizes: Iterable[int]) -> bool:
 
 def is_zero(size: int) -> bool:
     """Whether it is the number 0, as opposed to a symbol that may be."""
-    return not is_symbol(size) and size == 0
+    return (type(size) is int or not is_symbol(size)) and size == 0
 
 
 def simplified(size: Any) -> Any:
@@ -59,8 +61,10 @@ def simplified(size: Any) -> Any:
 
 def is_at_least(size: int, bound: float) -> bool:
     """Whether that is so at every size. A threshold for speed alone is tested with this."""
-    if not (is_symbol(size) or is_symbol(bound)):
+    if type(size) is type(bound) is int or not (is_symbol(size) or is_symbol(bound)):
         return size >= bound
+    if (type(size) is int and size >= _ENDLESS) or (type(bound) is int and bound <= -_ENDLESS):
+        return True
     difference = simplified(size - bound)
     return _of(difference).is_natural(difference) if is_symbol(difference) else difference >= 0
 

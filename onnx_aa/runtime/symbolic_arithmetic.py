@@ -121,10 +121,13 @@ def _boxed(item: object) -> HostArray:
 def _moved(bound: Bound, data: Sequence[HostArray], rest: Sequence[Value]) -> list[HostArray]:
     table = np.concatenate([x.ravel() for x in data])
     starts = accumulate((x.size for x in data), initial=0)
-    _expect(bound.output_type(0) in (*_INTEGERS, DataType.FLOAT, DataType.DOUBLE))
+    # A narrower type can number only one element, such as a condition.
+    _expect(
+        len(table) == 1 or bound.output_type(0) in (*_INTEGERS, DataType.FLOAT, DataType.DOUBLE)
+    )
     dtype = NUMPY_DTYPES[element_type(bound.output_type(0))]
     numbers = [
-        np.arange(start, start + x.size, dtype=dtype).reshape(x.shape)
+        np.arange(start, start + x.size).astype(dtype).reshape(x.shape)
         for x, start in zip(data, starts, strict=False)
     ]
     moved = bound.run(*numbers, *rest)

@@ -7,7 +7,7 @@ sizes. A primitive that has no rule here is refused.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import accumulate
 from math import prod
@@ -32,14 +32,20 @@ _ELEMENTWISE = {
     *("optimization_barrier", "squeeze", "stack", "transpose"),  # These move whole axes.
 }
 _REDUCTIONS = {
-    "reduce_sum": 0, "reduce_prod": 1, "reduce_or": 0, "reduce_and": 1,
-    "reduce_max": -np.inf, "argmax": -np.inf, "reduce_min": np.inf, "argmin": np.inf,
+    "reduce_sum": 0,
+    "reduce_prod": 1,
+    "reduce_or": 0,
+    "reduce_and": 1,
+    "reduce_max": -np.inf,
+    "argmax": -np.inf,
+    "reduce_min": np.inf,
+    "argmin": np.inf,
 }
 _POOLS = {"reduce_window_sum": 0, "reduce_window_max": -np.inf, "reduce_window_min": np.inf}
 _CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 
-def size_at(size: Any, sizes: Mapping[str, Any]) -> Any:
+def size_at(size: Any, sizes: dict[str, Any]) -> Any:
     """A dimension's value, from those of its symbols. JAX has no public name for this."""
     return size._evaluate(sizes) if is_symbolic_dim(size) else size
 
@@ -74,18 +80,15 @@ def _result_shape(equation: Any) -> Any:
 class Padded:
     """A method `_on_<primitive>` takes an equation and its padded inputs."""
 
-    def __init__(self, bound: Callable[[Any], int], sizes: Mapping[str, Array]) -> None:
+    def __init__(self, bound: Callable[[Any], int], sizes: dict[str, Array]) -> None:
         self._bound, self._sizes = bound, sizes
 
     def run(self, jaxpr: Any, constants: Sequence[Array], inputs: Sequence[Array]) -> list[Array]:
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
 
         def read(atom: Any) -> Array:
-            return (
-                jnp.asarray(atom.val, atom.aval.dtype)
-                if isinstance(atom, Literal)
-                else values[atom]
-            )
+            dtype = atom.aval.dtype
+            return jnp.asarray(atom.val, dtype) if isinstance(atom, Literal) else values[atom]
 
         for equation in jaxpr.eqns:
             results = self._apply(equation, list(map(read, equation.invars)))
@@ -184,7 +187,7 @@ class Padded:
             for size in new:
                 position = jnp.asarray(position)[..., None] * self._true(size)
                 position = position + jnp.arange(self._bound(size))
-            sources, stride = 0, 1
+            sources, stride = jnp.zeros_like(position), 1
             for size in reversed(old):
                 position, index = jnp.divmod(position, jnp.maximum(self._true(size), 1))
                 sources, stride = sources + index * stride, stride * self._bound(size)
@@ -291,6 +294,6 @@ def _filler(value: Any, like: Array) -> Array:
     if isinstance(value, float) and not jnp.issubdtype(like.dtype, jnp.inexact):
         is_flag = like.dtype == bool
         value = (
-            value > 0 if is_flag else getattr(jnp.iinfo(like.dtype), "max" if value > 0 else "min")
+            value > 0 if is_flag else getattr(np.iinfo(like.dtype), "max" if value > 0 else "min")
         )
     return jnp.asarray(value, like.dtype)

@@ -53,7 +53,7 @@ class Captures:
             return x if id(x) in made else self._found.setdefault(id(x), x)
 
         with disable_proxy_modes_tracing(), _Watch(read, made):
-            results = repeatable(body)(*inputs)
+            results: Values = repeatable(body)(*inputs)
         for y in device_arrays(results):
             read(y)
         return results

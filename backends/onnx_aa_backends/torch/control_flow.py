@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,10 @@ def _may_trace() -> bool:
     return _HAS_GRADIENTS and is_faking() and not is_compiling() and not is_transformed
 
 
+def _operator(name: str) -> Any:
+    return getattr(import_module(f"torch._higher_order_ops.{name}"), f"{name}_op")
+
+
 @override(cond)
 def torch_cond(
     ctx: Context, condition: Array, if_true: Callable[[], Values], if_false: Callable[[], Values]
@@ -64,8 +69,6 @@ def torch_cond(
 
 
 def _branch(ctx: Context, condition: Array, *branches: Callable[[], Values]) -> Values:
-    from torch._higher_order_ops.cond import cond_op
-
     captures = Captures(ctx)
     first, second = (captures.try_out(branch) for branch in branches)
     # A host value that both branches give stays on the host.
@@ -84,7 +87,7 @@ def _branch(ctx: Context, condition: Array, *branches: Callable[[], Values]) -> 
 
     operands = captures.operands()
     graphs = [captures.graph(chosen(branch), operands) for branch in branches]
-    taken = cond_op(ctx.to_device(condition).reshape(()), *graphs, operands)
+    taken = _operator("cond")(ctx.to_device(condition).reshape(()), *graphs, operands)
     for index, y in zip(differing, taken, strict=True):
         results[index] = y
     return results
@@ -107,8 +110,6 @@ def torch_loop(
 
 
 def _while_loop(run: LoopRun) -> Values:
-    from torch._higher_order_ops.while_loop import while_loop_op
-
     ctx, captures, limit = run.ctx, Captures(run.ctx), int(run.ctx.limits.max_loop_trips)
     check_single(run.condition, "the condition")
     for index, x in enumerate(run.state):
@@ -134,7 +135,7 @@ def _while_loop(run: LoopRun) -> Values:
     _check_steady(run.state, results)
     operands = captures.operands()
     graphs = [captures.graph(part, carried + operands) for part in (goes_on, take_trip)]
-    trip, going, *last = while_loop_op(*graphs, carried, operands)
+    trip, going, *last = _operator("while_loop")(*graphs, carried, operands)
     torch._assert_async(~(going & (trip < most)), str(too_many_trips(limit)))
     # Without a trip, torch's gradient is that of one.
     return [torch.where(trip > carried[0], *pair) for pair in zip(last, carried[2:], strict=True)]
@@ -146,14 +147,13 @@ def torch_scan(
 ) -> Any:
     if not is_symbol(simplified(inputs[0].shape[0])) or not _may_trace():
         return NotImplemented
-    from torch._higher_order_ops.scan import scan_op
 
     captures = Captures(ctx)
     state, inputs = list(map(captures.own, state)), list(map(captures.own, inputs))
     own = (*state, *(x[0].clone() for x in inputs))
     _check_steady(state, captures.try_out(body, *own))
     operands = captures.operands()
-    results = scan_op(captures.graph(body, own + operands), state, inputs, operands)
+    results = _operator("scan")(captures.graph(body, own + operands), state, inputs, operands)
     return results[: len(state)], results[len(state) :]
 
 

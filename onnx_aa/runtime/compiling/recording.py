@@ -168,9 +168,7 @@ class Recording:
         outputs = [slots[slot] for slot in phase.outputs]
         self.outputs = list(map(_without_arrays, outputs))
         flags = [reduce(or_, faults)] if faults else []
-        leaving = [
-            y for y in tensors_in(outputs) if type(y) is Symbolic or not transfer.is_on_host(y)
-        ]
+        leaving = filter(_is_traced, tensors_in(outputs))
         return [*(transfer.to_device(self._backend, y, UNKNOWN) for y in leaving), *flags]
 
     def run_body(self, body: Plan, slots: list[Value]) -> None:
@@ -205,7 +203,7 @@ class Recording:
         if not has_bodies(step) or not self._backend.compiles_control_flow:
             return False
         assert step.node is not None
-        return step.node.op_type != "If" or not transfer.is_on_host(slots[step.inputs[0]])
+        return step.node.op_type != "If" or _is_traced(slots[step.inputs[0]])
 
     def _draw(self, request: Draw) -> Array:
         argument = next(self._arguments, None)
@@ -227,6 +225,10 @@ def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
         yield
     finally:
         variable.reset(token)
+
+
+def _is_traced(value: Value) -> bool:
+    return type(value) is Symbolic or not transfer.is_on_host(value)
 
 
 def _refuse_draw(request: Draw) -> Array:

@@ -50,6 +50,8 @@ class Versions:
                 self._exact.move_to_end(signature)
                 return compiled, ()
             outline = Outline.of(self._phase, inputs)
+            is_new = outline.family not in self._histories
+            is_passing = is_new and len(self._histories) == MAX_SIGNATURES
             history = self._histories.pop(outline.family, None) or History(outline)
             _keep(self._histories, outline.family, history)
             history.note(outline)
@@ -59,6 +61,13 @@ class Versions:
         found = None if is_exact else self._fitting(outline, inputs)
         if found is not None or not may_compile:
             return found
+        if is_passing:
+            self._warn(
+                f"compile=True interprets the nodes from {self._phase.steps[0].where} on, because "
+                "a value that their code would be specific to, and that is no size, keeps "
+                "changing. Each such value is compiled for when it comes again."
+            )
+            return None
         with self._compiling:  # Another thread may have been first.
             if (compiled := self._exact.get(signature)) is not None:
                 return compiled, ()

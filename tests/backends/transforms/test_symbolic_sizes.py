@@ -87,8 +87,8 @@ CASES = {
     "linear to sizes": RESIZE % f'mode = "linear", {MODE} = "align_corners"',
     "cubic": RESIZE % f'mode = "cubic", {MODE} = "pytorch_half_pixel"',
     "recurrence": f"{ROWS}  y = LSTM<hidden_size = 4>(v, gates, gates)",
-    "branch on a size": "g = Less(h, w)  y = If(g) <then_branch = a () => (p) { p = Neg(x) },"
-    "  else_branch = b () => (q) { q = Exp(x) }>",
+    "branch on a size": "m = Min(h, far)  l = Less(m, w)  g = Squeeze(l)  y = If(g) <"
+    "then_branch = a () => (p) { p = Neg(x) },  else_branch = b () => (q) { q = Exp(x) }>",
 }
 SAMPLE = ["expand", "rounded share", "backward slice", "pad to a multiple", "max pool", "cubic"]
 NAMES = [pytest.param(name, marks=[] if name in SAMPLE else pytest.mark.full) for name in CASES]

@@ -93,6 +93,17 @@ def test_sizes_pass_from_one_stretch_to_the_next_as_symbols(compiler):
 
 
 @pytest.mark.only("jax")
+def test_a_value_that_keeps_changing_is_compiled_for_when_it_comes_again(compiler, monkeypatch):
+    monkeypatch.setattr(versions, "MAX_SIGNATURES", 2)
+    text = "g (float[4] x, float[1] scales) => (y) { y = Resize(x, , scales) }"
+    session = compiler.session(text)
+    with pytest.warns(aa.FallbackWarning, match="Resize.*keeps changing"):
+        for scale in (2, 3, 4, 5, 5):
+            compiler.check(session, text, x=floats(4), scales=np.float32([scale]))
+    assert (compiler.count, compiler.calls) == (3, 3)
+
+
+@pytest.mark.only("jax")
 def test_a_size_that_settles_is_no_longer_padded(compiler):
     session = compiler.session(CHAIN)
     for size in [5, 6, *[7] * 15]:
@@ -112,11 +123,12 @@ def test_what_cannot_be_padded_is_compiled_for_each_size_with_one_warning(compil
     assert (len(caught), compiler.count, compiler.calls) == (1, 5, 5)
 
 
+@pytest.mark.filterwarnings("ignore::onnx_aa.FallbackWarning")
 def test_the_oldest_code_is_freed(compiler, monkeypatch):
     monkeypatch.setattr(versions, "MAX_SIGNATURES", 2)
     text = "g (float[] x) => (y) { y = Neg(x) }"
     session = compiler.session(text)
-    for rank in (1, 2, 3):
+    for rank in (1, 2, 3, 3):
         compiler.check(session, text, x=floats(*[2] * rank))
     gc.collect()
     assert [code() is not None for code in compiler.code] == [False, True, True]
