@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+from functools import cache
 from importlib.util import find_spec
 
 import pytest
@@ -97,13 +98,19 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    # The tests and their cases live to the end, and each full collection would walk them again.
-    gc.freeze()
     gc.set_threshold(20_000)
     gc.enable()
 
 
+@cache
+def freeze_objects(hundreds_of_modules):
+    """Tests and libraries live to the end, and each full collection would walk them again."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_teardown():
+    freeze_objects(len(sys.modules) // 100)
     # JAX keeps all that it compiles, which over the whole sweeps would fill the memory.
     jax = sys.modules.get("jax")
     if jax and len(jax.devices()[0].client.live_executables()) > MOST_JAX_PROGRAMS:

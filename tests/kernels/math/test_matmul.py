@@ -176,9 +176,7 @@ def test_a_tied_weight_gives_the_same_packed_or_not(library, monkeypatch, most_t
 
 @pytest.mark.parametrize("shape", [(2304, 512), (512, 2304), (2305, 512)])
 @pytest.mark.parametrize("order", ["C", "F"])
-@pytest.mark.parametrize(
-    "rows", [(1,), *(pytest.param(rows, marks=pytest.mark.full_on_jax) for rows in [(), (1, 1)])]
-)
+@pytest.mark.parametrize("rows", [(), (1,), (1, 1)])
 def test_one_row_against_a_large_weight(library, shape, order, rows):
     rng = np.random.default_rng(0)
     x, w = (
