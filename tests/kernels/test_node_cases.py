@@ -20,10 +20,20 @@ from tests.support import assert_matches
 MATCHABLE = [case for name, case in node_cases().items() if not why_unmatchable(name)]
 
 
+def operators(names):
+    return {node.op_type for name in names for node in node_cases()[name].model.graph.node}
+
+
+PLAIN = {name for name in sampled_cases() if "_expanded" not in name}
+ONLY_IN_BODIES = operators(sampled_cases()) - operators(PLAIN)
+ON_JAX = PLAIN | {name for name in sampled_cases() if operators([name]) & ONLY_IN_BODIES}
+
+
 def marked(name):
     """The expanded cases hold nine tenths of the nodes, and repeat the same few operators."""
-    mark = pytest.mark.full_off_numpy if "_expanded" in name else pytest.mark.full_on_jax
-    return name if name in sampled_cases() else pytest.param(name, marks=mark)
+    if "_expanded" in name and name not in sampled_cases():
+        return pytest.param(name, marks=pytest.mark.full_off_numpy)
+    return name if name in ON_JAX else pytest.param(name, marks=pytest.mark.full_on_jax)
 
 
 @pytest.mark.parametrize("name", [*map(marked, sorted(node_cases()))])
@@ -59,11 +69,8 @@ def test_only_the_known_cases_are_unmatchable():
     assert (len(node_cases()), len(MATCHABLE)) == (2228, 2204)
 
 
-def test_the_sample_holds_every_operator_of_the_cases():
-    def operators(cases):
-        return {node.op_type for case in cases for node in case.model.graph.node}
-
-    assert operators(node_cases()[name] for name in sampled_cases()) == operators(MATCHABLE)
+def test_the_smallest_sample_holds_every_operator():
+    assert operators(ON_JAX) == operators(case.name for case in MATCHABLE)
 
 
 def test_nearly_all_cases_need_no_fallback():
