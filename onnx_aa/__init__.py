@@ -11,8 +11,10 @@ from onnx_aa.api.onnxruntime import (
     ExecutionOrder,
     GraphOptimizationLevel,
     InferenceSession,
+    IOBinding,
     ModelMetadata,
     NodeArg,
+    OrtValue,
     RunOptions,
     SessionOptions,
     disable_telemetry_events,
@@ -24,6 +26,7 @@ from onnx_aa.api.onnxruntime import (
     set_default_logger_severity,
     set_default_logger_verbosity,
 )
+from onnx_aa.api.onnxruntime.install import install_as_onnxruntime
 from onnx_aa.api.session import Session
 from onnx_aa.api.training.function import to_function, to_torch
 from onnx_aa.api.training.save import save
@@ -62,6 +65,7 @@ __all__ = [
     "ExecutionOrder",
     "FallbackWarning",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "InvalidArgumentError",
     "InvalidModelError",
@@ -72,6 +76,7 @@ __all__ = [
     "ModelMetadata",
     "NoKernelError",
     "NodeArg",
+    "OrtValue",
     "RunOptions",
     "Session",
     "SessionOptions",
@@ -84,6 +89,7 @@ __all__ = [
     "get_available_providers",
     "get_backend",
     "get_device",
+    "install_as_onnxruntime",
     "map_batches",
     "ops",
     "opset",

@@ -11,7 +11,7 @@ from onnx_aa.api import stored
 from onnx_aa.core import transfer
 from onnx_aa.core.allocator import HoldsWeights, stored_bytes
 from onnx_aa.core.backend import Backend
-from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.errors import InvalidArgumentError, InvalidValueError
 from onnx_aa.core.libraries import (
     Provider,
     backend_of,
@@ -187,7 +187,7 @@ class Session(HoldsWeights):
             )
         for value in self._program.inputs:
             if value.name not in feeds:
-                raise InvalidArgumentError(
+                raise InvalidValueError(
                     f'the input "{value.name}" has no feed. Feed all of: {expected}.'
                 )
 

@@ -26,6 +26,10 @@ class InvalidArgumentError(Error):
     """An input, attribute, feed or option is not acceptable."""
 
 
+class InvalidValueError(InvalidArgumentError, ValueError):
+    """One for which onnxruntime's clients expect a ValueError, such as a missing feed."""
+
+
 class TracedValueError(InvalidArgumentError):
     """A value is needed on the host, but has none while the library is tracing."""
 
@@ -44,6 +48,10 @@ class InvalidModelError(Error):
 
 class LimitError(Error):
     """The work would go past one of the `Limits`."""
+
+
+class TerminatedError(Error):
+    """The caller stopped the run."""
 
 
 class DeviceInitError(Error):

@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import onnx
 import onnx_ir as ir
@@ -26,8 +26,16 @@ from onnx_aa.load.tensors import TensorReader
 from onnx_aa.load.weights import add_weights, mark_constants, read_tensors
 from onnx_aa.load.wire import Payloads
 
+
+class InFolder(NamedTuple):
+    """A model whose external data is in a folder of the user's choice."""
+
+    model: str | os.PathLike[str] | bytes
+    folder: Path
+
+
 ModelSource: TypeAlias = (
-    str | os.PathLike[str] | bytes | onnx.ModelProto | onnx.GraphProto | ir.Model
+    str | os.PathLike[str] | bytes | InFolder | onnx.ModelProto | onnx.GraphProto | ir.Model
 )
 _VERSION = "onnx_aa.opset"
 
@@ -71,6 +79,8 @@ def parse(source: ModelSource) -> tuple[onnx.ModelProto, Payloads, ExternalData]
     """The model just as it was given, as a proto of our own, with the places of its large data."""
     if isinstance(source, ir.Model):
         return ir.to_proto(source), {}, ExternalData.of_ir_model(source)
+    if isinstance(source, InFolder):
+        return *parse(source.model)[:2], ExternalData(source.folder.absolute())
     path = Path(os.fsdecode(source)) if isinstance(source, str | os.PathLike) else None
     proto, payloads = files.parse_file(path) if path else _own_proto(source)
     return proto, payloads, ExternalData.of_file(path)

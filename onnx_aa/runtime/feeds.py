@@ -41,7 +41,7 @@ class ValueInfo:
     @classmethod
     def of(cls, value: ir.Value) -> ValueInfo:
         type_ = declared_type(value)
-        text = None if type_ == UNKNOWN else _spelling(type_)
+        text = None if type_ == UNKNOWN else spelling(type_)
         if isinstance(value.type, ir.OptionalType):
             text = f"optional({text})"
         dims = value.shape
@@ -49,11 +49,12 @@ class ValueInfo:
         return cls(value.name or "", text, shape)
 
 
-def _spelling(type_: Type) -> str:
+def spelling(type_: Type) -> str:
+    """As onnxruntime writes a type."""
     if isinstance(type_, SequenceOf):
-        return f"seq({_spelling(type_.element)})"
+        return f"seq({spelling(type_.element)})"
     if isinstance(type_, MapOf):
-        return f"map({type_.key.name.lower()},{_spelling(type_.value)})"
+        return f"map({type_.key.name.lower()},{spelling(type_.value)})"
     return type_name(type_)
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property, partial
@@ -136,8 +138,25 @@ def _after_failure(
         raise explained from explained.__cause__
 
 
-def run_steps(steps: Sequence[Step], backend: Backend, slots: list[Value]) -> None:
+Relay: TypeAlias = Callable[[Iterable[Step], Sequence[Value]], Iterable[Step]]
+"""Takes steps and their slots, and hands the steps on. It is resumed when each has run."""
+_relays: ContextVar[tuple[Relay, ...]] = ContextVar("relays", default=())
+
+
+@contextmanager
+def passing_steps_through(relay: Relay) -> Iterator[None]:
+    """Let it time or stop the runs within, down to their subgraphs."""
+    token = _relays.set((*_relays.get(), relay))
+    try:
+        yield
+    finally:
+        _relays.reset(token)
+
+
+def run_steps(steps: Iterable[Step], backend: Backend, slots: list[Value]) -> None:
     read = slots.__getitem__
+    for relay in _relays.get():
+        steps = relay(steps, slots)
     for step in steps:
         try:
             results = step.run(*map(read, step.inputs))
