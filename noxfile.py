@@ -18,6 +18,11 @@ LIBRARIES = {
     "numpy": [],
     "strict": ["array-api-strict==2.6.1"],
 }
+FURTHER_LIBRARIES = {
+    "dask": "dask[array]==2026.11.0",
+    "mlx": "mlx[cpu]==0.32.5",
+    "ndonnx": "ndonnx==0.23.1",
+}
 NEEDS_EVERY_LIBRARY = "libraries or models"
 VARIABLES = {
     # Each core has a process, so threads would only get in each other's way.
@@ -87,11 +92,42 @@ def differential(session: nox.Session) -> None:
     run_shared(session, "scripts.differential", *session.posargs)
 
 
+@nox.session(allow_parallel=False, reuse_venv=False)
+@nox.parametrize("backend", ["torch", "jax"], ids=["torch", "jax"])
+def newest(session: nox.Session, backend: str) -> None:
+    """Test against the newest release that installs. JAX's needs a recent Python to run nox."""
+    install(session, [backend])
+    run_alone(session, backend, *WORKERS)
+
+
 @nox.session(allow_parallel=False)
 def torch_2_4(session: nox.Session) -> None:
     """Test against the torch that torch-directml pins. On Linux, its wheels take several GB."""
     install(session, ["torch==2.4.1"])
     run_alone(session, "torch", *WORKERS)
+
+
+@nox.session(allow_parallel=False)
+@nox.parametrize("backend", list(FURTHER_LIBRARIES), ids=list(FURTHER_LIBRARIES))
+def further(session: nox.Session, backend: str) -> None:
+    """Run the node cases and real models on Dask arrays, MLX or ndonnx."""
+    install(
+        session, LIBRARIES["torch"], "-r", "benchmarks/requirements.txt", FURTHER_LIBRARIES[backend]
+    )
+    files = [
+        "tests/kernels/test_node_cases.py::test_node_case",
+        "tests/backends/test_further_libraries.py",
+    ]
+    session.run(
+        "pytest", "-q", "--backend", backend, *files, *WORKERS, *session.posargs, env=VARIABLES
+    )
+
+
+@nox.session(allow_parallel=False)
+def clients(session: nox.Session) -> None:
+    """Run fastembed, optimum and onnx-asr with onnx_aa in onnxruntime's place."""
+    install(session, LIBRARIES["torch"], "-r", "tests/requirements-clients.txt")
+    session.run("pytest", "-q", "tests/api/test_clients.py", *session.posargs, env=VARIABLES)
 
 
 @nox.session(venv_backend="none", requires=["environment"], allow_parallel=False)

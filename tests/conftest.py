@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.repeats import Repeats
-from tests.support import CACHE, LIBRARY_MODULES, ROOT, Runner
+from tests.support import CACHE, FURTHER_LIBRARIES, LIBRARY_MODULES, ROOT, Runner
 
 # A second CPU device lets placement be tested without an accelerator.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
@@ -24,7 +24,8 @@ QUICK_XLA = (
 
 
 def pytest_addoption(parser):
-    parser.addoption("--backend", action="append", choices=LIBRARY_MODULES, help="may be repeated")
+    names = [*LIBRARY_MODULES, *FURTHER_LIBRARIES]
+    parser.addoption("--backend", action="append", choices=names, help="may be repeated")
     parser.addoption("--device", help='the device of that backend, such as "cuda"')
     parser.addoption("--full", action="store_true", help="run whole sweeps, not a sample of each")
 
@@ -63,8 +64,8 @@ def pytest_generate_tests(metafunc):
     if only := metafunc.definition.get_closest_marker("only"):
         names = [name for name in names if name in only.args]
     if "backend" in metafunc.fixturenames:
-        # strict has no overrides, so it has no native form.
-        forms = [f"{n}{form}" for n in names for form in ("", "-portable")[: 2 - (n == "strict")]]
+        plain = ["strict", *FURTHER_LIBRARIES]  # Without overrides, they have no native form.
+        forms = [f"{n}{form}" for n in names for form in ("", "-portable")[: 2 - (n in plain)]]
         metafunc.parametrize("backend", forms, indirect=True)
     if "library" in metafunc.fixturenames:
         metafunc.parametrize("library", names, indirect=True)

@@ -17,6 +17,8 @@ from onnx_aa.core import transfer
 ROOT = Path(__file__).parents[1]
 CACHE = Path(os.environ.get("ONNX_AA_CACHE") or "~/.cache/onnx_aa").expanduser()
 LIBRARY_MODULES = {"numpy": "numpy", "torch": "torch", "jax": "jax", "strict": "array_api_strict"}
+FURTHER_LIBRARIES = ["dask", "mlx", "ndonnx"]
+"""These are tested only when `--backend` names them."""
 
 
 @cache

@@ -74,3 +74,14 @@ STRICT = Library(
     start=_start("strict"),
 )
 DIRECTML = Library(owns=lambda value: False, start=_start("directml"))
+
+
+def _followed(name: str, owns: Callable[[object], bool]) -> Library:
+    return Library(owns=owns, start=_start(name), device_of=lambda x: None, is_listed=False)
+
+
+DASK = _followed("dask", array_api_compat.is_dask_array)
+MLX = _followed(
+    "mlx", lambda value: type(value).__module__ == "mlx.core" and hasattr(value, "shape")
+)
+NDONNX = _followed("ndonnx", array_api_compat.is_ndonnx_array)

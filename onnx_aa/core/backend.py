@@ -21,6 +21,11 @@ def _copy(x: Array, borrowed: Sequence[Array]) -> Array:
     return array_api_compat.array_namespace(x).asarray(x, copy=True)
 
 
+def device_key(device: Any) -> Hashable:
+    """CuPy's devices cannot be hashed, but each has its number in its text."""
+    return device if isinstance(device, Hashable) else repr(device)
+
+
 def _is_argument_error(error: Exception) -> bool:
     return isinstance(error, ValueError | IndexError | TypeError)
 
@@ -112,11 +117,17 @@ class Backend:
     narrowing_advice: str = ""
     widening: Widening | None = None
     """With it, work that needs the narrowed types gets them. They must be among `holds`."""
+    lacks: frozenset[str] = frozenset()
+    """The operators that it has no functions for, which run in NumPy."""
     overrides: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """Native versions of primitives, by name. One that returns NotImplemented declines."""
     on_cpu: bool = True
+    current: AbstractContextManager[Any] = field(default_factory=nullcontext)
+    """Entered for each run on an accelerator, to make that the library's current device."""
     is_traced: Callable[[Array], bool] = lambda x: False
     """Whether an array stands for values that cannot be read, as under `jit` or `vmap`."""
+    computes_when_read: bool = False
+    """Whether such an array can be read all the same, at the cost of computing it."""
     untraced: Callable[[], AbstractContextManager[Any]] = nullcontext
     """A scope whose arrays are real, and safe to keep, even inside the caller's trace."""
     release: Callable[[Array, Sequence[Array]], Array] = _copy
@@ -162,6 +173,11 @@ class Backend:
         return self.name if self.device is None else f"{self.name}:{self.device}"
 
     @cached_property
+    def place(self) -> Hashable:
+        """The device, as a key."""
+        return device_key(self.device)
+
+    @cached_property
     def is_host(self) -> bool:
         """Whether the backend's arrays are NumPy's, so that nothing ever needs to move."""
         return bool(array_api_compat.is_numpy_namespace(self.xp))
@@ -197,6 +213,9 @@ class Backend:
         named = {getattr(self.xp, NUMPY_DTYPES[t].name, dtype): t for t, dtype in dtypes.items()}
         return named | {dtype: t for t, dtype in dtypes.items()}
 
+    def is_unreadable(self, x: Array) -> bool:
+        return self.is_traced(x) and not self.computes_when_read
+
     def dtype(self, type_: DataType) -> DType:
         """The dtype that carries an element type on this device."""
         return self.dtypes[self.storage[type_]]
@@ -204,7 +223,7 @@ class Backend:
     @classmethod
     def from_namespace(cls, name: str, xp: Any, device: Any = None, **fields: Any) -> Backend:
         """Describe any array API library from the standard's own inspection functions."""
-        offered = xp.__array_namespace_info__().dtypes(device=device)
+        offered = xp.__array_namespace_info__().dtypes(device=device, kind=None)
         dtypes = {t: offered[d.name] for t, d in NUMPY_DTYPES.items() if d.name in offered}
         defaults: dict[str, Any] = {
             "dtypes": dtypes,
@@ -222,8 +241,10 @@ class Library:
     """Whether an object is one of the library's arrays. The answer depends on its class alone."""
     start: Callable[[Any], Backend]
     """Make the backend for a device: None, a name such as "cuda:1", or a device object."""
-    device_of: Callable[[Array], Hashable] = array_api_compat.device
+    device_of: Callable[[Array], Any] = array_api_compat.device
     mode: Callable[[], Hashable] = lambda: None
     """Any global setting that `start` depends on, such as JAX's x64 mode."""
     symbols: Callable[[object], Symbols | None] = lambda size: None
     """None unless a size is one of the library's symbols. That depends on its class alone."""
+    is_listed: bool = True
+    """Whether it is among `available_backends`, which tools try unless told otherwise."""

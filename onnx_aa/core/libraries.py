@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from importlib.metadata import entry_points
 from typing import Any, TypeAlias
 
 import array_api_compat
+import numpy as np
 
-from onnx_aa.core.backend import Backend, Library, Symbols
+from onnx_aa.core.backend import Backend, Library, Symbols, device_key
 from onnx_aa.core.errors import DeviceInitError, FallbackWarning, InvalidArgumentError
 from onnx_aa.core.value_types import Array
 
 Provider: TypeAlias = str | Backend | tuple[str, Mapping[str, Any]]
 """A backend, its name, or onnxruntime's name for it. Of a name's options, `device_id` counts."""
 
+DLPACK_CPU = 1
 CPU_PROVIDER = "CPUExecutionProvider"
 EXECUTION_PROVIDERS = {
     "CUDAExecutionProvider": ("torch:cuda", "jax:gpu"),
@@ -56,7 +59,8 @@ def get_backend(name: str | Backend, device: Any = None) -> Backend:
 def available_backends() -> list[str]:
     """The names of the backends that start on this machine. This imports their libraries."""
     names = []
-    for name in sorted(libraries(), key=lambda name: (name != "numpy", name)):
+    listed = [name for name, library in libraries().items() if library.is_listed]
+    for name in sorted(listed, key=lambda name: (name != "numpy", name)):
         try:
             get_backend(name)
         except DeviceInitError:
@@ -143,8 +147,8 @@ def backend_of(array: Array) -> Backend:
     return _start(library, library.device_of(array), type(array).__module__)
 
 
-def _start(library: Library, device: Hashable, name: str) -> Backend:
-    key = (library, device, library.mode())
+def _start(library: Library, device: Any, name: str) -> Backend:
+    key = (library, device_key(device), library.mode())
     if key not in _started:
         try:
             backend = library.start(device)
@@ -161,13 +165,20 @@ def _start(library: Library, device: Hashable, name: str) -> Backend:
                 "device that this machine has; `onnx-aa backends` lists what starts."
             ) from error
         # One device has many spellings, and all must give the same object.
-        _started[key] = _started.setdefault((library, backend.device, key[2]), backend)
+        _started[key] = _started.setdefault((library, backend.place, key[2]), backend)
     return _started[key]
 
 
 @cache
 def _unregistered_library(xp: Any) -> Library:
     name = xp.__name__.removeprefix("array_api_compat.")
-    return Library(
-        owns=lambda value: False, start=lambda device: Backend.from_namespace(name, xp, device)
-    )
+
+    def start(device: Any) -> Backend:
+        sample = xp.asarray(np.zeros(1, np.float32), device=device)
+        on_cpu = sample.__dlpack_device__()[0] == DLPACK_CPU
+        # CuPy makes arrays and runs kernels on its current device, whatever `device=` says.
+        is_scope = isinstance(device, AbstractContextManager)
+        scope = device if is_scope else nullcontext()
+        return Backend.from_namespace(name, xp, device, on_cpu=on_cpu, current=scope)
+
+    return Library(owns=lambda value: False, start=start)

@@ -231,7 +231,7 @@ def to_host(backend: Backend, value: Value, type_: Type) -> Value:
 
 def read(backend: Backend, x: Array) -> HostArray:
     """The one way from a device to the host. A tracer would bake in whatever it returned."""
-    if backend.is_traced(x):
+    if backend.is_unreadable(x):
         raise TracedValueError(
             "it needs the values of a tensor, which has none while tracing. Run this part of "
             "the model outside `jit`, `vmap` or `make_fx`."

@@ -182,6 +182,8 @@ def _why_not_on(
         return None
     if operator.kernel.host_only:
         return operator.kernel.host_only
+    if operator.op_type in backend.lacks and operator.is_built_in:
+        return f"{backend.name} has no function for {operator.op_type}"
     inputs = (t for t, role in zip(call.input_types, roles, strict=True) if role is Role.DEVICE)
     for type_ in filter(None, [*inputs, *output_types]):
         element = element_type(type_)

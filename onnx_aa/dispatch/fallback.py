@@ -70,7 +70,7 @@ class Rescue:
         reason = f"{backend} says: {_first_line(error)}"
         self.fallbacks.permit(reason, error)
         if any(
-            backend.is_traced(x) or backend.needs_gradient(x)
+            backend.is_unreadable(x) or backend.needs_gradient(x)
             for x in transfer.device_arrays(inputs)
         ):
             raise cannot_leave(reason) from error

@@ -63,11 +63,18 @@ def narrowest_type(ctx: Context, x: Array) -> DataType:
     return declared if declared in INTEGERS and declared.bitwidth < carrier.bitwidth else carrier
 
 
+def wide_integers_as_floats(ctx: Context, x: Array) -> Array:
+    """As float64. A device with 64-bit integers and without that type leaves the node to NumPy."""
+    if ctx.has(DataType.INT64) and narrowest_type(ctx, x).bitwidth > 16:
+        ctx.require(DataType.DOUBLE, "computing with wide integers as real numbers")
+    return ctx.xp.astype(x, ctx.widest_float)
+
+
 def through_floats(ctx: Context, function: Callable[[Array], Array], x: Array) -> Array:
     """Apply a function of floats. For integers, its result is truncated as Cast does it."""
     if not is_integer(ctx, x):
         return function(x)
-    return convert(ctx, function(ctx.xp.astype(x, ctx.widest_float)), narrowest_type(ctx, x))
+    return convert(ctx, function(wide_integers_as_floats(ctx, x)), narrowest_type(ctx, x))
 
 
 def guarded(function: F) -> F:

@@ -32,7 +32,7 @@ class Constants:
             array = self.on_host(tensor)
             return backend.upload_constant(array) if backend.upload_constant else array
         # A backend shares its arrays with its portable and wide forms.
-        place = backend.name, backend.device, backend.storage.get(tensor.dtype)
+        place = backend.name, backend.place, backend.storage.get(tensor.dtype)
         key = (id(tensor), place, shape and tensor.dtype in backend.narrowed)
         with self._lock:
             if key not in self._arrays:

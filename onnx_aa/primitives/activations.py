@@ -51,8 +51,12 @@ def power(ctx: Context, x: Array, exponent: Array) -> Array:
     x = xp.where((x == -xp.inf) & (xp.astype(exponent, x.dtype) == 0.5), xp.inf, x)
     if exponent.dtype == x.dtype:
         return xp.pow(x, exponent)
-    wide = ctx.widest_float  # float32 would round a large odd exponent to an even one.
-    return xp.astype(xp.pow(xp.astype(x, wide), xp.astype(exponent, wide)), x.dtype)
+    wide = ctx.widest_float
+    y = xp.astype(xp.pow(xp.astype(x, wide), xp.astype(exponent, wide)), x.dtype)
+    if ctx.type_of(exponent).is_floating_point():
+        return y
+    # A float rounds a large odd exponent to an even one.
+    return xp.where((x < 0) & ~xp.signbit(y) & (exponent % 2 == 1), -y, y)
 
 
 @primitive

@@ -173,13 +173,14 @@ def check_single(x: Array, what: str) -> None:
 
 def _scalar(ctx: Context, x: Array, what: str) -> int:
     check_single(x, what)
-    if ctx.is_traced(x):
+    try:
+        return int(ctx.to_host(x).item())
+    except TracedValueError:
         raise TracedValueError(
             f"{what} decides what runs, but has no value while tracing. Give it as a NumPy array "
             "or an initializer, run without tracing, or use `native=True` and a trace that can "
             "branch: `jax.jit`, `torch.compile` or `torch.export`."
-        )
-    return int(ctx.to_host(x).item())
+        ) from None
 
 
 def stack_rows(ctx: Context, rows: Sequence[Values]) -> Sequence[Array] | None:

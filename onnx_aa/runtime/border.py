@@ -114,7 +114,8 @@ def _run_and_check(work: Work, inputs: Sequence[Value]) -> Sequence[Value]:
     def run(collected: list[Array] | None) -> Sequence[Value]:
         token = unread_flags.set(collected)
         try:
-            return work.run(inputs)
+            with backend.current:
+                return work.run(inputs)
         finally:
             unread_flags.reset(token)
 

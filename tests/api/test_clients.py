@@ -60,7 +60,8 @@ def test_optimum_embeds_with_and_without_io_binding(tmp_path):
     program = f"""
 from optimum.onnxruntime import ORTModelForFeatureExtraction as Model
 from transformers import AutoTokenizer
-tokens = AutoTokenizer.from_pretrained("{MINILM}")(["Hi.", "Good day."], padding=True, return_tensors="pt")
+tokenize = AutoTokenizer.from_pretrained("{MINILM}")
+tokens = tokenize(["Hi.", "Good day."], padding=True, return_tensors="pt")
 model, result = Model.from_pretrained("{MINILM}", subfolder="onnx", file_name="model.onnx"), []
 for model.use_io_binding in (False, True):
     result.append(model(**tokens).last_hidden_state.numpy())

@@ -1,5 +1,6 @@
 """The commands demo, run, check and backends."""
 
+import io
 import subprocess
 import sys
 
@@ -149,3 +150,12 @@ def test_backends_says_what_starts_and_why_not(library, capsys):
     _, good, bad = map(str.split, capsys.readouterr().out.splitlines())
     assert (good[1], bad[1]) == ("yes", "no")
     assert "'nowhere':" in bad
+
+
+def test_a_name_that_the_output_cannot_encode_is_escaped(tmp_path, monkeypatch):
+    model = parse("g () => (float[1] y) { y = Constant<value_floats=[1.0]>() }")
+    model.graph.node[0].output[0] = model.graph.output[0].name = "输出"
+    onnx.save(model, tmp_path / "m.onnx")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+    assert main(["run", str(tmp_path / "m.onnx")]) == 0
+    assert rb"\u8f93\u51fa" in sys.stdout.buffer.getvalue()

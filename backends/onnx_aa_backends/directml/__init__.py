@@ -91,9 +91,10 @@ def _adapter(device: str, names: list[str]) -> int:
 @cache
 def _backend(device: Any) -> Backend:
     """One object for each adapter, whether it is asked for by name or found from a tensor."""
-    from onnx_aa_backends.directml import limits
+    from onnx_aa_backends.directml import _missing, limits
     from onnx_aa_backends.torch import describe_device
 
+    _missing.register()
     base = describe_device(device)
 
     def is_unsupported(error: Exception) -> bool:
@@ -109,6 +110,7 @@ def _backend(device: Any) -> Backend:
         name="directml",
         dtypes={type_: base.dtypes[type_] for type_ in _TYPES},
         holds={},
+        lacks=frozenset({"Det", "Inverse"}),
         overrides={name: base.overrides[name] for name in _FROM_TORCH} | own,
         is_unsupported=is_unsupported,
         is_argument_error=is_argument_error,

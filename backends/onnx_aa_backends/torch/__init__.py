@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,12 @@ from onnx_aa_backends.torch.modes import is_recording
 _CONSTANT = "_onnx_aa_constant"
 """Marks a tensor that later runs read again."""
 
+_GAP = re.compile(
+    r"(?i:not implemented for)|Unsupported \w+ padding mode"
+    r"|\bMPS\b.*(?i:support|implemented)|(?i:support|implemented).*\bMPS\b"
+)
+"""How torch says that a device lacks something. MPS has a wording for each operation."""
+
 _DTYPES = {
     type_: getattr(torch, dtype.name)
     for type_, dtype in NUMPY_DTYPES.items()
@@ -57,13 +64,15 @@ def start(device: Any) -> Backend:
 
 def describe_device(device: torch.device) -> Backend:
     lacking = {DataType.DOUBLE, DataType.COMPLEX128} if device.type == "mps" else set()
+    is_cuda = device.type == "cuda"
     return Backend(
         name="torch",
         xp=array_api_compat.torch,
         device=device,
         dtypes={t: dtype for t, dtype in _DTYPES.items() if t not in _HELD | lacking},
         holds={t: dtype for t, dtype in _DTYPES.items() if t in _HELD},
-        upload=lambda array: _from_numpy(np.array(array)).to(device),
+        # Else torch waits for all queued work. CUDA has read pageable memory when the call returns.
+        upload=lambda array: _from_numpy(np.array(array)).to(device, non_blocking=is_cuda),
         upload_constant=lambda array: _constant(array, device),
         download=_download,
         overrides=overrides_in(__name__),
@@ -190,8 +199,7 @@ def _synchronize(device: torch.device) -> None:
 
 
 def _is_unsupported(error: Exception) -> bool:
-    gaps = ("not implemented for", "not supported on MPS", "MPS does not support")
-    is_gap = isinstance(error, RuntimeError) and any(gap in str(error) for gap in gaps)
+    is_gap = isinstance(error, RuntimeError | TypeError) and bool(_GAP.search(str(error)))
     return is_gap or isinstance(error, NotImplementedError)
 
 

@@ -19,6 +19,8 @@ from onnx_aa_backends.torch.matmul import multiplies_natively
 
 _IS_RECENT = torch.__version__ >= "2.5"
 """Since then query heads can share keys, and a query that sees no key gives zeros on a CPU."""
+_HIDDEN = -(2.0**100)
+"""A mask from here down leaves nothing of the score that it is added to."""
 _VECTOR_WIDTH = 16
 """With fewer keys and no mask, the CPU kernel turns a row of NaN scores into zeros."""
 
@@ -60,6 +62,9 @@ def torch_attention(
     if _IS_RECENT and q.is_cpu:
         return scaled_dot_product_attention(q, k, v, seen, scale=scale, **options)
     is_boolean = seen.dtype is torch.bool
+    if seen.dtype in (torch.float32, torch.bfloat16) and not q.is_cpu:
+        # CUDA's kernel multiplies by log2(e), which turns the lowest float into -inf.
+        seen = torch.maximum(seen, seen / 2 + _HIDDEN / 2)
     is_blind = (~seen if is_boolean else seen == -inf).all(dim=-1, keepdim=True)
     seen = seen.masked_fill(is_blind, is_boolean)
     y = scaled_dot_product_attention(q, k, v, seen, scale=scale, **options)

@@ -38,7 +38,7 @@ def torch_lstm(
     if not is_plain or not _is_supported(ctx, x, w, r, b, *state):
         return NotImplemented
     weights = _reorder(w, r, b, gates=(0, 2, 3, 1))
-    y, h, c = torch.lstm(x, [part[None] for part in state], weights, **_one_layer())
+    y, h, c = torch.lstm(x, list(map(_layer_state, state)), weights, **_one_layer())
     return y, [h[0], c[0]]
 
 
@@ -58,7 +58,7 @@ def torch_gru(
     is_plain = mask is None and activations is None and linear_before_reset
     if not is_plain or not _is_supported(ctx, x, w, r, b, *state):
         return NotImplemented
-    y, h = torch.gru(x, state[0][None], _reorder(w, r, b, gates=(1, 0, 2)), **_one_layer())
+    y, h = torch.gru(x, _layer_state(state[0]), _reorder(w, r, b, gates=(1, 0, 2)), **_one_layer())
     return y, [h[0]]
 
 
@@ -72,6 +72,10 @@ def _is_supported(ctx: Context, x: Array, *others: Array) -> bool:
     # The fused layers have no rules for `vmap` or for forward derivatives.
     is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
     return not any(0 in t.shape or is_wrapped(t) or ctx.is_traced(t) for t in (x, *others))
+
+
+def _layer_state(part: Array) -> Array:
+    return part[None].contiguous()  # Exporters expand it from zeros, which cuDNN refuses.
 
 
 def _reorder(w: Array, r: Array, b: Array, gates: Sequence[int]) -> list[Array]:

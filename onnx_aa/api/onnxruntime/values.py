@@ -14,7 +14,14 @@ from onnx_ir import DataType
 from onnx_aa.core import transfer
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.libraries import CPU_PROVIDER, backend_of, get_backend, library_of, start_provider
+from onnx_aa.core.libraries import (
+    CPU_PROVIDER,
+    DLPACK_CPU,
+    backend_of,
+    get_backend,
+    library_of,
+    start_provider,
+)
 from onnx_aa.core.value_types import NUMPY_DTYPES, Array, HostArray, Value, element_type
 from onnx_aa.runtime.feeds import spelling
 
@@ -62,7 +69,7 @@ class OrtValue:
     @classmethod
     def from_dlpack(cls, data: Array, /) -> Self:
         kind, index = data.__dlpack_device__()
-        if kind == 1:  # DLPack's number for the CPU.
+        if kind == DLPACK_CPU:
             return cls(np.from_dlpack(data))
         return cls(device("cuda", index).xp.from_dlpack(data), "cuda")
 

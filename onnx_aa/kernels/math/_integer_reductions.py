@@ -42,6 +42,8 @@ def integer_mean(ctx: Context, x: Array, axes: Axes) -> Array:
 def integer_norm(ctx: Context, x: Array, axes: Axes) -> Array:
     """Rounded down, over `axes`, which are kept. One that is too large gives the type's largest."""
     xp, type_ = ctx.xp, narrowest_type(ctx, x)
+    if type_.bitwidth == 64:
+        ctx.require(DataType.DOUBLE, "the norm of 64-bit integers")
     real = xp.astype(x, ctx.widest_float)
     root = xp.sqrt(xp.sum(real * real, axis=axes, keepdims=True))
     eps = float(xp.finfo(root.dtype).eps)

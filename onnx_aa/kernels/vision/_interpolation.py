@@ -8,6 +8,7 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import INTEGERS, NUMPY_DTYPES, Array
+from onnx_aa.kernels._elementwise import wide_integers_as_floats
 
 _NOISE = 1e-4
 """How far rounding may leave a weighted sum of bytes short of the whole number that it equals."""
@@ -21,7 +22,9 @@ def to_inexact(ctx: Context, x: Array, type_: DataType, mode: str) -> Array:
         )
     if type_ not in INTEGERS and type_ != DataType.BOOL:
         return x
-    return ctx.xp.astype(x, ctx.xp.float32 if type_.bitwidth <= 8 else ctx.widest_float)
+    return (
+        ctx.xp.astype(x, ctx.xp.float32) if type_.bitwidth <= 8 else wide_integers_as_floats(ctx, x)
+    )
 
 
 def from_inexact(ctx: Context, y: Array, type_: DataType, *, truncate: bool) -> Array:

@@ -6,6 +6,7 @@ and refuses mixed devices; a dispatch mode shows each ATen operation to the devi
 
 import sys
 from contextlib import contextmanager
+from math import e, log2
 from types import ModuleType
 
 import pytest
@@ -48,6 +49,8 @@ class Accelerator(TorchFunctionMode):
         super().__init__()
         self.reads = 0
         """How often the host has waited for values."""
+        self.uploads_that_wait = 0
+        """How often a copy to the device has waited for the work that is queued there."""
         self.calls = []
         """The name and the keywords of each torch function that ran on the device."""
 
@@ -80,6 +83,8 @@ class Accelerator(TorchFunctionMode):
         self.check_call(name, args)
         self.calls.append((name, kwargs.copy()))
         self.reads += name in READS or target == CPU
+        is_upload = source is None and name in ("to", "tensor", "asarray", "as_tensor")
+        self.uploads_that_wait += is_upload and not kwargs.get("non_blocking")
         if "device" in kwargs:
             kwargs["device"] = CPU
         args = [CPU if a is named and named is not None else a for a in args]
@@ -104,6 +109,13 @@ class Accelerator(TorchFunctionMode):
 class Cuda(Accelerator):
     type = "cuda"
     PRODUCTS = frozenset(["mm", "bmm", "addmm", "baddbmm", "mv", "dot", "convolution"])
+
+    def check_call(self, name, args):
+        if name in ("lstm", "gru") and not all(h.is_contiguous() for h in tensors_in(args[1])):
+            pytest.fail("rnn: hx is not contiguous")
+        mask = args[3] if name == "scaled_dot_product_attention" and len(args) > 3 else None
+        if mask is not None and (mask.isfinite() & (mask.float() * log2(e)).isinf()).any():
+            pytest.fail("the fused attention overflows on this mask")
 
     def run(self, name, operation, args, kwargs):
         """Products take no integers. They round float32 where torch's settings allow TF32."""
@@ -134,7 +146,12 @@ class DirectML(Accelerator):
         getattr(torch, name)
         for name in ["bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32"]
     )
-    ON_THE_CPU = frozenset(["eye", "multinomial", "upsample_nearest1d"])
+    ON_THE_CPU = frozenset([
+        "eye", "multinomial", "upsample_nearest1d", "amin", "searchsorted", "cumprod", "roll",
+        "signbit", "trunc", "__lshift__", "__rshift__", "bitwise_left_shift", "bitwise_right_shift",
+        "_linalg_det", "_linalg_slogdet", "linalg_inv_ex",
+    ])  # fmt: skip
+    """Unless a kernel has been registered for the device since."""
     ADAPTERS = ("Integrated Graphics 770\0", "Discrete Model 4090\0")
 
     def __init__(self, refuse=pytest.fail):
@@ -156,6 +173,10 @@ class DirectML(Accelerator):
 
     def run(self, name, operation, args, kwargs):
         if name in self.ON_THE_CPU:
+            key = torch._C.DispatchKey.PrivateUse1
+            if operation.has_kernel_for_dispatch_key(key):
+                with Operations(self), torch._C.DisableTorchFunction():
+                    return operation._op_dk(key, *args, **kwargs)
             pytest.fail(f"'aten::{name}' will fall back to run on the CPU")
         if message := self._refusal(name, args):
             self.refuse(message)

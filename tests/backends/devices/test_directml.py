@@ -1,6 +1,8 @@
 """The DirectML backend, on a simulated device that has torch-directml's limits."""
 
 import sys
+from functools import partial
+from operator import lshift, rshift
 
 import ml_dtypes
 import numpy as np
@@ -173,3 +175,43 @@ def test_refusal_by_the_library_falls_back(directml, monkeypatch):
     assert_matches(y, np.array([0, 2], "f"))
     with pytest.raises(aa.InvalidArgumentError):
         ops.Add(x, torch.ones(3).to(x.device))
+
+
+def missing_calls(torch):
+    random = torch.Generator().manual_seed(0)
+    floats = torch.randn(3, 7, generator=random) * 3
+    floats[0, :4] = torch.tensor([-0.0, -0.5, torch.inf, -torch.nan])
+    for dtype in (torch.uint8, torch.int8, torch.int32, torch.int64):
+        info = torch.iinfo(dtype)
+        x = torch.randint(info.min, info.max, (3, 7), generator=random, dtype=dtype)
+        x[0, :2] = torch.tensor([info.min, info.max])
+        amounts = torch.tensor([0, 1, 2, 3, 5, info.bits - 1, info.bits], dtype=dtype)
+        for shift in (lshift, rshift):
+            yield shift, x, amounts
+            yield from ((shift, x, amount) for amount in amounts.tolist())
+        yield torch.amin, x, 1
+    yield torch.amin, floats, 0
+    yield torch.amin, floats > 0, 0
+    yield from ((function, floats) for function in (torch.trunc, torch.signbit))
+    yield from ((torch.roll, floats, *rest) for rest in [(1,), (-9, 1), ((1, 2), (0, 1))])
+    yield from ((torch.cumprod, floats[1:].round(), axis) for axis in (0, 1))
+    for size in (0, 1, 8, 13):
+        ordered = floats[1:].flatten()[:size].round().sort().values
+        for side in ("left", "right"):
+            yield partial(torch.searchsorted, side=side), ordered, floats.round()
+
+
+def test_operations_that_the_wheel_lacks_give_torchs_results(directml):
+    import torch
+
+    device = aa.get_backend("directml").device
+    for function, *arguments in missing_calls(torch):
+        moved = [x.to(device) if torch.is_tensor(x) else x for x in arguments]
+        assert_matches(function(*moved), function(*arguments).numpy(), 0, 0)
+
+
+def test_a_determinant_is_known_to_need_numpy(directml):
+    model = parse("g (float[2, 2] x) => (float y) { y = Det(x) }")
+    with pytest.warns(aa.FallbackWarning, match="no function for Det"):
+        session = aa.Session(model, "directml")
+    assert_matches(session(x=np.float32([[1, 2], [3, 4]]))["y"], np.float32(-2))

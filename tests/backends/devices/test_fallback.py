@@ -210,3 +210,18 @@ def test_torchs_own_refusals_are_recognised(library):
         torch.ones(2) + torch.ones(3)
     is_unsupported = aa.get_backend("torch").is_unsupported
     assert [is_unsupported(raised.value) for raised in (no_kernel, mistake)] == [True, False]
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("MPS: Unsupported Border padding mode"),
+        RuntimeError("Not implemented for long on MPS"),
+        RuntimeError("ConvTranspose 3D is not supported on MPS"),
+        TypeError("Cannot convert a MPS Tensor to float64 dtype as MPS doesn't support float64"),
+    ],
+)
+def test_what_mps_lacks_is_not_blamed_on_the_arguments(library, error):
+    backend = aa.get_backend("torch")
+    assert (backend.is_unsupported(error), backend.is_argument_error(error)) == (True, False)

@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 from importlib.resources import files
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -110,3 +110,43 @@ for name, dtype in [("float", "f"), ("double", "d")]:
     names, is_overridden, values = zip(*map(str.split, output.splitlines()), strict=True)
     assert (names, is_overridden) == (("scipy", "scipy"), ("False", "True"))
     assert list(map(float, values)) == pytest.approx([math.erf(0.5)] * 2, rel=1e-6)
+
+
+class Gpu:
+    """As CuPy's device: it compares, and so cannot be hashed, and it is entered to be used."""
+
+    current = 0
+
+    def __enter__(self):
+        Gpu.current = self.id
+
+    def __exit__(self, *exception):
+        Gpu.current = 0
+
+    def __init__(self, id):
+        self.id = id
+
+    def __eq__(self, other):
+        return self.id == getattr(other, "id", None)
+
+    def __repr__(self):
+        return f"<CUDA Device {self.id}>"
+
+
+def test_a_library_with_devices_like_cupys(monkeypatch):
+    def on_gpu(function):
+        return lambda *args, device=None, **kwargs: function(*args, **kwargs)
+
+    info = SimpleNamespace(dtypes=on_gpu(np.__array_namespace_info__().dtypes))
+    monkeypatch.setattr(Boxed, "device", property(lambda self: Gpu(1)))
+    monkeypatch.setitem(vars(boxes), "__array_namespace_info__", lambda: info)
+    monkeypatch.setitem(vars(boxes), "asarray", on_gpu(boxes.asarray))
+    monkeypatch.setattr(Boxed, "__dlpack_device__", lambda self: (2, 1))
+    monkeypatch.setattr(Boxed, "__mul__", lambda a, b: Boxed(unbox(a) * unbox(b) * Gpu.current))
+    session = aa.Session(parse("g (float[2] x) => (y) <float[2] w = {3, 4}> { y = Mul(x, w) }"))
+    backends = []
+    for _ in range(2):
+        assert_matches(session(x=Boxed(np.ones(2, "f")))["y"], np.float32([3, 4]))
+        backends.append(session.backend)
+    assert backends[0] is backends[1]
+    assert (backends[0].device, backends[0].on_cpu, Gpu.current) == (Gpu(1), False, 0)

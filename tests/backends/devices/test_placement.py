@@ -88,6 +88,54 @@ def test_case_on_simulated_cuda(cuda, case):
         check_case(runner, case)
 
 
+@pytest.mark.only("torch")
+@pytest.mark.parametrize(("op_type", "gates"), [("LSTM", 4), ("GRU", 3)])
+def test_cudnn_gets_a_contiguous_state(cuda, monkeypatch, op_type, gates):
+    import torch
+
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    x, w, r = torch.randn(5, 2, 3), torch.randn(1, gates * 4, 3), torch.randn(1, gates * 4, 4)
+    options = {"hidden_size": 4} | ({"linear_before_reset": 1} if op_type == "GRU" else {})
+
+    def run(device):
+        state = torch.ones(1, device=device).expand(1, 2, 4)
+        arrays = (each.to(device) for each in (x, w, r))
+        return aa.to_numpy(aa.dispatch(op_type, *arrays, None, None, state, **options))
+
+    assert_matches(run("cuda"), run("cpu"), atol=1e-5)
+    assert op_type.lower() in dict(cuda.calls)
+
+
+@pytest.mark.only("torch")
+def test_attention_on_cuda_takes_a_mask_of_the_lowest_float(cuda):
+    q = np.random.default_rng(0).standard_normal((1, 2, 4, 8), np.float32)
+    low = np.finfo(np.float32).min
+    mask = np.float32([[low] * 4, [low, 0, -1, low], [low, low, low / 2, low], [-np.inf] * 4])
+    with Runner("torch", "cuda") as runner:
+        y = runner.run("Attention", q, q, q, mask)
+    assert "scaled_dot_product_attention" in dict(cuda.calls)
+    assert_matches(y, aa.dispatch("Attention", q, q, q, mask), atol=1e-5)
+
+
+@pytest.mark.only("jax")
+@pytest.mark.sample(every=100, operators=8)
+def test_case_is_lowered_for_cuda_and_tpu(case):
+    import jax
+
+    with Runner("jax") as runner:
+        feeds, expected = next(data_sets(case))
+        if needs_values(case, runner.backend):
+            pytest.skip("it needs the values of a tensor, and exported code has none")
+        if not all(is_native(runner.backend, x) for x in tensors([*feeds.values(), *expected])):
+            pytest.skip("JAX cannot compute in a type of its inputs or outputs")
+        session = aa.Session(case.model, replace(runner.backend, on_cpu=False))
+        # Vectors and scalars may be sizes or other parameters, so only the others are traced.
+        traced = {name: x for name, x in feeds.items() if getattr(x, "ndim", 0) > 1}
+        run = jax.jit(lambda arrays: session.run(None, feeds | arrays))
+        exported = jax.export.export(run, platforms=["cuda", "tpu"])(traced)
+    assert [y.shape for y in exported.out_avals] == [y.shape for y in tensors(expected)]
+
+
 @pytest.mark.only("strict")
 @pytest.mark.sample(every=20)
 @pytest.mark.parametrize("device", ["no_float64", "no_x64"])
@@ -175,3 +223,25 @@ def test_real_model_reads_back_one_flag_if_it_has_indices(cuda, name, reads):
     assert cuda.reads == reads
     assert {str(result.device) for result in results} == {"cuda:0"}
     assert_matches(results, aa.Session(model.path(), "torch").run(None, feeds), 1e-3, 1e-3)
+
+
+@pytest.mark.models
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("name", ["piper", "minilm"])
+def test_no_upload_of_a_warm_run_waits_for_the_device(cuda, name):
+    session, feeds = aa.Session(MODELS[name].path(), "torch:cuda"), MODELS[name].feeds()
+    session.run(None, feeds)
+    cuda.uploads_that_wait = 0
+    session.run(None, feeds)
+    assert cuda.uploads_that_wait == 0
+
+
+@pytest.mark.models
+@pytest.mark.only("jax")
+@pytest.mark.parametrize("name", ["resnet50", "minilm"])
+def test_real_model_is_lowered_for_cuda_and_tpu(library, name):
+    import jax
+
+    function, params = aa.to_function(MODELS[name].path(), replace(library.backend, on_cpu=False))
+    exported = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])
+    assert "stablehlo.dot_general" in exported(params, **MODELS[name].feeds()).mlir_module()

@@ -1,0 +1,14 @@
+"""Brings a library's namespace up to the standard, so that no kernel need know its gaps."""
+
+from __future__ import annotations
+
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+
+def amended(xp: Any, **members: Any) -> Any:
+    """A namespace like `xp`, with these members in place of its own."""
+    namespace = ModuleType(xp.__name__)
+    vars(namespace).update(members, __getattr__=partial(getattr, xp))
+    return namespace

@@ -1,0 +1,30 @@
+"""ndonnx. On its lazy arrays, a run builds an ONNX graph of ndonnx's own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import ndonnx
+
+from onnx_aa.core.backend import Backend
+from onnx_aa.core.value_types import Array
+
+ndx: Any = ndonnx
+
+_LACKS = frozenset({"Det", "Inverse"})
+
+
+def start(device: Any) -> Backend:
+    if device is not None:
+        raise ValueError("ndonnx has no devices")
+    return Backend.from_namespace(
+        "ndonnx", ndx, lacks=_LACKS, download=lambda x: x.unwrap_numpy(), is_traced=_is_lazy
+    )
+
+
+def _is_lazy(x: Array) -> bool:
+    try:
+        x.unwrap_numpy()
+    except ValueError:
+        return True
+    return False
