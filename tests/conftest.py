@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 from functools import cache
+from importlib.metadata import version
 from importlib.util import find_spec
 
 import pytest
@@ -16,10 +17,9 @@ from tests.support import CACHE, FURTHER_LIBRARIES, LIBRARY_MODULES, ROOT, Runne
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 
 MOST_JAX_PROGRAMS = 2500
-QUICK_XLA = (
-    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
-    "--xla_cpu_use_fusion_emitters=false"
-)
+QUICK_XLA = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+if find_spec("jax") and version("jax").startswith("0.10."):  # Later ones abort on this flag.
+    QUICK_XLA += " --xla_cpu_use_fusion_emitters=false"
 """These halve the time that XLA takes to compile. `--full` compiles as users do."""
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -71,7 +72,7 @@ class Inlet:
     def __init__(self, declared: ir.Value) -> None:
         self.declared = declared
         self._type = declared_type(declared)
-        self._usual: tuple[type | None, DType] = None, None
+        self._usual: tuple[Any, DType] = None, None
         """The class and dtype of an array that was just as declared."""
         dims = declared.shape
         self._rank = None if dims is None else len(dims)

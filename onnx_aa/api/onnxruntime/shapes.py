@@ -22,7 +22,8 @@ def inferred_outputs(model: ir.Model) -> list[ValueInfo]:
     for name, value in list(graph.initializers.items()):
         if (tensor := value.const_value) and tensor.nbytes > _MOST_BYTES_OF_SIZES:
             del graph.initializers[name]
-            value.const_value, value.dtype, value.shape = None, tensor.dtype, tensor.shape
+            value.const_value, value.dtype = None, tensor.dtype
+            value.shape = ir.Shape(tensor.shape.numpy())
             if not value.is_graph_input():
                 graph.inputs.append(value)
     try:
@@ -35,7 +36,7 @@ def inferred_outputs(model: ir.Model) -> list[ValueInfo]:
 def _completed(declared: ValueInfo, inferred: onnx.ValueInfoProto) -> ValueInfo:
     if not inferred.type.tensor_type.HasField("shape"):
         return declared
-    found = ValueInfo.of(ir.from_proto(inferred))
+    found = ValueInfo.of(ir.serde.deserialize_value_info_proto(inferred, None))
     # ONNX invents a name for each size that it does not know.
     given = declared.shape or ()
     shape = [

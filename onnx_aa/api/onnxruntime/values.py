@@ -144,16 +144,16 @@ def at_address(
 ) -> Array:
     """An array over the caller's memory, which the caller keeps alive."""
     dtype, shape = _dtype(type_), tuple(shape)
-    if dtype.hasobject or min(shape, default=0) < 0 or (prod(shape) and address <= 0):
+    if dtype.hasobject or min(shape, default=0) < 0 or (0 not in shape and address <= 0):
         raise InvalidArgumentError(
             f"{dtype}{list(shape)} at address {address} is no buffer. Give a type of numbers, "
             "sizes of 0 or more, and the `data_ptr()` of a tensor."
         )
-    if not prod(shape):
+    if 0 in shape:
         return moved(np.zeros(shape, dtype), device_type, device_id)
     if device_type == "cpu":
         memory = (ctypes.c_char * (prod(shape) * dtype.itemsize)).from_address(address)
-        return np.frombuffer(memory, dtype).reshape(shape)
+        return np.frombuffer(memoryview(memory), dtype).reshape(shape)
     if device_type == "cuda":
         interface = {"shape": shape, "typestr": dtype.str, "data": (address, False), "version": 2}
         buffer = SimpleNamespace(__cuda_array_interface__=interface)
