@@ -11,12 +11,15 @@ from tests.backends.sweeps import SWEEPS
 pytestmark = pytest.mark.only("numpy", "torch", "jax")
 
 ONLY_ON_X86 = {("torch", name) for name in ("erf", "erfc", "quantized_linear", "quantized_conv")}
+ONLY_IN_GRAPHS = {("torch", name) for name in ("cond", "loop", "scan", "take_along_axis")}
+"""They take only fake tensors. tests/backends/transforms runs the graphs that they make."""
 MOST_TRIES = 40
 """For each call that the override is to accept."""
 
 
 def test_every_override_has_a_sweep(library):
     missing = library.backend.overrides.keys() - SWEEPS.keys()
+    missing -= {name for owner, name in ONLY_IN_GRAPHS if owner == library.name}
     assert not missing, "draw arguments for these in tests/backends/calls.py"
 
 
@@ -46,6 +49,8 @@ def test_override_agrees_with_its_portable_version(library, name, pytestconfig):
         pytest.skip(f"{library.name} does not override it")
     if (library.name, name) in ONLY_ON_X86 and platform.machine() not in ("x86_64", "AMD64"):
         pytest.skip("it declines every call on this processor")
+    if (library.name, name) in ONLY_IN_GRAPHS:
+        pytest.skip("it declines tensors that have values")
     wanted = 2 if library.name == "jax" else 16  # JAX compiles each call.
     wanted *= (3 if "conv" in name else 1) * (10 if pytestconfig.getoption("full") else 1)
     accepted = 0

@@ -251,6 +251,15 @@ class Padded:
             x = self._span(x, axis, self._true(size) - 1, size, -1)
         return x
 
+    def _on_tile(self, equation: Any, x: Array) -> Array:
+        for axis, (old, new) in enumerate(
+            zip(_shape(equation), _result_shape(equation), strict=True)
+        ):
+            if old != new:
+                sources = jnp.arange(self._bound(new)) % jnp.maximum(self._true(old), 1)
+                x = jnp.take(x, sources, axis, mode="clip")
+        return x
+
     def _on_gather(self, equation: Any, x: Array, indices: Array) -> Array:
         params, shape = equation.params, _shape(equation)
         counts, indexed = params["slice_sizes"], params["dimension_numbers"].start_index_map

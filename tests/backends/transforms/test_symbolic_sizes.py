@@ -1,5 +1,7 @@
 """Graphs that are traced with symbolic sizes, and are right at other sizes than the example's."""
 
+import warnings
+
 import numpy as np
 import pytest
 from onnx import numpy_helper
@@ -90,6 +92,8 @@ CASES = {
     "branch on a size": "m = Min(h, far)  l = Less(m, w)  g = Squeeze(l)  y = If(g) <"
     "then_branch = a () => (p) { p = Neg(x) },  else_branch = b () => (q) { q = Exp(x) }>",
 }
+NOT_PADDED = {"top k"}
+"""A compiled session on JAX compiles these for each size."""
 SAMPLE = ["expand", "rounded share", "backward slice", "pad to a multiple", "max pool", "cubic"]
 NAMES = [pytest.param(name, marks=[] if name in SAMPLE else pytest.mark.full) for name in CASES]
 
@@ -131,14 +135,16 @@ def test_export_node_for_node_on_portable_primitives(library, name):
 
 
 @pytest.mark.only("jax")
-@pytest.mark.filterwarnings("ignore::onnx_aa.FallbackWarning")
 @pytest.mark.parametrize("name", NAMES)
 def test_padding_of_a_compiled_session_changes_nothing(library, name, monkeypatch):
     monkeypatch.setattr("onnx_aa.runtime.compiling.versions._BEFORE_PADDING", 0)
     model = model_of(CASES[name])
     session = library.session(model, compile=True)
     shapes = [(2, 4, 9, 9), (3, 4, 11, 14), (4, 4, 16, 10), (2, 4, 13, 16)]
-    check(library, model, lambda x: session.run(None, {"x": x}), shapes)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        check(library, model, lambda x: session.run(None, {"x": x}), shapes)
+    reasons = [str(each.message) for each in caught if each.category is aa.FallbackWarning]
+    assert bool(reasons) == (name in NOT_PADDED), reasons
 
 
 @pytest.mark.parametrize(
