@@ -28,9 +28,9 @@ uint64 in torch, halves in array-api-strict), that node [falls back](devices.md)
 
 ## Node cases
 
-onnx {onnx} generates {total:,} node cases. `tests/kernels/test_node_cases.py` runs them on
-each backend, with native and with portable primitives and with JAX's x64 on. It compares dtype,
-shape and values at the suite's own tolerances.
+onnx {onnx} generates {total:,} node cases. `nox -s full` runs them all, and CI
+[a sample](../CONTRIBUTING.md#run-what-ci-runs), on each backend, with native and with portable
+primitives and with JAX's x64 on. Dtype, shape and values must meet the suite's own tolerances.
 
 {summary}
 

@@ -17,8 +17,8 @@ _LARGEST_REUSED_BLOCK = 2**25 - 2**16
 """Just under the 32 MiB up to which glibc adapts."""
 _OBJECT = 32
 """The bytes of a small Python object."""
-_WORTH_COLLECTING = 2**22
-"""A collection takes about as long as loading a model of this many bytes."""
+_WORTH_COLLECTING = 2**24
+"""With torch or JAX imported, a collection takes tenths of a second. Less may lie meanwhile."""
 
 mapped_files: WeakKeyDictionary[mmap.mmap, int] = WeakKeyDictionary()
 """The read-only maps that weights lie in, each with its address."""

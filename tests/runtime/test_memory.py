@@ -120,7 +120,7 @@ def test_memory_is_flat_over_10_000_runs_with_changing_shapes(library):
 @pytest.mark.parametrize("make", [aa.Session, aa.to_function])
 def test_dropped_model_frees_its_weights_at_once(library, tmp_path, make):
     model = parse("g (float[N,1024] x) => (y) { y = MatMul(x, w) }")
-    model.graph.initializer.append(numpy_helper.from_array(np.ones((1024, 2048), "f4"), "w"))
+    model.graph.initializer.append(numpy_helper.from_array(np.ones((1024, 4096), "f4"), "w"))
     onnx.save(model, tmp_path / "model.onnx")
     x = np.ones((2, 1024), np.float32)
 
@@ -137,7 +137,7 @@ def test_dropped_model_frees_its_weights_at_once(library, tmp_path, make):
     finally:
         tracemalloc.stop()
         gc.enable()
-    assert held < MIB < 8 * MIB < peak
+    assert held < MIB < 16 * MIB < peak
 
 
 @on_linux
