@@ -143,7 +143,13 @@ def reduce_log_sum_exp(ctx: Context, x: Array, axes: Axes, keepdims: bool) -> Ar
     def log_sum_exp(real: Array) -> Array:
         peak = reduce_max(ctx, real, axes, True)
         peak = xp.where(xp.isfinite(peak), peak, 0.0)
-        y = _log(ctx, _plain_sum(ctx, xp.exp(real - peak), axes, keepdims))
+        # The peak adds exactly 1 to the sum, which would swallow small terms. It is counted apart.
+        shifted = real - peak
+        ones = xp.astype(shifted == 0, real.dtype)
+        small = _plain_sum(ctx, xp.exp(shifted) - ones, axes, keepdims)
+        excess = small + (_plain_sum(ctx, ones, axes, keepdims) - 1.0)
+        is_nothing = excess == -1  # Its gradient is 0, in place of an infinite one.
+        y = xp.where(is_nothing, -inf, xp.log1p(xp.where(is_nothing, 0.0, excess)))
         return y + xp.reshape(peak, y.shape)
 
     return through_floats(ctx, log_sum_exp, x)

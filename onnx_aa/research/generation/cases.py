@@ -25,6 +25,7 @@ from onnx_aa.dispatch.operator import Operator, qualified_name
 from onnx_aa.research.generation.draw import EXACT, RECIPES, Draw, Recipe, types_of
 from onnx_aa.research.generation.generic import generic
 from onnx_aa.research.generation.models import declare_outputs, function_body, one_node_model
+from onnx_aa.research.oracle import oracle
 from onnx_aa.research.test_data import write_case
 
 TOLERANCES = {
@@ -186,7 +187,7 @@ def run_portable(model: onnx.ModelProto, feeds: Mapping[str, Value]) -> list[Val
 
 def _finish(draw: Draw, name: str) -> Case:
     model, feeds = one_node_model(draw, name)
-    outputs = run_portable(model, feeds)
+    outputs = oracle(model, feeds)
     declare_outputs(model, outputs)
     types = {draw.precision, *(element_type(type_of(x)) for x in [*feeds.values(), *outputs])}
     is_exact = qualified_name(draw.operator.domain, draw.op_type) in EXACT

@@ -1,0 +1,65 @@
+"""The oracle: the portable kernels, which compute each node in float64 and round it once."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+from onnx_ir import DataType
+
+from onnx_aa.api.session import Session
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.libraries import host
+from onnx_aa.core.value_types import HALVES, NUMPY_DTYPES, Value, element_type
+from onnx_aa.dispatch.binder import Bound, bind
+from onnx_aa.dispatch.parameters import Role
+from onnx_aa.load import ModelSource
+from onnx_aa.research.watch import Watcher
+from onnx_aa.runtime.plan import Kind, Step
+
+_NARROW = {*HALVES, DataType.FLOAT}
+_OF_REAL_NUMBERS = tuple(
+    f"onnx_aa.kernels.{family}."
+    for family in ("attention", "legacy", "math", "nn", "signal", "training")
+)
+"""The other families move values, or decide by the rounding of their own types: which step a
+quantiser takes, which pixel is nearest, which branch of a tree."""
+
+
+def oracle(model: ModelSource, feeds: Mapping[str, Value]) -> list[Value]:
+    """A model's outputs. Every value has the type that the model gives it."""
+    session = Session(model, "numpy", optimize=False, native=False)
+    return _InFloat64(session, host()).run(feeds)
+
+
+class _InFloat64(Watcher):
+    def compute(self, step: Step, *inputs: Value) -> Sequence[Value]:
+        bound = step.bound
+        if bound is None or step.kind is Kind.SHAPE or not (narrow := _narrow_inputs(bound)):
+            return step.run(*inputs)
+        types = [
+            DataType.DOUBLE if i in narrow else t for i, t in enumerate(bound.call.input_types)
+        ]
+        run = step.run  # Where a schema has no float64, its kernel takes such arrays all the same.
+        with suppress(InvalidArgumentError):
+            run = bind(
+                replace(bound.call, input_types=types), bound.backend, self.program.limits
+            ).run
+        results = run(*(x.astype(np.float64) if i in narrow else x for i, x in enumerate(inputs)))
+        return [
+            y if y is None else y.astype(NUMPY_DTYPES[element_type(bound.output_type(index))])
+            for index, y in enumerate(results)
+        ]
+
+
+def _narrow_inputs(bound: Bound) -> set[int]:
+    """The positions of the inputs to widen."""
+    operator = bound.call.operator
+    if operator.from_function_body or operator.kernel.random:
+        return set()
+    if not getattr(operator.kernel.function, "__module__", "").startswith(_OF_REAL_NUMBERS):
+        return set()
+    inputs = enumerate(zip(bound.roles, bound.call.input_types, strict=True))
+    return {i for i, (role, type_) in inputs if role is Role.DEVICE and type_ in _NARROW}
