@@ -26,12 +26,19 @@ def add_arguments(parser: ArgumentParser) -> None:
         action="store_true",
         help="include the cases whose answer the specification leaves open",
     )
+    parser.add_argument(
+        "--no-hard",
+        dest="hard",
+        action="store_false",
+        help="leave out the cases with extreme values, long axes and tolerances in ULPs",
+    )
 
 
 def main(arguments: Namespace) -> int:
-    options = {name: getattr(arguments, name) for name in ("opset", "dtypes", "seed", "count")}
+    names = ("opset", "dtypes", "seed", "count", "choices", "hard")
+    options = {name: getattr(arguments, name) for name in names}
     # All are asked for first, so that a wrong name is refused before anything is written.
-    streams = {op: cases(op, choices=arguments.choices, **options) for op in arguments.operators}
+    streams = {op: cases(op, **options) for op in arguments.operators}
     rows = []
     for op, stream in streams.items():
         written = list(stream)

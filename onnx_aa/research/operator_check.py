@@ -85,7 +85,9 @@ def disagreements(case: Case, backends: Iterable[Backend]) -> Iterator[Disagreem
         checks[f"{backend}"] = on_backend(case, backend, native=True)
         checks[f"{backend}, portable"] = on_backend(case, backend, native=False)
     if case.choice is None:
-        checks |= {BODY: against_body(case), INFERENCE: against_inference(case)}
+        # A body defines the real numbers. Many overflow or cancel on a hard case.
+        checks[BODY] = None if case.hard else against_body(case)
+        checks[INFERENCE] = against_inference(case)
     return (Disagreement(case, witness, text) for witness, text in checks.items() if text)
 
 
@@ -160,6 +162,8 @@ def _as_narrowed(case: Case, backend: Backend) -> Case | None:
     outputs = narrow(case.outputs)
     values = [*case.feeds.values(), *case.outputs]
     if any(element_type(type_of(x)) in (DataType.DOUBLE, DataType.COMPLEX128) for x in values):
+        if case.hard:  # It needs the range and the digits of float64.
+            return None
         floor = TOLERANCES[DataType.FLOAT]
         slack = case.atol / case.rtol if case.rtol else 1
         case = replace(case, rtol=max(case.rtol, floor), atol=max(case.atol, floor * slack))

@@ -10,7 +10,7 @@ import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.api.session import Session
-from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.errors import Error
 from onnx_aa.core.libraries import host
 from onnx_aa.core.value_types import HALVES, NUMPY_DTYPES, Value, element_type
 from onnx_aa.dispatch.binder import Bound, bind
@@ -43,7 +43,7 @@ class _InFloat64(Watcher):
             DataType.DOUBLE if i in narrow else t for i, t in enumerate(bound.call.input_types)
         ]
         run = step.run  # Where a schema has no float64, its kernel takes such arrays all the same.
-        with suppress(InvalidArgumentError):
+        with suppress(Error):
             run = bind(
                 replace(bound.call, input_types=types), bound.backend, self.program.limits
             ).run
@@ -57,7 +57,7 @@ class _InFloat64(Watcher):
 def _narrow_inputs(bound: Bound) -> set[int]:
     """The positions of the inputs to widen."""
     operator = bound.call.operator
-    if operator.from_function_body or operator.kernel.random:
+    if bound.call.bodies or operator.kernel.random:
         return set()
     if not getattr(operator.kernel.function, "__module__", "").startswith(_OF_REAL_NUMBERS):
         return set()

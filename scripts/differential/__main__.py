@@ -59,7 +59,9 @@ class Search:
         for version in versions:
             # The newest version has as many cases again, since it is the one in use.
             share = count * (2 if version == versions[-1] else 1)
-            for case in aa.testing.cases(op, version, seed=seed, count=share, choices=True):
+            # Outside engines fail many hard cases. The tests run our backends on those.
+            options = {"seed": seed, "count": share, "choices": True, "hard": False}
+            for case in aa.testing.cases(op, version, **options):
                 confirmed += self._try(case)
         return confirmed
 

@@ -43,7 +43,7 @@ def onnxruntime_errs(case):
 def answered(op, count):
     """So many cases of types that onnxruntime has a kernel for, each with its answer."""
     found = []
-    for case in aa.testing.cases(op, OPSETS[op], seed=1, count=20 * count):
+    for case in aa.testing.cases(op, OPSETS[op], seed=1, count=20 * count, hard=False):
         dtypes = {x.dtype.name for x in [*case.feeds.values(), *case.outputs]}
         if onnxruntime_errs(case) or "bfloat16" in dtypes:
             continue

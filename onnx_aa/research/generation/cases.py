@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 from zlib import crc32
@@ -18,12 +19,13 @@ from onnx_aa.api.session import Session
 from onnx_aa.core.errors import Error, InvalidArgumentError
 from onnx_aa.core.files import replacing
 from onnx_aa.core.transfer import type_of
-from onnx_aa.core.value_types import Value, element_type
+from onnx_aa.core.value_types import FLOATS, HALVES, Value, element_type
 from onnx_aa.dispatch import registry
 from onnx_aa.dispatch.attributes import to_data_type
 from onnx_aa.dispatch.operator import Operator, qualified_name
 from onnx_aa.research.generation.draw import EXACT, RECIPES, Draw, Recipe, types_of
 from onnx_aa.research.generation.generic import generic
+from onnx_aa.research.generation.hard import HARD_RECIPES, limits
 from onnx_aa.research.generation.models import declare_outputs, function_body, one_node_model
 from onnx_aa.research.oracle import oracle
 from onnx_aa.research.test_data import write_case
@@ -36,6 +38,10 @@ TOLERANCES = {
     DataType.DOUBLE: 1e-6,
 }
 """Relative, by the coarsest type of a case. Attributes are float32, which bounds that of double."""
+_ULPS, _ULPS_OF_HALVES = 16, 2
+"""For hard cases. Halves are computed in float32, so little but their last rounding counts."""
+_FLUSHED = 1024
+"""Libraries flush subnormal numbers to zero, even those that a factor would bring back."""
 _DRAWS_PER_CASE = 30
 
 
@@ -51,6 +57,8 @@ class Case:
     atol: float
     choice: str | None
     """What the specification leaves open in this case, if anything."""
+    hard: bool = False
+    """Whether it has extreme values or long axes, and a tolerance of a few ULPs."""
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the case into `folder`, in ONNX's test-data layout, with the rest in data.json."""
@@ -70,6 +78,7 @@ def cases(
     *,
     count: int = 20,
     choices: bool = False,
+    hard: bool = True,
 ) -> Iterator[Case]:
     """Generate test cases for an operator. The same arguments give the same cases.
 
@@ -80,12 +89,19 @@ def cases(
         seed: Another seed gives other cases.
         count: How many to generate.
         choices: Include the cases whose answer the specification leaves open.
+        hard: Make every second case a hard one, if the operator has such cases.
     """
     operator = find_operator(op, opset)
     for name, value in {"seed": seed, "count": count}.items():
         if not isinstance(value, int) or not 0 <= value < 2**32:
             raise InvalidArgumentError(f"{name} is {value!r}. Give an integer from 0 to 2**32 - 1.")
-    return _generate(operator, _wanted_types(operator, dtypes), seed, count, choices)
+    wanted = _wanted_types(operator, dtypes)
+    floats = _hard_types(operator, wanted) if hard else set()
+    if not floats:
+        return _generate(operator, wanted, seed, count, choices)
+    plain = _generate(operator, wanted, seed, count, choices)
+    pairs = zip(plain, hard_cases(operator, floats, seed, count), strict=False)
+    return islice(chain.from_iterable(pairs), count)
 
 
 def find_operator(op: str, opset: int | None) -> Operator:
@@ -129,6 +145,23 @@ def _wanted_types(operator: Operator, dtypes: Iterable[Any] | None) -> set[DataT
         asked, known = (", ".join(sorted(t.name.lower() for t in s)) for s in (wanted, allowed))
         raise InvalidArgumentError(f"{operator} takes none of [{asked}]. Choose from: {known}.")
     return wanted
+
+
+def _hard_types(operator: Operator, wanted: set[DataType]) -> set[DataType]:
+    """The types that its hard cases may have. The recipes know ONNX's own schemas alone."""
+    if operator.domain or not operator.schema or operator.op_type not in HARD_RECIPES:
+        return set()
+    return types_of(operator.signature.inputs[0]).intersection(FLOATS, wanted or FLOATS)
+
+
+def hard_cases(operator: Operator, dtypes: set[DataType], seed: int, count: int) -> Iterator[Case]:
+    op = operator.op_type
+    for index in range(count):
+        rng = np.random.RandomState([seed, crc32(op.encode()), operator.opset, index, 1])
+        draw = Draw(operator, rng, dtypes)
+        draw.ulps, draw.slack = _ULPS, 0
+        HARD_RECIPES[op](draw)
+        yield _finish(draw, f"test_{op}_opset{operator.opset}_seed{seed}_hard{index}")
 
 
 def _generate(
@@ -191,5 +224,18 @@ def _finish(draw: Draw, name: str) -> Case:
     declare_outputs(model, outputs)
     types = {draw.precision, *(element_type(type_of(x)) for x in [*feeds.values(), *outputs])}
     is_exact = qualified_name(draw.operator.domain, draw.op_type) in EXACT
-    rtol = 0.0 if is_exact else max(TOLERANCES.get(type_, 0.0) for type_ in types)
-    return Case(name, model, feeds, outputs, rtol, rtol * draw.slack, draw.choice)
+    rtol, floor = (0.0, 0.0) if is_exact else _tolerance(types, draw.ulps)
+    is_hard = draw.ulps is not None
+    return Case(name, model, feeds, outputs, rtol, rtol * draw.slack + floor, draw.choice, is_hard)
+
+
+def _tolerance(types: set[DataType], ulps: int | None) -> tuple[float, float]:
+    """The relative tolerance, and the least absolute one."""
+    if ulps is None:
+        return max(TOLERANCES.get(type_, 0.0) for type_ in types), 0.0
+    rtol = floor = 0.0
+    for type_ in types.intersection(FLOATS):
+        eps, tiny, _ = limits(type_)
+        rtol = max(rtol, eps * (_ULPS_OF_HALVES if type_ in HALVES else ulps))
+        floor = max(floor, tiny * (2 * eps if type_ == DataType.FLOAT16 else _FLUSHED))
+    return rtol, floor

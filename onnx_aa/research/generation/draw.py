@@ -65,6 +65,8 @@ class Draw:
         """The operator may compute in this type, however fine its inputs are."""
         self.slack = 1.0
         """Multiplies the absolute tolerance, where terms far above 1 may cancel."""
+        self.ulps: int | None = None
+        """The relative tolerance of a hard case, in steps of float32 or float64."""
         self._bound: dict[str, DataType] = {}
         self._positions = {formal.name: i for i, formal in enumerate(self.signature.inputs)}
 
