@@ -49,6 +49,9 @@ from onnx_aa.core.transfer import to_numpy
 from onnx_aa.core.value_types import Array
 from onnx_aa.dispatch.registry import register_kernel
 from onnx_aa.research.comparison import compare
+from onnx_aa.research.comparison.shrinking import shrink
+from onnx_aa.research.diff import diff
+from onnx_aa.research.precision import find_precision
 from onnx_aa.research.trace import trace
 
 __version__ = _version("onnx-aa")
@@ -82,9 +85,11 @@ __all__ = [
     "SessionOptions",
     "available_backends",
     "compare",
+    "diff",
     "disable_telemetry_events",
     "dispatch",
     "enable_telemetry_events",
+    "find_precision",
     "get_all_providers",
     "get_available_providers",
     "get_backend",
@@ -98,6 +103,7 @@ __all__ = [
     "save",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "shrink",
     "testing",
     "to_function",
     "to_numpy",

@@ -13,7 +13,19 @@ from onnx_aa import __version__
 from onnx_aa.cli._text import plain
 from onnx_aa.core.errors import Error
 
-COMMANDS = ("demo", "run", "check", "backends", "bench", "compare", "explain", "cases")
+COMMANDS = (
+    "demo",
+    "run",
+    "check",
+    "backends",
+    "bench",
+    "compare",
+    "diff",
+    "shrink",
+    "precision",
+    "explain",
+    "cases",
+)
 FAILED = 2
 """The exit status after an error. 1 is left to a command's own finding, such as a divergence."""
 INTERRUPTED = 130

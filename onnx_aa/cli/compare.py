@@ -10,15 +10,14 @@ import os
 import pkgutil
 import sys
 from argparse import ArgumentParser, Namespace
-from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from onnx_aa.api.session import Session
-from onnx_aa.cli._inputs import add_inputs, feeds_from
+from onnx_aa.cli._inputs import add_inputs
 from onnx_aa.cli._options import add_model
+from onnx_aa.cli._reports import add_forms, feeds_for, write_report
 from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.files import replacing
 from onnx_aa.core.libraries import libraries
 from onnx_aa.research.comparison import compare
 from onnx_aa.research.comparison.engines import OUTSIDE
@@ -46,14 +45,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         choices=["float64", "float32", "float16", "bfloat16"],
         help="also run the first backend with all floats in this type; may be repeated",
     )
-    parser.add_argument(
-        "--json",
-        nargs="?",
-        const="-",
-        metavar="FILE",
-        help="write the report as JSON; without FILE, to stdout in place of the tables",
-    )
-    parser.add_argument("--html", metavar="FILE", help="write the report as one HTML page")
+    add_forms(parser)
     parser.add_argument(
         "--save",
         type=Path,
@@ -63,15 +55,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def main(arguments: Namespace) -> int:
-    forms = [(arguments.json, Report.to_json), (arguments.html, Report.to_html)]
-    with ExitStack() as stack:
-        # A file that cannot be written is refused before the long part.
-        files = [(stack.enter_context(replacing(p)), form) for p, form in forms if p and p != "-"]
-        with redirect_stdout(sys.stderr):  # What an engine prints is no part of the report.
-            report = _compare(arguments)
-        print(next((form(report) for path, form in forms if path == "-"), report))
-        for scratch, form in files:
-            scratch.write_text(form(report), encoding="utf-8")
+    report = write_report(arguments, lambda: _compare(arguments))
     if arguments.save and report.first_divergence:
         folder = report.first_divergence.save(arguments.save)
         print(f'Saved a reproduction in "{folder}".', file=sys.stderr)
@@ -83,10 +67,7 @@ def _compare(arguments: Namespace) -> Report:
     engines = list(map(_engine, names))
     backend = next(filter(_is_backend, names), "numpy")
     engines += [Session(arguments.model, backend, float_dtype=t) for t in arguments.float_dtype]
-    feeds = feeds_from(arguments, Session(arguments.model).get_inputs())
-    if feeds and not arguments.inputs:
-        print(f"Inputs are random, with seed {arguments.seed}.", file=sys.stderr)
-    return compare(arguments.model, feeds, engines)
+    return compare(arguments.model, feeds_for(arguments.model, arguments), engines)
 
 
 def _is_backend(name: str) -> bool:

@@ -217,6 +217,9 @@ def trace(
         backend: As for `Session`. None follows the feeds.
         keep_trips: How many of its latest trips to keep of a value inside a Loop or Scan.
         options: Further options of `Session`, such as `device`, `kernels` or `float_dtype`.
+
+    Raises:
+        Error: If it is a node that failed, the error's `trace` has the values before that node.
     """
     if not isinstance(keep_trips, int) or keep_trips < 1:
         raise InvalidArgumentError(f"keep_trips is {keep_trips!r}. Give a number of at least 1.")
@@ -233,5 +236,11 @@ def trace(
         recorder.run(own)
     except Error:  # A node that no output needs must not stop a model that runs without it.
         recorder = _Recorder(session, session.backend, False, keep_trips)
-        recorder.run(own)
+        try:
+            recorder.run(own)
+        except Error as error:
+            if recorder.running is not None:
+                vars(error)["trace"] = Trace(recorder, session.backend)
+                error.add_note("The values before this node are in the error's `trace`.")
+            raise
     return Trace(recorder, session.backend)

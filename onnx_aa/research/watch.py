@@ -6,12 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import onnx_ir as ir
 
 from onnx_aa.api.session import Session
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.sequences import plain
-from onnx_aa.core.value_types import Type, Value
+from onnx_aa.core.value_types import NUMPY_DTYPES, SequenceOf, Type, Value, element_type, read_only
 from onnx_aa.load import nodes
 from onnx_aa.passes.constants import Constants
 from onnx_aa.runtime.border import Names, cross
@@ -66,6 +67,8 @@ class Watcher:
         """The trip of each enclosing Loop or Scan, outermost first."""
         self.total = 0
         """The number of nodes that the main graph runs."""
+        self.running: ir.Node | None = None
+        """The innermost node that is running or, after an error, that raised it."""
         self._live: dict[ir.Value, Value] = {}
         self._scopes: dict[int, _Scope] = {}
         self._trips_made: dict[ir.Node, int] = {}
@@ -89,6 +92,16 @@ class Watcher:
             if tensor is not None
             else plain(self._live[value])
         )
+
+    def shared(self, value: ir.Value) -> Value:
+        """A value of a run on the host in its public form, which no one can change."""
+        content, type_ = self.read(value), self.lowering.type_of(value)
+        dtype = NUMPY_DTYPES.get(element_type(type_))
+        if isinstance(content, np.ndarray | np.generic):
+            return read_only(np.asarray(content, dtype))
+        if isinstance(type_, SequenceOf) and content and not isinstance(content[0], dict):
+            return [read_only(np.asarray(item, dtype)) for item in content]
+        return content
 
     def run(self, feeds: Mapping[str, Value]) -> list[Value]:
         self._session._check_names(None, feeds)
@@ -152,7 +165,9 @@ class Watcher:
         node = step.node
         assert node is not None
         self._trips_made[node] = 0
+        outer, self.running = self.running, node
         run_steps([hooked], self.backend, slots)
+        self.running = outer
         made = {
             v: slots[slot] for v, slot in zip(node.outputs, step.outputs, strict=False) if v.name
         }

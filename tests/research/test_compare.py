@@ -153,7 +153,7 @@ def test_fault_of_a_graph_optimiser_is_found_at_the_fused_node(tmp_path):
     assert (first.kind, first.node, first.nearer) == ("whole model", "shift", "numpy")
     assert list(verdicts(report).values()) == [["same"]] * 4
     model, inputs, outputs = read_case(first.save(tmp_path))
-    assert operators(model) == ["Mul", "Tanh", "Add"]
+    assert operators(model) == ["Tanh", "Add"]
     assert not np.allclose(fusing(model, inputs), outputs)
 
 
@@ -249,3 +249,43 @@ def test_assert_conforms_passes_a_sound_engine_and_names_the_node_of_a_faulty_on
 def test_assert_conforms_fails_an_engine_that_raises():
     with pytest.raises(AssertionError, match=r'cannot run Neg node "y0"\. ZeroDivisionError'):
         aa.testing.assert_conforms(lambda model, feeds: 1 / 0, *one_node_model("Neg", X, opset=21))
+
+
+@pytest.mark.parametrize("other", ["Sigmoid(x)", "LeakyRelu<alpha = 0.5>(x)"])
+def test_session_of_another_graph_is_refused(other):
+    text = "g (float[3, 4] x) => (float[3, 4] y) {{ t = {} y = Neg(t) }}"
+    with pytest.raises(aa.InvalidArgumentError, match=r'another graph.*node "t".*aa\.diff'):
+        aa.compare(
+            parse(text.format("LeakyRelu(x)")),
+            FEEDS,
+            ["numpy", aa.Session(parse(text.format(other)))],
+        )
+
+
+def test_outputs_far_apart_come_first_with_the_node_that_amplifies_rounding():
+    model = parse("""
+    g (float[4] x) => (float[4] y) <float s = {1}, float tenth = {0.1}, int8 z = {0}> {
+        a = Mul(x, tenth)  [steps] q = QuantizeLinear(a, s, z)  y = DequantizeLinear(q, s, z)
+    }""")
+    above = aa.Session(model, kernels={"Mul": lambda ctx, a, b: np.nextafter(a * b, np.inf)})
+    report = aa.compare(model, {"x": np.float32([5, 5, 5, 10])}, ["numpy", above])
+    assert report.first_divergence is None
+    assert report.far_apart[0].amplifier.node == "steps"
+    assert str(report).startswith('The outputs are far apart: "y" by 173.2%')
+    assert "agree" not in str(report) + repr(report)
+
+
+def test_node_that_fails_leaves_what_ran_before_it(tmp_path):
+    model = parse("""
+    g (float[3, 4] x, int64[1] i) => (float[1, 4] y) { t = Tanh(x)  [pick] y = Gather(t, i) }""")
+    feeds = {"x": X, "i": np.array([7])}
+    report = aa.compare(model, feeds, ["numpy", faulty(model, "Tanh")])
+    assert verdicts(report) == {"t": ["diverged"]}
+    assert 'onnx_aa cannot run Gather node "pick"' in str(report)
+    data = report.failures[0].save(tmp_path) / "test_data_set_0"
+    assert sorted(file.name for file in data.iterdir()) == ["input_0.pb", "input_1.pb"]
+
+    with pytest.raises(aa.Error, match='node "pick"') as caught:
+        aa.trace(model, feeds)
+    assert list(caught.value.trace) == ["x", "i", "t"]
+    assert_matches(caught.value.trace["t"], np.tanh(X))

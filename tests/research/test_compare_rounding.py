@@ -179,7 +179,9 @@ def test_float16_shows_the_node_that_loses_accuracy_and_the_one_that_overflows()
         up = Add(x, big)  [cancel] down = Sub(up, big)  [grow] y = Exp(down) }""")
     engines = ["numpy", aa.Session(model, float_dtype="float16")]
     report = aa.compare(model, {"x": X, "big": 1000.0}, engines)
-    assert str(report).split("\n\n")[2].splitlines()[1].startswith("cancel")
+    apart, _, _, table, *_ = str(report).split("\n\n")
+    assert 'node "cancel" amplifies rounding' in apart
+    assert table.splitlines()[1].startswith("cancel")
     first = aa.compare(model, {"x": X * 5, "big": 0.0}, engines).first_divergence
     assert (first.node, first.error) == ("grow", np.inf)
 

@@ -38,6 +38,12 @@ _PREPARED = 512
 """How many one-node models an engine keeps ready."""
 
 
+def named_feeds(feeds: Feeds | None) -> Feeds:
+    if not isinstance(feeds, Mapping | None):
+        raise InvalidArgumentError(f"the feeds are a {type(feeds).__name__}. Give a dict by name.")
+    return feeds or {}
+
+
 @dataclass(frozen=True)
 class Subject:
     """The model as the user gave it."""
@@ -66,6 +72,10 @@ class Engine(ABC):
 
     @abstractmethod
     def prepare(self, excerpt: Excerpt, is_shape_arithmetic: bool = False) -> Replay: ...
+
+    def run_other(self, subject: Subject) -> Any:
+        """Run, in the same way, a model other than the one that is being compared."""
+        return self.run_whole(subject)
 
     def run_part(self, excerpt: Excerpt, subject: Subject) -> Any:
         """Run the model up to one of its values, optimiser included."""
@@ -149,6 +159,10 @@ class _Own(_KnownEngine):
             return self._as_written.run(subject.output_names, subject.feeds)
         session = self._session or Session(subject.source, self._backend, limits=subject.limits)
         return session.run(subject.output_names, subject.feeds)
+
+    def run_other(self, subject: Subject) -> Any:
+        session = _experiment(subject.source, self._backend, self._options)
+        return _Own(self._backend, self._options, session).run_whole(subject)
 
     def run_part(self, excerpt: Excerpt, subject: Subject) -> Any:
         return self.run_whole(replace(subject, output_names=[str(v.name) for v in excerpt.outputs]))

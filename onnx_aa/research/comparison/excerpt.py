@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 import onnx
@@ -23,12 +24,19 @@ from onnx_aa.core.value_types import (
     element_type,
 )
 from onnx_aa.load import nodes
-from onnx_aa.runtime.lower import Lowering
 
 _SMALL = 64
 """The most elements of a constant that a generic model holds. Larger ones are fed to it."""
 _FIRST_IR_VERSION = 4
 """Before it, every initializer had to be an input too."""
+
+
+class Facts(Protocol):
+    """What is known of a model's values. A `Lowering` knows it."""
+
+    def type_of(self, value: ir.Value) -> Type: ...
+
+    def constant(self, value: ir.Value) -> object | None: ...
 
 
 @dataclass(frozen=True)
@@ -48,12 +56,12 @@ class Runnable:
 @dataclass(frozen=True, eq=False)
 class Excerpt:
     source: ir.Model
-    lowering: Lowering
+    facts: Facts
     nodes: Sequence[ir.Node]
     inputs: Mapping[ir.Value, Value]
     """All that the nodes read from outside, constants included, as one run had it."""
     outputs: Mapping[ir.Value, Value]
-    """What they gave in that run."""
+    """What they gave in that run. Without any, the last node's outputs are left untyped."""
 
     @cached_property
     def has_subgraphs(self) -> bool:
@@ -74,7 +82,7 @@ class Excerpt:
 
     @cached_property
     def _constants(self) -> list[ir.Value]:
-        return [value for value in self.inputs if self.lowering.constant(value) is not None]
+        return [value for value in self.inputs if self.facts.constant(value) is not None]
 
     def _build(
         self, names: Mapping[ir.Value, str], held: Collection[ir.Value], shapes: bool
@@ -98,6 +106,9 @@ class Excerpt:
         fed = [value for value in self.inputs if value not in held]
         graph.input.extend(self._declare(v, name(v), self.inputs[v], shapes) for v in fed)
         graph.output.extend(self._declare(v, name(v), x, shapes) for v, x in self.outputs.items())
+        if self.nodes and not self.outputs:
+            made = filter(None, graph.node[-1].output)
+            graph.output.extend(map(helper.make_empty_tensor_value_info, made))
 
         opsets = {**self.source.opset_imports}
         if len(self.nodes) == 1 and self.nodes[0].version:
@@ -107,7 +118,7 @@ class Excerpt:
         return Runnable(model, {name(value): value for value in fed})
 
     def _type(self, value: ir.Value) -> Type:
-        return self.lowering.type_of(value)
+        return self.facts.type_of(value)
 
     def _declare(
         self, value: ir.Value, name: str, content: Value, shapes: bool

@@ -8,7 +8,6 @@ from functools import partial
 from onnx_aa.core.value_types import Value
 from onnx_aa.load.nodes import node_name
 from onnx_aa.research.comparison.distance import largest_difference, relative_error
-from onnx_aa.research.comparison.engines import Engine
 from onnx_aa.research.comparison.excerpt import Excerpt
 from onnx_aa.research.comparison.judge import Side
 from onnx_aa.research.report import VERDICTS, Case, Divergence, DivergenceKind, Verdict
@@ -69,14 +68,14 @@ def divergence(
     )
 
 
-def failure(kind: DivergenceKind, excerpt: Excerpt, engine: Engine, message: str) -> Divergence:
+def failure(kind: DivergenceKind, excerpt: Excerpt, engine: str, message: str) -> Divergence:
     """The record for an engine that raised on an excerpt."""
     node = excerpt.nodes[-1] if excerpt.nodes else None
     return Divergence(
         kind=kind,
         node=node_name(node) if node else "",
         op_type=node.op_type if node else "",
-        engine=engine.name,
+        engine=engine,
         detail=message,
         _case=partial(_case, excerpt, list(excerpt.outputs.values())),
     )

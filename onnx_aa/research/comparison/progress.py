@@ -1,4 +1,4 @@
-"""Shows on stderr how far a long comparison has come."""
+"""Shows on stderr how far a long run has come."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ QUIET_SECONDS = 2.0
 class Progress:
     """A terminal gets one line that is rewritten, and a log a new line every few seconds."""
 
-    def __init__(self, is_wanted: bool) -> None:
+    def __init__(self, is_wanted: bool, task: str = "Comparing") -> None:
         self._due = monotonic() + QUIET_SECONDS if is_wanted else float("inf")
-        self._width = 0
+        self._task, self._width = task, 0
 
     def __call__(self, state: str) -> None:
         if monotonic() < self._due:
             return
-        line = f"Comparing: {state}"
+        line = f"{self._task}: {state}"
         if sys.stderr.isatty():
             self._rewrite(line)
             self._due = monotonic() + 0.1

@@ -12,19 +12,20 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 import onnx_ir as ir
+from onnx_ir import DataType
 
 from onnx_aa.api.session import Session
 from onnx_aa.core.libraries import host
-from onnx_aa.core.value_types import NUMPY_DTYPES, SequenceOf, Value, element_type, read_only
+from onnx_aa.core.value_types import NUMPY_DTYPES, Value
 from onnx_aa.load import nodes
 from onnx_aa.research.comparison import findings
 from onnx_aa.research.comparison.distance import form, is_identical
 from onnx_aa.research.comparison.engines import Engine
 from onnx_aa.research.comparison.excerpt import Excerpt
 from onnx_aa.research.comparison.judge import Judge, Side
-from onnx_aa.research.report import Divergence, NodeResult, Result
+from onnx_aa.research.comparison.shaking import PRECISIONS
+from onnx_aa.research.report import Amplifier, Divergence, NodeResult, Result
 from onnx_aa.research.watch import Watcher
 from onnx_aa.runtime.plan import Kind, Step
 
@@ -42,6 +43,9 @@ class _Track:
     spoilt: set[ir.Value] = field(default_factory=set)
     """The values that come from a node at which it diverged."""
     divergences: int = 0
+    drifts: dict[ir.Value, float] = field(default_factory=dict)
+    gain: float = 1
+    """The greatest factor by which a node has raised its drift."""
 
 
 @dataclass(frozen=True)
@@ -73,16 +77,15 @@ class Replayer(Watcher):
         self.divergences: dict[str, Divergence] = {}
         """Each engine's first."""
         self.failures: dict[str, Divergence] = {}
+        self.amplifiers: dict[str, Amplifier] = {}
+        """For each engine, the node that raises its drift by the greatest factor."""
 
-    def shared(self, value: ir.Value) -> Value:
-        """A value in its public form, which no engine can change."""
-        content, type_ = self.read(value), self.lowering.type_of(value)
-        dtype = NUMPY_DTYPES.get(element_type(type_))
-        if isinstance(content, np.ndarray | np.generic):
-            return read_only(np.asarray(content, dtype))
-        if isinstance(type_, SequenceOf) and content and not isinstance(content[0], dict):
-            return [read_only(np.asarray(item, dtype)) for item in content]
-        return content
+    def stopped_by(self, node: ir.Node, error: Exception) -> Divergence:
+        """The record for a node at which the watched run itself failed."""
+        inputs = {value: self.shared(value) for value in nodes.reads(node)}
+        excerpt = Excerpt(self.program.model, self.lowering, [node], inputs, {})
+        message = findings.describe_error(error)
+        return self._located(findings.failure("failure", excerpt, "onnx_aa", message))
 
     def compute(self, step: Step, *inputs: Value) -> Sequence[Value]:
         if step.node is not None and nodes.subgraphs(step.node):
@@ -115,7 +118,7 @@ class Replayer(Watcher):
                 attempt = self._attempt(track, excerpt, is_shape_arithmetic)
             except Exception as error:
                 message = findings.describe_error(error)
-                found = findings.failure("failure", excerpt, track.engine, message)
+                found = findings.failure("failure", excerpt, track.engine.name, message)
                 self.failures.setdefault(track.engine.name, self._located(found))
                 self._note(node, track, Result("failed", detail=message))
                 continue
@@ -159,6 +162,7 @@ class Replayer(Watcher):
         error = drift = findings.error_between(one.replayed.outputs, other.replayed.outputs)
         if any(attempt.drifted is not attempt.replayed.outputs for attempt in (one, other)):
             drift = findings.error_between(one.drifted, other.drifted)
+        self._follow_drift(track, excerpt, drift)
 
         if verdict == "diverged" and not is_wrong_inside:
             index = verdicts.index(verdict)
@@ -173,6 +177,18 @@ class Replayer(Watcher):
             track.spoilt.update(excerpt.outputs)
             return Result("inherited", error, drift)
         return Result("inherited" if verdict == "diverged" else verdict, error, drift)
+
+    def _follow_drift(self, track: _Track, excerpt: Excerpt, drift: float) -> None:
+        node = excerpt.nodes[0]
+        before = max((track.drifts.get(value, 0.0) for value in excerpt.inputs), default=0.0)
+        track.drifts.update(dict.fromkeys(excerpt.outputs, drift))
+        step = PRECISIONS[NUMPY_DTYPES[track.engine.float_dtype or DataType.FLOAT]].eps
+        gain = drift / max(before, step)
+        # A Loop or an If only hands on what the nodes in it have done.
+        if gain > track.gain and not excerpt.has_subgraphs:
+            track.gain = gain
+            found = Amplifier(nodes.node_name(node), node.op_type, before, drift)
+            self.amplifiers[track.engine.name] = found
 
     def _located(self, found: Divergence) -> Divergence:
         return replace(found, subgraph=self.path, trip=self.trips)

@@ -8,17 +8,22 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+import onnx
 import onnx_ir as ir
 
 from onnx_aa.api.session import Session
+from onnx_aa.core.libraries import host
+from onnx_aa.core.value_types import Value
 from onnx_aa.load import nodes
 from onnx_aa.research.comparison import findings
 from onnx_aa.research.comparison.distance import relative_error
-from onnx_aa.research.comparison.engines import Engine, Subject
+from onnx_aa.research.comparison.engines import Engine, Feeds, Subject
 from onnx_aa.research.comparison.excerpt import Excerpt
 from onnx_aa.research.comparison.judge import Judge, Side
 from onnx_aa.research.comparison.replay import Replayer
-from onnx_aa.research.report import Divergence, OutputResult, Result
+from onnx_aa.research.comparison.shrinking import Fails, shrink
+from onnx_aa.research.report import Case, Divergence, OutputResult, Result
 
 _TRIALS_IN_SEARCH = 4
 
@@ -50,7 +55,7 @@ class WholeRuns:
                 results = engine.run_whole(self._subject)
                 side = Side(engine, engine.tidy(results, self._subject.output_names, like))
             except Exception as error:
-                self._fail(engine, findings.describe_error(error))
+                self._fail(engine, error)
                 continue
             truths = self._judge.truth or ()
             for output, y, truth in zip(self.outputs, side.outputs, truths, strict=False):
@@ -63,12 +68,15 @@ class WholeRuns:
             if any(result.verdict == "random" for result in output.results.values()):
                 self.outputs[index] = replace(output, float64_errors={})
 
-    def _fail(self, engine: Engine, message: str) -> None:
+    def _fail(self, engine: Engine, error: Exception) -> None:
+        message = findings.describe_error(error)
         for output in self.outputs:
             output.results[engine.name] = Result("failed", detail=message)
         if engine.name not in self._replayer.failures:
             excerpt = self._excerpt(self._values)
-            self.failures.append(findings.failure("whole-model failure", excerpt, engine, message))
+            found = findings.failure("whole-model failure", excerpt, engine.name, message)
+            fails = partial(self._raises, engine, type(error))
+            self.failures.append(replace(found, _case=partial(self._shrunk, found, fails, None)))
 
     def _weigh(self, one: Side, other: Side) -> None:
         name = one.engine.name
@@ -102,7 +110,46 @@ class WholeRuns:
             else:
                 cleared.update(excerpt.nodes, [node])
             suspects = [suspect for suspect in suspects if suspect not in cleared]
-        return found
+        engines = one.engine, other.engine
+        nearer = next((e for e in engines if e.name == found.nearer and not e.float_dtype), None)
+        fails = partial(self._diverge, engines)
+        return replace(found, _case=partial(self._shrunk, found, fails, nearer))
+
+    def _shrunk(self, found: Divergence, fails: Fails, nearer: Engine | None) -> Case:
+        model, feeds, _ = case = found._case()
+        with np.errstate(all="ignore"):
+            if not fails(model, dict(feeds)):  # It takes a session's own weights to show it.
+                return case
+            model, feeds = shrink(model, feeds, fails, limits=self._subject.limits)
+            return model, feeds, self._run_other(nearer, model, feeds)
+
+    def _run_other(
+        self, engine: Engine | None, model: onnx.ModelProto, feeds: Feeds
+    ) -> list[Value]:
+        """Without an engine, the model runs as written on NumPy."""
+        like = Session(model, host(), optimize=False, **self._options).run(None, feeds)
+        if engine is None:
+            return like
+        names = [output.name for output in model.graph.output]
+        results = engine.run_other(Subject(model, feeds, names, self._subject.limits))
+        return engine.tidy(results, names, like)
+
+    def _diverge(self, engines: Sequence[Engine], model: onnx.ModelProto, feeds: Feeds) -> bool:
+        with suppress(Exception):
+            one, other = (Side(engine, self._run_other(engine, model, feeds)) for engine in engines)
+            judge = Judge(model, feeds, self._options, trials=_TRIALS_IN_SEARCH)
+            return "diverged" in judge.verdicts(one, other)
+        return False
+
+    def _raises(
+        self, engine: Engine, kind: type[Exception], model: onnx.ModelProto, feeds: Feeds
+    ) -> bool:
+        self._run_other(None, model, feeds)  # A model that we refuse too shows nothing.
+        try:
+            self._run_other(engine, model, feeds)
+        except Exception as error:
+            return type(error) is kind
+        return False
 
     def _probe(self, excerpt: Excerpt, *engines: Engine) -> Divergence | None:
         names, like = [str(v.name) for v in excerpt.outputs], list(excerpt.outputs.values())

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import html
 import json
 import math
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass
@@ -11,15 +13,22 @@ from importlib.resources import files
 from typing import Any
 
 from onnx_aa.core.text import plain, table_lines
-from onnx_aa.research.report.records import VERDICTS, Divergence, NodeResult, OutputResult, Result
+from onnx_aa.research.report.records import (
+    VERDICTS,
+    Divergence,
+    FarApart,
+    NodeResult,
+    OutputResult,
+    Result,
+)
 
 _ROWS = 10
 """How many nodes the text lists."""
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
-    """`str` gives it as tables for a terminal."""
+class BaseReport(ABC):
+    """Errors along a graph. `str` gives it as tables for a terminal."""
 
     model: str
     engines: Sequence[str]
@@ -27,48 +36,93 @@ class Report:
     nodes: Sequence[NodeResult]
     """In the order in which they finished, so a subgraph's come before its own node."""
     outputs: Sequence[OutputResult]
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {plain(self._headline())}>"
+
+    def __str__(self) -> str:
+        return "\n\n".join("\n".join(map(plain, block)) for block in self._blocks() if block)
+
+    def to_json(self) -> str:
+        """JSON has no infinity, so an infinite error is the string "inf"."""
+        return json.dumps(self._data(), indent=1, allow_nan=False)
+
+    def to_html(self) -> str:
+        """One page that needs no other file and no network."""
+        summary = {"headline": self._headline(), "findings": self._findings(), "tone": self._tone()}
+        # Without "<", nothing from the model can end the element that holds it.
+        data = json.dumps(self._data() | summary, allow_nan=False).replace("<", "\\u003c")
+        page = files("onnx_aa.research.report").joinpath("page.html").read_text(encoding="utf-8")
+        return page.replace("{{report}}", data)
+
+    def _repr_html_(self) -> str:
+        """A frame keeps the page's styles and script apart from the notebook's."""
+        return (
+            f'<iframe sandbox="allow-scripts" title="{html.escape(self._headline())}" '
+            f'style="width: 100%; height: 720px; border: 0" srcdoc="{html.escape(self.to_html())}">'
+            "</iframe>"
+        )
+
+    @abstractmethod
+    def _headline(self) -> str: ...
+
+    @abstractmethod
+    def _blocks(self) -> list[list[str]]:
+        """The paragraphs and tables of the text."""
+
+    def _findings(self) -> list[list[str]]:
+        return []
+
+    def _tone(self) -> str:
+        return "dim"
+
+    def _data(self) -> dict[str, Any]:
+        return dict(_plain_data(self))
+
+
+@dataclass(frozen=True, repr=False)
+class Report(BaseReport):
+    """What `aa.compare` found."""
+
     divergences: Sequence[Divergence]
     """The first of each engine that has one."""
     failures: Sequence[Divergence]
     """The first thing that each engine could not run."""
+    far_apart: Sequence[FarApart]
+    """The outputs that differ by more than 1%, though rounding explains it."""
 
     @property
     def first_divergence(self) -> Divergence | None:
-        """The first divergence or, without one, the first failure. None means agreement."""
+        """The first divergence or, without one, the first failure. None: no node is wrong."""
         return next(iter([*self.divergences, *self.failures]), None)
 
-    def __repr__(self) -> str:
-        return f"<Report: {plain(self._headline())}>"
-
-    def __str__(self) -> str:
-        blocks = [
+    def _blocks(self) -> list[list[str]]:
+        return [
+            *(found.sentences() for found in self.far_apart),
             [f"{self.model}: {len(self.nodes):,} nodes, compared with {self.engines[0]}"],
             self._verdict_table(),
             self._node_table(),
             self._output_table(),
             *(found.sentences() for found in [*self.divergences, *self.failures]),
-            [] if self.first_divergence else [self._headline()],
+            [] if self.first_divergence or self.far_apart else [self._headline()],
         ]
-        return "\n\n".join("\n".join(map(plain, block)) for block in blocks if block)
 
-    def to_json(self) -> str:
-        """JSON has no infinity, so an infinite error is the string "inf"."""
-        content = {**_plain_data(self), "first_divergence": _plain_data(self.first_divergence)}
-        return json.dumps(content, indent=1, allow_nan=False)
+    def _data(self) -> dict[str, Any]:
+        return {**super()._data(), "first_divergence": _plain_data(self.first_divergence)}
 
-    def to_html(self) -> str:
-        """One page that needs no other file and no network."""
-        findings = [found.sentences() for found in [*self.divergences, *self.failures]]
-        content = {**_plain_data(self), "headline": self._headline(), "findings": findings}
-        # Without "<", nothing from the model can end the element that holds it.
-        data = json.dumps(content, allow_nan=False).replace("<", "\\u003c")
-        page = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-        return page.replace("{{report}}", data)
+    def _findings(self) -> list[list[str]]:
+        wrong = [found.sentences() for found in [*self.divergences, *self.failures]]
+        return [*(found.sentences() for found in self.far_apart), *wrong]
+
+    def _tone(self) -> str:
+        return "bad" if self.divergences else "warn" if self.failures or self.far_apart else "good"
 
     def _headline(self) -> str:
         if self.divergences:
             first = self.divergences[0]
             return f'First divergence: {first.op_type} node "{first.node}".'
+        if self.far_apart:
+            return " ".join(max(self.far_apart, key=lambda found: found.error).sentences())
         if self.failures:
             return f"Incomplete: {', '.join(f.engine for f in self.failures)} could not run it all."
         return "No divergence: the engines agree up to rounding."
@@ -103,7 +157,9 @@ class Report:
                 verdict, error = (result.verdict, result.error) if result else ("baseline", None)
                 distance = output.float64_errors.get(engine)
                 rows.append([output.name, engine, verdict, _number(error), _number(distance)])
-        return table_lines(["output", "engine", "verdict", "error", "from float64"], rows)
+        return table_lines(["output", "engine", "verdict", "error", "from float64"], rows) * bool(
+            rows
+        )
 
 
 def _number(value: float | None) -> str:

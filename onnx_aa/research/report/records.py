@@ -24,7 +24,8 @@ Case: TypeAlias = tuple[onnx.ModelProto, Mapping[str, Value], Sequence[Value]]
 class Result:
     """How one engine compares with the baseline. Errors are relative, in the L2 norm."""
 
-    verdict: Verdict
+    verdict: Verdict | Literal["differs", "kept"]
+    """The last two are for two models, and for a node that stays in float32."""
     error: float | None = None
     """On identical inputs."""
     drift: float | None = None
@@ -57,6 +58,36 @@ class OutputResult:
     """How far each engine is from a float64 run."""
 
 
+@dataclass(frozen=True)
+class Amplifier:
+    """A node that turns a small drift in its inputs into a larger one."""
+
+    node: str
+    op_type: str
+    before: float
+    after: float
+
+
+@dataclass(frozen=True)
+class FarApart:
+    """An output that rounding alone has taken far from the baseline's."""
+
+    output: str
+    engine: str
+    error: float
+    amplifier: Amplifier | None
+
+    def sentences(self) -> list[str]:
+        apart = f'The outputs are far apart: "{self.output}" by {self.error:.1%} on {self.engine}.'
+        if (node := self.amplifier) is None:
+            return [apart, "No node alone amplifies rounding, so look at its graph optimiser."]
+        return [
+            apart,
+            f'{node.op_type} node "{node.node}" amplifies rounding the most, from '
+            f"{node.before:.1e} to {node.after:.1e}.",
+        ]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Divergence:
     """The first place at which an engine differs from the baseline, or raises."""
@@ -77,9 +108,9 @@ class Divergence:
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write a model, its inputs and the nearer side's outputs in ONNX's test-data layout.
 
-        The model is the one node or, if that alone does not show the fault, all that lead to it.
+        The model is the one node or, if that alone does not show the fault, the fewest that do.
         """
-        return write_case(folder, *self._case())
+        return save_case(folder, *self._case())
 
     def __str__(self) -> str:
         return " ".join(self.sentences())
@@ -104,3 +135,16 @@ class Divergence:
             errors = ", ".join(f"{name} {error:.1e}" for name, error in self.float64_errors.items())
             sentences.append(f"Nearer to a float64 run is {self.nearer} ({errors}).")
         return sentences
+
+
+def save_case(
+    folder: str | os.PathLike[str],
+    model: onnx.ModelProto,
+    feeds: Mapping[str, Value],
+    outputs: Sequence[Value] = (),
+) -> Path:
+    """Write a case, which has no files of outputs if nothing could compute them."""
+    path = write_case(folder, model, feeds, outputs or [None] * len(model.graph.output))
+    for empty in [] if outputs else list(path.glob("test_data_set_0/output_*.pb")):
+        empty.unlink()
+    return path

@@ -1,0 +1,176 @@
+"""`aa.diff`: two models side by side, such as a float one and its quantised form.
+
+Both run once, and `matching` pairs their values. The second then runs again with each paired value
+replaced by the first's, which leaves each layer only its own error.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnx_aa.api.session import Session
+from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.libraries import host
+from onnx_aa.core.limits import Limits
+from onnx_aa.core.text import table_lines
+from onnx_aa.core.value_types import FLOATS, NUMPY_DTYPES, Value, declared_type, element_type
+from onnx_aa.load import ModelSource
+from onnx_aa.research.comparison import as_declared, title_of
+from onnx_aa.research.comparison.distance import form, relative_error
+from onnx_aa.research.comparison.engines import Feeds, named_feeds
+from onnx_aa.research.comparison.progress import Progress
+from onnx_aa.research.comparison.recording import Recording
+from onnx_aa.research.diff.matching import Pairs, match
+from onnx_aa.research.report import BaseReport, NodeResult, OutputResult, Result
+from onnx_aa.research.watch import Watcher, program_of
+from onnx_aa.runtime.plan import Step
+
+_ROWS = 15
+
+
+@dataclass(frozen=True)
+class Layer:
+    """A value of the first model, and how the second differs there, relative and in the L2 norm."""
+
+    name: str
+    op_type: str
+    counterpart: str
+    """The value's name in the second model."""
+    own_error: float
+    """With the first model's values as the layer's inputs."""
+    drift: float
+    """With each model on its own earlier results."""
+
+
+@dataclass(frozen=True, repr=False)
+class Diff(BaseReport):
+    """What `aa.diff` found."""
+
+    ranking: Sequence[Layer]
+    """The worst own error first."""
+    unmatched: Sequence[str]
+    """The first model's float values with no counterpart. Their loss counts for the next layer."""
+
+    def _headline(self) -> str:
+        apart = max((r.error or 0 for o in self.outputs for r in o.results.values()), default=0)
+        outputs = f"The outputs differ by {apart:.1e}." if apart else "The outputs are equal."
+        worst = next((layer for layer in self.ranking if layer.own_error), None)
+        return outputs + (
+            f' "{worst.name}" loses the most, {worst.own_error:.1e}.' if worst else ""
+        )
+
+    def _findings(self) -> list[list[str]]:
+        return [[f"{len(self.ranking):,} values are matched, and {len(self.unmatched):,} are not."]]
+
+    def _blocks(self) -> list[list[str]]:
+        rows = [
+            [layer.name, layer.op_type, f"{layer.own_error:.1e}", f"{layer.drift:.1e}"]
+            for layer in self.ranking[:_ROWS]
+        ]
+        table = table_lines(["value", "operator", "own error", "drift"], rows)
+        return [[self._headline()], table, *self._findings()]
+
+
+class _Corrected(Watcher):
+    """A run in which some values are measured against others, and then replaced by them."""
+
+    def __init__(self, session: Session, right: Mapping[ir.Value, Value]) -> None:
+        super().__init__(session, host())
+        self._right = right
+        self.errors: dict[ir.Value, float] = {}
+
+    def compute(self, step: Step, *inputs: Value) -> Sequence[Value]:
+        results = list(step.run(*inputs))
+        for index, value in enumerate(step.node.outputs[: len(results)] if step.node else ()):
+            y, right = results[index], self._right.get(value)
+            is_tensor = isinstance(y, np.ndarray | np.generic) and isinstance(right, np.ndarray)
+            if is_tensor and form(y, any_float=True) == form(right, any_float=True):
+                self.errors[value] = relative_error(y, right)
+                results[index] = np.asarray(right, y.dtype)
+        return results
+
+
+def diff(
+    model_a: ModelSource,
+    model_b: ModelSource,
+    feeds: Feeds | None = None,
+    *,
+    limits: Limits | None = None,
+    progress: bool = True,
+) -> Diff:
+    """Rank the layers of `model_b` by how far each takes it from `model_a`.
+
+    Args:
+        feeds: Those of `model_a`. `model_b` gets them by name or else by position, in its types.
+        progress: Whether a long run shows on stderr how far it has come.
+    """
+    a, b = (Session(model, host(), optimize=False, limits=limits) for model in (model_a, model_b))
+    first, second = program_of(a), program_of(b)
+    inputs = _ends("inputs", first.inputs, second.inputs)
+    outputs = _ends("outputs", first.outputs, second.outputs)
+    feeds = as_declared(a, named_feeds(feeds))
+    with closing(Progress(progress)) as show, np.errstate(all="ignore"):
+        run_a = Recording(a, feeds, show)
+        feeds_b = {name: feed for name, feed in feeds.items() if name in second.feedable}
+        feeds_b |= {str(to.name): _for(to, feeds[str(v.name)]) for v, to in inputs.items()}
+        run_b = Recording(b, feeds_b, show)
+        show("matching values")
+        made = {v: to for v, to in outputs.items() if v in run_a.values and to in run_b.values}
+        pairs = match(run_a.values, run_b.values, inputs | made)
+        show("each layer on identical inputs")
+        corrected = _Corrected(b, {other: run_a.values[value] for value, other in pairs.items()})
+        corrected.run(feeds_b)
+
+        layers = []
+        for value, other in pairs.items():
+            drift = relative_error(run_b.values[other], run_a.values[value])
+            op_type = node.op_type if (node := value.producer()) else ""
+            own = corrected.errors.get(other, drift)
+            layers.append(Layer(str(value.name), op_type, str(other.name), own, drift))
+        ys, others = (dict(zip(r.program.outputs, r.outputs, strict=True)) for r in (run_a, run_b))
+        errors = {str(v.name): relative_error(others[to], ys[v]) for v, to in outputs.items()}
+
+    floats = (v for v in run_a.values if element_type(run_a.lowering.type_of(v)) in FLOATS)
+    return Diff(
+        model=f"{title_of(model_a, a)} (A) and {title_of(model_b, b)} (B)",
+        engines=["A", "B"],
+        nodes=[NodeResult(x.name, x.op_type, "", _result(x.own_error, x.drift)) for x in layers],
+        outputs=[OutputResult(name, _result(error, None), {}) for name, error in errors.items()],
+        ranking=sorted(layers, key=lambda layer: -layer.own_error),
+        unmatched=[str(value.name) for value in floats if value not in pairs],
+    )
+
+
+def _result(error: float, drift: float | None) -> dict[str, Result]:
+    return {"B": Result("differs" if error else "inherited" if drift else "same", error, drift)}
+
+
+def _ends(kind: str, ours: Sequence[ir.Value], theirs: Sequence[ir.Value]) -> Pairs:
+    """Pair inputs or outputs by name, and those that are left over by position."""
+    named = {value.name: value for value in theirs}
+    pairs = {value: named[value.name] for value in ours if value.name in named}
+    rest = [value for value in ours if value not in pairs]
+    others = [value for value in theirs if value not in pairs.values()]
+    if len(rest) == len(others):
+        return pairs | dict(zip(rest, others, strict=True))
+    if others if kind == "inputs" else not pairs:
+        a, b = (", ".join(str(v.name) for v in values) or "none" for values in (ours, theirs))
+        raise InvalidArgumentError(
+            f"the models' {kind} do not correspond: the first has {a}, and the second {b}. Give "
+            "them the same names."
+        )
+    return pairs
+
+
+def _for(declared: ir.Value, feed: Value) -> Value:
+    type_ = declared_type(declared)
+    if isinstance(feed, np.ndarray) and isinstance(type_, ir.DataType) and type_ in NUMPY_DTYPES:
+        converted = feed.astype(NUMPY_DTYPES[type_], copy=False) if feed.dtype != object else feed
+        if type_ in FLOATS or np.array_equal(converted, feed):
+            return converted
+    return feed
