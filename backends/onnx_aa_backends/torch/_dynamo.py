@@ -21,12 +21,16 @@ from onnx_aa_backends.torch.module import MODULES, OnnxModule
 
 _outside_dynamo: Callable[[Callable[..., Any]], Any] = torch.compiler.disable
 _as_leaf: Callable[[Callable[..., Any]], Any] = torch.compiler.allow_in_graph
+_SEES_MODULES = bool(torch.__version__ >= "2.6")
+"""An older Dynamo does not notice a new mode or a replaced layer."""
 
 
 def forward(
     module: OnnxModule, inputs: Sequence[Value], named: Mapping[str, Value], seed: Any
 ) -> tuple[Value, ...]:
     """What Dynamo traces of a module's call."""
+    if not _SEES_MODULES and (type(module) is not OnnxModule or module._function.modes.updates):
+        return tuple(_call(module, inputs, named, seed))
     arguments = (module._arguments(), inputs, named, seed)
     if all(x is None or isinstance(x, torch.Tensor) for x in (*inputs, *named.values(), seed)):
         return tuple(_leaf(id(module), module._settings(), *arguments))
@@ -58,6 +62,13 @@ def _interpret(
     seed: Any,
 ) -> Any:
     return module._run_on(weights, module._function.feeds(inputs, named), seed)
+
+
+@_outside_dynamo
+def _call(
+    module: OnnxModule, inputs: Sequence[Value], named: Mapping[str, Value], seed: Any
+) -> Any:
+    return module._run(module._feeds(inputs, named), seed)
 
 
 class _LiftConstants(TorchFunctionMode):

@@ -11,6 +11,7 @@ import numpy as np
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.symbols import is_zero
 from onnx_aa.core.value_types import Array, DType, HostArray
 from onnx_aa.kernels.ml._scores import in_blocks
 from onnx_aa.kernels.ml._trees import EQUAL, GREATER, LESS, MISSING, Trees, check_range
@@ -133,12 +134,13 @@ class Forest:
         count, width = rows.shape
         flat = xp.reshape(rows, (-1,))
         starts = xp.arange(0, count * width, width, dtype=ctx.index_dtype, device=ctx.device)
-        edges, finished = self._roots, []
+        edges, finished, is_single = self._roots, [], is_zero(count - 1)
         for active in self._active:
             if active < edges.shape[0]:
                 finished.append(edges[active:, :])
                 edges = edges[:active, :]
-            values = take(flat, take(self._features, edges, axis=0) + starts, axis=0)
+            features = take(self._features, edges, axis=0)
+            values = take(flat, features if is_single else features + starts, axis=0)
             outcomes = self._compare(values, take(self._thresholds, edges, axis=0))
             edges = take(self._first_edges, edges, axis=0) + outcomes
         return xp.concat([edges, *reversed(finished)], axis=0) if finished else edges

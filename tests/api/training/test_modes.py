@@ -109,7 +109,8 @@ def test_a_module_updates_its_buffers_unless_it_or_their_scope_rests(compiles):
     import torch
 
     module, x = aa.to_torch(normalizing()), torch.from_numpy(X)
-    run = torch.compile(module, backend="aot_eager", fullgraph=True) if compiles else module
+    is_whole = torch.__version__ >= "2.6"
+    run = torch.compile(module, backend="aot_eager", fullgraph=is_whole) if compiles else module
     run(x)[0].sum().backward()
     run(2 * x)
     new = after(X, 2 * X)

@@ -148,7 +148,7 @@ def test_it_works_under_autocast_checkpoints_vmap_and_on_another_device(torch, m
 
 
 def test_torch_compile_follows_weights_modes_and_replaced_layers(torch, module, images, disturb):
-    fast = torch.compile(module, backend="aot_eager", fullgraph=True)
+    fast = torch.compile(module, backend="aot_eager", fullgraph=torch.__version__ >= "2.6")
 
     def replace_head():
         module.classifier = torch.nn.Linear(128, 10)
@@ -173,7 +173,9 @@ def test_torch_compile_takes_weights_that_are_in_no_layer(torch):
         y = MatMul(a, w)
     }""")
     module = aa.to_torch(model, layers=True)
-    torch.compile(module, backend="aot_eager", fullgraph=True)(torch.ones(1))[0].backward()
+    torch.compile(module, backend="aot_eager", fullgraph=torch.__version__ >= "2.6")(torch.ones(1))[
+        0
+    ].backward()
     assert (module.gain.grad.item(), module.linear.weight.grad.item()) == (3, 2)
     torch.compiler.reset()
 
@@ -251,7 +253,7 @@ def test_torch_compile_follows_an_adapters_switch(torch, module, images):
     tuned = get_peft_model(
         module, LoraConfig(target_modules=["classifier"], init_lora_weights=False)
     )
-    fast = torch.compile(module, backend="aot_eager", fullgraph=True)
+    fast = torch.compile(module, backend="aot_eager", fullgraph=torch.__version__ >= "2.6")
     assert_matches(fast(images), aa.to_numpy(module(images)))
     with tuned.disable_adapter():
         assert_matches(fast(images), run_onnxruntime(DIGITS, {"images": IMAGES}), atol=1e-5)
