@@ -99,3 +99,13 @@ def test_page_shows_agreement_and_failure(show):
     find = show(aa.compare(LAYERS, {"x": X}, ["numpy", lambda model, feeds: 1 / 0]))
     assert find("#headline")[0].text.startswith("Incomplete")
     assert len(find("#nodes .failed")) == 4
+
+
+def test_diff_and_precision_plan_have_the_same_page(show):
+    other = onnx.ModelProto.FromString(LAYERS.SerializeToString())
+    other.graph.node[1].op_type = "Sigmoid"
+    find = show(aa.diff(LAYERS, other, {"x": X}))
+    assert '"b" loses the most' in find("#headline")[0].text
+    assert len(find("#plot circle")) == len(find("#nodes .differs")) == 1
+    find = show(aa.find_precision(LAYERS, {"x": X}, rtol=1e-6))
+    assert len(find("#plot circle")) == len(find("#nodes .kept")) == 4
