@@ -59,7 +59,7 @@ def main(arguments: Namespace) -> int:
         ([name, x.dtype, list(x.shape), _first_values(x)] for name, x in arrays.items()),
     )
     if arguments.output:
-        _write(arguments.output, arrays)
+        write_arrays(arguments.output, arrays)
     return 0
 
 
@@ -93,7 +93,7 @@ def _storable(x: HostArray) -> HostArray:
     return x.astype(np.float32 if wide is None else NUMPY_DTYPES[wide])
 
 
-def _write(path: Path, arrays: Mapping[str, HostArray]) -> None:
+def write_arrays(path: Path, arrays: Mapping[str, HostArray]) -> None:
     if path.suffix == ".npy" and len(arrays) != 1:
         raise InvalidArgumentError(
             f"there are {len(arrays)} results, and an .npy file holds one. Write an .npz file, or "

@@ -13,7 +13,7 @@ import onnx
 from onnx_aa.cli._inputs import add_inputs
 from onnx_aa.cli._options import add_model
 from onnx_aa.cli._reports import feeds_for
-from onnx_aa.cli.run import _write
+from onnx_aa.cli.run import write_arrays
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.text import plain
 from onnx_aa.research.comparison.engines import Feeds
@@ -45,7 +45,7 @@ def main(arguments: Namespace) -> int:
     with TemporaryDirectory() as scratch:
         model, feeds = shrink(arguments.model, feeds, _Check(arguments.check, Path(scratch)))
     folder = save_case(arguments.save, model, feeds)
-    _write(folder / "test_data_set_0" / "inputs.npz", feeds)
+    write_arrays(folder / "test_data_set_0" / "inputs.npz", feeds)
     operators = ", ".join(node.op_type for node in model.graph.node[:10])
     print(plain(f'Saved {len(model.graph.node):,} nodes ({operators}) in "{folder}".'))
     return 0
@@ -70,7 +70,7 @@ class _Check:
         self._model.write_bytes(model.SerializeToString())
         if not all(hasattr(feed, "dtype") for feed in feeds.values()):
             return False  # An .npz file holds no sequence.
-        _write(self._inputs, feeds)
+        write_arrays(self._inputs, feeds)
         try:
             run = subprocess.run(
                 self._words, stdin=subprocess.DEVNULL, capture_output=True, check=False

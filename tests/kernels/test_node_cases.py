@@ -15,7 +15,7 @@ from tests.node_cases import (
     sampled_cases,
     why_unmatchable,
 )
-from tests.support import assert_matches
+from tests.support import FURTHER_LIBRARIES, assert_matches
 
 MATCHABLE = [case for name, case in node_cases().items() if not why_unmatchable(name)]
 
@@ -45,7 +45,8 @@ def test_node_case(backend, name):
     try:
         check_case(backend, case, fallback="error")
     except aa.Error:
-        if not falls_back(backend.backend, case):
+        # The further libraries count a case that falls back in the course of a run, too.
+        if not (backend.name in FURTHER_LIBRARIES or falls_back(backend.backend, case)):
             raise
         check_case(backend, case, fallback="allow")
 

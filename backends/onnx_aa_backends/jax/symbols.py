@@ -13,7 +13,7 @@ from onnx_aa.core.backend import Symbols
 def _is_natural(size: Any) -> bool:
     try:
         return bool(size >= 0)
-    except jax.core.InconclusiveDimensionOperation:
+    except jax.errors.InconclusiveDimensionOperation:
         return False
 
 
