@@ -67,6 +67,8 @@ def why_unmatchable(name, library=None):
             "on torch only: it expects 1.9e-7, the rounding error of NumPy's FFT, to within 1e-7, "
             "where the true value and torch's are 0; it is tested against the true values"
         )
+    if name in INVERSE_DFT_CASES and library == "ndonnx":
+        return "it expects the rounding error of NumPy's FFT, which a product of matrices lacks"
     if name.startswith("test_bernoulli"):
         return "it expects particular random draws; Bernoulli is tested statistically"
     if "logsoftmax_small_log_probability" in name and name.endswith(("expanded", "ver18")):

@@ -11,7 +11,8 @@ from onnx_aa.core.value_types import Array
 
 ndx: Any = ndonnx
 
-_LACKS = frozenset({"Det", "Inverse"})
+_LACKS = frozenset({"Det", "Inverse", "BitShift", "CumProd"})
+"""Its shift by a type's whole width overflows, and its running product goes through logarithms."""
 
 
 def start(device: Any) -> Backend:
