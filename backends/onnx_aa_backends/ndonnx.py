@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import ndonnx
+from onnx_ir import DataType
 
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.value_types import Array
@@ -18,9 +20,12 @@ _LACKS = frozenset({"Det", "Inverse", "BitShift", "CumProd"})
 def start(device: Any) -> Backend:
     if device is not None:
         raise ValueError("ndonnx has no devices")
-    return Backend.from_namespace(
+    backend = Backend.from_namespace(
         "ndonnx", ndx, lacks=_LACKS, download=lambda x: x.unwrap_numpy(), is_traced=_is_lazy
     )
+    dtypes = dict(backend.dtypes)
+    held = {DataType.UINT64: dtypes.pop(DataType.UINT64)}  # It computes on these through floats.
+    return replace(backend, dtypes=dtypes, holds=held)
 
 
 def _is_lazy(x: Array) -> bool:

@@ -15,7 +15,8 @@ from onnx_aa.primitives.matmul import can_multiply, linear, matmul
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.jax.precision import precision
 
-_TILE = 64
+_FEW_ROWS = 64
+"""With AVX2, 8 to 56 rows take 60 to 76% of the time that way. From 64 on, it gains nothing."""
 
 
 def accumulator(x: Array) -> DType:
@@ -43,15 +44,13 @@ def jax_linear(ctx: Context, x: Array, weight: Array, bias: Array | None = None)
 def _is_faster_transposed(ctx: Context, x: Array, weight: Array) -> bool:
     """On a CPU, XLA repacks the right operand on every run, which a few rows do not repay.
 
-    As that operand the rows are padded to whole tiles, though, and the weight must be transposed
-    in advance.
+    So the rows take its place, and the weight is transposed in advance.
     """
     if not (ctx.on_cpu and is_compiling()) or ctx.is_traced(weight):
         return False
     rows = prod(x.shape[:-1])
-    fills_tiles = 1 < rows <= _TILE // 2 or rows in (_TILE, 2 * _TILE)
     return bool(
-        fills_tiles
+        1 < rows <= _FEW_ROWS
         and x.dtype == jnp.float32
         and weight.ndim == 2
         and min(weight.shape) >= 2 * rows
