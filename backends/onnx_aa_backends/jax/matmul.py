@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from onnx_aa.core.context import Context, is_compiling
+from onnx_aa.core.symbols import is_symbol
 from onnx_aa.core.value_types import Array, DType
 from onnx_aa.primitives.einsum import as_sublists, einsum
 from onnx_aa.primitives.matmul import can_multiply, linear, matmul
@@ -50,7 +51,8 @@ def _is_faster_transposed(ctx: Context, x: Array, weight: Array) -> bool:
         return False
     rows = prod(x.shape[:-1])
     return bool(
-        1 < rows <= _FEW_ROWS
+        not is_symbol(rows)
+        and 1 < rows <= _FEW_ROWS
         and x.dtype == jnp.float32
         and weight.ndim == 2
         and min(weight.shape) >= 2 * rows
