@@ -27,6 +27,7 @@ from onnx_aa.primitives.activations import (
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.softmax import softmax
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.torch.gradients import may_differentiate
 from onnx_aa_backends.torch.modes import is_recorded_on_cpu
 from onnx_aa_backends.torch.substitutes import drifts
 
@@ -97,6 +98,8 @@ def torch_softmax(ctx: Context, x: Array, *, axis: int) -> Array:
 @override(clip)
 def torch_clip(ctx: Context, x: Array, low: Array | float, high: Array | float) -> Array:
     if is_recorded_on_cpu(x):  # As with ReLU; and that fusion fails on bounds that are tensors.
+        return NotImplemented
+    if may_differentiate(x):  # From torch 2.14 on, `clamp` passes no gradient at its bounds.
         return NotImplemented
     low, high = _as_number(ctx, low), _as_number(ctx, high)
     if isinstance(low, torch.Tensor) or isinstance(high, torch.Tensor):
