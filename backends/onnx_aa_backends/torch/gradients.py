@@ -14,9 +14,11 @@ from onnx_aa_backends.torch.modes import is_recording
 
 Function = Callable[..., Array]
 
+_RECORDS_DETACH = bool(torch.__version__ < "2.14")
+
 
 def straight_through(exact: Array, smooth: Array) -> Array:
-    return exact.detach() + (smooth - smooth.detach()).nan_to_num(0, 0, 0)
+    return _detached(exact) + (smooth - _detached(smooth)).nan_to_num(0, 0, 0)
 
 
 def may_differentiate(x: Array) -> bool:
@@ -100,14 +102,21 @@ def _recordable(
     total = y
     for x in filter(_needs_gradient, arrays):
         # This is 0 or, where `x` is not finite, such that adding it leaves the result as it is.
-        move = (x - x.detach().nan_to_num(0, 0, 0)).to(wide)
+        move = (x - _detached(x).nan_to_num(0, 0, 0)).to(wide)
         huge = torch.where(x.signbit() == y.signbit(), 1, -1).to(wide) * torch.finfo(wide).max
         total = total + (move * huge * huge * huge).sum_to_size(y.shape).to(y.dtype)
     return torch.where(is_finite, y, total)
 
 
 def _gate(passes: Array, x: Array) -> Array:
-    return torch.where(passes, x, x.detach())
+    return torch.where(passes, x, _detached(x))
+
+
+def _detached(x: Array) -> Array:
+    """From torch 2.14 on, `make_fx` records `detach` as an alias. No gradient passes integers."""
+    if _RECORDS_DETACH or not (x.is_floating_point() and is_recording()):
+        return x.detach()
+    return x.view(getattr(torch, f"int{8 * x.element_size()}")).view(x.dtype)
 
 
 def _needs_gradient(x: torch.Tensor) -> bool:
