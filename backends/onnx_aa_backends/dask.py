@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import array_api_compat.dask.array
@@ -11,8 +11,8 @@ import numpy as np
 
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import Error
+from onnx_aa.core.namespaces import amended
 from onnx_aa.core.value_types import Array, HostArray
-from onnx_aa_backends._namespace import amended
 
 da: Any = dask.array
 _xp: Any = array_api_compat.dask.array
@@ -49,7 +49,6 @@ def _refuse_later(x: Array, is_faulty: Array, error: Error) -> Array:
 
 
 def _take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:
-    """Block by block, each with the whole of the axis."""
     axis %= x.ndim
     others = np.broadcast_shapes(
         *((*a.shape[:axis], 1, *a.shape[axis + 1 :]) for a in (x, indices))
@@ -58,19 +57,22 @@ def _take_along_axis(x: Array, indices: Array, /, *, axis: int = -1) -> Array:
         _xp.broadcast_to(a, (*others[:axis], a.shape[axis], *others[axis + 1 :]))
         for a in (x, indices)
     )
-    axes = tuple(range(x.ndim))
-    whole = tuple(x.ndim if each == axis else each for each in axes)
-    return da.blockwise(
-        np.take_along_axis, axes, x, whole, indices, axes, concatenate=True, axis=axis, meta=x._meta
-    )
+    return _by_blocks(np.take_along_axis, x, indices, range(x.ndim), axis)
 
 
 def _take(x: Array, indices: Array, /, *, axis: int | None = None) -> Array:
     axis = (axis or 0) % x.ndim
+    return _by_blocks(np.take, x, indices, [axis], axis)
+
+
+def _by_blocks(
+    take: Callable[..., Any], x: Array, indices: Array, spanned: Iterable[int], axis: int
+) -> Array:
+    """Each block gets the whole of `axis`. The indices lie along the `spanned` axes."""
     axes = tuple(range(x.ndim))
     whole = tuple(x.ndim if each == axis else each for each in axes)
     return da.blockwise(
-        np.take, axes, x, whole, indices, (axis,), concatenate=True, axis=axis, meta=x._meta
+        take, axes, x, whole, indices, tuple(spanned), concatenate=True, axis=axis, meta=x._meta
     )
 
 

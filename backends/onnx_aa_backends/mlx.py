@@ -12,8 +12,8 @@ import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.core.backend import Backend
+from onnx_aa.core.namespaces import amended
 from onnx_aa.core.value_types import NUMPY_DTYPES, Array, DType, HostArray
-from onnx_aa_backends._namespace import amended
 
 mx: Any = mlx.core
 

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from onnx_aa.core.namespaces import amended
 from onnx_aa.core.value_types import Array, DType
 
 _SHORT = 128
@@ -30,13 +31,8 @@ _namespaces: dict[int, ModuleType] = {}
 def with_steady_sums(xp: Any) -> Any:
     """A namespace like `xp`, with our `sum`, `mean`, `var`, `std` and `cumulative_sum`."""
     if id(xp) not in _namespaces:
-        steady = ModuleType(xp.__name__)
-
-        def borrow(name: str) -> Any:
-            return vars(steady).setdefault(name, getattr(xp, name))
-
-        vars(steady).update(
-            __getattr__=borrow,
+        steady = amended(
+            xp,
             sum=partial(_sum, xp),
             mean=partial(_mean, xp),
             var=partial(_var, xp),

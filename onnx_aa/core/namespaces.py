@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -10,5 +9,9 @@ from typing import Any
 def amended(xp: Any, **members: Any) -> Any:
     """A namespace like `xp`, with these members in place of its own."""
     namespace = ModuleType(xp.__name__)
-    vars(namespace).update(members, __getattr__=partial(getattr, xp))
+
+    def borrow(name: str) -> Any:
+        return vars(namespace).setdefault(name, getattr(xp, name))
+
+    vars(namespace).update(members, __getattr__=borrow)
     return namespace
