@@ -1,5 +1,7 @@
 """What a release has stored opens in every later one. Never make these files again."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -47,3 +49,40 @@ def test_a_module_with_layers_opens_whole(library, tmp_path):
     assert_matches(module(x), expected, rtol=1e-4)
     aa.save(model, module, tmp_path / "saved.onnx")
     assert_matches(aa.Session(tmp_path / "saved.onnx").run(None, {"x": x}), expected, rtol=1e-4)
+
+
+FORMAT_2 = STORED.with_name("format_2")
+"""Its release trained an exponent and a bound, made one layer of two equal matrices, and two
+parameters of a matrix that is read both ways and of a shared bias. Every one has been changed."""
+
+
+def check_format_2(found, name, params, tmp_path):
+    with np.load(FORMAT_2 / "results.npz") as results:
+        x, expected = results["x"], [results[name]]
+    assert_matches(found(x), expected, rtol=1e-4)
+    aa.save(FORMAT_2 / "model.onnx", params, tmp_path / "saved.onnx")
+    fn, saved = aa.to_function(tmp_path / "saved.onnx")
+    assert_matches(fn(saved, x, training=False), expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize("form", ["pickle", "state_dict", "plain dict"])
+@pytest.mark.parametrize("name", ["module", "layers"])
+def test_a_module_of_format_2_opens_whole(library, name, form, tmp_path):
+    import torch
+
+    module = torch.load(FORMAT_2 / f"{name}.pt", weights_only=False)
+    if form != "pickle":
+        module = aa.to_torch(FORMAT_2 / "model.onnx", layers=name == "layers")
+        state = torch.load(FORMAT_2 / f"{name}_state_dict.pt", weights_only=True)
+        module.load_state_dict(state if form == "state_dict" else dict(state))
+    check_format_2(module.eval(), name, module, tmp_path)
+
+
+@pytest.mark.parametrize("is_pickled", [True, False])
+def test_a_function_of_format_2_takes_its_parameters(library, is_pickled, tmp_path):
+    fn, _ = aa.to_function(FORMAT_2 / "model.onnx")
+    if is_pickled:
+        fn = pickle.loads((FORMAT_2 / "function.pickle").read_bytes())
+    with np.load(FORMAT_2 / "params.npz") as stored:
+        params = dict(stored)
+    check_format_2(lambda x: fn(params, x, training=False), "function", params, tmp_path)
