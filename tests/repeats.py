@@ -26,7 +26,7 @@ class Repeats:
 
         def watch(primitives, name):
             function = look_up(primitives, name)
-            if name not in primitives._overrides:
+            if name not in primitives._backend.overrides:
                 return function
 
             def watched(*args, **kwargs):

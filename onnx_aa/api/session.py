@@ -21,13 +21,13 @@ from onnx_aa.core.libraries import (
     library_of,
 )
 from onnx_aa.core.limits import Limits
+from onnx_aa.core.run import Draws, running
 from onnx_aa.core.value_types import Array, Value
 from onnx_aa.dispatch.failures import Fallback
 from onnx_aa.dispatch.operator import did_you_mean
 from onnx_aa.dispatch.registry import Kernels
 from onnx_aa.load import ModelSource, naming_file, record_versions
 from onnx_aa.passes.floats.formats import float_type
-from onnx_aa.primitives.random import Run
 from onnx_aa.runtime.compiling import require_compiler
 from onnx_aa.runtime.feeds import ValueInfo
 from onnx_aa.runtime.placement import Placement, placements
@@ -168,7 +168,7 @@ class Session(HoldsWeights):
         # Asking again by name keeps up with the library's mode, such as JAX's x64.
         backend = get_backend(*self._choice) if self._choice else _follow(feeds.values())
         self._backend = backend
-        with Run(self._run_numbers):
+        with running(draws=Draws(self._run_numbers)):
             return self._program.run(backend, feeds, output_names or self._output_names)
 
     def _check_names(self, output_names: Sequence[str] | None, feeds: Mapping[str, Value]) -> None:

@@ -121,6 +121,8 @@ class Backend:
     """The operators that it has no functions for, which run in NumPy."""
     overrides: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
     """Native versions of primitives, by name. One that returns NotImplemented declines."""
+    is_tuned: bool = True
+    """Whether the portable forms in `onnx_aa.tuned` apply."""
     on_cpu: bool = True
     current: AbstractContextManager[Any] = field(default_factory=nullcontext)
     """Entered for each run on an accelerator, to make that the library's current device."""
@@ -190,6 +192,11 @@ class Backend:
     def portable(self) -> Backend:
         """The same backend without its native overrides."""
         return replace(self, overrides={}) if self.overrides else self
+
+    @cached_property
+    def definitions(self) -> Backend:
+        """The same backend with nothing but the definitions: no native or tuned form."""
+        return replace(self, overrides={}, is_tuned=False) if self.is_tuned else self
 
     @cached_property
     def wide(self) -> Backend:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from contextvars import ContextVar
-from functools import partial
+from math import inf
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -15,6 +14,8 @@ from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import DispatchError, InvalidArgumentError, NarrowingError
 from onnx_aa.core.libraries import host
 from onnx_aa.core.limits import Limits, check_tensor_size
+from onnx_aa.core.overrides import PRIMITIVES, implementation, primitive
+from onnx_aa.core.run import current_run
 from onnx_aa.core.value_types import (
     NUMPY_DTYPES,
     UNKNOWN,
@@ -27,53 +28,31 @@ from onnx_aa.core.value_types import (
 )
 
 T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
 
-PRIMITIVES: dict[str, Callable[..., Any]] = {}
-
-deferred_faults: ContextVar[list[Array] | None] = ContextVar("faults", default=None)
-"""While a session compiles: the flags that the compiled function returns for failed checks."""
-unread_flags: ContextVar[list[Array] | None] = ContextVar("flags", default=None)
-"""While a model runs on an accelerator: the flags of its checks, which are read once at the end."""
-
-
-def is_compiling() -> bool:
-    """Whether a session's compiler records this call, and so does work on constants only once."""
-    return deferred_faults.get() is not None
-
-
-def primitive(function: F) -> F:
-    """Make a portable function available as `ctx.primitives.<name>`, for backends to override."""
-    if PRIMITIVES.setdefault(function.__name__, function) is not function:
-        raise ValueError(f"there is already a primitive named {function.__name__}")
-    return function
+__all__ = ["Context", "primitive"]
 
 
 class Primitives:
-    """The primitives of one call: the backend's override where it accepts, else the portable."""
+    """The primitives of one call: each in the fastest form that accepts its arguments."""
 
     def __init__(self, ctx: Context, backend: Backend) -> None:
         self._ctx = ctx
-        self._overrides = backend.overrides
+        self._backend = backend
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in PRIMITIVES:
             raise AttributeError(f"there is no primitive {name!r}; there are {sorted(PRIMITIVES)}")
-        ctx, portable, native = self._ctx, PRIMITIVES[name], self._overrides.get(name)
-
-        override: Any = native
-
-        def native_first(*args: Any, **kwargs: Any) -> Any:
-            result = override(ctx, *args, **kwargs)
-            return portable(ctx, *args, **kwargs) if result is NotImplemented else result
-
-        function = partial(portable, ctx) if native is None else native_first
+        native = self._backend.overrides.get(name)
+        function = implementation(self._ctx, self._backend, PRIMITIVES[name], native)
         setattr(self, name, function)  # Later lookups do not come here.
         return function
 
 
 class Context:
-    """The first argument of every kernel and primitive. It lives as long as its bound call."""
+    """The first argument of every kernel and primitive. It lives as long as its bound call.
+
+    The members from `is_traced` on are about how a call runs, so no built-in definition uses them.
+    """
 
     def __init__(
         self,
@@ -90,6 +69,7 @@ class Context:
         self.primitives = Primitives(self, backend)
         self.limits = limits
         self.full_precision = backend.full_precision
+        self.untraced = backend.untraced
         self.input_types = tuple(UNKNOWN if t is None else element_type(t) for t in input_types)
         """Each input's ONNX element type, whatever dtype carries it. UNKNOWN where omitted."""
         self.output_types = tuple(map(element_type, output_types))
@@ -159,19 +139,56 @@ class Context:
         """Read a data-dependent size or condition. This waits for the device, and cannot trace."""
         return np.asarray(transfer.to_host(self._backend, x, UNKNOWN))
 
+    def gradient(self, function: Callable[..., Array], xs: Sequence[Array]) -> Sequence[Array]:
+        """The gradient of the scalar `function(*xs)` with respect to each argument."""
+        if self._backend.gradient is None:
+            raise DispatchError(
+                f'{self._backend.name} cannot differentiate. Run the model with backend="torch" '
+                'or backend="jax".'
+            )
+        return self._backend.gradient(function, xs)
+
     def is_traced(self, x: Array) -> bool:
         """Whether an array's values cannot be read, as under `jit`, `vmap` or `make_fx`."""
         return type(x) is Symbolic if transfer.is_on_host(x) else self._backend.is_traced(x)
+
+    def may_read(self, x: Array) -> bool:
+        """Whether reading an array's values neither stalls a device nor breaks a trace."""
+        return self.on_cpu and not self.is_traced(x)
+
+    def is_in_users_trace(self, x: Array) -> bool:
+        """Whether an array belongs to a program that the user traces, and may run anywhere."""
+        is_ours = current_run().recording is not None or self._backend.computes_when_read
+        return not is_ours and self.is_traced(x)
+
+    def assume(self, holds: Array) -> bool:
+        """Whether work may go on as if every element were true.
+
+        A CPU looks. Compiled code and accelerators go on, and the run is repeated without the
+        assumption if it was wrong. The user's own trace cannot be repeated, so it assumes nothing.
+        """
+        if self.may_read(holds):
+            return bool(self.to_host(holds).all())
+        run = current_run()
+        if run.flags is None or (self.is_traced(holds) and run.recording is None):
+            return False
+        run.flags.append(~self.xp.all(holds))
+        return True
+
+    def is_in_range(self, y: Array, least: float = -inf) -> bool:
+        """Whether a plain form's result may stand, because it is finite and above `least`.
+
+        In the user's trace it always stands, so that the program is the plain formula.
+        """
+        if self.may_read(y):
+            values = self.to_host(y)
+            return not values.size or bool(least < values.min() and values.max() < inf)
+        return self.is_in_users_trace(y) or self.assume((y > least) & (y < inf))
 
     def may_check(self, x: Array) -> bool:
         """Whether to read an array's values only in order to validate them."""
         wanted = self.limits.check_indices
         return (self.on_cpu if wanted is None else wanted) and not self.is_traced(x)
-
-    def check_later(self, find_faults: Callable[[], Array]) -> None:
-        """In compiled code: have the run repeated by the interpreter if any element is true."""
-        if (faults := deferred_faults.get()) is not None and self.limits.check_indices is not False:
-            faults.append(self.xp.any(find_faults()))
 
     def unless_faulty(self, x: Array, find_faults: Callable[[], Array], problem: str) -> Array:
         """For values that may not be read now: `x`, which the kernel must use from here on.
@@ -179,15 +196,18 @@ class Context:
         If any element of `find_faults()` is true, traced code raises when it runs. A run on an
         accelerator raises at its end, and until then has zeros in those places.
         """
-        if is_compiling() or self.limits.check_indices is False:
-            self.check_later(find_faults)
+        if self.limits.check_indices is False:
             return x
-        xp, faults, error = self.xp, find_faults(), InvalidArgumentError(problem)
-        if self.is_traced(flag := xp.any(faults)):
+        xp, run, faults = self.xp, current_run(), find_faults()
+        flag, error = xp.any(faults), InvalidArgumentError(problem)
+        if run.flags is not None and run.recording is not None:
+            run.flags.append(flag)  # Compiled code keeps every index within its tensor.
+            return x
+        if self.is_traced(flag):
             refuse = self._backend.refuse_later
             return x if refuse is None else refuse(x, flag, error)
-        if (flags := unread_flags.get()) is not None:
-            flags.append(flag)
+        if run.flags is not None:
+            run.flags.append(flag)
             return xp.where(faults, xp.zeros_like(x), x)
         if self.to_host(flag):
             raise error
@@ -210,15 +230,6 @@ class Context:
     def reserve(self, shape: Sequence[int], dtype: DType) -> None:
         """Refuse a tensor past the size limit, before it is made."""
         check_tensor_size(self.limits, shape, self._backend.element_types[dtype])
-
-    def gradient(self, function: Callable[..., Array], xs: Sequence[Array]) -> Sequence[Array]:
-        """The gradient of the scalar `function(*xs)` with respect to each argument."""
-        if self._backend.gradient is None:
-            raise DispatchError(
-                f'{self._backend.name} cannot differentiate. Run the model with backend="torch" '
-                'or backend="jax".'
-            )
-        return self._backend.gradient(function, xs)
 
     def once(self, key: Hashable, build: Callable[[], T]) -> T:
         """Keep what `build` makes from the call's attributes, such as tables on the device.

@@ -8,7 +8,6 @@ take ints and symbols alike, and tie nothing.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from contextvars import ContextVar
 from fractions import Fraction
 from typing import Any
 
@@ -24,9 +23,6 @@ _ENDLESS = 2**62
 _TRIED = 2**22
 """A closed form is compared with float arithmetic on all sizes below this."""
 _LEAST_AGREEING, _MOST_BELOW = 2**14, 2**12
-
-slices_fit: ContextVar[bool] = ContextVar("slices fit", default=False)
-"""Whether a slice of a fixed axis is taken to end within it. Traced code then checks that."""
 
 
 def is_symbol(size: object) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import zip_longest
 from math import prod
 from typing import Any
 
@@ -18,6 +17,8 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError, InvalidOutputCountError
 from onnx_aa.core.libraries import host
 from onnx_aa.core.limits import Limits, check_tensor_size
+from onnx_aa.core.overrides import implementation
+from onnx_aa.core.run import Draws, current_run, running
 from onnx_aa.core.sequences import SharedList, plain
 from onnx_aa.core.value_types import (
     HALVES,
@@ -33,9 +34,9 @@ from onnx_aa.core.value_types import (
     read_only,
     type_name,
 )
+from onnx_aa.dispatch.limits import bounded_broadcast, bounded_namespace, most_elements
 from onnx_aa.dispatch.operator import Operator
 from onnx_aa.dispatch.parameters import Parameter, Role
-from onnx_aa.primitives.random import counting_draws
 
 Convert = Callable[[Any], Any]
 _PRODUCTS = {
@@ -115,18 +116,31 @@ def bind(call: Call, backend: Backend, limits: Limits) -> Bound:
         roles = tuple(Role.HOST if role is Role.DEVICE else role for role in roles)
 
     ctx = Context(backend, limits, call.input_types, output_types, count, call.omitted_outputs)
+    if operator.is_built_in:
+        ctx.xp = bounded_namespace(backend, limits)
     fixed = _attribute_arguments(call, attributes, backend)
     wiring = _wire_inputs(call, fixed, backend)
     finish = [_conformer(operator, backend, limits, type_) for type_ in output_types]
-    function = _wired(operator, ctx, fixed, wiring, len(roles) + len(call.bodies))
+    function = implementation(ctx, backend, operator.kernel.function)
+    function = _wired(operator, function, fixed, wiring, len(roles) + len(call.bodies))
     if operator.kernel.broadcasts and output_types[0] in NUMPY_DTYPES:
-        function = _bounded_broadcast(function, limits, element_type(output_types[0]))
+        function = bounded_broadcast(function, limits, element_type(output_types[0]))
     if backend.unmixed is not None and not _may_mix_floats(call, output_types):
         function = backend.unmixed(function)
     if graphs:
-        function = counting_draws(function)
+        function = _counting_draws(function)
     run = _finished(function, finish, count)
     return Bound(call, run, roles, output_types, backend, fallback)
+
+
+def _counting_draws(function: Callable[..., Value]) -> Callable[..., Value]:
+    """A kernel with subgraphs, whose trips draw anew even where no session has begun a run."""
+
+    def counted(*inputs: Value) -> Value:
+        with running(draws=current_run().draws or Draws()):
+            return function(*inputs)
+
+    return counted
 
 
 def _may_mix_floats(call: Call, output_types: Sequence[Type]) -> bool:
@@ -141,6 +155,8 @@ def host_for(backend: Backend) -> Backend:
     """The host, as portable as the backend that it serves."""
     if backend.is_host:
         return backend
+    if not backend.is_tuned:
+        return host().definitions
     return host() if backend.overrides else host().portable
 
 
@@ -280,28 +296,6 @@ def _convert_each(converters: Sequence[Convert | None]) -> Convert:
     return lambda values: [c(v) if c else v for c, v in zip(converters, values, strict=True)]
 
 
-def _most_elements(limits: Limits, type_: DataType) -> int:
-    return limits.max_tensor_bytes // NUMPY_DTYPES[type_].itemsize
-
-
-def _bounded_broadcast(
-    function: Callable[..., Value], limits: Limits, type_: DataType
-) -> Callable[..., Value]:
-    most = _most_elements(limits, type_)
-
-    def bounded(*inputs: Array) -> Value:
-        size = 1  # An upper bound, which spares most calls the exact one.
-        for x in inputs:
-            size *= prod(x.shape)
-        if type(size) is int and size > most:
-            axes = zip_longest(*(reversed(x.shape) for x in inputs), fillvalue=1)
-            shape = [max(lengths) for lengths in axes][::-1]
-            check_tensor_size(limits, shape, type_)
-        return function(*inputs)
-
-    return bounded
-
-
 def _conformer(operator: Operator, backend: Backend, limits: Limits, type_: Type) -> Convert | None:
     """Holds a result to the size limit, and gives it the dtype that carries its type.
 
@@ -312,7 +306,7 @@ def _conformer(operator: Operator, backend: Backend, limits: Limits, type_: Type
     is_as_it_is = operator.has_bodies or (operator.reads_shape_only and operator.is_built_in)
     if is_as_it_is or not isinstance(type_, DataType) or type_ not in backend.storage:
         return None
-    astype, dtype, most = backend.xp.astype, backend.dtype(type_), _most_elements(limits, type_)
+    astype, dtype, most = backend.xp.astype, backend.dtype(type_), most_elements(limits, type_)
 
     def conform(y: Array) -> Array:
         if y is None:
@@ -329,14 +323,14 @@ def _conformer(operator: Operator, backend: Backend, limits: Limits, type_: Type
 
 def _wired(
     operator: Operator,
-    ctx: Context,
+    kernel: Callable[..., Value],
     fixed: dict[str, Any],
     wiring: Sequence[tuple[str, int | slice, Convert | None]],
     total: int,
 ) -> Callable[..., Value]:
     """The kernel as a function of a call's inputs, of which there are `total`."""
     parameters = operator.parameters
-    function = partial(parameters.call, ctx, **fixed)
+    function = partial(parameters.by_keyword(kernel), **fixed)
     in_order = [(name, index, None) for index, name in enumerate(parameters.positional)]
     if (used := len(wiring)) and list(wiring) == in_order[:used]:
         return function if used == total else lambda *inputs: function(*inputs[:used])

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
@@ -120,10 +120,11 @@ class Parameters:
     """A kernel's parameters after the context, and a way to call it with keywords alone."""
 
     by_name: dict[str, Parameter]
-    call: Callable[..., Any]
+    by_keyword: Callable[[Callable[..., Any]], Callable[..., Any]]
+    """Makes a function of these parameters take them all by keyword."""
     takes_any_attribute: bool
     positional: tuple[str, ...]
-    """The leading parameters that `call` takes by position too."""
+    """The leading parameters that such a function takes by position too."""
 
 
 _SCALARS = (int, float, bool, str)
@@ -143,9 +144,10 @@ def parameters_of(function: Callable[..., Any]) -> Parameters:
             by_name[parameter.name] = Parameter(
                 parameter.name, kind, _role(kind), default, variadic
             )
-    call = _by_keyword(function, declared)
-    positional = (p.name for p in declared if call is function and p.kind < p.KEYWORD_ONLY)
-    return Parameters(by_name, call, len(by_name) < len(declared), tuple(positional))
+    is_named = not any(p.kind in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL) for p in declared)
+    by_keyword = (lambda function: function) if is_named else partial(_by_keyword, declared)
+    positional = (p.name for p in declared if is_named and p.kind < p.KEYWORD_ONLY)
+    return Parameters(by_name, by_keyword, len(by_name) < len(declared), tuple(positional))
 
 
 def _without_none(annotation: Any) -> Any:
@@ -168,18 +170,15 @@ def _role(kind: Any) -> Role:
 
 
 def _by_keyword(
-    function: Callable[..., Any], declared: Sequence[inspect.Parameter]
+    declared: Sequence[inspect.Parameter], function: Callable[..., Any]
 ) -> Callable[..., Any]:
-    if not any(p.kind in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL) for p in declared):
-        return function
-
-    def call(ctx: Any, **arguments: Any) -> Any:
+    def call(**arguments: Any) -> Any:
         positional = []
         for parameter in declared:
             if parameter.kind is parameter.VAR_POSITIONAL:
                 positional.extend(arguments.pop(parameter.name, ()))
             elif parameter.kind < parameter.VAR_POSITIONAL:
                 positional.append(arguments.pop(parameter.name, parameter.default))
-        return function(ctx, *positional, **arguments)
+        return function(*positional, **arguments)
 
     return call

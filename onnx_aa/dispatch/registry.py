@@ -188,7 +188,7 @@ def _like_built_in(
     ]
     if not earlier:
         return Kernel(function=function, op_type=op_type, domain=domain, data_dependent=True)
-    return replace(versions[max(earlier)], function=function, host_only=None)
+    return replace(versions[max(earlier)], function=function, definition=None, host_only=None)
 
 
 def _forget() -> None:

@@ -23,7 +23,7 @@ def binary_kernel(op_type: str, **facts: Any) -> Callable[[F], F]:
     """Register a kernel from opset 7 on, and behind `broadcast` and `axis` for earlier opsets."""
 
     def register(function: F) -> F:
-        @kernel(op_type, since=1, **facts)
+        @kernel(op_type, since=1, definition=function, **facts)
         def legacy(
             ctx: Context, a: Array, b: Array, broadcast: bool = False, axis: int | None = None
         ) -> Array:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from math import prod
-
-import numpy as np
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
@@ -23,8 +21,7 @@ def checked_indices(ctx: Context, indices: Array, size: int, *, negative: bool =
             "that axis elements, or give no indices."
         )
     first = -size if negative else 0
-    return _checked(
-        ctx,
+    return ctx.primitives.check_range(
         indices,
         first,
         size - 1,
@@ -37,8 +34,7 @@ def checked_indices(ctx: Context, indices: Array, size: int, *, negative: bool =
 
 def checked_range(ctx: Context, name: str, x: Array, first: int, last: int) -> Array:
     """The same for integers that must lie within a range."""
-    return _checked(
-        ctx,
+    return ctx.primitives.check_range(
         x,
         first,
         last,
@@ -47,21 +43,6 @@ def checked_range(ctx: Context, name: str, x: Array, first: int, last: int) -> A
             f"range. Give values from {first} to {last}."
         ),
     )
-
-
-def _checked(
-    ctx: Context, x: Array, first: int, last: int, describe: Callable[[int | None], str]
-) -> Array:
-    if 0 in x.shape:
-        return x
-    if not ctx.may_check(x):
-        return ctx.unless_faulty(x, lambda: (x < first) | (x > last), describe(None))
-    # On the host, because under `jit` even arithmetic on constants has no value.
-    values = x if type(x) is np.ndarray else ctx.to_host(x)
-    low, high = (values.min(), values.max()) if values.size > 1 else (values.item(),) * 2
-    if low < first or high > last:
-        raise InvalidArgumentError(describe(int(low if low < first else high)))
-    return x
 
 
 def check_element_indices(data: Array, indices: Array, axis: int) -> None:

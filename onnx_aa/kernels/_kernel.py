@@ -93,6 +93,11 @@ class Kernel:
     """It reads array values on the host, mostly for an output's shape, so it cannot be traced."""
     traceable_if: Callable[[Mapping[str, Any]], bool] = lambda attributes: False
     """Whether a node's own attributes spare a `data_dependent` kernel from reading values."""
+    definition: Callable[..., Value] | None = None
+    """The function with its docstring and formula, if `function` only adapts the arguments."""
+    exact_types: bool = False
+    """Its types' own rounding decides its result, as with a quantiser's step, the nearest pixel
+    or a tree's branch. The oracle computes every other kernel in float64."""
     random: bool = False
     """Its results may differ between calls, so it is never folded, merged or frozen."""
 

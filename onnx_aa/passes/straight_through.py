@@ -11,7 +11,6 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
@@ -36,9 +35,6 @@ _DOMAIN = "onnx_aa.gradients"
 _QUANTIZES = re.compile(r"(Dynamic)?Quantize(Linear|MatMul|LSTM)")
 _TAKES_QUANTIZED = re.compile(r"Q[A-Z]\w+|\w+Integer\w*|DequantizeLinear|NhwcMaxPool")
 _FLOAT = DataType.FLOAT
-
-has_hidden_weights: ContextVar[bool] = ContextVar("hidden weights", default=False)
-"""Whether gradients may be wanted by weights that are no feeds, but lie in a module's layers."""
 
 
 def quantizes(model: ir.Model) -> bool:

@@ -13,12 +13,13 @@ from onnx_aa.core import transfer
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError, LimitError, TracedValueError
 from onnx_aa.core.limits import check_tensor_size
+from onnx_aa.core.run import running
 from onnx_aa.core.symbols import (
     as_numbers,
 )
 from onnx_aa.core.value_types import Array, Value, element_type
 from onnx_aa.primitives.indexing import join
-from onnx_aa.primitives.random import Draw, deferred_draws
+from onnx_aa.primitives.random import Draw
 
 Values = Sequence[Value]
 
@@ -121,11 +122,8 @@ def repeatable(body: Callable[..., Any]) -> Callable[..., Any]:
         )
 
     def guarded(*inputs: Value) -> Any:
-        token = deferred_draws.set(draw)
-        try:
+        with running(defer_draw=draw):
             return body(*inputs)
-        finally:
-            deferred_draws.reset(token)
 
     return guarded
 

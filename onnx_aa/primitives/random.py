@@ -6,60 +6,19 @@ in this run. No generator is kept, so neither threads nor the order of the nodes
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
-from contextvars import ContextVar
-from typing import NamedTuple, TypeVar
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.run import Draws, current_run
 from onnx_aa.core.symbols import (
     as_numbers,
 )
 from onnx_aa.core.value_types import NUMPY_DTYPES, Array, HostArray
-from onnx_aa.primitives.seeds import Numbers, current_stream
-
-T = TypeVar("T")
-
-
-class Run:
-    """Counts the draws of seeded nodes within a `with`. Its number is taken at the first."""
-
-    def __init__(self, numbers: Iterator[int] | None = None) -> None:
-        self._numbers = numbers
-        self._number = 0
-        self._counts: dict[Hashable, int] = {}
-
-    def __enter__(self) -> None:
-        self._token = _current_run.set(self)
-
-    def __exit__(self, *exception: object) -> None:
-        _current_run.reset(self._token)
-
-    def advance(self, node: Hashable) -> tuple[int, int]:
-        """The number of this run, and of the node's draws before this one."""
-        # A pure function has a stream, and is the same on every call.
-        if not self._counts and self._numbers is not None and current_stream.get() is None:
-            self._number = next(self._numbers)
-        count = self._counts.get(node, 0)
-        self._counts[node] = count + 1
-        return self._number, count
-
-
-_current_run: ContextVar[Run | None] = ContextVar("run", default=None)
-
-
-def counting_draws(function: Callable[..., T]) -> Callable[..., T]:
-    """A kernel with subgraphs, whose trips draw anew even where no session has begun a run."""
-
-    def counted(*inputs: object) -> T:
-        if _current_run.get() is not None:
-            return function(*inputs)
-        with Run():
-            return function(*inputs)
-
-    return counted
+from onnx_aa.primitives.seeds import Numbers
 
 
 class Draw(NamedTuple):
@@ -70,7 +29,7 @@ class Draw(NamedTuple):
     node: Hashable
 
     def sample(self) -> HostArray:
-        if self.seed is None and (stream := current_stream.get()) is not None:
+        if self.seed is None and (stream := current_run().stream) is not None:
             return np.asarray(stream.sample(self.numbers))
         distribution, (first, second), shape, type_ = self.numbers
         source, dtype = self._generator(), NUMPY_DTYPES[type_]
@@ -90,13 +49,21 @@ class Draw(NamedTuple):
             seed = float(np.float32(seed))  # As a model stores it.
         is_word = 0 <= seed < 2**32 and seed == int(seed)
         key = [int(seed)] if is_word else list(repr(seed).encode())
-        if any(place := (_current_run.get() or Run()).advance(self.node)):
+        if any(place := _advance(self.node)):
             return np.random.RandomState([*key, *place])
         return np.random.RandomState(key[0] if is_word else key)
 
 
-deferred_draws: ContextVar[Callable[[Draw], Array] | None] = ContextVar("deferred", default=None)
-"""While a session compiles: turns a draw into an argument of the compiled function."""
+def _advance(node: Hashable) -> tuple[int, int]:
+    """The number of this run, and of the node's draws before this one."""
+    run = current_run()
+    draws = run.draws or Draws()
+    # A pure function has a stream, and is the same on every call.
+    if draws.run_numbers is not None and run.stream is None:
+        draws.run_number, draws.run_numbers = next(draws.run_numbers), None
+    count = draws.counts.get(node, 0)
+    draws.counts[node] = count + 1
+    return draws.run_number, count
 
 
 @primitive
@@ -104,7 +71,7 @@ def draw(ctx: Context, numbers: Numbers, seed: float | None) -> Array:
     """The one source of randomness for all kernels."""
     dtype = ctx.dtype(numbers.type)
     ctx.reserve(numbers.shape, dtype)
-    stream, defer = current_stream.get(), deferred_draws.get()
+    stream, defer = current_run().stream, current_run().defer_draw
     if defer is None and seed is None and stream is not None and stream.is_traced:
         return stream.sample(numbers)
     shape = as_numbers(numbers.shape, "to draw on the host, as it does without a traced `seed=`")

@@ -7,9 +7,7 @@ The generator is Threefry-2x32 with 20 rounds (Salmon et al., "Parallel random n
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from functools import cached_property
 from math import prod, tau
 from typing import Any, Literal, NamedTuple
@@ -21,6 +19,7 @@ from onnx_aa.core import transfer
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.libraries import backend_of, host, library_of
+from onnx_aa.core.run import running
 from onnx_aa.core.value_types import INTEGERS, NUMPY_DTYPES, Array
 
 _ROTATIONS = ((13, 15, 26, 6), (17, 29, 16, 24))
@@ -39,16 +38,12 @@ class Numbers(NamedTuple):
     type: DataType
 
 
-current_stream: ContextVar[Stream | None] = ContextVar("stream", default=None)
-"""Where draws without a seed of their own come from. None stands for fresh entropy."""
-
-
 class Stream:
     """The draws of one call. `seed` is asked for at the first; None stands for fresh entropy."""
 
     def __init__(self, seed: Callable[[], Any] | None) -> None:
         self._seed = seed
-        self._count = 0
+        self.count = 0
 
     @classmethod
     def of(cls, seed: Any) -> Stream:
@@ -65,13 +60,8 @@ class Stream:
     def is_traced(self) -> bool:
         return self.has_seed and not self._key[0].is_host
 
-    @contextmanager
-    def in_use(self) -> Iterator[None]:
-        token = current_stream.set(self)
-        try:
-            yield
-        finally:
-            current_stream.reset(token)
+    def in_use(self) -> running:
+        return running(stream=self)
 
     @np.errstate(all="ignore")
     def sample(self, request: Numbers) -> Array:
@@ -79,8 +69,8 @@ class Stream:
         backend, key = self._key
         xp, device = backend.xp, backend.device
         positions = xp.arange(prod(request.shape), dtype=xp.int32, device=device)
-        words = threefry(key, (positions, xp.full_like(positions, self._count)))
-        self._count += 1
+        words = threefry(key, (positions, xp.full_like(positions, self.count)))
+        self.count += 1
         dtype = backend.dtype(request.type)
         wide = dtype if request.type == DataType.DOUBLE else xp.float32
         u, v = (xp.astype(word & (2**_BITS - 1), wide) / 2**_BITS for word in words)

@@ -10,7 +10,7 @@ from itertools import pairwise
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from onnx_aa.core.context import PRIMITIVES
+from onnx_aa.core.overrides import PRIMITIVES
 
 _FOLLOWED = ("onnx_aa.kernels.", "onnx_aa.primitives.")
 

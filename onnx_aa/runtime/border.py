@@ -13,8 +13,8 @@ import numpy as np
 
 from onnx_aa.core import transfer
 from onnx_aa.core.backend import Backend
-from onnx_aa.core.context import unread_flags
 from onnx_aa.core.errors import NarrowingError
+from onnx_aa.core.run import current_run, running
 from onnx_aa.core.value_types import Array, Type, Value
 from onnx_aa.dispatch.failures import explain
 from onnx_aa.primitives.indexing import join
@@ -109,17 +109,14 @@ def _through(
 
 def _run_and_check(work: Work, inputs: Sequence[Value]) -> Sequence[Value]:
     """Wait for an accelerator once for all of a run's checks, and not once for each."""
-    backend, flags = work.backend, list[Array]()
-
-    def run(collected: list[Array] | None) -> Sequence[Value]:
-        token = unread_flags.set(collected)
-        try:
-            with backend.current:
-                return work.run(inputs)
-        finally:
-            unread_flags.reset(token)
-
-    results = run(flags)
-    if flags and backend.download(backend.xp.any(join(backend.xp, flags, 0, is_new=True))):
-        return run(None)  # Now the node that is at fault raises.
+    backend, run, flags = work.backend, current_run(), list[Array]()
+    with backend.current:
+        if run.flags is not None or run.recording is not None:  # An outer run reads them.
+            return work.run(inputs)
+        rewind = run.checkpoint()
+        with running(flags=flags):
+            results = work.run(inputs)
+        if flags and backend.download(backend.xp.any(join(backend.xp, flags, 0, is_new=True))):
+            rewind()
+            return work.run(inputs)  # Now the node that is at fault raises, or takes more care.
     return results

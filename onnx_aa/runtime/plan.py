@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property, partial
@@ -13,6 +11,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 
 from onnx_aa.core.backend import Backend
+from onnx_aa.core.run import current_run, running
 from onnx_aa.core.value_types import Type, Value
 from onnx_aa.dispatch.binder import Bound
 from onnx_aa.dispatch.failures import explain
@@ -138,25 +137,15 @@ def _after_failure(
         raise explained from explained.__cause__
 
 
-Relay: TypeAlias = Callable[[Iterable[Step], Sequence[Value]], Iterable[Step]]
-"""Takes steps and their slots, and hands the steps on. It is resumed when each has run."""
-_relays: ContextVar[tuple[Relay, ...]] = ContextVar("relays", default=())
-
-
-@contextmanager
-def passing_steps_through(relay: Relay) -> Iterator[None]:
-    """Let it time or stop the runs within, down to their subgraphs."""
-    token = _relays.set((*_relays.get(), relay))
-    try:
-        yield
-    finally:
-        _relays.reset(token)
+def observing(observer: Callable[[Iterable[Step], Sequence[Value]], Iterable[Step]]) -> running:
+    """A scope in which it times or stops the runs, down to their subgraphs."""
+    return running(observers=(*current_run().observers, observer))
 
 
 def run_steps(steps: Iterable[Step], backend: Backend, slots: list[Value]) -> None:
     read = slots.__getitem__
-    for relay in _relays.get():
-        steps = relay(steps, slots)
+    for observer in current_run().observers:
+        steps = observer(steps, slots)
     for step in steps:
         try:
             results = step.run(*map(read, step.inputs))

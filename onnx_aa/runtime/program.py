@@ -18,9 +18,9 @@ from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import Error, InvalidArgumentError, NarrowingError
 from onnx_aa.core.libraries import backend_of, host
 from onnx_aa.core.limits import Limits
+from onnx_aa.core.run import current_run, running
 from onnx_aa.core.symbols import (
     has_symbols,
-    slices_fit,
 )
 from onnx_aa.core.value_types import Type, Value, declared_type
 from onnx_aa.dispatch import registry
@@ -120,18 +120,15 @@ class Program:
             if not is_symbolic or prepare(backend.wide).draws:
                 raise
         # The first n rows of a table of positions are n, unless it has fewer. JAX cannot tell.
-        token = slices_fit.set(True)
-        try:
+        with running(slices_fit=True):
             return cross(*arguments)
-        finally:
-            slices_fit.reset(token)
 
     def _needs_shadows(self, backend: Backend, feeds: Sequence[Value]) -> bool:
         """Whether a gradient may have to pass quantised values."""
         if not self._quantizes or backend.gradient is None:
             return False
         own = (x for x in transfer.device_arrays(feeds) if backend_of(x).xp is backend.xp)
-        return straight_through.has_hidden_weights.get() or any(map(backend.may_differentiate, own))
+        return current_run().layers_need_gradients or any(map(backend.may_differentiate, own))
 
     @cached_property
     def _quantizes(self) -> bool:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.value_types import Value
-from onnx_aa.runtime.plan import Kind, Step, passing_steps_through
+from onnx_aa.runtime.plan import Kind, Step, observing
 
 RUN_LOOP = "(run loop)"
 _TRANSFERS = {
@@ -52,7 +52,7 @@ class Timeline:
     def recording(self) -> Iterator[None]:
         """Time one run. The device is waited for after each step."""
         start = perf_counter()
-        with passing_steps_through(self._timed):
+        with observing(self._timed):
             yield
         self.spans.append(Span(None, start, perf_counter() - start, get_ident()))
 

@@ -7,7 +7,9 @@ import ml_dtypes
 import numpy as np
 
 import onnx_aa as aa
-from onnx_aa.core.context import PRIMITIVES, Context, deferred_faults
+from onnx_aa.core.context import Context
+from onnx_aa.core.overrides import PRIMITIVES
+from onnx_aa.core.run import running
 from tests.support import assert_matches
 
 WIDE = (np.float32, np.float32, np.float32, np.float64)
@@ -155,11 +157,8 @@ def _compiled(native, arguments, originals, placed):
         y = native(*_map(lambda x: by_id.get(id(x), x), arguments))
         return None if y is NotImplemented else y
 
-    token = deferred_faults.set([])
-    try:
+    with running(recording=object(), flags=[]):
         y = jax.jit(run)(*fed)
-    finally:
-        deferred_faults.reset(token)
     return NotImplemented if y is None else y
 
 

@@ -13,12 +13,13 @@ from tests.support import ROOT
 
 CORE = Path(onnx_aa.__file__).parent
 LAYERS = [
-    *("core", "primitives", "kernels", "dispatch", "load"),
+    *("core", "primitives", "kernels", "tuned", "dispatch", "load"),
     *("passes", "runtime", "api", "research", "cli"),
 ]
 FOR_BACKENDS = [
     "onnx_aa.core",
     "onnx_aa.primitives",
+    "onnx_aa.tuned",
     "onnx_aa.api.training.function",  # A pickled torch module must find what it is made of.
     "onnx_aa.api.training.layers",
 ]

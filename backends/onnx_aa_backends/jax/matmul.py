@@ -8,7 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from onnx_aa.core.context import Context, is_compiling
+from onnx_aa.core.context import Context
+from onnx_aa.core.run import current_run
 from onnx_aa.core.symbols import is_symbol
 from onnx_aa.core.value_types import Array, DType
 from onnx_aa.primitives.einsum import as_sublists, einsum
@@ -47,7 +48,7 @@ def _is_faster_transposed(ctx: Context, x: Array, weight: Array) -> bool:
 
     So the rows take its place, and the weight is transposed in advance.
     """
-    if not (ctx.on_cpu and is_compiling()) or ctx.is_traced(weight):
+    if not (ctx.on_cpu and current_run().is_compiling) or ctx.is_traced(weight):
         return False
     rows = prod(x.shape[:-1])
     return bool(

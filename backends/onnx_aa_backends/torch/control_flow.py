@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnx_aa.core.context import Context, is_compiling
+from onnx_aa.core.context import Context
 from onnx_aa.core.errors import Error
+from onnx_aa.core.run import current_run
 from onnx_aa.core.symbols import is_symbol, is_zero, simplified
 from onnx_aa.core.transfer import is_on_host
 from onnx_aa.core.value_types import HOST_ARRAYS, Array, Symbolic, Value
@@ -40,7 +41,7 @@ _HAS_GRADIENTS = torch.__version__ >= "2.9"
 
 def _may_trace() -> bool:
     is_transformed = torch._C._functorch.peek_interpreter_stack() is not None
-    return _HAS_GRADIENTS and is_faking() and not is_compiling() and not is_transformed
+    return _HAS_GRADIENTS and is_faking() and not current_run().is_compiling and not is_transformed
 
 
 def _operator(name: str) -> Any:

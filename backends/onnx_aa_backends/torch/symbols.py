@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from onnx_aa.core.backend import Symbols
-from onnx_aa.core.context import is_compiling
 from onnx_aa.core.errors import SymbolicSizeError
+from onnx_aa.core.run import current_run
 
 
 def _simplify(size: Any) -> Any:
@@ -27,7 +27,7 @@ def _is_natural(size: Any) -> bool:
 
 
 def _expect_natural(size: Any, problem: str) -> None:
-    if not is_compiling():
+    if not current_run().is_compiling:
         torch.ops.aten._assert_scalar(size >= 0, problem)
     elif size < 0:  # This is a guard, so a session compiles anew where it fails.
         raise SymbolicSizeError(problem)

@@ -15,11 +15,11 @@ import numpy as np
 
 from onnx_aa.core.errors import Error
 from onnx_aa.core.libraries import host
+from onnx_aa.core.run import Draws, running
 from onnx_aa.core.sequences import LISTS
 from onnx_aa.core.transfer import admit
 from onnx_aa.core.value_types import HostArray, Value
 from onnx_aa.dispatch.parameters import Role
-from onnx_aa.primitives.random import Run
 from onnx_aa.runtime.feeds import check_feed
 from onnx_aa.runtime.plan import Plan, Step, run_steps
 from onnx_aa.runtime.program import Program
@@ -64,7 +64,7 @@ def find_mixing(
     plan = program.plan(host(), {name: type_ for name, (type_, _) in trials[0].items()}, outputs)
     admitted = [[admit(host(), x, type_) for type_, x in trial.values()] for trial in trials]
     search = _Search(plan, admitted, len(row))
-    with np.errstate(all="ignore"), Run():
+    with np.errstate(all="ignore"), running(draws=Draws()):
         return search.run()
 
 

@@ -28,7 +28,7 @@ from onnx_aa.core.limits import Limits
 from onnx_aa.core.value_types import Value
 from onnx_aa.load import InFolder, ModelSource, record_versions
 from onnx_aa.runtime.feeds import ValueInfo
-from onnx_aa.runtime.plan import passing_steps_through
+from onnx_aa.runtime.plan import observing
 from onnx_aa.runtime.timeline import Timeline
 
 NodeArg = ValueInfo
@@ -172,7 +172,7 @@ class InferenceSession:
             if self._timeline and len(self._timeline.spans) < MOST_SPANS:
                 scopes.enter_context(self._timeline.recording())
             if options is not None:
-                relay = passing_steps_through(lambda steps, _: until_terminated(options, steps))
+                relay = observing(lambda steps, _: until_terminated(options, steps))
                 scopes.enter_context(relay)
             return self._session.run(names, feeds)
 

@@ -5,6 +5,7 @@ from itertools import accumulate, pairwise
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError, InvalidOutputCountError
+from onnx_aa.core.run import current_run
 from onnx_aa.core.symbols import (
     as_numbers,
     expect_at_least,
@@ -12,7 +13,6 @@ from onnx_aa.core.symbols import (
     has_symbols,
     is_at_least,
     is_symbol,
-    slices_fit,
     smaller,
 )
 from onnx_aa.core.value_types import Array
@@ -66,7 +66,12 @@ def _symbolic_slice(ctx: Context, x: Array, axis: int, start: int, end: int, ste
     """The library clamps the bounds, by Python's rules."""
     (step,), size = as_numbers([step], "for a step"), x.shape[axis]
     is_of_table = step == 1 and is_symbol(end) and not is_symbol(size)
-    if slices_fit.get() and is_of_table and is_at_least(start, 0) and is_at_least(end, start):
+    if (
+        current_run().slices_fit
+        and is_of_table
+        and is_at_least(start, 0)
+        and is_at_least(end, start)
+    ):
         expect_at_least(size, end, f"a Slice goes past the end of an axis of size {size}.")
         positions = ctx.xp.arange(end - start, dtype=ctx.index_dtype, device=ctx.device)
         return ctx.primitives.take(x, positions + start, axis=axis)

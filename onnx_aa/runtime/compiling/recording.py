@@ -4,21 +4,18 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 from threading import RLock
-from typing import TypeVar
 
 import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.core import transfer
 from onnx_aa.core.backend import Backend, FlexibleCode
-from onnx_aa.core.context import deferred_faults
 from onnx_aa.core.errors import DispatchError, Error, TracedValueError
+from onnx_aa.core.run import current_run, running
 from onnx_aa.core.sequences import LISTS, tensors_in
 from onnx_aa.core.transfer import device_arrays
 from onnx_aa.core.value_types import (
@@ -30,13 +27,10 @@ from onnx_aa.core.value_types import (
     Value,
     read_only,
 )
-from onnx_aa.primitives.random import Draw, Run, deferred_draws
-from onnx_aa.primitives.seeds import current_stream
+from onnx_aa.primitives.random import Draw
 from onnx_aa.runtime.compiling.phases import Phase, draws_by_itself, has_bodies, is_users
 from onnx_aa.runtime.compiling.signatures import Variation
 from onnx_aa.runtime.plan import Plan, Step, run_steps
-
-T = TypeVar("T")
 
 _MAX_UNROLLED = 8
 """A loop with more trips than this, which the library cannot express, is left out of a trace."""
@@ -70,10 +64,14 @@ class Compiled:
     fits: Callable[[Sequence[Array]], bool]
 
     def __call__(self, arrays: Sequence[Array]) -> list[Value] | None:
-        """The outputs, or None if an index was out of range."""
+        """The outputs, or None if an index or a float was out of range."""
+        rewind = current_run().checkpoint()
         results = iter(self.function([*arrays, *_sample(self.backend, self.draws)]))
         outputs = [self._filled(value, results) for value in self.outputs]
-        return None if any(map(self.backend.download, results)) else outputs
+        if not any(map(self.backend.download, results)):
+            return outputs
+        rewind()
+        return None
 
     def _filled(self, value: Value, results: Iterator[Array]) -> Value:
         if isinstance(value, LISTS):
@@ -104,7 +102,7 @@ def compile_phase(
             try:
                 code = compile_()
             except _NewDrawsError:
-                with _setting(current_stream, None), Run():  # Examples use up no seed's draws.
+                with running(stream=None, draws=None):  # Examples use up no seed's draws.
                     arrays += _sample(backend, recording.draws)
                 code = compile_()
     except (Error, UntraceableError):
@@ -156,11 +154,7 @@ class Recording:
         if self._variation is not None:
             self._variation.put_symbols(phase, slots, self._arguments)
         faults: list[Array] = []
-        with (
-            _setting(current_recording, self),
-            _setting(deferred_draws, self._draw),
-            _setting(deferred_faults, faults),
-        ):
+        with running(recording=self, defer_draw=self._draw, flags=faults):
             for step in phase.steps:
                 self._try_step(step, slots)
         if len(self.draws) > known_draws:
@@ -195,7 +189,7 @@ class Recording:
         if not self._may_trace_apart(step, slots):
             return run_steps([step], self._backend, slots)
         # No array can leave a trace of its own, and one draw would serve for every trip.
-        with _setting(deferred_faults, None), _setting(deferred_draws, _refuse_draw):
+        with running(flags=None, defer_draw=_refuse_draw):
             return run_steps([step], self._backend, slots)
 
     def _may_trace_apart(self, step: Step, slots: Sequence[Value]) -> bool:
@@ -213,18 +207,6 @@ class Recording:
         backend, numbers = self._backend, request.numbers
         dtype = backend.dtype(numbers.type)
         return backend.xp.zeros(numbers.shape, dtype=dtype, device=backend.device)
-
-
-current_recording: ContextVar[Recording | None] = ContextVar("recording", default=None)
-
-
-@contextmanager
-def _setting(variable: ContextVar[T], value: T) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 def _is_traced(value: Value) -> bool:

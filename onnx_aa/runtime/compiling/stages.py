@@ -11,14 +11,13 @@ from threading import Lock
 from onnx_aa.core import transfer
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import FallbackWarning, InvalidArgumentError
+from onnx_aa.core.run import current_run
 from onnx_aa.core.sequences import LISTS
 from onnx_aa.core.transfer import device_arrays
 from onnx_aa.core.value_types import HOST_ARRAYS, Value
-from onnx_aa.primitives.random import deferred_draws
 from onnx_aa.runtime.compiling.phases import Phase, has_bodies, phases
 from onnx_aa.runtime.compiling.recording import (
     UntraceableError,
-    current_recording,
     failure,
 )
 from onnx_aa.runtime.compiling.signatures import content_of, is_long_sequence, shape_of
@@ -77,7 +76,7 @@ def _kernels(phase: Phase) -> int:
 
 
 def _run_body(plan: Plan, stages: Sequence[Stage], slots: list[Value]) -> None:
-    if (recording := current_recording.get()) is None:
+    if (recording := current_run().recording) is None:
         _run_stages(stages, slots)
     else:
         recording.run_body(plan, slots)
@@ -125,7 +124,7 @@ class _CompiledStage:
             # Where the model is at fault, as with a loop past its limit, this names the node.
             _run_stages(self._interpreted, slots)
             raise failure(phase, self._plan.backend, "run the code compiled for", error) from error
-        if results is None:  # The interpreter says which index it was.
+        if results is None:  # The interpreter names the index, or rescues the range.
             return _run_stages(self._interpreted, slots)
         for slot, value in zip(phase.outputs, results, strict=True):
             slots[slot] = value
@@ -136,7 +135,7 @@ class _CompiledStage:
     def _placed(self, slots: Sequence[Value]) -> list[Value] | None:
         """The slots as a trace needs them, or None within the caller's own trace."""
         backend, phase, inputs = self._plan.backend, self._phase, list(slots)
-        if deferred_draws.get() is not None:  # The caller's trace decides what a draw is.
+        if current_run().defer_draw is not None:  # The caller's trace decides what a draw is.
             return None
         if any(is_long_sequence(slots[slot]) for slot in phase.inputs):
             return None

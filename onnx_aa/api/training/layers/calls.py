@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from functools import partial
 from math import prod
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import Error, InvalidModelError
+from onnx_aa.core.run import current_run, running
 from onnx_aa.core.value_types import Array
 from onnx_aa.dispatch.registry import register_kernel
-from onnx_aa.passes.straight_through import has_hidden_weights
 
 DOMAIN = "onnx_aa.layers"
-
-_call: ContextVar[Callable[[str, Array], Array] | None] = ContextVar("layers", default=None)
 
 
 class _LayerError(Error):
@@ -26,21 +23,18 @@ class _LayerError(Error):
 @contextmanager
 def answering(call: Callable[[str, Array], Array], wants_gradients: bool) -> Iterator[None]:
     """A scope in which `call(path, x)` runs the layers. What it raises arrives as it is."""
-    token, hidden = _call.set(call), has_hidden_weights.set(wants_gradients)
     try:
-        yield
+        with running(call_layer=call, layers_need_gradients=wants_gradients):
+            yield
     except _LayerError as error:
         cause = error.__cause__
         assert cause is not None
         cause.add_note(str(error))
         raise cause from cause.__cause__
-    finally:
-        _call.reset(token)
-        has_hidden_weights.reset(hidden)
 
 
 def _layer(ctx: Context, x: Array, *, path: str) -> Array:
-    if (call := _call.get()) is None:
+    if (call := current_run().call_layer) is None:
         raise InvalidModelError("only the module of `aa.to_torch` has this layer. Call that.")
     try:
         return call(path, x)

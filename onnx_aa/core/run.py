@@ -1,0 +1,76 @@
+"""The state of the run in progress. Each thread and task has its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from onnx_aa.core.value_types import Array
+
+
+class Draws:
+    """Counts the draws of seeded nodes in one run. The run takes its number at the first."""
+
+    def __init__(self, run_numbers: Iterator[int] | None = None) -> None:
+        self.run_numbers = run_numbers
+        self.run_number = 0
+        self.counts: dict[Hashable, int] = {}
+
+
+class Run(NamedTuple):
+    """What the steps of a run share besides their values. `running` changes it for a scope."""
+
+    flags: list[Array] | None = None
+    """Where values are not read at once: booleans that are true if the work must be repeated."""
+    recording: Any = None
+    """What records the steps for the library's compiler, under `compile=True`."""
+    is_taken: Array | bool = True
+    """Whether the branch or trip counts. Under `vmap`, it also runs for items that skip it."""
+    slices_fit: bool = False
+    """Whether a slice of a fixed axis is taken to end within it. Traced code then checks that."""
+    draws: Draws | None = None
+    stream: Any = None
+    """The `Stream` for draws without a seed of their own. None stands for fresh entropy."""
+    defer_draw: Callable[[Any], Array] | None = None
+    """In a trace that would freeze a draw: turns it into an argument, or refuses it."""
+    call_layer: Callable[[str, Array], Array] | None = None
+    """Runs the layer at a path, in a module of `to_torch(layers=True)`."""
+    layers_need_gradients: bool = False
+    observers: tuple[Callable[..., Any], ...] = ()
+    """Each takes steps and their slots, and hands the steps on. It resumes when each has run."""
+
+    @property
+    def is_compiling(self) -> bool:
+        """Whether a session's compiler records this, and so does work on constants only once."""
+        return self.recording is not None and self.flags is not None
+
+    def checkpoint(self) -> Callable[[], None]:
+        """A function that rewinds the random numbers, so that repeated work draws the same."""
+        draws, stream = self.draws, self.stream
+        counts, count = dict(draws.counts) if draws else {}, stream.count if stream else 0
+
+        def rewind() -> None:
+            if draws:
+                draws.counts = dict(counts)
+            if stream:
+                stream.count = count
+
+        return rewind
+
+
+_RUN = ContextVar("run", default=Run())  # noqa: B039 - It is immutable.
+current_run = _RUN.get
+
+
+class running:
+    """A scope in which some fields of the current `Run` have other values."""
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes = changes
+
+    def __enter__(self) -> None:
+        self._token = _RUN.set(current_run()._replace(**self._changes))
+
+    def __exit__(self, *exception: object) -> None:
+        _RUN.reset(self._token)

@@ -1,0 +1,118 @@
+"""Refuses a tensor past `max_tensor_bytes` before it is made.
+
+Every result is checked once it exists. That comes too late for one that is far larger than the
+inputs, so two things are checked first: what the namespace is asked to create, and the shapes that
+the rules below foresee.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
+from itertools import zip_longest
+from math import ceil, prod
+from typing import Any, TypeAlias
+
+from onnx_ir import DataType
+
+from onnx_aa.core.backend import Backend
+from onnx_aa.core.context import Context
+from onnx_aa.core.limits import Limits, check_tensor_size
+from onnx_aa.core.namespaces import amended
+from onnx_aa.core.overrides import F, Function, guard
+from onnx_aa.core.value_types import NUMPY_DTYPES, Array, DType, Value
+
+Size: TypeAlias = tuple[Sequence[int], DType]
+
+
+@lru_cache(maxsize=64)
+def bounded_namespace(backend: Backend, limits: Limits) -> Any:
+    """The backend's namespace, whose functions that make large arrays of small ones check first."""
+    xp, types = backend.xp, backend.element_types
+
+    def bounded(name: str, size: Callable[..., Size]) -> Function:
+        function = getattr(xp, name)
+
+        def run(*args: Any, **kwargs: Any) -> Array:
+            shape, dtype = size(*args, **kwargs)
+            check_tensor_size(limits, shape, types.get(dtype, DataType.FLOAT))
+            return function(*args, **kwargs)
+
+        return run
+
+    return amended(xp, **{name: bounded(name, size) for name, size in _CREATING.items()})
+
+
+def _filled(shape: Any, *fill: Any, dtype: DType = None, **_: Any) -> Size:
+    return shape if isinstance(shape, tuple | list) else (shape,), dtype
+
+
+def _counted(start: Any, stop: Any = None, step: Any = 1, *, dtype: DType = None, **_: Any) -> Size:
+    start, stop = (0, start) if stop is None else (start, stop)
+    is_known = all(isinstance(bound, int | float) for bound in (start, stop, step))
+    return (ceil((stop - start) / step),) if is_known else (), dtype
+
+
+def _tiled(x: Array, repetitions: Sequence[int]) -> Size:
+    pairs = zip_longest(x.shape[::-1], repetitions[::-1], fillvalue=1)
+    return [size * count for size, count in pairs][::-1], x.dtype
+
+
+_CREATING: dict[str, Callable[..., Size]] = {
+    **dict.fromkeys(("zeros", "ones", "empty", "full"), _filled),
+    "arange": _counted,
+    "broadcast_to": lambda x, shape: (shape, x.dtype),
+    "tile": _tiled,
+}
+
+
+def most_elements(limits: Limits, type_: DataType) -> int:
+    return limits.max_tensor_bytes // NUMPY_DTYPES[type_].itemsize
+
+
+def bounded_broadcast(function: Function, limits: Limits, type_: DataType) -> Function:
+    """A kernel whose result has the shape that its inputs broadcast to, held to the limit."""
+    most = most_elements(limits, type_)
+
+    def bounded(*inputs: Array) -> Value:
+        size = 1  # An upper bound, which spares most calls the exact one.
+        for x in inputs:
+            size *= prod(x.shape)
+        if type(size) is int and size > most:
+            check_tensor_size(limits, broadcast_shape(x.shape for x in inputs), type_)
+        return function(*inputs)
+
+    return bounded
+
+
+def broadcast_shape(shapes: Iterable[Sequence[int]]) -> list[int]:
+    """The shape that these broadcast to, if they do. A symbolic size stands for itself."""
+    axes = zip_longest(*map(reversed, shapes), fillvalue=1)
+    return [next((n for n in sizes if type(n) is not int or n != 1), 1) for sizes in axes][::-1]
+
+
+def size_of(*definitions: Function) -> Callable[[F], F]:
+    """Register a rule that has a definition's parameters, and gives its largest shape and dtype.
+
+    It runs before the definition has checked its arguments. It may return None.
+    """
+
+    def register(rule: F) -> F:
+        @guard(*definitions)
+        def limited(ctx: Context, run: Function, *args: Any, **kwargs: Any) -> Any:
+            if size := rule(ctx, *args, **kwargs):
+                ctx.reserve(*size)
+            return run(*args, **kwargs)
+
+        return rule
+
+    return register
+
+
+# Tensors, products and signals
+
+
+# Windows, networks and images
+
+
+# Attention, quantised weights, classical models and text

@@ -1,0 +1,7 @@
+"""Portable forms that are faster than the definitions, or keep more range."""
+
+from importlib import import_module
+from pkgutil import iter_modules
+
+for _module in iter_modules(__path__, f"{__name__}."):
+    import_module(_module.name)

@@ -1,0 +1,40 @@
+"""The tables that a node builds once, because its attributes alone decide them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnx_aa.core.context import Context
+from onnx_aa.core.overrides import Function, tuned
+
+_SCALARS = (int, float, str, bytes)
+
+
+def keep(*builders: Function) -> None:
+    """Have each node keep what these primitives return, for as long as their arguments stay.
+
+    Their arguments are attributes, types and the like, never a run's arrays or sizes. What they
+    return is shared among runs, so it must not be changed or become an output.
+    """
+    for build in builders:
+        tuned(build)(_keeping(build))
+
+
+def _keeping(build: Function) -> Function:
+    def kept(ctx: Context, *args: Any, **kwargs: Any) -> Any:
+        # An attribute is the same object on every run, which spares a long list its hashing.
+        given = (*args, *kwargs.values())
+        entry: list[Any] = ctx.once((build, *[x for x in given if isinstance(x, _SCALARS)]), list)
+        for known, table in entry:
+            if len(known) == len(given) and all(map(_is_same, known, given)):
+                return table
+        with ctx.untraced():
+            table = build(ctx, *args, **kwargs)
+        entry[:] = [*entry[-3:], (given, table)]
+        return table
+
+    return kept
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is type(b) and not hasattr(a, "__len__") and a == b)
