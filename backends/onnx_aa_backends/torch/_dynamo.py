@@ -16,8 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from onnx_aa.core.errors import Error
 from onnx_aa.core.value_types import Value
-from onnx_aa_backends.torch.modes import is_faking
-from onnx_aa_backends.torch.module import MODULES, OnnxModule
+from onnx_aa_backends.torch.modes import MODULES, is_faking
 
 _outside_dynamo: Callable[[Callable[..., Any]], Any] = torch.compiler.disable
 _as_leaf: Callable[[Callable[..., Any]], Any] = torch.compiler.allow_in_graph
@@ -26,10 +25,10 @@ _SEES_MODULES = bool(torch.__version__ >= "2.6")
 
 
 def forward(
-    module: OnnxModule, inputs: Sequence[Value], named: Mapping[str, Value], seed: Any
+    module: Any, inputs: Sequence[Value], named: Mapping[str, Value], seed: Any
 ) -> tuple[Value, ...]:
     """What Dynamo traces of a module's call."""
-    if not _SEES_MODULES and (type(module) is not OnnxModule or module._function.modes.updates):
+    if not _SEES_MODULES and module._has_state():
         return tuple(_call(module, inputs, named, seed))
     arguments = (module._arguments(), inputs, named, seed)
     if all(x is None or isinstance(x, torch.Tensor) for x in (*inputs, *named.values(), seed)):
@@ -55,7 +54,7 @@ def _leaf(address: int, settings: object, *arguments: Any) -> Any:
 
 @_outside_dynamo
 def _interpret(
-    module: OnnxModule,
+    module: Any,
     weights: Sequence[torch.Tensor],
     inputs: Sequence[Value],
     named: Mapping[str, Value],
@@ -65,9 +64,7 @@ def _interpret(
 
 
 @_outside_dynamo
-def _call(
-    module: OnnxModule, inputs: Sequence[Value], named: Mapping[str, Value], seed: Any
-) -> Any:
+def _call(module: Any, inputs: Sequence[Value], named: Mapping[str, Value], seed: Any) -> Any:
     return module._run(module._feeds(inputs, named), seed)
 
 

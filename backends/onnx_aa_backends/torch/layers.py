@@ -10,12 +10,12 @@ import torch
 from torch.nn.utils.stateless import _reparametrize_module
 
 from onnx_aa.api.training.function import ModelFunction
-from onnx_aa.api.training.layers.calls import answering
+from onnx_aa.api.training.layers.calls import calling_layers
 from onnx_aa.api.training.layers.layout import Layer, Layout
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Value
 from onnx_aa_backends.torch.modes import is_faking
-from onnx_aa_backends.torch.module import RESTS, OnnxModule, has_hooks, refresh_weights
+from onnx_aa_backends.torch.module import STAYS_IN_EVAL, OnnxModule, has_hooks, refresh_weights
 
 _PLAIN = (bool, int, float, str)
 _BEHAVIOUR = (
@@ -82,8 +82,8 @@ class LayeredModule(OnnxModule):
                 is_buffer, is_trained = name in module._buffers, tensor.key is not None
                 made[id(tensor)] = x if is_buffer else torch.nn.Parameter(x, is_trained)
             setattr(module, name, made[id(tensor)])
-        if layer.rests:
-            setattr(module.eval(), RESTS, True)
+        if layer.stays_in_eval:
+            setattr(module.eval(), STAYS_IN_EVAL, True)
         return module
 
     def _weights(self) -> dict[str, Any]:
@@ -161,7 +161,7 @@ class LayeredModule(OnnxModule):
                 "`seed=` does not reach torch's Dropout layers. Call `torch.manual_seed` instead."
             )
         trains = torch.is_grad_enabled() and any(x.requires_grad for x in self._layer_parameters())
-        with answering(call, trains):
+        with calling_layers(call, trains):
             return super()._run(feeds, seed)
 
     def stored_form(self) -> tuple[dict[str, Any], Sequence[Any], dict[str, Any]]:

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
 
+MODULES: WeakValueDictionary[int, Any] = WeakValueDictionary()
+"""Every module of `to_torch` by its `id`, which is how a graph that Dynamo records names it."""
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
-from weakref import WeakValueDictionary
 
 import torch
 from torch.nn.utils.prune import BasePruningMethod
@@ -16,11 +15,10 @@ from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.transfer import to_numpy
 from onnx_aa.core.value_types import Value
 from onnx_aa.primitives.seeds import Stream
+from onnx_aa_backends.torch.modes import MODULES
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-MODULES: WeakValueDictionary[int, OnnxModule] = WeakValueDictionary()
-"""Every module by its `id`, which is how a graph of Dynamo's names it."""
-RESTS = "_exported_for_inference"
+STAYS_IN_EVAL = "_exported_for_inference"
 """Marks a layer that the modules around it leave in eval mode."""
 _WEIGHT_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
 
@@ -54,7 +52,7 @@ class Scope(torch.nn.Module):
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         for child in self.children():
-            if hasattr(child, RESTS):
+            if hasattr(child, STAYS_IN_EVAL):
                 child.eval()
         return self
 
@@ -62,7 +60,7 @@ class Scope(torch.nn.Module):
 class OnnxModule(Scope):
     """An ONNX model."""
 
-    _misfits: frozenset[str] = frozenset()
+    _out_of_range: frozenset[str]
     """The weights that keep their type, because `_float_dtype` cannot hold their values."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -81,7 +79,7 @@ class OnnxModule(Scope):
         self._device: torch.device = function.session().backend.device
         self._first_device: torch.device | None = self._device
         self._float_dtype: str | None = function.options.get("float_dtype")
-        self._misfits = function.misfits
+        self._out_of_range = function.out_of_range
         self._hold(parameters, statistics)
 
     def forward(self, /, *inputs: Value, seed: Any = None, **named: Value) -> tuple[Value, ...]:
@@ -172,16 +170,16 @@ class OnnxModule(Scope):
         if self._float_dtype != function.options.get("float_dtype"):
             changes.update(float_dtype=self._float_dtype)
         stream = Stream(lambda: torch.randint(2**62, (), device=device))
-        resting = frozenset(self._resting())
-        session = function.session(self._misfits, resting, **changes)
+        eval_nodes = frozenset(self._eval_nodes())
+        session = function.session(self._out_of_range, eval_nodes, **changes)
         with (stream if seed is None else Stream.of(seed)).in_use():
-            outputs, statistics = function.run_and_learn(session, feeds, resting)
+            outputs, statistics = function.run_with_statistics(session, feeds, eval_nodes)
         for name, statistic in statistics.items():
             with torch.no_grad():
                 feeds[name].copy_(statistic)
         return outputs
 
-    def _resting(self) -> list[int]:
+    def _eval_nodes(self) -> list[int]:
         """A BatchNormalization follows the scope that has its statistics, a Dropout the module."""
         return [
             position
@@ -189,9 +187,13 @@ class OnnxModule(Scope):
             if not (self._holder(updates[0].key)[0] if updates else self).training
         ]
 
+    def _has_state(self) -> bool:
+        """Return whether a call depends on modes or submodules, besides its tensors."""
+        return type(self) is not OnnxModule or bool(self._function.modes.updates)
+
     def _settings(self) -> tuple[object, ...]:
         """All that `_run` depends on, besides its arguments."""
-        return self._device, self._float_dtype, *sorted(self._misfits), *self._resting()
+        return self._device, self._float_dtype, *sorted(self._out_of_range), *self._eval_nodes()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """`.to`, `.half` and their like all come here. What `fn` does shows on empty tensors."""
@@ -203,9 +205,9 @@ class OnnxModule(Scope):
                     f"a model's floats cannot become {probes[0].dtype}. Choose from {_FLOATS}."
                 )
             self._float_dtype = str(probes[0].dtype).removeprefix("torch.")
-            self._misfits = self._find_misfits(probes[0].dtype)
+            self._out_of_range = self._find_out_of_range(probes[0].dtype)
         self._device = probes[0].device
-        weights = [x for name, x in self._weights().items() if name in self._misfits]
+        weights = [x for name, x in self._weights().items() if name in self._out_of_range]
         kept = [*weights, *(x.grad for x in weights if x.is_leaf)] if is_retyping else []
 
         def convert(x: torch.Tensor) -> torch.Tensor:
@@ -213,21 +215,23 @@ class OnnxModule(Scope):
 
         return super()._apply(convert, recurse)  # type: ignore[no-any-return, no-untyped-call]
 
-    def _find_misfits(self, dtype: torch.dtype) -> frozenset[str]:
+    def _find_out_of_range(self, dtype: torch.dtype) -> frozenset[str]:
         narrowed = (
             (name, to_numpy(x))
             for name, x in self._weights().items()
             if torch.finfo(x.dtype).max > torch.finfo(dtype).max and not x.is_meta
         )
-        return self._function.find_misfits(narrowed, dtype)
+        return self._function.find_out_of_range(narrowed, dtype)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
         del state["_first_device"]
+        state["_misfits"] = state.pop("_out_of_range")
         return state | {"_function": self._function.to_plain()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         made = {"_first_device": None, "_function": ModelFunction.from_plain(state["_function"])}
+        state["_out_of_range"] = state.pop("_misfits", frozenset())
         super().__setstate__(state | made)  # type: ignore[no-untyped-call]
 
 

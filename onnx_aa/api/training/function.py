@@ -11,10 +11,9 @@ from onnx_ir import DataType
 
 from onnx_aa.api import stored
 from onnx_aa.api.session import Session, chosen_backend, describe_values
-from onnx_aa.api.training.cut import Names, is_used
 from onnx_aa.api.training.layers.layout import take_layers
-from onnx_aa.api.training.modes import Modes, at_rest, updated
-from onnx_aa.api.training.split import Split, split_weights
+from onnx_aa.api.training.modes import Modes, in_eval_mode, updated
+from onnx_aa.api.training.split import Names, Split, is_used, split_weights
 from onnx_aa.core import transfer
 from onnx_aa.core.allocator import HoldsWeights, stored_bytes
 from onnx_aa.core.backend import Backend
@@ -50,7 +49,7 @@ class ModelFunction(HoldsWeights):
         self.statistics: dict[str, Array] = {}
         """The stored running statistics that training changes. `params` may have newer ones."""
         self._sessions: dict[tuple[Any, ...], Session] = {}
-        self.misfits: frozenset[str] = frozenset()
+        self.out_of_range: frozenset[str] = frozenset()
         """The weights that keep their type, because `float_dtype` cannot hold their values."""
 
     def __repr__(self) -> str:
@@ -77,34 +76,36 @@ class ModelFunction(HoldsWeights):
 
     def __getstate__(self) -> dict[str, Any]:
         backend = chosen_backend(self.session())
-        own = {"misfits": self.misfits, "statistics": transfer.to_numpy(self.statistics)}
+        own = {"misfits": self.out_of_range, "statistics": transfer.to_numpy(self.statistics)}
         return {**self.to_plain(), "backend": backend, **own}
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         model, options = stored.from_plain(state)
         ModelFunction.__init__(self, model, state["weights"], options)
-        self.options["backend"], self.misfits = state["backend"], state["misfits"]
+        self.options["backend"], self.out_of_range = state["backend"], state["misfits"]
         self.statistics = self.initial(state["statistics"])
 
-    def find_misfits(self, weights: Iterable[tuple[str, HostArray]], dtype: Any) -> frozenset[str]:
+    def find_out_of_range(
+        self, weights: Iterable[tuple[str, HostArray]], dtype: Any
+    ) -> frozenset[str]:
         type_, inputs = float_type(dtype), {v.name: v for v in self.model.graph.inputs}
         fits = ((name, fit_of(array, type_, Use.of(inputs[name]))) for name, array in weights)
         return frozenset(name for name, fit in fits if fit is not Fit.ROUNDED)
 
     def session(
         self,
-        misfits: frozenset[str] | None = None,
-        resting: frozenset[int] = frozenset(),
+        out_of_range: frozenset[str] | None = None,
+        eval_nodes: frozenset[int] = frozenset(),
         **changes: Any,
     ) -> Session:
-        """`resting` has the nodes of `modes` that are to run as for inference."""
-        misfits = self.misfits if misfits is None else misfits
-        key = (misfits, resting, *changes.items())
+        """`eval_nodes` has the nodes of `modes` that are to run as for inference."""
+        out_of_range = self.out_of_range if out_of_range is None else out_of_range
+        key = (out_of_range, eval_nodes, *changes.items())
         if key not in self._sessions:
-            graph = (at_rest(self.model, resting) if resting else self.model).graph
+            graph = (in_eval_mode(self.model, eval_nodes) if eval_nodes else self.model).graph
             for value in graph.inputs:
                 if value.name in self.weights:
-                    value.meta[FITS] = value.name not in misfits
+                    value.meta[FITS] = value.name not in out_of_range
             part = ir.GraphView(
                 [value for value in graph.inputs if value.name not in self._unread],
                 graph.outputs,
@@ -136,23 +137,23 @@ class ModelFunction(HoldsWeights):
         self._check_weights(params)
         if training is not None and "training" in self._accepted:
             named["training"], training = training, None
-        resting = frozenset(() if training is None or training else self.modes.updates)
+        eval_nodes = frozenset(() if training is None or training else self.modes.updates)
         stream = Stream.of(seed)
         # Compiled code takes its random numbers from the host, where a traced seed is unknown.
         interprets = stream.is_traced and self.options.get("compile")
-        session = self.session(None, resting, **({"compile": False} if interprets else {}))
+        session = self.session(None, eval_nodes, **({"compile": False} if interprets else {}))
         feeds = {**self.statistics, **params, **self.feeds(inputs, named)}
         with stream.in_use():
             if not return_statistics:
                 return tuple(session.run(None, feeds))
-            outputs, new = self.run_and_learn(session, feeds, resting)
+            outputs, new = self.run_with_statistics(session, feeds, eval_nodes)
         return outputs, {key: new.get(key, feeds[key]) for key in self.statistics}
 
-    def run_and_learn(
-        self, session: Session, feeds: Mapping[str, Value], resting: frozenset[int]
+    def run_with_statistics(
+        self, session: Session, feeds: Mapping[str, Value], eval_nodes: frozenset[int]
     ) -> tuple[tuple[Value, ...], dict[str, Array]]:
-        """The outputs, and the new statistics of the nodes that do not rest."""
-        updates, count = self.modes.pending(resting), len(self._outputs)
+        """Return the outputs, and the new statistics of the nodes in training mode."""
+        updates, count = self.modes.pending(eval_nodes), len(self._outputs)
         results = session.run([*self._outputs, *(update.result for update in updates)], feeds)
         return tuple(results[:count]), updated(updates, results[count:], feeds)
 
@@ -293,7 +294,7 @@ def _function(model: ModelSource, split: Split, options: Mapping[str, Any]) -> M
     function = ModelFunction(split.model, [*split.parameters, *split.statistics], options)
     if options.get("float_dtype") is not None:
         weights = (split.parameters | split.statistics).items()
-        function.misfits = function.find_misfits(weights, options["float_dtype"])
+        function.out_of_range = function.find_out_of_range(weights, options["float_dtype"])
     function._weight_bytes += sum(weight.nbytes for weight in split.parameters.values())
     with naming_file(model):
         function.session()

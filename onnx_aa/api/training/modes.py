@@ -1,4 +1,4 @@
-"""The nodes that were exported for training: how they rest, and what they learn as they run."""
+"""The nodes that were exported for training: their eval mode, and their running statistics."""
 
 from __future__ import annotations
 
@@ -38,9 +38,9 @@ class Modes:
                 is_dropout = node.op_type == "Dropout"
                 self.updates[position] = [] if is_dropout else _updates(node, model, statistics)
 
-    def pending(self, resting: Collection[int]) -> list[Update]:
-        """The updates of the nodes that do not rest, in the order in which those run."""
-        updates = [u for at, own in self.updates.items() if at not in resting for u in own]
+    def pending(self, eval_nodes: Collection[int]) -> list[Update]:
+        """Return the updates of the nodes in training mode, in the order in which those run."""
+        updates = [u for at, own in self.updates.items() if at not in eval_nodes for u in own]
         for update in updates:
             if update.problem:
                 raise InvalidArgumentError(
@@ -80,18 +80,22 @@ def constant_input(node: ir.Node, index: int) -> ir.TensorProtocol | None:
 
 def origin(value: ir.Value) -> ir.Value:
     """What a value is a copy of, in any type."""
-    maker = value.producer()
-    if maker is None or maker.op_type not in ("Identity", "Cast") or not any(maker.inputs[:1]):
+    producer = value.producer()
+    if (
+        producer is None
+        or producer.op_type not in ("Identity", "Cast")
+        or not any(producer.inputs[:1])
+    ):
         return value
-    return origin(next(filter(None, maker.inputs)))
+    return origin(next(filter(None, producer.inputs)))
 
 
-def at_rest(model: ir.Model, resting: Collection[int]) -> ir.Model:
+def in_eval_mode(model: ir.Model, eval_nodes: Collection[int]) -> ir.Model:
     """A copy in which these nodes run as for inference."""
     copy = copy_model(model)
     pairs = zip(nodes.all_nodes(model.graph), list(nodes.all_nodes(copy.graph)), strict=True)
     for position, (original, node) in enumerate(pairs):
-        if position not in resting:
+        if position not in eval_nodes:
             continue
         if _has_is_test(original, model.opset_imports):
             node.attributes["is_test"] = ir.AttrInt64("is_test", 1)
@@ -99,7 +103,7 @@ def at_rest(model: ir.Model, resting: Collection[int]) -> ir.Model:
             node.resize_inputs(min(len(node.inputs), 2))
         else:
             node.attributes.pop("training_mode", None)
-            _hand_on_statistics(node)
+            _output_stored_statistics(node)
     return copy
 
 
@@ -107,7 +111,7 @@ def _has_is_test(node: ir.Node, opsets: Mapping[str, int]) -> bool:
     return (nodes.opset_of(node, opsets) or 7) < 7
 
 
-def _hand_on_statistics(node: ir.Node) -> None:
+def _output_stored_statistics(node: ir.Node) -> None:
     """The further outputs, which are means and variances in turn, become the stored ones."""
     assert node.graph is not None
     for index, output in enumerate(node.outputs[1:]):

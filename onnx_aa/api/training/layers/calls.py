@@ -21,7 +21,7 @@ class _LayerError(Error):
 
 
 @contextmanager
-def answering(call: Callable[[str, Array], Array], wants_gradients: bool) -> Iterator[None]:
+def calling_layers(call: Callable[[str, Array], Array], wants_gradients: bool) -> Iterator[None]:
     """A scope in which `call(path, x)` runs the layers. What it raises arrives as it is."""
     try:
         with running(call_layer=call, layers_need_gradients=wants_gradients):

@@ -1,4 +1,4 @@
-"""Replaces a model's layers by calls, and says what a module needs in order to answer them."""
+"""Replaces a model's layers by calls, and says what a module needs in order to run them."""
 
 from __future__ import annotations
 
@@ -10,8 +10,6 @@ import numpy as np
 import onnx_ir as ir
 
 from onnx_aa import load
-from onnx_aa.api.training.cut import is_used, remove_unused
-from onnx_aa.api.training.layers import normalizations, products
 from onnx_aa.api.training.layers.calls import DOMAIN
 from onnx_aa.api.training.layers.origins import Origin, origin_of
 from onnx_aa.api.training.layers.paths import (
@@ -22,31 +20,13 @@ from onnx_aa.api.training.layers.paths import (
     paths_of,
     weight_path,
 )
-from onnx_aa.api.training.layers.site import Site
-from onnx_aa.api.training.layers.tensors import Tensor, Tensors
-from onnx_aa.api.training.split import Split
+from onnx_aa.api.training.layers.patterns import find_sites
+from onnx_aa.api.training.layers.sites import Site, Tensor, Tensors
+from onnx_aa.api.training.split import Split, is_used, remove_unused
 from onnx_aa.core.limits import Limits
 from onnx_aa.dispatch.registry import Kernels
 from onnx_aa.load import nodes
 from onnx_aa.passes.survey import survey_types
-
-_RECOGNISERS = {
-    "MatMul": products.matmul,
-    "Gemm": products.gemm,
-    "MatMulNBits": products.packed_matmul,
-    "MatMulBnb4": products.packed_matmul,
-    "MatMulInteger": products.integer_matmul,
-    "Conv": products.conv,
-    "ConvTranspose": products.conv,
-    "Gather": products.embedding,
-    "LayerNormalization": normalizations.layer_norm,
-    "RMSNormalization": normalizations.layer_norm,
-    "SimplifiedLayerNormalization": normalizations.layer_norm,
-    "BatchNormalization": normalizations.batch_norm,
-    "InstanceNormalization": normalizations.instance_norm,
-    "GroupNormalization": normalizations.group_norm,
-    "Dropout": normalizations.dropout,
-}
 
 
 class Layer(NamedTuple):
@@ -54,7 +34,7 @@ class Layer(NamedTuple):
     arguments: dict[str, Any]
     tensors: dict[str, Tensor]
     """Layers that are tied have the very same."""
-    rests: bool
+    stays_in_eval: bool
 
 
 @dataclass
@@ -72,7 +52,7 @@ class Layout:
 def take_layers(split: Split, kernels: Kernels, limits: Limits) -> Layout:
     """Change the model, and leave only the weights that it still reads in `split`."""
     graph, weights = split.model.graph, split.parameters | split.statistics
-    sites = _sites(Tensors(split.model, survey_types(split.model, kernels, limits), weights))
+    sites = find_sites(Tensors(split.model, survey_types(split.model, kernels, limits), weights))
     layers = _gather(sites)
     origins = {
         (site, name): origin_of(tensor, weights)
@@ -81,7 +61,7 @@ def take_layers(split: Split, kernels: Kernels, limits: Limits) -> Layout:
     }
     callers = {site: _insert_call(site) for site in sites}
     for site, caller in callers.items():
-        _hand_over(site, caller)
+        _redirect_uses(site, caller)
     remaining = _drop_unread_weights(split)
 
     # A weight that a layer has, and other nodes read too, stays one parameter.
@@ -99,7 +79,7 @@ def take_layers(split: Split, kernels: Kernels, limits: Limits) -> Layout:
 
     layout = Layout(places=dict(zip(own, paths[len(layers) :], strict=True)))
     for site, tensors in _tied([calls[0] for _, calls in layers]):
-        layout.layers[path_of[site]] = Layer(site.kind, site.arguments, tensors, site.rests)
+        layout.layers[path_of[site]] = Layer(site.kind, site.arguments, tensors, site.stays_in_eval)
     for key, (site, name) in lent.items():
         layout.places[str(key)] = f"{path_of[site]}.{name}"
         layout.borrowed[str(key)] = site.tensors[name].is_stored_transposed, weights[str(key)].shape
@@ -110,16 +90,6 @@ def take_layers(split: Split, kernels: Kernels, limits: Limits) -> Layout:
     graph.opset_imports[DOMAIN] = 1
     load.record_versions(graph)
     return layout
-
-
-def _sites(known: Tensors) -> list[Site]:
-    """In the order in which they run."""
-    order = {node: position for position, node in enumerate(nodes.all_nodes(known.model.graph))}
-    found = (
-        _RECOGNISERS[op](known, node) for node in order if (op := known.op(node)) in _RECOGNISERS
-    )
-    sites = [*filter(None, found), *normalizations.spelt_out(known)]
-    return sorted(sites, key=lambda site: order[site.node])
 
 
 def _gather(sites: Sequence[Site]) -> list[tuple[Path, list[Site]]]:
@@ -141,7 +111,7 @@ def _gather(sites: Sequence[Site]) -> list[tuple[Path, list[Site]]]:
 
 def _are_alike(one: Site, other: Site) -> bool:
     def outline(site: Site) -> object:
-        return site.kind, site.arguments, site.rests, list(site.tensors)
+        return site.kind, site.arguments, site.stays_in_eval, list(site.tensors)
 
     return outline(one) == outline(other) and all(
         np.array_equal(tensor.array, other.tensors[name].array)
@@ -192,7 +162,7 @@ def _insert_call(site: Site) -> ir.Node:
     return caller
 
 
-def _hand_over(site: Site, caller: ir.Node) -> None:
+def _redirect_uses(site: Site, caller: ir.Node) -> None:
     old, (new,) = site.y, caller.outputs
     old.replace_all_uses_with(new, replace_graph_outputs=True)
     new.name, new.type, new.shape = old.name, old.type, old.shape

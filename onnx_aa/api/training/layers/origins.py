@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnx_aa.api.training.layers.tensors import Tensor
+from onnx_aa.api.training.layers.sites import Tensor
 from onnx_aa.core import transfer
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import HostArray, element_type

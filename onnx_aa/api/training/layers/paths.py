@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnx_aa.api.training.layers.site import Site
+from onnx_aa.api.training.layers.sites import Site
 
 Path: TypeAlias = tuple[str, ...]
 

@@ -1,10 +1,11 @@
-"""Follows a node's operand back to the tensor that the file stores."""
+"""The places where a graph calls a layer, and the stored tensors that their operands are."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -68,7 +69,7 @@ class Tensors:
         is_usual = bound is not None and bound.call.operator.is_built_in
         return node.op_type if node is not None and is_usual else ""
 
-    def maker(self, value: ir.Value | None, *ops: str) -> ir.Node | None:
+    def producer(self, value: ir.Value | None, *ops: str) -> ir.Node | None:
         """A value's producer, behind any Identity, if that is one of these operators."""
         node = None if value is None else self.original(value).producer()
         return node if self.op(node) in ops else None
@@ -94,17 +95,17 @@ class Tensors:
         if value in self._weights:
             stored, key = self._weights[value], str(value.name)
             return Tensor(stored, node, index, stored.shape, key, key)
-        maker = value.producer()
-        op = self.op(maker)
-        if maker is None or op not in _STEPS:
+        producer = value.producer()
+        op = self.op(producer)
+        if producer is None or op not in _STEPS:
             return None
-        inner = None if op == "DequantizeLinear" else self.read(maker, 0)
+        inner = None if op == "DequantizeLinear" else self.read(producer, 0)
         if (inner is None and op != "DequantizeLinear") or (array := self.evaluate(value)) is None:
             return None
         if inner is None:
-            name = str(maker.inputs[0] and maker.inputs[0].name)
+            name = str(producer.inputs[0] and producer.inputs[0].name)
             return Tensor(array, node, index, array.shape, None, name)
-        swaps = op == "Transpose" and maker.attributes.get_ints("perm", (1, 0))[0] == 1
+        swaps = op == "Transpose" and producer.attributes.get_ints("perm", (1, 0))[0] == 1
         is_vector = max(inner.array.shape, default=1) == array.size
         if (op == "Transpose" and array.ndim != 2) or (op in _RESHAPES and not is_vector):
             return None
@@ -169,3 +170,35 @@ class Tensors:
 
 def is_whole_shape(measure: ir.Node) -> bool:
     return not measure.attributes.get_int("start") and "end" not in measure.attributes
+
+
+@dataclass(eq=False)
+class Site:
+    kind: str
+    """The name of the layer's class in `torch.nn`, whose names the next two use too."""
+    arguments: dict[str, Any]
+    tensors: dict[str, Tensor]
+    node: ir.Node
+    """The node whose name tells where the layer was."""
+    x: ir.Value
+    y: ir.Value
+    call: str = "Layer"
+    """The operator of `calls` that goes between `x` and `y`, with these attributes."""
+    attributes: dict[str, Any] = field(default_factory=dict)
+    bias_sum: tuple[ir.Node, int] | None = None
+    """A later Add that the layer does itself, and the position of its other operand."""
+    quantized_by: ir.Node | None = None
+    """The DynamicQuantizeLinear whose results, dequantised, stand for `x`."""
+    stays_in_eval: bool = False
+    """The layer has a training mode, but was exported for inference."""
+
+    @classmethod
+    def at(cls, node: ir.Node, kind: str, tensors: dict[str, Tensor], **arguments: Any) -> Site:
+        """For a node that makes its first output of its first input."""
+        assert node.inputs[0] is not None
+        return cls(kind, arguments, tensors, node, node.inputs[0], node.outputs[0])
+
+
+def is_per_channel(shape: tuple[int, ...], channels: int, rank: int) -> bool:
+    """Whether a tensor broadcasts along axis 1 of one of this rank."""
+    return (1,) * (rank - len(shape)) + shape == (1, channels, *(1,) * (rank - 2))
