@@ -56,7 +56,7 @@ are constants, NumPy arrays or computed from shapes. They have no gradient.
 
 The files that onnxruntime's optimisers, quantisers and genai builder write for the CPU run, and so
 do those of skl2onnx. As in onnxruntime, LayerNormalization, MeanVarianceNormalization and
-ThresholdedRelu also run before their first opsets.
+ThresholdedRelu also run before their first opsets. MemcpyFromHost and MemcpyToHost are Identity.
 
 - Nodes of `com.microsoft.nchwc` are refused, as their layout depends on the processor. Save the
   model at `ORT_ENABLE_EXTENDED`.

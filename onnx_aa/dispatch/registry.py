@@ -123,8 +123,8 @@ def _resolve(op_type: str, domain: str, opset: int, own: Callable[..., Value] | 
     oldest = schema.since_version if schema is not None and is_draft else 1
     # A built-in kernel needs the schema that it was written for, or a signature of its own.
     fitting = [kernel for kernel in built_in if (kernel.signature or schema) and not is_draft]
-    for candidates, newest in ((users[::-1], opset), (fitting, _in_effect(op_type, domain, opset))):
-        if usable := [kernel for kernel in candidates if oldest <= kernel.since <= newest]:
+    for candidates in (users[::-1], fitting):
+        if usable := [kernel for kernel in candidates if oldest <= kernel.since <= opset]:
             kernel = max(usable, key=lambda kernel: kernel.since)
             return Operator(op_type, domain, opset, None if kernel.signature else schema, kernel)
 
@@ -160,14 +160,10 @@ def _run_function_body(ctx: Context, *inputs: Anywhere, body: Body, **attributes
     return tuple(body(*inputs))
 
 
-def _in_effect(op_type: str, domain: str, opset: int) -> int:
-    """The opset whose schema and built-in kernel apply."""
-    return opset if domain else max(opset, EARLY_OPERATORS.get(op_type, opset))
-
-
 def _schema(op_type: str, domain: str, opset: int) -> onnx.defs.OpSchema | None:
+    first = 0 if domain else EARLY_OPERATORS.get(op_type, 0)
     try:
-        return onnx.defs.get_schema(op_type, _in_effect(op_type, domain, opset), domain)
+        return onnx.defs.get_schema(op_type, max(opset, first), domain)
     except onnx.defs.SchemaError:
         return None
 
@@ -183,9 +179,7 @@ def _like_built_in(
 ) -> Kernel:
     """A user's function as a kernel, keeping what the built-in one declares about the operator."""
     versions = KERNELS.get((domain, op_type), {})
-    earlier = [
-        since for since in versions if opset is None or since <= _in_effect(op_type, domain, opset)
-    ]
+    earlier = [since for since in versions if opset is None or since <= opset]
     if not earlier:
         return Kernel(function=function, op_type=op_type, domain=domain, data_dependent=True)
     return replace(versions[max(earlier)], function=function, definition=None, host_only=None)

@@ -33,7 +33,7 @@ from onnx_aa.dispatch.binder import Bound
 _INTEGERS = (DataType.INT64, DataType.INT32)
 _MOVING = {
     *("Concat", "Expand", "Flatten", "Gather", "GatherElements", "Identity", "Reshape", "Slice"),
-    *("Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
+    *("MemcpyFromHost", "MemcpyToHost", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
 }
 _ON_FLOATS = {
     *("Abs", "Add", "Cast", "CastLike", "Ceil", "Div", "Floor", "Max", "Min", "Mod", "Mul"),

@@ -73,8 +73,7 @@ def test_all_that_onnxruntime_adds_to_the_default_domain_has_a_kernel():
         for schema in state.get_all_operator_schema()
         if not schema.domain and not onnx.defs.has(schema.name, schema.since_version)
     }
-    # It inserts copies between devices as it loads a model.
-    wanted = {key for key in added if key[0] in on_cpu and not key[0].startswith("Memcpy")}
+    wanted = {key for key in added if key[0] in on_cpu or key[0].startswith("Memcpy")}
     assert {name for name, _ in wanted} >= set(EARLY)
     for name, opset in wanted:
         assert registry.resolve(name, "", opset).is_built_in

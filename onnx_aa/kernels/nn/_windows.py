@@ -11,12 +11,14 @@ from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.symbols import (
     as_numbers,
     expect_at_least,
+    is_at_least,
     is_symbol,
     larger,
     simplified,
 )
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._shape_checks import check_shape
+from onnx_aa.primitives.indexing import slice_axis
 from onnx_aa.primitives.windows import Windows
 
 Ints: TypeAlias = tuple[int, ...]
@@ -68,6 +70,22 @@ def place_windows(
     axes = zip(sizes, windows.strides, windows.spans, strict=True)
     totals = [larger(span - (size - 1) % stride - 1, 0) for size, stride, span in axes]
     return windows._replace(pads=tuple(split_padding(simplified(n), auto_pad) for n in totals))
+
+
+def place_signed_windows(
+    sizes: Ints,
+    kernel_shape: Ints,
+    auto_pad: str,
+    dilations: Ints | None,
+    pads: Ints | None,
+    strides: Ints | None,
+) -> Windows:
+    """`place_windows` for a convolution, whose pads may be negative, as tf2onnx writes them."""
+    rank = len(sizes)
+    if not pads or min(pads) >= 0 or len(pads) != 2 * rank:
+        return place_windows(sizes, kernel_shape, auto_pad, dilations, pads, strides)
+    windows = place_windows(sizes, kernel_shape, auto_pad, dilations, (*map(abs, pads),), strides)
+    return windows._replace(pads=tuple(zip(pads[:rank], pads[rank:], strict=True)))
 
 
 @lru_cache(maxsize=4096)
@@ -141,8 +159,8 @@ def conv_windows(
     kernel_shape: Ints | None = None,
     pads: Ints | None = None,
     strides: Ints | None = None,
-) -> Windows:
-    """Check the arguments of a convolution, and place its windows."""
+) -> tuple[Array, Windows]:
+    """Check the arguments of a convolution. Return x less its negative pads, and the windows."""
     sizes, kernel = spatial_sizes(x), filter_shape(x, w, kernel_shape)
     (batch, channels), maps = x.shape[:2], w.shape[0]
     check_groups("group", group, channels, maps)
@@ -152,12 +170,24 @@ def conv_windows(
             f"takes {w.shape[1] * group}. Check that the channels are on axis 1 of both."
         )
     check_shape("B", b, (maps,))
-    windows = place_windows(sizes, kernel, auto_pad, dilations, pads, strides)
+    windows = place_signed_windows(sizes, kernel, auto_pad, dilations, pads, strides)
     counts = windows.counts(sizes)
     if 0 in counts and 0 not in sizes:
         raise refuse_small_input(sizes, windows)
     ctx.reserve((batch, maps, *counts), x.dtype)
-    return windows
+    return _cut_negative_pads(x, windows) if pads and min(pads) < 0 else (x, windows)
+
+
+def _cut_negative_pads(x: Array, windows: Windows) -> tuple[Array, Windows]:
+    for axis, (before, after) in enumerate(windows.pads, start=2):
+        start, stop = max(-before, 0), x.shape[axis] + min(after, 0)
+        if is_at_least(start, stop):
+            raise InvalidArgumentError(
+                f"the negative pads cut all of axis {axis} from the input. Use a larger input."
+            )
+        x = slice_axis(x, axis, start, stop)
+    pads = tuple((max(before, 0), max(after, 0)) for before, after in windows.pads)
+    return x, windows._replace(pads=pads)
 
 
 def pool_windows(

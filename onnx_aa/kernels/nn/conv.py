@@ -23,6 +23,7 @@ from onnx_aa.kernels.nn._windows import (
     conv_windows,
     filter_shape,
     per_axis,
+    place_signed_windows,
     place_windows,
     spatial_sizes,
     split_padding,
@@ -43,7 +44,7 @@ def conv(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Array:
-    windows = conv_windows(
+    x, windows = conv_windows(
         ctx,
         x,
         w,
@@ -106,8 +107,10 @@ def conv_transpose(
     check_groups("group", group, channels)
     check_shape("W", w, (channels, "maps / group", *kernel_shape))
     check_shape("B", b, (w.shape[1] * group,))
-    windows = place_windows(counts, kernel_shape, auto_pad, dilations, pads, strides)
+    windows = place_signed_windows(counts, kernel_shape, auto_pad, dilations, pads, strides)
     if output_shape:
+        if len(output_shape) == x.ndim:  # Some files list the batch and the channels too.
+            output_shape = output_shape[2:]
         output_shape = per_axis("output_shape", output_shape, len(counts), least=0)
     elif auto_pad in SAME:
         output_shape = tuple(map(mul, counts, windows.strides))

@@ -14,7 +14,7 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import check_shape
-from onnx_aa.kernels.nn._windows import Ints, check_groups, conv_windows
+from onnx_aa.kernels.nn._windows import Ints, check_groups, conv_windows, per_axis, spatial_sizes
 from onnx_aa.primitives.conv import add_bias
 
 
@@ -33,8 +33,9 @@ def deform_conv(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Array:
+    pads = per_axis("pads", pads, 2 * len(spatial_sizes(x)), least=0)
     placement = {"dilations": dilations, "pads": pads, "strides": strides}
-    windows = conv_windows(
+    _, windows = conv_windows(
         ctx, x, w, b, auto_pad="NOTSET", group=group, kernel_shape=kernel_shape, **placement
     )
     xp, (batch, channels, *sizes), maps = ctx.xp, x.shape, w.shape[0]

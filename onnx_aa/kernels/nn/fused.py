@@ -127,7 +127,7 @@ def conv(
     group: int = 1,
     **placement: Any,
 ) -> Array:
-    windows = conv_windows(ctx, x, w, b, group=group, **placement)
+    x, windows = conv_windows(ctx, x, w, b, group=group, **placement)
     _require(x.ndim >= rank)
     if residual is not None:
         _require(residual.shape == (x.shape[0], w.shape[0], *windows.counts(x.shape[2:])))

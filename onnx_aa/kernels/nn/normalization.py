@@ -152,6 +152,29 @@ def layer_normalization(
     return y if ctx.num_outputs == 1 else (y, *mean_and_inverse_deviation(ctx, x, axis, epsilon))
 
 
+@kernel(
+    "LayerNormalization",
+    signature="X: T, Scale: V, B?: V -> Y: V, Mean?: U, InvStdDev?: U",
+    constraints={"T": FLOATS, "V": FLOATS, "U": FLOATS},
+    output_types=type_from("stash_type", DataType.FLOAT),
+    halves=True,
+)
+def layer_normalization_1(
+    ctx: Context,
+    x: Array,
+    scale: Array,
+    b: Array | None = None,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: DataType = DataType.FLOAT,
+) -> Array | tuple[Array, Array, Array]:
+    """onnxruntime's form, before opset 17. The weights and the result may have their own type."""
+    if x.dtype != scale.dtype:
+        wider = ctx.xp.result_type(widen(ctx, x), widen(ctx, scale))
+        x, scale, b = (None if t is None else ctx.xp.astype(t, wider) for t in (x, scale, b))
+    return layer_normalization(ctx, x, scale, b, axis, epsilon, stash_type)
+
+
 @kernel("RMSNormalization", since=23, halves=True)
 def rms_normalization(
     ctx: Context, x: Array, scale: Array, axis: int, epsilon: float, stash_type: DataType

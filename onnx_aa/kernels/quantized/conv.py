@@ -28,7 +28,7 @@ def conv_integer(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Array:
-    placement = _placement(ctx, x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
+    x, placement = _placement(ctx, x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
     x_zero_point = per_tensor(ctx, "x_zero_point", x_zero_point)
     w_zero_point = _for_maps(ctx, "w_zero_point", w_zero_point, w)
     return integer_conv(ctx, x, w, x_zero_point, w_zero_point, **placement)
@@ -53,7 +53,7 @@ def qlinear_conv(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Array:
-    placement = _placement(ctx, x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
+    x, placement = _placement(ctx, x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
     x_zero_point = per_tensor(ctx, "x_zero_point", x_zero_point)
     w_zero_point = _for_maps(ctx, "w_zero_point", w_zero_point, w)
     check_shape("B", b, w.shape[:1])
@@ -88,7 +88,7 @@ def fused_quantized_conv(
 
     Without `per_map`, the scale is the operand of a Mul, which would not spread it by channel.
     """
-    windows = conv_windows(ctx, x, w, bias, group=group, **attributes)
+    x, windows = conv_windows(ctx, x, w, bias, group=group, **attributes)
     check_shape("scale", scale, (), w.shape[:1] if per_map else ())
     x_zero_point = per_tensor(ctx, "x_zero_point", x_zero_point)
     w_zero_point = _for_maps(ctx, "w_zero_point", w_zero_point, w)
@@ -107,8 +107,8 @@ def _placement(
     kernel_shape: Ints | None,
     pads: Ints | None,
     strides: Ints | None,
-) -> dict[str, Any]:
-    windows = conv_windows(
+) -> tuple[Array, dict[str, Any]]:
+    x, windows = conv_windows(
         ctx,
         x,
         w,
@@ -120,7 +120,7 @@ def _placement(
         strides=strides,
     )
     ctx.reserve((x.shape[0], w.shape[0], *windows.counts(x.shape[2:])), ctx.xp.int32)
-    return {"group": group, **windows.placement}
+    return x, {"group": group, **windows.placement}
 
 
 def _for_maps(ctx: Context, name: str, values: Array | None, w: Array) -> Array:

@@ -126,10 +126,10 @@ def split_to_sequence(
 ) -> list[Array]:
     axis = normalize_axis(axis, input.ndim)
     size = input.shape[axis]
-    if split is None:
+    check_shape("split", split, (), ("parts",))
+    if split is None or (split.ndim == 0 and split.item() == 1):
         parts = cut(input, axis, [1] * size)
         return parts if keepdims else [ctx.xp.squeeze(part, axis=axis) for part in parts]
-    check_shape("split", split, (), ("parts",))
     if split.ndim:
         return cut(input, axis, split.tolist())
     chunk = split.item()

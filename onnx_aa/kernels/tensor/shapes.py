@@ -18,7 +18,10 @@ from onnx_aa.kernels._kernel import Shaped, kernel
 
 
 @kernel("Identity", halves=True)
+@kernel("MemcpyFromHost", halves=True, signature="input: T -> output: T")
+@kernel("MemcpyToHost", halves=True, signature="input: T -> output: T")
 def identity(ctx: Context, input: Value) -> Value:
+    """The input. onnxruntime saves its copies between devices as nodes, which change no value."""
     return input
 
 

@@ -20,8 +20,8 @@ _MODES_16 = {"bilinear": "linear", "nearest": "nearest", "bicubic": "cubic"}
 def grid_sample_16(
     ctx: Context, x: Array, grid: Array, mode: str, padding_mode: str, align_corners: bool
 ) -> Array:
+    """Before opset 20 the modes are named for images. torch exports volumes with them too."""
     check_choice("mode", mode, _MODES_16)
-    check_shape("X", x, ["N", "C", "H", "W"])
     return grid_sample_20(ctx, x, grid, _MODES_16[mode], padding_mode, align_corners)
 
 

@@ -20,7 +20,7 @@ MOVES = frozenset(
     {
         *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"),
         *("Slice", "Split", "Concat", "Pad", "Trilu", "Where", "Cast", "CastLike"),
-        *("Gather", "GatherElements", "GatherND"),
+        *("Gather", "GatherElements", "GatherND", "MemcpyFromHost", "MemcpyToHost"),
     }
 )
 """The operators that copy elements, and compute none."""

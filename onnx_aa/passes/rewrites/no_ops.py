@@ -13,7 +13,7 @@ _EXACT = {*FLOATS, DataType.INT32, DataType.INT64}
 def passed_through(node: Node) -> Value | None:
     """The input that equals the node's first output, bit for bit."""
     match node.op:
-        case "Identity":
+        case "Identity" | "MemcpyFromHost" | "MemcpyToHost":
             is_no_op = True
         case "Dropout":
             is_no_op = not _may_train(node)

@@ -130,6 +130,9 @@ def test_the_conv_primitive_is_exact_for_integers(backend):
         ({"strides": [2], "output_shape": [3], "pads": [2, 0]}, [10, 102, 20]),
         ({"strides": [3], "output_shape": [8]}, [1, 10, 100, 2, 20, 200, 0, 0]),
         ({"strides": [4], "auto_pad": "SAME_LOWER"}, [1, 10, 100, 0, 2, 20, 200, 0]),
+        ({"strides": [2], "output_shape": [1, 1, 4]}, [10, 102, 20, 200]),
+        ({"strides": [2], "pads": [-1, -1]}, [0, 1, 10, 102, 20, 200, 0]),
+        ({"strides": [2], "pads": [-2, 1]}, [0, 0, 1, 10, 102, 20]),
         ({"strides": [3], "pads": [6, 0], "output_padding": [2]}, [0, 0]),
     ],
 )
@@ -291,3 +294,19 @@ def test_windows_that_meet_only_padding_give_the_bias(library, op_type, rank, ta
     x = array_namespace(x).moveaxis(x, -1, 1)
     expected = np.broadcast_to(b.reshape(64, *[1] * rank), (2, 64, *counts))
     assert_matches(getattr(aa.ops, op_type)(x, w, library.array(b), **attributes), expected)
+
+
+@pytest.mark.parametrize("pads", [[0, -1, 1, 0], [-2, 1, -1, -1]])
+def test_negative_pads_crop_a_convolutions_input(backend, pads):
+    x, w = (np.abs(9 * noise(*shape)).astype(np.uint8) for shape in [(2, 3, 8, 9), (4, 3, 2, 3)])
+    top, left, bottom, right = np.maximum(np.negative(pads), 0)
+    kept, rest = x[..., top : 8 - bottom, left : 9 - right], np.maximum(pads, 0).tolist()
+    expected = runtime("ConvInteger", kept, w, opset=10, pads=rest, strides=[1, 2])
+    assert_matches(backend.run("ConvInteger", x, w, pads=pads, strides=[1, 2]), expected)
+    y = backend.run("Conv", np.float32(x), np.float32(w), pads=pads, strides=[1, 2])
+    assert_matches(y, np.float32(expected))
+
+
+def test_negative_pads_must_leave_some_input(backend):
+    with pytest.raises(aa.InvalidArgumentError, match="cut all of axis 2"):
+        backend.run("Conv", row(1, 2), row(1), pads=[-3, 4])
