@@ -146,6 +146,10 @@ class Backend:
     """The values of one array, with the gradient of another of its shape and dtype."""
     may_differentiate: Callable[[Array], bool] = lambda x: False
     """Whether a gradient is, or may later be, taken through one of the library's arrays."""
+    detach: Callable[[Array], Array] = lambda x: x
+    """An array's values, through which no gradient passes."""
+    differentiate_as: Callable[..., Array] = lambda surrogate, y, arrays: y
+    """`y`, with the derivatives that `surrogate(detach(y), *arrays)` has by the arrays."""
     unmixed: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
     """Wrap a kernel so that it runs as if the library mixed no floats."""
     gradient: Callable[[Callable[..., Array], Sequence[Array]], Sequence[Array]] | None = None

@@ -34,6 +34,7 @@ from onnx_aa.core.value_types import (
     read_only,
     type_name,
 )
+from onnx_aa.dispatch.gradients import with_gradient_rule
 from onnx_aa.dispatch.limits import bounded_broadcast, bounded_namespace, most_elements
 from onnx_aa.dispatch.operator import Operator
 from onnx_aa.dispatch.parameters import Parameter, Role
@@ -122,7 +123,8 @@ def bind(call: Call, backend: Backend, limits: Limits) -> Bound:
     wiring = _wire_inputs(call, fixed, backend)
     finish = [_conformer(operator, backend, limits, type_) for type_ in output_types]
     function = implementation(ctx, backend, operator.kernel.function)
-    function = _wired(operator, function, fixed, wiring, len(roles) + len(call.bodies))
+    wire = partial(_wired, operator, function, wiring=wiring, total=len(roles) + len(call.bodies))
+    function = with_gradient_rule(wire, fixed, operator, roles, ctx, backend)
     if operator.kernel.broadcasts and output_types[0] in NUMPY_DTYPES:
         function = bounded_broadcast(function, limits, element_type(output_types[0]))
     if backend.unmixed is not None and not _may_mix_floats(call, output_types):

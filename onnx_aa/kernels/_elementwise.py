@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import wraps
-from inspect import signature
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from onnx_ir import DataType
 
@@ -75,15 +73,3 @@ def through_floats(ctx: Context, function: Callable[[Array], Array], x: Array) -
     if not is_integer(ctx, x):
         return function(x)
     return convert(ctx, function(wide_integers_as_floats(ctx, x)), narrowest_type(ctx, x))
-
-
-def guarded(function: F) -> F:
-    """For a kernel of one tensor whose slope at NaN is NaN. See `Context.guard_gradient`."""
-    name = list(signature(function).parameters)[1]
-
-    @wraps(function)
-    def run(ctx: Context, *inputs: Any, **named: Any) -> Array:
-        x, *rest = inputs or [named.pop(name)]
-        return ctx.guard_gradient(lambda x: function(ctx, x, *rest, **named), x)
-
-    return cast(F, run)

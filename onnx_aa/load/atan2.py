@@ -18,8 +18,11 @@ Read = tuple[ir.Node, int]
 
 
 def mark(graph: ir.Graph) -> None:
-    """Every node still runs, with or without rewrites, but three get a kernel of their own."""
+    """Every node still runs, with or without rewrites, but four get a kernel of their own."""
     reads = [read for node in graph.all_nodes() for read in _reads_of_parts(node)]
+    for node, _ in reads:
+        if node.op_type == "Atan":
+            node.meta[nodes.OWN_KERNEL] = PARTS["Atan"]
     readers: dict[ir.Value, list[Read]] = {}
     for node, index in dict.fromkeys(reads):
         value = node.inputs[index]

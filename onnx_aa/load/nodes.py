@@ -51,7 +51,9 @@ def operator_of(node: ir.Node, opsets: Mapping[str, int], kernels: registry.Kern
     except Error as error:
         error.locate(describe(node, opsets))
         raise
-    own = node.meta.get(OWN_KERNEL)
+    own, pair = node.meta.get(OWN_KERNEL), ("Div", "Atan")
+    if own and own.op_type in pair and any(registry.is_replaced("", op, kernels) for op in pair):
+        return operator  # In an atan2, these two have the right gradient only together.
     return replace(operator, kernel=own) if own and operator.is_built_in else operator
 
 

@@ -23,16 +23,15 @@ _ERFC_IS_ZERO = 28.0
 
 @primitive
 def relu(ctx: Context, x: Array) -> Array:
-    """max(x, 0). NaN stays, and the gradient at zero is 0."""
+    """max(x, 0). NaN stays."""
     return ctx.xp.astype(ctx.xp.where(x <= 0, 0, x), x.dtype, copy=False)
 
 
 @primitive
 def leaky_relu(ctx: Context, x: Array, alpha: float) -> Array:
     """`alpha * x` where x is negative, and x elsewhere."""
-    if 0 < alpha <= 1:  # On a CPU, maximum is several times faster than where.
-        return ctx.xp.maximum(x, x * alpha)
-    return ctx.xp.where(x < 0, x * alpha, x)
+    # Zero may go either way, unless alpha would change its sign or make it NaN.
+    return ctx.xp.where(x <= 0 if 0 < alpha < math.inf else x < 0, x * alpha, x)
 
 
 @primitive
@@ -63,7 +62,7 @@ def power(ctx: Context, x: Array, exponent: Array) -> Array:
 def sigmoid(ctx: Context, x: Array) -> Array:
     """1 / (1 + exp(-x))."""
     xp, wide = ctx.xp, widen(ctx, x)
-    # exp never overflows here. Not abs, whose gradient at zero differs between libraries.
+    # exp never overflows here, and neither branch has a kink.
     is_negative = wide < 0
     small = xp.exp(xp.where(is_negative, wide, -wide))
     return xp.astype(xp.where(is_negative, small, 1.0) / (small + 1.0), x.dtype, copy=False)

@@ -93,9 +93,7 @@ def sum_of_powers(ctx: Context, x: Array, axes: Axes, p: float) -> Powers:
     xp = ctx.xp
 
     def add_up(x: Array) -> Array:
-        return xp.sum(
-            x * x if p == 2 else power_of_size(ctx, xp.abs(x), p), axis=axes, keepdims=True
-        )
+        return xp.sum(x * x if p == 2 else xp.abs(x) ** p, axis=axes, keepdims=True)
 
     if ctx.may_check(x) and is_known_finite(ctx, total := add_up(x), SAFE_SUM):
         return Powers(x, total, 1.0)
@@ -109,26 +107,16 @@ def sum_of_powers(ctx: Context, x: Array, axes: Axes, p: float) -> Powers:
     return Powers(scaled, add_up(scaled), unit)
 
 
-def power_of_size(ctx: Context, x: Array, exponent: float) -> Array:
-    """`x ** exponent`, where neither is negative. A root has a gradient of 0 at zero."""
-    if exponent >= 1:
-        return x if exponent == 1 else x**exponent
-    is_zero = x == 0
-    return ctx.xp.where(is_zero, 0.0, ctx.xp.where(is_zero, 1.0, x) ** exponent)
-
-
 def norm(ctx: Context, x: Array, axes: Axes, p: float) -> Array:
     """The Lp norm over `axes`, which are kept."""
     if not axes:
         return ctx.xp.abs(x)
     _, total, unit = sum_of_powers(ctx, x, axes, p)
-    return power_of_size(ctx, total, 1 / p) * unit
+    return total ** (1 / p) * unit
 
 
 def to_unit_norm(ctx: Context, x: Array, axis: int, p: int) -> Array:
-    """Divide by the L1 or L2 norm along an axis. Zeros stay, and have no gradient."""
+    """Divide by the L1 or L2 norm along an axis. Zeros stay."""
     xp = ctx.xp
     scaled, total, _ = sum_of_powers(ctx, x, (axis,), p)
-    is_zero = total == 0
-    total = xp.where(is_zero, 1.0, total)
-    return xp.where(is_zero, 0.0, scaled / (total if p == 1 else xp.sqrt(total)))
+    return xp.where(total == 0, 0.0, scaled / (total if p == 1 else xp.sqrt(total)))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.matmul import widen
@@ -29,15 +27,10 @@ def log_softmax(ctx: Context, x: Array, *, axis: int) -> Array:
     xp = ctx.xp
     if x.shape[axis] == 0:
         return x
-
-    def log_total(shifted: Array) -> Array:
-        # A maximum adds exactly 1 to the sum, which would swallow small terms. It is counted apart.
-        ones = xp.astype(shifted == 0, shifted.dtype)
-        small = xp.sum(xp.exp(shifted) - ones, axis=axis, keepdims=True)
-        ties = xp.sum(ones, axis=axis, keepdims=True) - 1.0
-        return xp.log1p(small + ties)
-
-    # Whole rows are guarded, not elements: a masked one gives -inf, but has a finite derivative.
     wide = widen(ctx, x)
-    shifted = wide - ctx.guard_gradient(partial(xp.max, axis=axis, keepdims=True), wide)
-    return xp.astype(shifted - ctx.guard_gradient(log_total, shifted), x.dtype, copy=False)
+    shifted = wide - xp.max(wide, axis=axis, keepdims=True)
+    # A maximum adds exactly 1 to the sum, which would swallow small terms. It is counted apart.
+    ones = xp.astype(shifted == 0, shifted.dtype)
+    small = xp.sum(xp.exp(shifted) - ones, axis=axis, keepdims=True)
+    ties = xp.sum(ones, axis=axis, keepdims=True) - 1.0
+    return xp.astype(shifted - xp.log1p(small + ties), x.dtype, copy=False)

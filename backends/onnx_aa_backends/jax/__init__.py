@@ -10,11 +10,17 @@ import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.core.backend import Backend
+from onnx_aa.core.namespaces import amended
 from onnx_aa.core.value_types import NUMPY_DTYPES, WIDER, HostArray
 from onnx_aa_backends._overrides import overrides_in
 from onnx_aa_backends.jax._refusals import refuse_later
 from onnx_aa_backends.jax.compiler import COMPILER
-from onnx_aa_backends.jax.gradients import guard_gradient, straight_through
+from onnx_aa_backends.jax.gradients import (
+    absolute,
+    differentiate_as,
+    guard_gradient,
+    straight_through,
+)
 from onnx_aa_backends.jax.precision import full_precision
 from onnx_aa_backends.jax.widening import ADVICE, WIDENING
 
@@ -45,7 +51,7 @@ def start(device: Any) -> Backend:
 
     return Backend(
         name="jax",
-        xp=jnp,
+        xp=amended(jnp, abs=absolute),
         device=device,
         dtypes={t: dtype for t, dtype in NUMPY_DTYPES.items() if t not in lacking},
         holds={t: NUMPY_DTYPES[t] for t in {*_HELD, *narrowed}},
@@ -60,6 +66,8 @@ def start(device: Any) -> Backend:
         on_cpu=on_cpu,
         is_traced=lambda x: isinstance(x, jax.core.Tracer),
         guard_gradient=guard_gradient,
+        detach=jax.lax.stop_gradient,
+        differentiate_as=differentiate_as,
         straight_through=straight_through,
         may_differentiate=lambda x: isinstance(x, jax.core.Tracer),
         untraced=jax.ensure_compile_time_eval,

@@ -1,4 +1,4 @@
-"""Gradients that pass rounding, and that keep the NaN of unused results out."""
+"""What the rules for gradients ask of JAX. Each is a custom derivative, free until it is used."""
 
 from __future__ import annotations
 
@@ -26,8 +26,36 @@ def straight_through(exact: Array, smooth: Array) -> Array:
 straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[1]))
 
 
+@jax.custom_jvp
+def _abs(x: Array) -> Array:
+    return jnp.abs(x)
+
+
+_abs.defjvps(lambda move, y, x: move * jnp.sign(x))  # type: ignore[no-untyped-call]
+
+
+def absolute(x: Array, /) -> Array:
+    """`abs` with torch's slope of 0 at zero. JAX's own has 1."""
+    is_real = isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.floating)
+    return _abs(x) if is_real else jnp.abs(x)
+
+
+def differentiate_as(surrogate: Function, y: Array, arrays: Sequence[Array]) -> Array:
+    @jax.custom_jvp
+    def attach(y: Array, arrays: Sequence[Array]) -> Array:
+        return y
+
+    def derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        y, inputs = primals
+        moves = {i: t for i, t in enumerate(tangents[1]) if not isinstance(t, SymbolicZero)}
+        smooth = partial(surrogate, jax.lax.stop_gradient(y))
+        return attach(y, inputs), _gated_tangent(smooth, inputs, moves, True).astype(y.dtype)
+
+    attach.defjvp(derivative, symbolic_zeros=True)
+    return attach(jax.lax.stop_gradient(y), list(arrays))
+
+
 def guard_gradient(function: Function, arrays: Sequence[Array], is_steep: Function | None) -> Array:
-    # Under `jit` nothing says whether a gradient will be taken. A custom rule is free until it is.
     traced = [index for index, x in enumerate(arrays) if isinstance(x, jax.core.Tracer)]
     if not traced:
         return function(*arrays)

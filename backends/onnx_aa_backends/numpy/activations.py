@@ -44,6 +44,11 @@ def numpy_relu(ctx: Context, x: Array) -> Array:
     return np.maximum(x, x.dtype.type(0))
 
 
+@override(activations.leaky_relu)
+def numpy_leaky_relu(ctx: Context, x: Array, alpha: float) -> Array:
+    return np.maximum(x, x * alpha) if 0 < alpha <= 1 else NotImplemented
+
+
 @override(activations.clip)
 def numpy_clip(ctx: Context, x: Array, low: Array | float, high: Array | float) -> Array:
     return x.clip(low, high).astype(x.dtype, copy=False)

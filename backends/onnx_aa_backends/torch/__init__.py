@@ -24,7 +24,13 @@ from onnx_aa.core.value_types import NUMPY_DTYPES, SMALL_FLOATS, HostArray
 from onnx_aa_backends._overrides import overrides_in
 from onnx_aa_backends.torch import autocast
 from onnx_aa_backends.torch.compiler import compiler_for
-from onnx_aa_backends.torch.gradients import guard_gradient, may_differentiate, straight_through
+from onnx_aa_backends.torch.gradients import (
+    detach,
+    differentiate_as,
+    guard_gradient,
+    may_differentiate,
+    straight_through,
+)
 from onnx_aa_backends.torch.layers import make_module
 from onnx_aa_backends.torch.modes import is_recording
 
@@ -79,6 +85,8 @@ def describe_device(device: torch.device) -> Backend:
         on_cpu=device.type == "cpu",
         is_traced=is_traced,
         guard_gradient=partial(guard_gradient, is_traced),
+        detach=detach,
+        differentiate_as=differentiate_as,
         straight_through=straight_through,
         may_differentiate=may_differentiate,
         untraced=_untraced,

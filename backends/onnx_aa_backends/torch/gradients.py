@@ -1,4 +1,4 @@
-"""Gradients that pass rounding, and that keep the NaN of unused results out."""
+"""What the rules for gradients ask of torch."""
 
 from __future__ import annotations
 
@@ -7,22 +7,37 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.autograd import forward_ad
 
 from onnx_aa.core.value_types import Array
-from onnx_aa_backends.torch.modes import is_recording
+from onnx_aa_backends.torch.modes import is_forward_mode, is_recording
 
 Function = Callable[..., Array]
 
 _RECORDS_DETACH = bool(torch.__version__ < "2.14")
+_is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)
 
 
 def straight_through(exact: Array, smooth: Array) -> Array:
-    return _detached(exact) + (smooth - _detached(smooth)).nan_to_num(0, 0, 0)
+    return detach(exact) + (smooth - detach(smooth)).nan_to_num(0, 0, 0)
 
 
 def may_differentiate(x: Array) -> bool:
-    return forward_ad._current_level >= 0 or (torch.is_grad_enabled() and _needs_gradient(x))
+    if is_forward_mode():
+        return True
+    return torch.is_grad_enabled() and _needs_gradient(x) and not _is_only_exported()
+
+
+def _is_only_exported() -> bool:
+    """Whether this call goes into a program that holds no gradient, though weights require one."""
+    is_exported = _is_exporting() or torch._C._is_tracing()
+    return is_exported and torch._C._functorch.peek_interpreter_stack() is None
+
+
+def differentiate_as(surrogate: Function, y: Array, arrays: Sequence[Array]) -> Array:
+    y = detach(y)
+    smooth = surrogate(y, *arrays).to(y.dtype)
+    # Subtracting a zero keeps the sign of another.
+    return torch.where(smooth.isfinite(), y - (detach(smooth) - smooth), smooth)
 
 
 def guard_gradient(
@@ -32,7 +47,7 @@ def guard_gradient(
     is_steep: Function | None,
 ) -> Array:
     y = function(*arrays)
-    if not _needs_gradient(y):
+    if not may_differentiate(y):
         return y
     steep = None if is_steep is None else is_steep(*arrays)
     # Where looking stalls no device, it is far quicker than guarding what needs no guard.
@@ -58,6 +73,7 @@ class _Guarded(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Array) -> None:
         ctx.function, *tensors = inputs
+        ctx.dtype = output.dtype
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
 
@@ -74,10 +90,14 @@ class _Guarded(torch.autograd.Function):
     def jvp(ctx: Any, *tangents: Array | None) -> Array:
         is_finite, is_smooth, *arrays = ctx.saved_tensors
         moves = {i: t for i, t in enumerate(tangents[3:]) if arrays[i].is_floating_point()}
-        # Forward mode does not nest, but it is the transpose of the backward pass.
-        y, pull = _pullback(ctx.function, arrays, list(moves), is_smooth | ~is_finite)
-        _, push = torch.func.vjp(pull, torch.ones_like(y))[:2]
-        return torch.where(is_smooth | ~is_finite, push((moves,))[0], 0)
+        total = torch.zeros_like(is_finite, dtype=ctx.dtype)
+        for index, move in moves.items():
+            passes = torch.where(is_finite, is_smooth, move != 0)
+            # Forward mode does not nest, but it is the transpose of the backward pass.
+            y, pull = _pullback(ctx.function, arrays, [index], passes)
+            _, push = torch.func.vjp(pull, torch.ones_like(y))[:2]
+            total = total + torch.where(passes, push(({index: move},))[0], 0)
+        return total
 
 
 def _pullback(
@@ -102,17 +122,17 @@ def _recordable(
     total = y
     for x in filter(_needs_gradient, arrays):
         # This is 0 or, where `x` is not finite, such that adding it leaves the result as it is.
-        move = (x - _detached(x).nan_to_num(0, 0, 0)).to(wide)
+        move = (x - detach(x).nan_to_num(0, 0, 0)).to(wide)
         huge = torch.where(x.signbit() == y.signbit(), 1, -1).to(wide) * torch.finfo(wide).max
         total = total + (move * huge * huge * huge).sum_to_size(y.shape).to(y.dtype)
     return torch.where(is_finite, y, total)
 
 
 def _gate(passes: Array, x: Array) -> Array:
-    return torch.where(passes, x, _detached(x))
+    return torch.where(passes, x, detach(x))
 
 
-def _detached(x: Array) -> Array:
+def detach(x: Array) -> Array:
     """From torch 2.14 on, `make_fx` records `detach` as an alias. No gradient passes integers."""
     if _RECORDS_DETACH or not (x.is_floating_point() and is_recording()):
         return x.detach()

@@ -15,6 +15,7 @@ from onnx_aa.core.symbols import (
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.indexing import pad, scatter, take, take_along_axis
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.torch.gradients import may_differentiate
 from onnx_aa_backends.torch.modes import is_plain_inference, is_recorded_on_cpu
 
 _INDEX_TYPES = (torch.int64, torch.int32)
@@ -90,7 +91,8 @@ def torch_scatter(
             winners = updates.index_select(0, last.index_select(0, indices))
             return x.index_copy(0, indices, winners)
         return torch.where(last.view(by_row) < 0, x, updates.index_select(0, last.clamp(min=0)))
-    if x.is_complex():
+    # torch's product has a wrong forward derivative, and no second one at several zeros.
+    if x.is_complex() or (reduction == "mul" and any(map(may_differentiate, (x, updates)))):
         return NotImplemented
     targets = indices.reshape(by_row).expand(updates.shape)
     return x.scatter_reduce(0, targets, updates, _REDUCTIONS[reduction])

@@ -25,6 +25,11 @@ def is_recording() -> bool:
     return is_faking() or get_innermost_proxy_mode() is not None
 
 
+def is_forward_mode() -> bool:
+    """Whether tensors may carry tangents, as under `torch.func.jvp` or `forward_ad`."""
+    return forward_ad._current_level >= 0
+
+
 def is_plain_inference(tensors: Iterable[torch.Tensor | None]) -> bool:
     """Whether only the values of a result matter, so that an opaque function may compute them."""
     is_transformed = (
@@ -34,7 +39,7 @@ def is_plain_inference(tensors: Iterable[torch.Tensor | None]) -> bool:
         or torch._C._functorch.peek_interpreter_stack() is not None
         or torch._C._is_any_autocast_enabled()
         or torch.is_autocast_enabled("cpu")
-        or forward_ad._current_level >= 0
+        or is_forward_mode()
     )
     wants_gradients = torch.is_grad_enabled()
     return not is_transformed and not any(

@@ -11,6 +11,7 @@ from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.grid_sample import grid_sample
 from onnx_aa.primitives.resize import Method, Stretch, resize
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.torch.modes import is_forward_mode
 
 _HALF_PIXEL = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 
@@ -53,6 +54,6 @@ def torch_grid_sample(
     has_mode = x.ndim in {"linear": (4, 5), "cubic": (4,), "nearest": ()}[mode]
     if not has_mode or x.is_complex():
         return NotImplemented
-    if torch.autograd.forward_ad._current_level >= 0:  # torch's own has no forward derivative.
+    if is_forward_mode():  # torch's own has no forward derivative.
         return NotImplemented
     return torch.nn.functional.grid_sample(x, grid, f"bi{mode}", padding_mode, align_corners)

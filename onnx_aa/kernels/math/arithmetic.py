@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
 
@@ -28,14 +27,14 @@ def sub(ctx: Context, a: Array, b: Array) -> Array:
 
 @binary_kernel("Mul", halves=True)
 def mul(ctx: Context, a: Array, b: Array) -> Array:
-    return ctx.guard_gradient(operator.mul, a, b)
+    return a * b
 
 
 @binary_kernel("Div", halves=True)
 def div(ctx: Context, a: Array, b: Array) -> Array:
     if is_integer(ctx, a):
         return _integers.truncated_quotient(ctx, a, b)
-    return ctx.guard_gradient(operator.truediv, a, b)
+    return a / b
 
 
 @kernel("Mod", broadcasts=True)
@@ -59,17 +58,13 @@ def mod(ctx: Context, a: Array, b: Array, fmod: int) -> Array:
 def pow_(ctx: Context, x: Array, y: Array) -> Array:
     xp = ctx.xp
     if not is_integer(ctx, x):
-        return ctx.guard_gradient(ctx.primitives.power, x, y, is_steep=_is_root_of_zero)
+        return ctx.primitives.power(x, y)
     if is_integer(ctx, y):
         return _integers.integer_power(ctx, x, y)
     is_whole = (y == xp.trunc(y)) & (xp.abs(y) < 2.0**31)
     exact = _integers.integer_power(ctx, x, xp.astype(xp.where(is_whole, y, 0.0), xp.int32))
     rounded = through_floats(ctx, lambda base: ctx.primitives.power(base, y), x)
     return xp.where(is_whole, exact, xp.astype(rounded, x.dtype))
-
-
-def _is_root_of_zero(x: Array, y: Array) -> Array:
-    return (x == 0) & (y < 1)
 
 
 def _variadic_kernel(

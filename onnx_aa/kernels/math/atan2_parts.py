@@ -1,4 +1,4 @@
-"""Div, Less and Greater as the parts of an atan2 that an exporter has spelt out.
+"""Div, Atan, Less and Greater as the parts of an atan2 that an exporter has spelt out.
 
 With these, `atan(y / x)`, turned by π where x < 0, up if y > 0 and else down, is atan2 on the axes
 and at infinity too. They are registered for no operator: the loader gives them to single nodes.
@@ -6,7 +6,7 @@ and at infinity too. They are registered for no operator: the loader gives them 
 
 from __future__ import annotations
 
-import operator
+from collections.abc import Callable
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
@@ -14,13 +14,17 @@ from onnx_aa.kernels._kernel import Kernel
 
 
 def slope(ctx: Context, a: Array, b: Array) -> Array:
-    """0 / 0 is 0 and ∞ / ∞ is 1, each with the sign of a quotient."""
+    """a / b, kept finite. 0 / 0 is 0 and ∞ / ∞ is 1, each with the sign of a quotient."""
     xp = ctx.xp
     is_origin, is_corner = (a == 0) & (b == 0), xp.isinf(a) & xp.isinf(b)
-    # Replacing the operands, and not the NaN that they give, keeps the gradient finite too.
     a = xp.where(is_origin | is_corner, xp.astype(is_corner, a.dtype) * _sign(ctx, a), a)
     b = xp.where(is_origin | is_corner, _sign(ctx, b), b)
-    return ctx.guard_gradient(operator.truediv, a, b)
+    largest = float(ctx.output_types[0].max)
+    return ctx.primitives.clip(a / b, -largest, largest)
+
+
+def angle(ctx: Context, input: Array) -> Array:
+    return ctx.xp.atan(input)
 
 
 def is_left(ctx: Context, a: Array, b: Array) -> Array:
@@ -37,7 +41,13 @@ def _sign(ctx: Context, x: Array) -> Array:
     return 1 - 2 * ctx.xp.astype(ctx.xp.signbit(x), x.dtype)
 
 
+_FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "Div": slope,
+    "Atan": angle,
+    "Less": is_left,
+    "Greater": is_above,
+}
 PARTS = {
     op_type: Kernel(function=function, op_type=op_type, since=7)
-    for op_type, function in [("Div", slope), ("Less", is_left), ("Greater", is_above)]
+    for op_type, function in _FUNCTIONS.items()
 }

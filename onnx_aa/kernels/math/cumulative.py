@@ -42,18 +42,9 @@ def log_cum_sum_exp(ctx: Context, x: Array, axis: int) -> Array:
     (size,), span = as_numbers([x.shape[axis]], "of elements to add up"), 1
     while span < size:
         nothing = xp.full_like(_first(x, span, axis), -xp.inf)
-        x = _log_add_exp(ctx, x, xp.concat([nothing, _first(x, size - span, axis)], axis=axis))
+        x = xp.logaddexp(x, xp.concat([nothing, _first(x, size - span, axis)], axis=axis))
         span *= 2
     return x
-
-
-def _log_add_exp(ctx: Context, a: Array, b: Array) -> Array:
-    """With a finite gradient even where both are infinite."""
-    xp = ctx.xp
-    larger = xp.maximum(a, b)
-    is_finite = xp.isfinite(larger)
-    gap = xp.minimum(a, b) - xp.where(is_finite, larger, 0.0)
-    return larger + xp.log1p(xp.exp(xp.where(is_finite, gap, -xp.inf)))
 
 
 def _first(x: Array, count: int, axis: int) -> Array:

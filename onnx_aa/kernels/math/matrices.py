@@ -31,10 +31,7 @@ def cdist(ctx: Context, a: Array, b: Array, metric: str = "sqeuclidean") -> Arra
     ctx.reserve((a.shape[0], b.shape[0]), a.dtype)
     # A product is far faster, but cancels half of its digits, so it needs a wider type.
     squares = (_by_differences if a.dtype == ctx.widest_float else _by_product)(ctx, a, b)
-    if metric == "sqeuclidean":
-        return squares
-    is_zero = squares == 0  # The square root has no gradient there.
-    return ctx.xp.where(is_zero, 0.0, ctx.xp.sqrt(ctx.xp.where(is_zero, 1.0, squares)))
+    return squares if metric == "sqeuclidean" else ctx.xp.sqrt(squares)
 
 
 def _by_product(ctx: Context, a: Array, b: Array) -> Array:

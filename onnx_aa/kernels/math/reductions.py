@@ -130,7 +130,7 @@ def reduce_l2(ctx: Context, x: Array, axes: Axes, keepdims: bool) -> Array:
 def reduce_log_sum(ctx: Context, x: Array, axes: Axes, keepdims: bool) -> Array:
     def log_sum(real: Array) -> Array:
         total, unit = with_headroom(ctx, lambda x: _plain_sum(ctx, x, axes, True), real)
-        y = _log(ctx, total)
+        y = ctx.xp.log(total)
         return _finish(ctx, y if unit is None else y + ctx.xp.log(unit), axes, keepdims)
 
     return through_floats(ctx, log_sum, x)
@@ -148,8 +148,7 @@ def reduce_log_sum_exp(ctx: Context, x: Array, axes: Axes, keepdims: bool) -> Ar
         ones = xp.astype(shifted == 0, real.dtype)
         small = _plain_sum(ctx, xp.exp(shifted) - ones, axes, keepdims)
         excess = small + (_plain_sum(ctx, ones, axes, keepdims) - 1.0)
-        is_nothing = excess == -1  # Its gradient is 0, in place of an infinite one.
-        y = xp.where(is_nothing, -inf, xp.log1p(xp.where(is_nothing, 0.0, excess)))
+        y = xp.log1p(excess)
         return y + xp.reshape(peak, y.shape)
 
     return through_floats(ctx, log_sum_exp, x)
@@ -174,9 +173,3 @@ def _total_dtype(ctx: Context, x: Array) -> DType:
 def _reduce_nothing(ctx: Context, x: Array, axes: Axes, keepdims: bool, identity: float) -> Array:
     zeros = ctx.xp.sum(x, axis=axes, keepdims=keepdims, dtype=x.dtype)
     return zeros + ctx.asarray(identity, x.dtype)
-
-
-def _log(ctx: Context, x: Array) -> Array:
-    """With a gradient of 0 in place of its infinite one at zero."""
-    is_zero = x == 0
-    return ctx.xp.where(is_zero, -inf, ctx.xp.log(ctx.xp.where(is_zero, 1.0, x)))

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
-from onnx_aa.kernels._elementwise import guarded, is_integer, through_floats
+from onnx_aa.kernels._elementwise import is_integer, through_floats
 from onnx_aa.kernels._kernel import kernel
 
 
@@ -20,40 +17,24 @@ def _from_standard(op_type: str, *, halves: bool = False) -> None:
         return getattr(ctx.xp, name)(x)
 
 
-def _singular(op_type: str, is_steep: Callable[[Array], Array] | None = None) -> None:
-    """Likewise, for one whose slope is not finite where its result is not."""
-    name = op_type.lower()
-
-    @kernel(op_type)
-    def function(ctx: Context, x: Array) -> Array:
-        return ctx.guard_gradient(getattr(ctx.xp, name), x, is_steep=is_steep)
-
-
 for _op_type in ("Abs", "Ceil", "Floor"):
     _from_standard(_op_type, halves=True)
 
-_from_standard("Round")
+for _op_type in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Tanh", "Asinh", "Acosh", "Atanh"):
+    _from_standard(_op_type)
 
-for _op_type in ("Sin", "Cos", "Tan", "Atan", "Tanh", "Asinh"):
-    _singular(_op_type)
-
-for _op_type in ("Reciprocal", "Exp", "Expm1", "Log", "Log1p", "Atanh"):
-    _singular(_op_type)
-
-for _op_type in ("Asin", "Acos", "Acosh"):
-    _singular(_op_type, lambda x: abs(x) == 1)
-
-_singular("Sqrt", lambda x: x == 0)
+for _op_type in ("Round", "Reciprocal", "Sqrt", "Exp", "Expm1", "Log", "Log1p"):
+    _from_standard(_op_type)
 
 
 @kernel("Sinh")
 def sinh(ctx: Context, input: Array) -> Array:
-    return ctx.guard_gradient(partial(_hyperbolic, ctx, is_odd=True), input)
+    return _hyperbolic(ctx, input, is_odd=True)
 
 
 @kernel("Cosh")
 def cosh(ctx: Context, input: Array) -> Array:
-    return ctx.guard_gradient(partial(_hyperbolic, ctx, is_odd=False), input)
+    return _hyperbolic(ctx, input, is_odd=False)
 
 
 def _hyperbolic(ctx: Context, x: Array, *, is_odd: bool) -> Array:
@@ -81,6 +62,5 @@ def sign(ctx: Context, input: Array) -> Array:
 
 
 @kernel("Erf", halves=True)
-@guarded
 def erf(ctx: Context, input: Array) -> Array:
     return through_floats(ctx, ctx.primitives.erf, input)

@@ -7,7 +7,7 @@ import math
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, Array
-from onnx_aa.kernels._elementwise import guarded, is_integer
+from onnx_aa.kernels._elementwise import is_integer
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
 from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape
 
@@ -40,7 +40,7 @@ def prelu_1(ctx: Context, x: Array, slope: Array) -> Array:
 
 @kernel("Elu")
 def elu(ctx: Context, x: Array, alpha: float) -> Array:
-    return _exponential_below_zero(ctx, x, x, alpha)
+    return ctx.xp.where(x < 0, alpha * ctx.xp.expm1(-ctx.primitives.relu(-x)), x)
 
 
 @kernel("Selu")
@@ -50,13 +50,7 @@ def selu(ctx: Context, x: Array, alpha: float, gamma: float) -> Array:
 
 @kernel("Celu")
 def celu(ctx: Context, x: Array, alpha: float) -> Array:
-    return _exponential_below_zero(ctx, x, x / alpha, alpha)
-
-
-def _exponential_below_zero(ctx: Context, x: Array, exponent: Array, alpha: float) -> Array:
-    xp, is_negative = ctx.xp, x < 0
-    # An overflow in the branch that is not taken would still spoil the gradient.
-    return xp.where(is_negative, xp.expm1(xp.where(is_negative, exponent, 0.0)) * alpha, x)
+    return ctx.xp.where(x < 0, alpha * ctx.xp.expm1(ctx.primitives.relu(-x) / -alpha), x)
 
 
 @kernel("ThresholdedRelu")
@@ -83,7 +77,6 @@ def _add_and_truncate(ctx: Context, x: Array, real: Array, step: float) -> Array
 
 
 @kernel("Sigmoid", halves=True)
-@guarded
 def sigmoid(ctx: Context, x: Array) -> Array:
     return ctx.primitives.sigmoid(x)
 
@@ -94,13 +87,11 @@ def hard_sigmoid(ctx: Context, x: Array, alpha: float, beta: float) -> Array:
 
 
 @kernel("HardSwish")
-@guarded
 def hard_swish(ctx: Context, x: Array) -> Array:
     return x * hard_sigmoid(ctx, x, 1 / 6, 0.5)
 
 
 @kernel("Swish")
-@guarded
 def swish(ctx: Context, x: Array, alpha: float) -> Array:
     return x * ctx.primitives.sigmoid(x if alpha == 1 else x * alpha)
 
@@ -117,7 +108,6 @@ def swiglu(ctx: Context, a: Array, b: Array, alpha: float) -> Array:
 
 
 @kernel("Softplus")
-@guarded
 def softplus(ctx: Context, x: Array) -> Array:
     # This is logaddexp(x, 0), which NumPy computes ten times more slowly.
     xp = ctx.xp
@@ -127,19 +117,16 @@ def softplus(ctx: Context, x: Array) -> Array:
 
 
 @kernel("Mish")
-@guarded
 def mish(ctx: Context, x: Array) -> Array:
     return x * ctx.xp.tanh(softplus(ctx, x))
 
 
 @kernel("Softsign")
-@guarded
 def softsign(ctx: Context, input: Array) -> Array:
     return input / (ctx.xp.abs(input) + 1.0)
 
 
 @kernel("Gelu", halves=True)
-@guarded
 def gelu(ctx: Context, x: Array, approximate: str) -> Array:
     if approximate not in ("none", "tanh"):
         raise InvalidArgumentError(f'approximate is "{approximate}". Choose "none" or "tanh".')
@@ -153,7 +140,6 @@ def geglu(ctx: Context, a: Array, b: Array, approximate: str) -> Array:
 
 
 @kernel("Gelu", signature="X: T -> Y: T", halves=True, **_CONTRIB)
-@guarded
 def exact_gelu(ctx: Context, x: Array) -> Array:
     return ctx.primitives.gelu(x, approximate=False)
 

@@ -243,8 +243,7 @@ def mean_variance_normalization(
 ) -> Array:
     xp, axes = ctx.xp, normalize_axes(axes or range(x.ndim), x.ndim)
     centered, _, variance, _, unit = moments(ctx, x, axes, 0.0)
-    is_flat = variance == 0  # The square root has no gradient there.
-    deviation = xp.sqrt(xp.where(is_flat, 1.0, variance))
+    is_flat, deviation = variance == 0, xp.sqrt(variance)
     # Where it is flat, epsilon alone divides, and must not underflow.
     centered = xp.where(is_flat, centered * unit, centered)
     return centered / xp.where(is_flat, epsilon, deviation + epsilon / unit)

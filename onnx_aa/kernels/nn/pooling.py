@@ -22,7 +22,7 @@ from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels.nn._windows import Ints, place_windows, pool_windows, spatial_sizes
 from onnx_aa.primitives.pooling import Parts, reduce_windows
-from onnx_aa.primitives.ranges import HEADROOM, average, is_known_finite, norm, power_of_size
+from onnx_aa.primitives.ranges import HEADROOM, average, is_known_finite, norm
 from onnx_aa.primitives.windows import Windows
 
 
@@ -153,8 +153,8 @@ def lp_pool(
     _check_order(p)
     xp, magnitudes = ctx.xp, ctx.xp.abs(x)
     if p <= 1 or 0 in x.shape or _powers_fit(ctx, magnitudes, p):
-        total = ctx.primitives.sum_pool(power_of_size(ctx, magnitudes, p), windows=windows)
-        return power_of_size(ctx, total, 1 / p)
+        total = ctx.primitives.sum_pool(magnitudes**p, windows=windows)
+        return total ** (1 / p)
 
     def join(first: Parts, second: Parts) -> Parts:
         """The norm of two norms. Only their ratio is raised to a power."""
@@ -164,8 +164,7 @@ def lp_pool(
         larger, smaller = xp.where(is_plain, larger, 1.0), xp.where(is_plain, smaller, 0.0)
         return [xp.where(is_plain, larger * ((smaller / larger) ** p + 1) ** (1 / p), a + b)]
 
-    # Libraries differ in the slope of abs at zero.
-    return reduce_windows(ctx, [xp.where(x == 0, 0.0, magnitudes)], windows, join, [0])[0]
+    return reduce_windows(ctx, [magnitudes], windows, join, [0])[0]
 
 
 def _powers_fit(ctx: Context, magnitudes: Array, p: float) -> bool:

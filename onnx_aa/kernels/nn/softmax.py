@@ -21,9 +21,8 @@ _LEEWAY = 0.95 * 2**-12
 def softmax(ctx: Context, input: Array, axis: int) -> Array:
     axis = normalize_axis(axis, input.ndim)
     if ctx.type_of(input) == DataType.FLOAT16 and input.shape[axis]:
-        return ctx.guard_gradient(lambda x: _float16_softmax(ctx, x, axis), input)
-    # A row that is masked throughout gives NaN, which exporters replace with a Where.
-    return ctx.guard_gradient(lambda x: ctx.primitives.softmax(x, axis=axis), input)
+        return _float16_softmax(ctx, input, axis)
+    return ctx.primitives.softmax(input, axis=axis)
 
 
 def _float16_softmax(ctx: Context, x: Array, axis: int) -> Array:
