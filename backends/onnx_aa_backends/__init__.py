@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Hashable
 from importlib import import_module
+from operator import attrgetter
 from typing import Any
 
 import array_api_compat
@@ -59,7 +60,7 @@ NUMPY = Library(
 TORCH = Library(
     owns=array_api_compat.is_torch_array,
     start=_start("torch"),
-    device_of=lambda x: x.device,
+    device_of=attrgetter("device"),
     symbols=_torch_symbols,
 )
 JAX = Library(

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
 from typing import Any, Self
+
+import numpy as np
 
 from onnx_aa.api import stored
 from onnx_aa.core import transfer
@@ -17,12 +19,13 @@ from onnx_aa.core.libraries import (
     backend_of,
     first_that_starts,
     get_backend,
+    has_modes,
     host,
     library_of,
 )
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.run import Draws, running
-from onnx_aa.core.value_types import Array, Value
+from onnx_aa.core.value_types import Value
 from onnx_aa.dispatch.failures import Fallback
 from onnx_aa.dispatch.operator import did_you_mean
 from onnx_aa.dispatch.registry import Kernels
@@ -30,7 +33,7 @@ from onnx_aa.load import ModelSource, naming_file, record_versions
 from onnx_aa.passes.floats.formats import float_type
 from onnx_aa.runtime.compiling import require_compiler
 from onnx_aa.runtime.feeds import ValueInfo
-from onnx_aa.runtime.placement import Placement, placements
+from onnx_aa.runtime.lower import Placement, placements
 from onnx_aa.runtime.program import Options, Program
 
 _MAX_DESCRIBED = 8
@@ -86,6 +89,7 @@ class Session(HoldsWeights):
             )
         self._choice = None if backend is None else (backend, device)
         self._backend = host() if self._choice is None else get_backend(*self._choice)
+        self._follows_mode = backend is not None and has_modes(backend)
         if compile and self._choice is not None:
             require_compiler(self._backend)
         options = Options(
@@ -164,12 +168,20 @@ class Session(HoldsWeights):
     ) -> list[Value]:
         """Compute the named values, which need not be outputs. None stands for the outputs."""
         feeds = {} if feeds is None else feeds
-        self._check_names(output_names, feeds)
-        # Asking again by name keeps up with the library's mode, such as JAX's x64.
-        backend = get_backend(*self._choice) if self._choice else _follow(feeds.values())
-        self._backend = backend
+        is_usual = type(feeds) is dict and self._required <= feeds.keys() <= self._inputs.keys()
+        if not (is_usual and (output_names is None or type(output_names) is list)):
+            self._check_names(output_names, feeds)
+        if self._choice is None:
+            self._backend = backend = _follow(feeds.values())
+        elif self._follows_mode:
+            self._backend = backend = get_backend(*self._choice)
+        else:
+            backend = self._backend
+        program, names = self._program, output_names or self._output_names
+        if not program.may_draw:
+            return program.run(backend, feeds, names)
         with running(draws=Draws(self._run_numbers)):
-            return self._program.run(backend, feeds, output_names or self._output_names)
+            return program.run(backend, feeds, names)
 
     def _check_names(self, output_names: Sequence[str] | None, feeds: Mapping[str, Value]) -> None:
         if isinstance(output_names, str | Mapping) or not isinstance(feeds, Mapping):
@@ -177,8 +189,6 @@ class Session(HoldsWeights):
                 "`run` takes a list of output names (or None), then a dict of feeds by name, as "
                 'in `run(None, {"x": x})`.'
             )
-        if self._required <= feeds.keys() <= self._inputs.keys():
-            return
         expected = ", ".join(str(value.name) for value in self._program.inputs) or "none"
         for name in feeds.keys() - self._inputs.keys():
             raise InvalidArgumentError(
@@ -194,7 +204,8 @@ class Session(HoldsWeights):
 
 def with_declared_types(session: Session) -> Session:
     """For those who hand results on as NumPy arrays: have the session narrow none of them."""
-    session._choice = session.backend.wide, None
+    session._backend = session.backend.wide
+    session._choice = session._backend, None
     return session
 
 
@@ -218,15 +229,11 @@ def describe_values(inputs: Sequence[ValueInfo], outputs: Sequence[ValueInfo]) -
     return f"({listed(inputs)}) -> ({listed(outputs)})"
 
 
-def _arrays(values: Iterable[Value]) -> Iterator[Array]:
-    for value in values:
-        if library_of(value) is not None:
-            yield value
-        elif transfer.is_sequence(value):
-            yield from _arrays(value)
-
-
 def _follow(feeds: Iterable[Value]) -> Backend:
     """The backend of the first feed that is not NumPy's."""
-    backends = map(backend_of, _arrays(feeds))
-    return next((backend for backend in backends if not backend.is_host), host())
+    for feed in feeds:
+        if type(feed) is not np.ndarray and (library_of(feed) or transfer.is_sequence(feed)):
+            backend = backend_of(feed) if library_of(feed) else _follow(feed)
+            if not backend.is_host:
+                return backend
+    return host()

@@ -26,7 +26,7 @@ from onnx_aa.core.libraries import available_backends, get_backend
 from onnx_aa.core.value_types import HostArray, Value
 from onnx_aa.research.profile import Cost, chrome_trace, profile
 from onnx_aa.research.timing import ROUNDS, interleave
-from onnx_aa.runtime.timeline import RUN_LOOP
+from onnx_aa.runtime.plan import RUN_LOOP
 
 _ONNXRUNTIME = "onnxruntime"
 

@@ -12,7 +12,7 @@ from onnx_aa.cli._options import add_backend, add_model
 from onnx_aa.cli._text import plain, print_table
 from onnx_aa.core.errors import Error
 from onnx_aa.core.libraries import get_backend
-from onnx_aa.runtime.placement import placements
+from onnx_aa.runtime.lower import placements
 from onnx_aa.runtime.program import Options, Program
 
 

@@ -253,7 +253,7 @@ class Library:
     start: Callable[[Any], Backend]
     """Make the backend for a device: None, a name such as "cuda:1", or a device object."""
     device_of: Callable[[Array], Any] = array_api_compat.device
-    mode: Callable[[], Hashable] = lambda: None
+    mode: Callable[[], Hashable] | None = None
     """Any global setting that `start` depends on, such as JAX's x64 mode."""
     symbols: Callable[[object], Symbols | None] = lambda size: None
     """None unless a size is one of the library's symbols. That depends on its class alone."""

@@ -56,6 +56,11 @@ def get_backend(name: str | Backend, device: Any = None) -> Backend:
     return _start(libraries()[name], (named_device or None) if device is None else device, name)
 
 
+def has_modes(name: str | Backend) -> bool:
+    """Whether a name stands for another backend once a setting, such as JAX's x64, changes."""
+    return not isinstance(name, Backend) and bool(libraries()[str(name).partition(":")[0]].mode)
+
+
 def available_backends() -> list[str]:
     """The names of the backends that start on this machine. This imports their libraries."""
     names = []
@@ -138,17 +143,21 @@ def symbols_of(size: object) -> Symbols | None:
 
 def backend_of(array: Array) -> Backend:
     """The backend of an array's library and device."""
-    library = library_of(array)
+    library = _library_by_class.get(type(array)) or library_of(array)
     if library is None:
         raise InvalidArgumentError(
             f"expected an array, but got a {type(array).__name__}. Convert it with the "
             "`asarray` of your array library."
         )
-    return _start(library, library.device_of(array), type(array).__module__)
+    device = library.device_of(array)
+    try:
+        return _started[library, device, library.mode and library.mode()]
+    except (KeyError, TypeError):  # It is the first, or its device cannot be hashed.
+        return _start(library, device, type(array).__module__)
 
 
 def _start(library: Library, device: Any, name: str) -> Backend:
-    key = (library, device_key(device), library.mode())
+    key = (library, device_key(device), library.mode and library.mode())
     if key not in _started:
         try:
             backend = library.start(device)

@@ -8,6 +8,7 @@ Inside a run, a value has the backend's storage type. `admit` and `publish` cros
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping
+from typing import TypeAlias
 
 import array_api_compat
 import numpy as np
@@ -31,6 +32,8 @@ from onnx_aa.core.value_types import (
     Value,
     element_type,
 )
+
+Memory: TypeAlias = dict[Hashable, list[Array]]
 
 _SENTINEL = 2**62
 """Exporters write "to the end" as a Slice bound near the limits of int64."""
@@ -116,6 +119,11 @@ def from_python(value: object, type_: DataType | None = None) -> HostArray:
 
 def admit(backend: Backend, value: Value, type_: Type) -> Value:
     """Take in a user's value. NumPy arrays, and those of other libraries, wait on the host."""
+    is_plain = type_ in backend.dtypes and type_ != DataType.STRING
+    if is_plain and getattr(value, "dtype", None) is backend.dtypes[type_]:  # type: ignore[index]
+        is_array = type(value) is np.ndarray or not isinstance(value, ON_HOST)
+        if is_array and backend_of(value) is backend:
+            return value
     if value is None or isinstance(value, Mapping):
         return value if value is None else dict(value)
     element = element_type(type_)
@@ -141,54 +149,46 @@ def admit(backend: Backend, value: Value, type_: Type) -> Value:
     return value if element == UNKNOWN else np.asarray(value, dtype=host().dtype(element))
 
 
-class MemoryInUse:
-    """The arrays that the user has, by their memory: a run's feeds, and its results so far."""
-
-    def __init__(self, backend: Backend, values: Iterable[Value]) -> None:
-        self._backend = backend
-        self._arrays: dict[Hashable, list[Array]] = {}
-        for x in tensors_in(values):
+def memory_in_use(backend: Backend, values: Iterable[Value]) -> Memory:
+    """The arrays that the user has, by their memory. `publish` adds the results."""
+    in_use: Memory = {}
+    for value in values:
+        for x in value if isinstance(value, LISTS) else (value,):
             # On a device, a feed that waits on the host is uploaded as a copy.
             if isinstance(x, np.ndarray) if backend.is_host else not isinstance(x, ON_HOST):
-                self._arrays.setdefault(backend.memory_of(x), []).append(x)
-
-    def release(self, x: Array) -> Array:
-        """The array, or a copy if its memory is in use."""
-        borrowed = self._arrays.setdefault(self._backend.memory_of(x), [])
-        released = self._backend.release(x, borrowed)
-        if released is x:
-            borrowed.append(x)
-        return released
+                in_use.setdefault(backend.memory_of(x), []).append(x)
+    return in_use
 
 
-def publish(
-    backend: Backend, value: Value, type_: Type, in_use: MemoryInUse | None = None
-) -> Value:
+def publish(backend: Backend, value: Value, type_: Type, in_use: Memory | None = None) -> Value:
     """Hand a result to the user, sharing no memory with a constant or with what is in use."""
     if value is None or isinstance(value, dict):
         return value
-    element = element_type(type_)
+    element = type_ if isinstance(type_, DataType) else element_type(type_)
     if isinstance(value, LISTS):
         return [publish(backend, item, element, in_use) for item in value]
     if element == UNKNOWN:
         element = element_type(type_of(value))
         value = admit(backend, value, element)
     if element in backend.dtypes or element in backend.narrowed:
-        array = to_device(backend, value, element)
-        return backend.release(array, ()) if in_use is None else in_use.release(array)
+        array = to_device(backend, value, element) if isinstance(value, ON_HOST) else value
+        borrowed = [] if in_use is None else in_use.setdefault(backend.memory_of(array), [])
+        if (released := backend.release(array, borrowed)) is array:
+            borrowed.append(array)
+        return released
     if element in backend.holds and not is_on_host(value):
         return backend.xp.astype(value, backend.holds[element])
     array = np.array(to_host(backend, value, element), dtype=NUMPY_DTYPES[element])
     return backend.upload(array) if element in backend.holds else array
 
 
-def narrow_result(backend: Backend, value: Value, what: str, may_outgrow: bool = True) -> Value:
+def narrow_result(backend: Backend, value: Value, what: str, may_be_wide: bool = True) -> Value:
     """A result of `backend.wide` in the backend's own types, where it fits them."""
     if backend.widening is None or not backend.narrowed or is_on_host(value):
         return value
     if isinstance(value, list):
-        return [narrow_result(backend, item, what, may_outgrow) for item in value]
-    return backend.widening.narrow(value, what, may_outgrow)
+        return [narrow_result(backend, item, what, may_be_wide) for item in value]
+    return backend.widening.narrow(value, what, may_be_wide)
 
 
 def to_device(

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.value_types import Value
 from onnx_aa.load import ModelSource
+from onnx_aa.runtime.plan import Span, Timeline
 from onnx_aa.runtime.program import Options, Program
-from onnx_aa.runtime.timeline import Span, Timeline
 
 
 class Cost(NamedTuple):

@@ -15,7 +15,7 @@ from onnx_aa.core.sequences import plain
 from onnx_aa.core.value_types import NUMPY_DTYPES, SequenceOf, Type, Value, element_type, read_only
 from onnx_aa.load import nodes
 from onnx_aa.passes.constants import Constants
-from onnx_aa.runtime.border import Names, cross
+from onnx_aa.runtime.execution import Names, execute
 from onnx_aa.runtime.feeds import check_feed
 from onnx_aa.runtime.lower import Lowering
 from onnx_aa.runtime.plan import Kind, Plan, Stage, Step, run_steps, step_by_step
@@ -116,7 +116,7 @@ class Watcher:
         self._find_scopes(plan, _Scope(graph))
         self.total = sum(step.kind not in _TRANSFERS for step in plan.steps)
         names = Names([str(v.name) for v in types], [str(v.name) for v in self.program.outputs])
-        return cross(self.backend, lambda backend: plan, inputs, list(types.values()), names)
+        return execute(self.backend, lambda backend: plan, inputs, list(types.values()), names)
 
     def _find_scopes(self, plan: Plan, scope: _Scope) -> None:
         self._scopes[id(plan)] = scope

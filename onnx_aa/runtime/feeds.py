@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -66,7 +67,7 @@ def _dimension(size: int | ir.SymbolicDim) -> int | str | None:
     return size.value or None
 
 
-class Inlet:
+class ModelInput:
     """An input of a model. Most feeds are like the last, and only their sizes need a look."""
 
     def __init__(self, declared: ir.Value) -> None:
@@ -76,24 +77,22 @@ class Inlet:
         """The class and dtype of an array that was just as declared."""
         dims = declared.shape
         self._rank = None if dims is None else len(dims)
-        self._sizes = [(i, n) for i, n in enumerate(dims or ()) if isinstance(n, int) and n >= 0]
-        self._fixed = tuple(n for _, n in self._sizes) if len(self._sizes) == self._rank else None
+        fixed = {i: n for i, n in enumerate(dims or ()) if isinstance(n, int) and n >= 0}
+        self._pick = itemgetter(*fixed or [slice(0)])
+        """Takes the sizes that the model fixes from a shape."""
+        self._sizes = self._pick(fixed) if fixed else ()
 
     def check(self, backend: Backend, feed: Value) -> tuple[Type, Value]:
         """As `check_feed`."""
         class_, dtype = self._usual
-        if type(feed) is class_ and feed.dtype is dtype and self._fits(feed.shape):
+        is_usual = type(feed) is class_ and feed.dtype is dtype and self._rank in (None, feed.ndim)
+        if is_usual and self._pick(feed.shape) == self._sizes:
             return self._type, feed
         type_, checked = check_feed(backend, self.declared, feed)
         is_as_given = checked is feed
         if is_as_given and library_of(feed) and transfer.type_of(feed) == self._type:
             self._usual = type(feed), feed.dtype
         return type_, checked
-
-    def _fits(self, shape: tuple[int, ...]) -> bool:
-        if self._rank is None or shape == self._fixed:
-            return True
-        return len(shape) == self._rank and all(shape[axis] == n for axis, n in self._sizes)
 
 
 def check_feed(backend: Backend, declared: ir.Value, feed: Value) -> tuple[Type, Value]:

@@ -12,20 +12,21 @@ import onnx_ir as ir
 from onnx_aa.core import transfer
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import Error
+from onnx_aa.core.libraries import host
 from onnx_aa.core.value_types import Symbolic, Type, Value
 from onnx_aa.dispatch.binder import Bound, Call, host_for
 from onnx_aa.dispatch.failures import ExplainedError
 from onnx_aa.dispatch.fallback import Fallbacks, Rescue, cuts_gradients
 from onnx_aa.dispatch.parameters import Role
 from onnx_aa.load import nodes
+from onnx_aa.load.nodes import node_name
 from onnx_aa.passes.sizes import Sizes
-from onnx_aa.passes.survey import Part, Survey
+from onnx_aa.passes.survey import Part, Subgraph, Survey
 from onnx_aa.runtime import size_arithmetic, symbolic_arithmetic
-from onnx_aa.runtime.bodies import with_closures
-from onnx_aa.runtime.invocation import bind_late
+from onnx_aa.runtime.execution import bind_late
 from onnx_aa.runtime.plan import NOTHING, Kind, Plan, Schedule, Step, step_by_step, with_frees
 from onnx_aa.runtime.slots import Slots
-from onnx_aa.runtime.widths import outgrowing_outputs
+from onnx_aa.runtime.widths import find_wide_outputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +86,7 @@ class _Builder:
             tuple(map(lowering.type_of, part.outputs)),
             constants,
             lowering.schedule,
-            outgrowing_outputs(steps, constants, outputs) if backend.narrowed else None,
+            find_wide_outputs(steps, constants, outputs) if backend.narrowed else None,
         )
 
     def _step(self, node: ir.Node, call: Call, bound: Bound | None) -> Step:
@@ -205,3 +206,68 @@ def _or_spelt_out(
             raise ExplainedError(error) from error.__cause__
 
     return run_either
+
+
+@dataclass(frozen=True, slots=True)
+class Closure:
+    """A subgraph with the values that it captures in one run."""
+
+    subgraph: Subgraph
+    plan: Plan
+    captured: Sequence[Value]
+
+    @property
+    def input_shapes(self) -> Sequence[tuple[int | None, ...] | None]:
+        return self.subgraph.input_shapes
+
+    @property
+    def output_shapes(self) -> Sequence[tuple[int | None, ...] | None]:
+        return self.subgraph.output_shapes
+
+    def __call__(self, *inputs: Value) -> Sequence[Value]:
+        return self.plan.run((*inputs, *self.captured))
+
+
+def with_closures(
+    run: Callable[..., Any], count: int, bodies: Sequence[tuple[Subgraph, Any]]
+) -> Callable[..., Any]:
+    """Takes a node's `count` inputs, and then what each subgraph captures."""
+
+    def run_with_closures(*inputs: Value) -> Any:
+        closures, start = [], count
+        for subgraph, plan in bodies:
+            stop = start + len(subgraph.captures)
+            closures.append(Closure(subgraph, plan, inputs[start:stop]))
+            start = stop
+        return run(*inputs[:count], *closures)
+
+    return run_with_closures
+
+
+@dataclass(frozen=True)
+class Placement:
+    node: str
+    op_type: str
+    backend: str
+    """The library and device that compute it, such as "torch:cuda:0" or "numpy"."""
+    reason: str
+    is_fallback: bool
+    """It runs in NumPy because the chosen backend cannot run it."""
+
+
+def placements(lowering: Lowering) -> list[Placement]:
+    """One for each node that the outputs need, those of subgraphs included."""
+    backend, found = lowering.backend, []
+    seen_running = lowering.fallbacks.found(backend)
+    for step in lowering.steps:
+        assert step.node is not None
+        fallback = step.fallback or seen_running.get(step.where)
+        if fallback:
+            where, reason = host(), fallback
+        elif step.kind is Kind.SHAPE and not backend.is_host:
+            where, reason = host(), "shape arithmetic stays on the host"
+        else:
+            where, reason = backend, "the chosen backend runs it"
+        name, op_type = node_name(step.node), step.node.op_type
+        found.append(Placement(name, op_type, str(where), reason, bool(fallback)))
+    return found

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property, partial
-from typing import TypeAlias
+from threading import get_ident
+from time import perf_counter
+from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 
@@ -81,20 +84,8 @@ class Plan:
     constants: Mapping[int, Callable[[], Value]]
     """How to get each constant. None is read or uploaded before the first run."""
     schedule: Schedule = step_by_step
-    outgrowing: frozenset[int] | None = None
+    wide_outputs: frozenset[int] | None = None
     """If it needs the 64-bit types that its backend narrows: the outputs that may not fit."""
-
-    def output_type(self, index: int) -> Type:
-        return self.output_types[index]
-
-    @property
-    def draws(self) -> bool:
-        """Whether a run may use up random numbers."""
-        return any(
-            (step.bound and step.bound.call.operator.kernel.random)
-            or any(body.draws for body in step.bodies.values())
-            for step in self.steps
-        )
 
     @cached_property
     def stages(self) -> Sequence[Stage]:
@@ -111,7 +102,7 @@ class Plan:
             slots[slot] = value
         for stage in self.stages:
             stage(slots)
-        return [slots[slot] for slot in self.outputs]
+        return list(map(slots.__getitem__, self.outputs))
 
 
 def with_frees(steps: Sequence[Step], disposable: Collection[int]) -> list[Step]:
@@ -159,3 +150,56 @@ def run_steps(steps: Iterable[Step], backend: Backend, slots: list[Value]) -> No
         results = value = None  # type: ignore[assignment]
         for slot in step.frees:
             slots[slot] = None
+
+
+RUN_LOOP = "(run loop)"
+_TRANSFERS = {
+    Kind.UPLOAD: "(to the device)",
+    Kind.DOWNLOAD: "(to the host)",
+    Kind.CONVERT: "(sizes to and from arrays)",
+}
+_PLACES = {Kind.SHAPE: " (shapes)", Kind.FALLBACK: " (fallback)"}
+
+
+class Span(NamedTuple):
+    """One step with all that happens within it, or a whole run."""
+
+    step: Step | None
+    start: float
+    seconds: float
+    thread: int
+    shapes: Sequence[Sequence[int] | None] = ()
+    """Those of its inputs."""
+
+    @property
+    def operator(self) -> str:
+        if self.step is None:
+            return RUN_LOOP
+        if self.step.kind in _TRANSFERS:
+            return _TRANSFERS[self.step.kind]
+        assert self.step.node is not None, "only a transfer may have no node"
+        return self.step.node.op_type + _PLACES.get(self.step.kind, "")
+
+
+class Timeline:
+    def __init__(self, backend: Backend) -> None:
+        self._wait = backend.wait
+        self.start = perf_counter()
+        self.spans: list[Span] = []
+        """In the order in which they ended."""
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Time one run. The device is waited for after each step."""
+        start = perf_counter()
+        with observing(self._timed):
+            yield
+        self.spans.append(Span(None, start, perf_counter() - start, get_ident()))
+
+    def _timed(self, steps: Iterable[Step], slots: Sequence[Value]) -> Iterator[Step]:
+        for step in steps:
+            shapes = [getattr(slots[slot], "shape", None) for slot in step.inputs]
+            start = perf_counter()
+            yield step
+            self._wait([slots[slot] for slot in step.outputs])
+            self.spans.append(Span(step, start, perf_counter() - start, get_ident(), shapes))

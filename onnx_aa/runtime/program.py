@@ -18,15 +18,13 @@ from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import Error, InvalidArgumentError, NarrowingError
 from onnx_aa.core.libraries import backend_of, host
 from onnx_aa.core.limits import Limits
-from onnx_aa.core.run import current_run, running
-from onnx_aa.core.symbols import (
-    has_symbols,
-)
+from onnx_aa.core.run import current_run
 from onnx_aa.core.value_types import Type, Value, declared_type
 from onnx_aa.dispatch import registry
 from onnx_aa.dispatch.failures import Fallback
 from onnx_aa.dispatch.fallback import Fallbacks
 from onnx_aa.dispatch.operator import did_you_mean
+from onnx_aa.kernels._kernel import KERNELS
 from onnx_aa.load import ModelSource, load, record_versions
 from onnx_aa.load.copying import copy_model
 from onnx_aa.passes import straight_through
@@ -35,9 +33,9 @@ from onnx_aa.passes.floats.formats import MisfitError, float_type
 from onnx_aa.passes.floats.ranges import FITS
 from onnx_aa.passes.floats.retype import retype
 from onnx_aa.passes.rewrites import Folder, rewrite
-from onnx_aa.runtime.border import Names, cross
 from onnx_aa.runtime.compiling import Compilation, require_compiler
-from onnx_aa.runtime.feeds import Inlet
+from onnx_aa.runtime.execution import Names, execute
+from onnx_aa.runtime.feeds import ModelInput
 from onnx_aa.runtime.lower import Lowering
 from onnx_aa.runtime.plan import Plan, step_by_step
 
@@ -74,7 +72,7 @@ class Program:
             self.before_retyping = copy_model(self.model)
             retype(self.model, float_type(options.float_dtype), self.kernels, self.limits)
         self.inputs = [value for value in self.model.graph.inputs if not value.is_initializer()]
-        self.feedable = {value.name or "": Inlet(value) for value in self.model.graph.inputs}
+        self.feedable = {value.name or "": ModelInput(value) for value in self.model.graph.inputs}
         self.outputs = list(self.model.graph.outputs)
         self._constants = Constants()
         folding_backend = host() if options.native else host().portable
@@ -101,31 +99,30 @@ class Program:
     ) -> list[Value]:
         """The named values, from feeds of any of the graph's inputs."""
         types, values = {}, []
-        for name, inlet in self.feedable.items():
+        for name, input_ in self.feedable.items():
             if name in feeds:
                 try:
-                    types[name], value = inlet.check(backend, feeds[name])
+                    types[name], value = input_.check(backend, feeds[name])
                 except MisfitError:
-                    if inlet.declared.meta.get(FITS) is False:  # Nor does it fit the old type.
+                    if input_.declared.meta.get(FITS) is False:  # Nor does it fit the old type.
                         raise
                     return self._keeping_type_of(name).run(backend, feeds, names)
                 values.append(value)
-        program = self._with_shadows if self._needs_shadows(backend, values) else self
+        is_differentiated = self._quantizes and self._needs_shadows(backend, values)
+        program = self._with_shadows if is_differentiated else self
         prepare = partial(program.plan, inputs=types, outputs=names)
-        arguments = (backend, prepare, values, list(types.values()), Names(list(types), names))
-        try:
-            return cross(*arguments)
-        except InvalidArgumentError:
-            is_symbolic = any(has_symbols(x.shape) for x in transfer.device_arrays(values))
-            if not is_symbolic or prepare(backend.wide).draws:
-                raise
-        # The first n rows of a table of positions are n, unless it has fewer. JAX cannot tell.
-        with running(slices_fit=True):
-            return cross(*arguments)
+        return execute(backend, prepare, values, list(types.values()), Names(list(types), names))
+
+    @cached_property
+    def may_draw(self) -> bool:
+        """Whether a node is random, or is one that no built-in kernel vouches for."""
+        nodes = self.model.graph.all_nodes()
+        found = (KERNELS.get((node.domain, node.op_type)) for node in nodes)
+        return any(not known or any(k.random for k in known.values()) for known in found)
 
     def _needs_shadows(self, backend: Backend, feeds: Sequence[Value]) -> bool:
         """Whether a gradient may have to pass quantised values."""
-        if not self._quantizes or backend.gradient is None:
+        if backend.gradient is None:
             return False
         own = (x for x in transfer.device_arrays(feeds) if backend_of(x).xp is backend.xp)
         return current_run().layers_need_gradients or any(map(backend.may_differentiate, own))

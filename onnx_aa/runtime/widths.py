@@ -30,7 +30,7 @@ _GROWING = _THROUGH_FLOATS | {
 """Their results may be larger than any of their inputs."""
 
 
-def outgrowing_outputs(
+def find_wide_outputs(
     steps: Sequence[Step], constants: Collection[int], outputs: Sequence[int]
 ) -> frozenset[int] | None:
     """None if a plan can do without 64 bits. Otherwise, its integer outputs that may need them."""
@@ -58,7 +58,7 @@ def outgrowing_outputs(
         )
         if step.bodies:
             inherits |= needs or not large.isdisjoint(step.inputs)
-        if inherits or _may_outgrow(bound):
+        if inherits or _may_be_wide(bound):
             types = (element_type(bound.output_type(i)) for i in range(len(step.outputs)))
             large.update(slot for slot, t in zip(step.outputs, types, strict=True) if t in _LONG)
     if not needs_64_bits:
@@ -78,16 +78,16 @@ def call_needs_64_bits(bound: Bound, bodies: Iterable[Any]) -> bool:
     """Its bodies are plans, or say as those do what they need."""
     call = bound.call
     if call.bodies:
-        return any(body.outgrowing is not None for body in bodies)
+        return any(body.wide_outputs is not None for body in bodies)
     outputs = set(map(element_type, bound.output_types))
     inputs = (element_type(type_) for type_ in call.input_types if type_ is not None)
     if not _DOUBLES.isdisjoint([*inputs, *outputs]):
         return True
     is_rounded = call.operator.op_type in _THROUGH_FLOATS and not outputs.isdisjoint(_LONG.values())
-    return is_rounded or _may_outgrow(bound)
+    return is_rounded or _may_be_wide(bound)
 
 
-def _may_outgrow(bound: Bound) -> bool:
+def _may_be_wide(bound: Bound) -> bool:
     """Whether a call may turn values that fit 32 bits into a 64-bit integer that does not."""
     call, operator = bound.call, bound.call.operator
     targets = _LONG.keys() & map(element_type, bound.output_types)

@@ -11,7 +11,7 @@ import pytest
 import onnx_aa as aa
 from onnx_aa.cli import main
 from onnx_aa.research import profile, timing
-from onnx_aa.runtime import timeline
+from onnx_aa.runtime import plan
 from tests.support import parse
 
 LOOP = """g (float[2] x) => (float[2] y) <int64 trips = {3}> {
@@ -85,7 +85,7 @@ def test_bad_options_are_refused(capsys, options, message):
 def test_time_in_a_subgraph_is_counted_once_and_includes_waiting(monkeypatch):
     # Only waiting for the device moves this clock, by one second each time.
     waits = []
-    monkeypatch.setattr(timeline, "perf_counter", lambda: len(waits))
+    monkeypatch.setattr(plan, "perf_counter", lambda: len(waits))
     backend = replace(aa.get_backend("numpy"), wait=waits.append)
     costs = profile.profile(parse(LOOP), backend, {"x": np.ones(2, np.float32)}, runs=2).costs
     seconds = {cost.operator: cost.seconds for cost in costs}

@@ -91,7 +91,7 @@ def describe_device(device: torch.device) -> Backend:
         may_differentiate=may_differentiate,
         untraced=_untraced,
         release=_release,
-        memory_of=lambda x: id(_owner(x)),
+        memory_of=_owner,
         refuse_later=_refuse_later,
         is_argument_error=_is_argument_error,
         is_unsupported=_is_unsupported,
@@ -178,7 +178,7 @@ def _unwrapped(x: torch.Tensor) -> torch.Tensor:
 
 def _owner(x: torch.Tensor) -> Any:
     """What all views of a tensor have in common. Not every view knows its base."""
-    x = _unwrapped(x)
+    x = _unwrapped(x) if torch._C._functorch.is_functorch_wrapped_tensor(x) else x
     if torch._C._has_storage(x):
         return x.untyped_storage()
     return x if x._base is None else x._base

@@ -27,8 +27,7 @@ from onnx_aa.dispatch.fallback import Fallbacks
 from onnx_aa.dispatch.operator import Operator
 from onnx_aa.dispatch.parameters import Role
 from onnx_aa.passes.survey import Subgraph
-from onnx_aa.runtime.border import cross
-from onnx_aa.runtime.invocation import Invocation, restore_narrowed
+from onnx_aa.runtime.execution import Invocation, execute, restore_narrowed
 from onnx_aa.runtime.lower import Lowering
 
 
@@ -43,7 +42,8 @@ def describe_value(value: Value) -> Hashable:
     """All that binding depends on in an input: library, device, dtype and shape."""
     library = library_of(value)
     if library is not None:
-        return library, library.device_of(value), library.mode(), value.dtype, value.shape
+        mode = library.mode and library.mode()
+        return library, library.device_of(value), mode, value.dtype, value.shape
     if value is None or is_python_body(value):
         return value is None
     if transfer.is_sequence(value):
@@ -62,7 +62,7 @@ class PythonBody:
     """A Python callable in the place of a subgraph."""
 
     input_shapes = output_shapes = fallback_reasons = ()
-    outgrowing = None
+    wide_outputs = None
 
     def __init__(self, function: Callable[..., Value], backend: Backend) -> None:
         self._function = function
@@ -86,7 +86,7 @@ class PythonBody:
 class GraphBody(Subgraph):
     """A graph in the place of a subgraph. It captures nothing."""
 
-    outgrowing: frozenset[int] | None = None
+    wide_outputs: frozenset[int] | None = None
     fallback_reasons: Sequence[str] = ()
 
     def __init__(
@@ -104,7 +104,7 @@ class GraphBody(Subgraph):
         # No Loop node says that its first output is a condition.
         conditions = [value for value in self.graph.outputs[:1] if value.dtype == DataType.BOOL]
         self._plan = self._lowering.plan(self.part, conditions)
-        self.outgrowing = self._plan.outgrowing
+        self.wide_outputs = self._plan.wide_outputs
         self.fallback_reasons = self._lowering.fallback_reasons()
         return types
 
@@ -189,7 +189,7 @@ class EagerCall:
         # Python callables get the user's own arrays.
         types = [None] * len(values) if self._calls_python else self._types
         prepare = partial(self._prepare, keywords)
-        return cross(backend, prepare, [*values, *bodies], [*types, *[None] * len(bodies)])
+        return execute(backend, prepare, [*values, *bodies], [*types, *[None] * len(bodies)])
 
     def _prepare(self, keywords: Mapping[str, Any], backend: Backend) -> Invocation:
         if backend not in self._invocations:
@@ -257,7 +257,7 @@ class EagerCall:
 
         return (
             bound.backend is backend
-            and self._first.outgrowing is None
+            and self._first.wide_outputs is None
             and all(type_ in backend.dtypes for type_ in bound.output_types)
             and all(map(is_plain, values, bound.call.input_types, bound.roles))
         )

@@ -8,7 +8,7 @@ from datetime import datetime
 from itertools import count
 
 from onnx_aa.core.files import replacing
-from onnx_aa.runtime.timeline import Span, Timeline
+from onnx_aa.runtime.plan import Span, Timeline
 
 MOST_SPANS = 1_000_000
 """As in onnxruntime, later ones are dropped."""

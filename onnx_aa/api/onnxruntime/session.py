@@ -28,8 +28,7 @@ from onnx_aa.core.limits import Limits
 from onnx_aa.core.value_types import Value
 from onnx_aa.load import InFolder, ModelSource, record_versions
 from onnx_aa.runtime.feeds import ValueInfo
-from onnx_aa.runtime.plan import observing
-from onnx_aa.runtime.timeline import Timeline
+from onnx_aa.runtime.plan import Timeline, observing
 
 NodeArg = ValueInfo
 
