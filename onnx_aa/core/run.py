@@ -34,8 +34,8 @@ class Run(NamedTuple):
     """The `Stream` for draws without a seed of their own. None stands for fresh entropy."""
     defer_draw: Callable[[Any], Array] | None = None
     """In a trace that would freeze a draw: turns it into an argument, or refuses it."""
-    call_layer: Callable[[str, Array], Array] | None = None
-    """Runs the layer at a path, in a module of `to_torch(layers=True)`."""
+    call_layer: Callable[[Any, str, Array], Array] | None = None
+    """Takes a context, and runs the layer at a path, in a module of `to_torch(layers=True)`."""
     layers_need_gradients: bool = False
     observers: tuple[Callable[..., Any], ...] = ()
     """Each takes steps and their slots, and hands the steps on. It resumes when each has run."""

@@ -1,4 +1,4 @@
-"""Shapes that oneDNN gets wrong on some processors never reach it, on any processor."""
+"""Only the kinds of shape that are known to be sound reach oneDNN, on any processor."""
 
 from dataclasses import replace
 
@@ -7,6 +7,7 @@ import onnx.parser
 import pytest
 
 import onnx_aa as aa
+from tests.backends import conv_sweep
 from tests.kernels.windows import noise
 from tests.oracles import runtime
 from tests.support import assert_matches, require_compiler
@@ -23,8 +24,14 @@ FAULTY = {
     "volume": ("Conv", (2, 1, 3, 50, 3), (64, 1, 3, 3, 3), {"strides": [1, 1, 2]}),
     "transposed": ("ConvTranspose", (2, 64, 98, 1), (64, 1, 3, 3), {"strides": [1, 2]}),
     "few channels, skipped": ("Conv", (32, 4, 32, 32), (8, 4, 1, 1), {"strides": [2, 2]}),
+    "rows skipped": ("Conv", (1, 1, 224, 224), (32, 1, 1, 3), {"strides": [3, 1]}),
+    "strided and dilated": ("Conv", (1, 32, 900), (8, 32, 3), {"strides": [2], "dilations": [2]}),
 }
 SOUND = {
+    "depthwise": ("Conv", (1, 32, 7, 7), (32, 1, 5, 5), {"pads": [2] * 4, "group": 32}),
+    "depthwise, strided": ("Conv", (1, 32, 9, 9), (32, 1, 3, 3), {"strides": [2, 2], "group": 32}),
+    "patches": ("Conv", (1, 3, 64, 64), (32, 3, 16, 16), {"strides": [16, 16]}),
+    "dilated": ("Conv", (1, 32, 9), (32, 1, 3), {"dilations": [9], "pads": [9, 9], "group": 32}),
     "image": ("Conv", (1, 3, 60, 60), (64, 3, 7, 7), {"strides": [2, 2]}),
     "grey image": ("Conv", (1, 1, 60, 60), (64, 1, 3, 3), {"strides": [1, 2]}),
     "shortcut": ("Conv", (1, 64, 20, 20), (64, 64, 1, 1), {"strides": [2, 2]}),
@@ -91,6 +98,28 @@ def test_torch_convolves_only_sound_shapes(library, convolutions, case, is_fault
     y, seen = convolutions(lambda: session(feeds)["y"])
     assert_matches(y, expected, atol=1e-4)
     assert (not seen) == (is_faulty and library.backend.on_cpu)
+
+
+@pytest.mark.parametrize("name", [*FAULTY, "image", "depthwise"])
+def test_layers_follow_the_same_rule(library, name):
+    import torch
+
+    graph, x, w, expected = layer(*(SOUND | FAULTY)[name])
+    graph.input[0].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    module = aa.to_torch(holding(graph, w), layers=True)
+    assert any("Conv" in type(part).__name__ for part in module.modules())
+    with torch.profiler.profile() as profile:
+        (y,) = module(channels_last(torch.from_numpy(x)))
+    assert_matches(y.detach(), expected, atol=1e-4)
+    seen = {event.name for event in profile.events()}
+    assert ("aten::convolution" in seen) == (name not in FAULTY)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("isa", conv_sweep.INSTRUCTION_SETS)
+def test_random_shapes_are_right_under_each_instruction_set(library, isa):
+    child = conv_sweep.sweep_in_child(isa, count=150)
+    assert child.returncode == 0, child.stdout[-300:] + child.stderr[-2000:]
 
 
 @pytest.mark.parametrize("name", FAULTY)

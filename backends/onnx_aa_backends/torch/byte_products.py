@@ -22,7 +22,7 @@ from onnx_aa.primitives.fused import quantized_linear
 from onnx_aa.primitives.quantization import centered, per_map, quantized_conv, quantized_matmul
 from onnx_aa.primitives.windows import Windows
 from onnx_aa_backends._overrides import override
-from onnx_aa_backends.torch.conv_faults import is_faulty, may_miss_input
+from onnx_aa_backends.torch.conv_shapes import is_sound, may_miss_input
 from onnx_aa_backends.torch.modes import is_plain_inference
 from onnx_aa_backends.torch.onednn import is_whole_constant, packed_once
 from onnx_aa_backends.torch.quantization import is_transformed
@@ -154,7 +154,7 @@ def _dense_conv(
     windows: Windows,
 ) -> Array | None:
     """The exact sums as float32, if they fit."""
-    if is_faulty(x, w, windows) or windows.is_mostly_padding(x.shape):
+    if not is_sound(x, w, windows) or windows.is_mostly_padding(x.shape):
         return None
     image, offset = _unsigned(x if x.ndim == 4 else x.unsqueeze(2), x_zero_point)
     image, pads = image.permute(0, 2, 3, 1), ((0, 0), *windows.pads)[-2:]

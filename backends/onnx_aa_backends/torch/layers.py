@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from copy import deepcopy
 from typing import Any
 
@@ -12,8 +13,10 @@ from torch.nn.utils.stateless import _reparametrize_module
 from onnx_aa.api.training.function import ModelFunction
 from onnx_aa.api.training.layers.calls import calling_layers
 from onnx_aa.api.training.layers.layout import Layer, Layout
+from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Value
+from onnx_aa_backends.torch.conv_shapes import SoundConvolutions
 from onnx_aa_backends.torch.modes import is_faking
 from onnx_aa_backends.torch.module import STAYS_IN_EVAL, OnnxModule, has_hooks, refresh_weights
 
@@ -145,9 +148,10 @@ class LayeredModule(OnnxModule):
         layers = {path: self._layer(path) for path in self._kinds}
         dtype = self._float_dtype and getattr(torch, self._float_dtype)
 
-        def call(path: str, x: torch.Tensor) -> Any:
+        def call(ctx: Context, path: str, x: torch.Tensor) -> Any:
             # Retyping leaves a value in float32 where a half may not hold it.
-            y = layers[path](x.to(dtype) if dtype and x.is_floating_point() else x)
+            with SoundConvolutions(ctx) if "Conv" in self._kinds[path][0] else nullcontext():
+                y = layers[path](x.to(dtype) if dtype and x.is_floating_point() else x)
             if not isinstance(y, torch.Tensor):
                 raise InvalidArgumentError(
                     f'the layer "{path}" returned a {type(y).__name__}. Have it return one tensor.'

@@ -23,7 +23,7 @@ from onnx_aa.primitives.windows import Windows
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import is_constant
 from onnx_aa_backends.torch.activations import gelu_may_have_overflowed
-from onnx_aa_backends.torch.conv_faults import is_faulty, may_miss_input
+from onnx_aa_backends.torch.conv_shapes import is_sound, may_miss_input
 from onnx_aa_backends.torch.modes import is_plain_inference, is_recorded_on_cpu
 
 _PACKED = "_onnx_aa_packed"
@@ -102,7 +102,7 @@ def packed_conv(
     if not _suits_windows(x, w, pads):
         return NotImplemented
     windows = Windows(w.shape[2:], strides, dilations, pads)
-    if may_miss_input(x.shape[2:], windows) or is_faulty(x, w, windows):
+    if may_miss_input(x.shape[2:], windows) or not is_sound(x, w, windows):
         return NotImplemented
     padding, steps, gaps = _placement(pads, strides, dilations)
     image, placement = _as_image(x), (padding, steps, gaps, group)

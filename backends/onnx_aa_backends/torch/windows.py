@@ -24,14 +24,12 @@ from onnx_aa.primitives.pooling import max_pool, store, suits_taps, sum_pool
 from onnx_aa.primitives.windows import Windows
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import onednn
-from onnx_aa_backends.torch.conv_faults import is_faulty, is_faulty_transposed, may_miss_input
+from onnx_aa_backends.torch.conv_shapes import CONV_TRANSPOSES, CONVS, is_sound, may_miss_input
 from onnx_aa_backends.torch.modes import is_faking
 from onnx_aa_backends.torch.precision import cudnn_would_round, exact_convolution, is_replayed
 
 _ByRank: TypeAlias = Mapping[int, Callable[..., Array]]
 
-_CONVS = {3: torch.conv1d, 4: torch.conv2d, 5: torch.conv3d}
-_CONV_TRANSPOSES = {3: torch.conv_transpose1d, 4: torch.conv_transpose2d, 5: torch.conv_transpose3d}
 _MAX_POOLS: _ByRank = {4: torch.max_pool2d, 5: torch.max_pool3d}
 _AVERAGE_POOLS: _ByRank = {4: functional.avg_pool2d, 5: functional.avg_pool3d}
 _VECTOR_LENGTH = 16
@@ -57,7 +55,11 @@ def torch_conv(
     if not _is_supported(x) or 0 in w.shape or (would_round and is_replayed(x, w, bias)):
         return NotImplemented
     windows = Windows(w.shape[2:], strides, dilations, pads)
-    if x.is_cpu and (is_faulty(x, w, windows) or _unfolds_too_much(x, w, windows.counts)):
+    is_listed = is_sound(x, w, windows)
+    if not is_listed and x.element_size() == 2:  # More shapes are sound in float32.
+        x32, w32, bias32 = (None if t is None else widen(ctx, t) for t in (x, w, bias))
+        return ctx.primitives.conv(x32, w32, bias32, group=group, **windows.placement).to(x.dtype)
+    if not is_listed or _unfolds_too_much(x, w, windows.counts):
         return NotImplemented
     if not onednn.is_even(pads) or may_miss_input(x.shape[2:], windows):
         if windows.is_mostly_padding(x.shape):
@@ -79,7 +81,7 @@ def torch_conv(
     padding = [pad for pad, _ in pads]
     if would_round:
         return exact_convolution(x, w, bias, strides, padding, dilations, group, transposed=False)
-    return _CONVS[x.ndim](x, w, bias, strides, padding, dilations, group)
+    return CONVS[x.ndim](x, w, bias, strides, padding, dilations, group)
 
 
 @override(conv_transpose)
@@ -98,11 +100,14 @@ def torch_conv_transpose(
     sizes = windows.covered(x.shape[2:])
     if not _is_supported(x) or 0 in w.shape or 0 in sizes:
         return NotImplemented
-    if x.is_cpu and (is_faulty_transposed(x, w, windows) or _unfolds_too_much(x, w, tuple)):
+    dtype = x.dtype
+    if x.is_cpu:  # Without oneDNN, overlapping windows would be added up as halves.
+        x, w, bias = widen(ctx, x), widen(ctx, w), None if bias is None else widen(ctx, bias)
+    if not is_sound(x, w, windows, transposed=True) or _unfolds_too_much(x, w, tuple):
         return NotImplemented
     y = onednn.packed_conv_transpose(x, w, bias, strides, pads, dilations, group)
     if y is not NotImplemented:
-        return y
+        return y.to(dtype)
     would_round = cudnn_would_round(x, "conv")
     if would_round and is_replayed(x, w, bias):
         return NotImplemented
@@ -112,11 +117,8 @@ def torch_conv_transpose(
             return exact_convolution(
                 x, w, bias, strides, padding, dilations, group, transposed=True
             )
-        return _CONV_TRANSPOSES[x.ndim](x, w, bias, strides, padding, 0, group, dilations)
+        return CONV_TRANSPOSES[x.ndim](x, w, bias, strides, padding, 0, group, dilations)
 
-    dtype = x.dtype
-    if x.is_cpu:  # Without oneDNN, overlapping windows would be added up as halves.
-        x, w, bias = widen(ctx, x), widen(ctx, w), None if bias is None else widen(ctx, bias)
     if onednn.is_even(pads):
         padding = [before for before, _ in pads]
         return native(bias, padding).to(dtype)
@@ -172,12 +174,12 @@ def torch_store(ctx: Context, x: Array) -> Array:
 
 
 def _is_supported(x: Array) -> bool:
-    return x.ndim in _CONVS and x.is_floating_point() and 0 not in x.shape
+    return x.ndim in CONVS and x.is_floating_point() and 0 not in x.shape
 
 
 def _unfolds_too_much(x: Array, w: Array, count: Callable[[Sequence[int]], Sequence[int]]) -> bool:
     """Without oneDNN, torch copies all of an image's windows, which a long kernel makes vast."""
-    if prod(w.shape[2:]) < _LONG_KERNEL:
+    if not x.is_cpu or prod(w.shape[2:]) < _LONG_KERNEL:
         return False
     has_onednn = x.dtype is torch.float32 and is_at_least(x.numel(), _LEAST_FOR_ONEDNN + 1)
     return not has_onednn and is_at_least(

@@ -21,8 +21,10 @@ class _LayerError(Error):
 
 
 @contextmanager
-def calling_layers(call: Callable[[str, Array], Array], wants_gradients: bool) -> Iterator[None]:
-    """A scope in which `call(path, x)` runs the layers. What it raises arrives as it is."""
+def calling_layers(
+    call: Callable[[Context, str, Array], Array], wants_gradients: bool
+) -> Iterator[None]:
+    """A scope in which `call(ctx, path, x)` runs the layers. What it raises arrives as it is."""
     try:
         with running(call_layer=call, layers_need_gradients=wants_gradients):
             yield
@@ -37,7 +39,7 @@ def _layer(ctx: Context, x: Array, *, path: str) -> Array:
     if (call := current_run().call_layer) is None:
         raise InvalidModelError("only the module of `aa.to_torch` has this layer. Call that.")
     try:
-        return call(path, x)
+        return call(ctx, path, x)
     except Exception as error:
         raise _LayerError(f'the layer "{path}" raised this.') from error
 
