@@ -16,7 +16,7 @@ import onnx.reference
 import onnxruntime
 
 import onnx_aa as aa
-from onnx_aa.research.atlas import BASES, ERROR, TOPICS, Probe, probes, spell
+from onnx_aa.research.atlas import BASES, ERROR, TOPICS, Probe, kinks, probes, spell
 from scripts.markdown import table
 from tests.oracles import run_onnxruntime
 
@@ -50,6 +50,16 @@ inputs' default values are the feeds. Results show floats to four digits, and `;
 ## Index
 
 {index}
+"""
+KINKS = """\
+## Gradients at kinks
+
+ONNX defines no gradients. Where an operator has no derivative, ours is that of torch's function of
+the same name, on torch and JAX, forward and reverse, unless that is infinite. Each row gives the
+gradient of the sum of a node's result. `c` is 0.5, and `F` is `torch.nn.functional`.
+[Transforms](transforms.md#gradients) has the other rules.
+
+{table}
 """
 
 
@@ -173,6 +183,8 @@ def render(entries: Sequence[Entry]) -> str:
     for topic, heading in TOPICS.items():
         parts.append(f"## {heading}\n")
         parts += [section(entry) for entry in entries if entry.probe.topic == topic]
+    rows = ([f"`{k.node}`", f"`{k.x}`", f"`{k.slopes}`", k.why or f"`{k.torch}`"] for k in kinks())
+    parts.append(KINKS.format(table=table(["node", "x", "gradient", "as in torch"], rows)))
     return "\n".join(parts)
 
 

@@ -41,47 +41,45 @@ def absolute(x: Array, /) -> Array:
 
 
 def differentiate_as(surrogate: Function, y: Array, arrays: Sequence[Array]) -> Array:
-    @jax.custom_jvp
-    def attach(y: Array, arrays: Sequence[Array]) -> Array:
-        return y
-
-    def derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
-        y, inputs = primals
-        moves = {i: t for i, t in enumerate(tangents[1]) if not isinstance(t, SymbolicZero)}
+    def tangent(y: Array, inputs: Sequence[Array], moves: dict[int, Array]) -> Array:
         smooth = partial(surrogate, jax.lax.stop_gradient(y))
-        return attach(y, inputs), _gated_tangent(smooth, inputs, moves, True).astype(y.dtype)
+        return _gated_tangent(smooth, inputs, moves, True).astype(y.dtype)
 
-    attach.defjvp(derivative, symbolic_zeros=True)
-    return attach(jax.lax.stop_gradient(y), list(arrays))
+    return _with_tangent(tangent, y, arrays)
 
 
 def guard_gradient(function: Function, arrays: Sequence[Array], is_steep: Function | None) -> Array:
-    traced = [index for index, x in enumerate(arrays) if isinstance(x, jax.core.Tracer)]
-    if not traced:
-        return function(*arrays)
-    known = [None if index in traced else x for index, x in enumerate(arrays)]
-
-    @jax.custom_jvp
-    def guarded(given: dict[int, Array]) -> Array:
-        return function(*_merge(known, given))
-
-    def derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
-        inputs = _merge(known, primals[0])
-        moves = {i: t for i, t in tangents[0].items() if not isinstance(t, SymbolicZero)}
-        y = guard_gradient(function, inputs, is_steep)  # For the next derivative.
+    def tangent(y: Array, inputs: Sequence[Array], moves: dict[int, Array]) -> Array:
         is_finite = jnp.isfinite(y)
         is_smooth = is_finite if is_steep is None else is_finite & ~is_steep(*inputs)
-        tangent = jnp.where(is_smooth, _gated_tangent(function, inputs, moves, is_smooth), 0)
+        total = jnp.where(is_smooth, _gated_tangent(function, inputs, moves, is_smooth), 0)
         if _is_known_to_hold(is_finite):
-            return y, tangent
+            return total
         gated = [_gate(~is_finite, x) for x in inputs]
         for index, move in moves.items():
             slope = guard_gradient(partial(_slope, function, index), gated, None)
-            tangent += jnp.where(is_finite, 0, _times_slope(move, slope, y))
-        return y, tangent
+            total += jnp.where(is_finite, 0, _times_slope(move, slope, y))
+        return total
 
-    guarded.defjvp(derivative, symbolic_zeros=True)
-    return guarded({index: arrays[index] for index in traced})
+    return _with_tangent(tangent, function(*arrays), arrays)
+
+
+def _with_tangent(tangent: Function, y: Array, arrays: Sequence[Array]) -> Array:
+    """`y`, with the tangent `tangent(y, arrays, moves)` in place of its own."""
+    traced = {index: x for index, x in enumerate(arrays) if isinstance(x, jax.core.Tracer)}
+    known = [None if index in traced else x for index, x in enumerate(arrays)]
+
+    @jax.custom_jvp
+    def attach(y: Array, given: dict[int, Array]) -> Array:
+        return y
+
+    def derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
+        moves = {i: t for i, t in tangents[1].items() if not isinstance(t, SymbolicZero)}
+        y = attach(*primals)  # For the next derivative.
+        return y, tangent(y, _merge(known, primals[1]), moves)
+
+    attach.defjvp(derivative, symbolic_zeros=True)
+    return attach(y, traced) if traced else y
 
 
 def _is_known_to_hold(condition: Array) -> bool:

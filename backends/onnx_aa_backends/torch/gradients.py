@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -33,6 +34,13 @@ def _is_only_exported() -> bool:
     return is_exported and torch._C._functorch.peek_interpreter_stack() is None
 
 
+def _is_forward_mode_nested() -> bool:
+    """There, torch takes the outer derivative of a Function's `jvp` for 0."""
+    functorch = torch._C._functorch
+    kinds = [layer.key() for layer in functorch.get_interpreter_stack() or ()]
+    return kinds.count(functorch.TransformType.Jvp) > 1
+
+
 def differentiate_as(surrogate: Function, y: Array, arrays: Sequence[Array]) -> Array:
     y = detach(y)
     smooth = surrogate(y, *arrays).to(y.dtype)
@@ -56,7 +64,7 @@ def guard_gradient(
         return y
     is_finite = y.isfinite()
     is_smooth = is_finite if steep is None else is_finite & ~steep
-    if isinstance(y, FakeTensor) or is_recording():
+    if isinstance(y, FakeTensor) or is_recording() or _is_forward_mode_nested():
         return _recordable(function, arrays, is_finite, is_smooth)
     return _Guarded.apply(function, is_finite, is_smooth, *arrays)  # type: ignore[no-untyped-call]
 
@@ -113,14 +121,16 @@ def _pullback(
 def _recordable(
     function: Function, arrays: Sequence[Array], is_finite: Array, is_smooth: Array
 ) -> Array:
-    """For a graph that is differentiated later, and keeps no backward pass of ours.
+    """For a graph that is differentiated later, and wherever else torch ignores rules of ours.
 
     A result that is not finite gets a slope so large that any gradient but 0 overflows.
     """
-    y = function(*(_gate(is_smooth, x) if _needs_gradient(x) else x for x in arrays))
+    varied = [x.is_floating_point() and may_differentiate(x) for x in arrays]
+    y = function(*(_gate(is_smooth, x) if v else x for x, v in zip(arrays, varied, strict=True)))
+    y = _gate(is_smooth, y)
     wide = torch.promote_types(y.dtype, torch.float32)
     total = y
-    for x in filter(_needs_gradient, arrays):
+    for x in compress(arrays, varied):
         # This is 0 or, where `x` is not finite, such that adding it leaves the result as it is.
         move = (x - detach(x).nan_to_num(0, 0, 0)).to(wide)
         huge = torch.where(x.signbit() == y.signbit(), 1, -1).to(wide) * torch.finfo(wide).max

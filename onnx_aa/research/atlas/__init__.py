@@ -1,6 +1,6 @@
 """Probes: the smallest models that ask what an operator means, with our answers and reasons.
 
-Each TOML file here is a topic, and each of its `[[probe]]` tables has the fields of `Probe`.
+Each topic is a TOML file here, and each of its `[[probe]]` tables has the fields of `Probe`.
 docs/semantics.md is generated from them, and `onnx-aa explain` prints them.
 """
 
@@ -80,6 +80,25 @@ def probes() -> Sequence[Probe]:
         text = (files(__name__) / f"{topic}.toml").read_text(encoding="utf-8")
         found += [Probe(topic=topic, **table) for table in tomllib.loads(text)["probe"]]
     return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kink:
+    """A point `x` at which a node has no derivative, and our gradient there of its sum."""
+
+    node: str
+    """In ONNX text. `c` is the constant 0.5."""
+    x: Sequence[Any]
+    slopes: Sequence[Any]
+    torch: str = ""
+    """The call of torch's that has this gradient."""
+    why: str = ""
+    """The reason, where there is no such call."""
+
+
+def kinks() -> Sequence[Kink]:
+    text = (files(__name__) / "kinks.toml").read_text(encoding="utf-8")
+    return [Kink(**row) for row in tomllib.loads(text)["kink"]]
 
 
 def spell(results: Sequence[Value]) -> str:
