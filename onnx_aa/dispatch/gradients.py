@@ -14,6 +14,7 @@ from typing import Any
 
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.context import Context
+from onnx_aa.core.namespaces import amended
 from onnx_aa.core.value_types import FLOATS, Array, Value
 from onnx_aa.dispatch.operator import Operator
 from onnx_aa.dispatch.parameters import Role
@@ -43,13 +44,18 @@ class Rule:
     """Its functions take the node, the result `y` as a constant, and then the node's tensors."""
 
     guarded: bool = False
-    """A result that is NaN or infinite passes on a gradient of 0 as 0. See `guard_gradient`."""
+    """A result that is NaN or infinite passes on a gradient of 0 as 0. The kernel must accept
+    tensors that are broadcast to the result's shape."""
     is_steep: Function | None = None
     """Of the tensors alone: marks guarded results that are finite, but whose slope is not."""
     surrogate: Function | None = None
     """A function with the operator's values, whose derivatives stand for the kernel's."""
     needed_at: Function | None = None
     """Marks where the kernel's own derivatives will not do. Without it, that is everywhere."""
+    needed_for: int | None = None
+    """The position of a tensor, if only gradients by that one need the surrogate."""
+    guards_roots: bool = False
+    """Within the kernel, `xp.sqrt` has the rule of Sqrt."""
 
 
 def with_gradient_rule(
@@ -65,6 +71,10 @@ def with_gradient_rule(
     rule = None if backend.gradient is None else _rule_of(operator, attributes)
     if rule is None or ctx.output_types[0] not in FLOATS:
         return function
+    if rule.guards_roots:
+        root = partial(ctx.guard_gradient, ctx.xp.sqrt, is_steep=RULES["Sqrt"].is_steep)
+        ctx.xp = amended(ctx.xp, sqrt=root)
+        return function
     positions = [index for index, role in enumerate(roles) if role is Role.DEVICE]
 
     def differentiate(inputs: Sequence[Value]) -> Array:
@@ -76,9 +86,10 @@ def with_gradient_rule(
             return kernel(*(given.get(index, x) for index, x in enumerate(others)))
 
         node = Node(ctx, attributes, run, backend.detach)
-        if rule.surrogate is not None:
-            run = partial(_with_surrogate, rule, node, backend)
         tensors = [inputs[index] for index in positions]
+        is_needed = rule.needed_for is None or backend.may_differentiate(tensors[rule.needed_for])
+        if rule.surrogate is not None and is_needed:
+            run = partial(_with_surrogate, rule, node, backend)
         if rule.guarded:
             return ctx.guard_gradient(run, *tensors, is_steep=rule.is_steep)
         return run(*tensors)
@@ -162,13 +173,6 @@ def _standardized(node: Node, y: Array, x: Array) -> Array:
     return xp.where(is_flat, line, node.run(node.hold(is_flat, x)))
 
 
-def _distances(node: Node, y: Array, a: Array, b: Array) -> Array:
-    squares = node.run(a, b, metric="sqeuclidean")
-    if node.attributes.get("metric") != "euclidean":
-        return squares
-    return node.hold(y == 0, node.ctx.xp.sqrt(node.hold(y == 0, squares)))
-
-
 def _hard_sigmoid(node: Node, y: Array, x: Array) -> Array:
     return node.hold((y == 0) | (y == 1), node.run(x))
 
@@ -234,10 +238,17 @@ RULES: Mapping[str, Rule] = {
     **dict.fromkeys(("Sin", "Cos", "Tan", "Atan", "Sinh", "Cosh", "Tanh"), _GUARDED),
     **dict.fromkeys(("Asinh", "Atanh", "Softmax", "LogSoftmax", "Sigmoid", "Softsign"), _GUARDED),
     **dict.fromkeys(("Swish", "SwiGLU", "GeGLU", "Activation", "WholePower"), _GUARDED),
-    **dict.fromkeys(("Gelu", "BiasGelu", "FastGelu", "QuickGelu"), _GUARDED),
+    **dict.fromkeys(("Gelu", "QuickGelu"), _GUARDED),
     **dict.fromkeys(("Asin", "Acos", "Acosh"), _AT_ONE),
     "Sqrt": Rule(guarded=True, is_steep=lambda x: x == 0),
-    "Pow": Rule(guarded=True, is_steep=lambda x, y: (x == 0) & (y < 1)),
+    "Pow": Rule(
+        guarded=True,
+        is_steep=lambda x, power: (x == 0) & (power < 1),
+        # A negative number has no logarithm, which the slope by the exponent takes.
+        surrogate=lambda n, y, x, power: n.run(x, n.hold(x < 0, power)),
+        needed_at=lambda n, y, x, power: x < 0,
+        needed_for=1,
+    ),
     "Softplus": Rule(guarded=True, surrogate=_softplus, needed_at=_at_zero),
     "Mish": Rule(guarded=True, surrogate=_mish, needed_at=_at_zero),
     "HardSwish": Rule(guarded=True, surrogate=_hard_swish, needed_at=lambda n, y, x: abs(x) == 3),
@@ -252,7 +263,7 @@ RULES: Mapping[str, Rule] = {
     "LpNormalization": Rule(surrogate=_unit_norm, needed_at=_at_zero),
     "Normalizer": Rule(surrogate=_unit_norm, needed_at=_at_zero),
     "MeanVarianceNormalization": Rule(surrogate=_standardized, needed_at=lambda n, y, x: y == 0),
-    "CDist": Rule(surrogate=_distances, needed_at=lambda n, y, a, b: y == 0),
+    **dict.fromkeys(("CDist", "Adagrad", "Adam"), Rule(guards_roots=True)),
     "LogCumSumExp": Rule(surrogate=_log_cum_sum_exp, needed_at=lambda n, y, x: abs(x) == inf),
     "Det": Rule(surrogate=_det, needed_at=_is_singular),
 }

@@ -17,6 +17,7 @@ from onnx_aa_backends.jax._refusals import refuse_later
 from onnx_aa_backends.jax.compiler import COMPILER
 from onnx_aa_backends.jax.gradients import (
     absolute,
+    clip,
     differentiate_as,
     guard_gradient,
     straight_through,
@@ -51,7 +52,7 @@ def start(device: Any) -> Backend:
 
     return Backend(
         name="jax",
-        xp=amended(jnp, abs=absolute),
+        xp=amended(jnp, abs=absolute, clip=clip),
         device=device,
         dtypes={t: dtype for t, dtype in NUMPY_DTYPES.items() if t not in lacking},
         holds={t: NUMPY_DTYPES[t] for t in {*_HELD, *narrowed}},

@@ -40,6 +40,18 @@ def absolute(x: Array, /) -> Array:
     return _abs(x) if is_real else jnp.abs(x)
 
 
+def clip(x: Array, /, min: Array = None, max: Array = None) -> Array:
+    """`clip` with torch's slope of 1 at a bound. JAX's own has a half."""
+
+    def surrogate(y: Array, x: Array, low: Array, high: Array) -> Array:
+        x = x if low is None else jnp.where(x < low, low, x)
+        return x if high is None else jnp.where(x > high, high, x)
+
+    y = jnp.clip(x, min, max)
+    is_real = jnp.issubdtype(y.dtype, jnp.floating)
+    return differentiate_as(surrogate, y, (x, min, max)) if is_real else y
+
+
 def differentiate_as(surrogate: Function, y: Array, arrays: Sequence[Array]) -> Array:
     def tangent(y: Array, inputs: Sequence[Array], moves: dict[int, Array]) -> Array:
         smooth = partial(surrogate, jax.lax.stop_gradient(y))

@@ -187,3 +187,24 @@ def test_forward_mode_nests_through_a_guard(library):
     jacfwd = transforms(library).jacfwd
     found = at_once(library, jacfwd(jacfwd(loss)))(library.array(f([0, 2])))
     assert_matches(found, f([[0, 0], [0, -0.25]]))
+
+
+def test_a_power_of_a_negative_number_has_no_slope_by_its_exponent(library):
+    gradient = grad(library, lambda point: library.call("Pow", *point).sum())
+    found = at_once(library, gradient)(library.array([f([-3, 2]), f([2])]))
+    assert_matches(found, [f([-6, 4]), f([4 * np.log(2)])])
+
+
+def test_a_distance_of_zero_has_no_gradient(library):
+    rows, options = f([[0, 0], [3, 4]]), {"metric": "euclidean", "domain": "com.microsoft"}
+    gradient = grad(library, lambda a: library.call("CDist", a, rows, **options).sum())
+    assert_matches(at_once(library, gradient)(library.array(rows[:1])), f([[-0.6, -0.8]]))
+
+
+def test_an_optimiser_at_rest_has_a_gradient(library):
+    zero, options = f([0]), {"epsilon": 0.5, "domain": "ai.onnx.preview.training"}
+
+    def loss(g):
+        return library.call("Adagrad", f([1]), np.int64([0]), zero, g, zero, **options)[0].sum()
+
+    assert_matches(at_once(library, grad(library, loss))(library.array(zero)), f([-2]))
