@@ -173,6 +173,13 @@ def _standardized(node: Node, y: Array, x: Array) -> Array:
     return xp.where(is_flat, line, node.run(node.hold(is_flat, x)))
 
 
+def _power(node: Node, y: Array, x: Array, power: Array) -> Array:
+    """The slope by the exponent takes a logarithm, so a negative number has none."""
+    xp, is_negative = node.ctx.xp, x < 0
+    fixed = node.run(xp.where(is_negative, x, 1.0), node.detach(power))
+    return xp.where(is_negative, fixed, node.run(xp.where(is_negative, 1.0, x), power))
+
+
 def _hard_sigmoid(node: Node, y: Array, x: Array) -> Array:
     return node.hold((y == 0) | (y == 1), node.run(x))
 
@@ -244,8 +251,7 @@ RULES: Mapping[str, Rule] = {
     "Pow": Rule(
         guarded=True,
         is_steep=lambda x, power: (x == 0) & (power < 1),
-        # A negative number has no logarithm, which the slope by the exponent takes.
-        surrogate=lambda n, y, x, power: n.run(x, n.hold(x < 0, power)),
+        surrogate=_power,
         needed_at=lambda n, y, x, power: x < 0,
         needed_for=1,
     ),

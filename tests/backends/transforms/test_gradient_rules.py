@@ -36,16 +36,16 @@ def test_each_rule_names_an_operator():
 
 
 @pytest.mark.parametrize("kink", kinks(), ids=lambda kink: kink.node)
-def test_gradient_at_a_kink_is_the_one_in_the_atlas(backend, kink):
-    function = function_of(backend, f"y = {kink.node}", f(kink.x))
+def test_gradient_at_a_kink_is_the_one_in_the_atlas(library, kink):
+    function = function_of(library, f"y = {kink.node}", f(kink.x))
 
     def both(x):
         def loss(x):
             return function(x).sum()
 
-        return grad(backend, loss)(x), forward(backend, loss, x, x * 0 + 1)
+        return grad(library, loss)(x), forward(library, loss, x, x * 0 + 1)
 
-    found = at_once(backend, both)(backend.array(f(kink.x)))
+    found = at_once(library, both)(library.array(f(kink.x)))
     assert_matches(found, [f(kink.slopes), np.array(np.sum(kink.slopes), f)], rtol=1e-4)
 
 

@@ -126,13 +126,13 @@ def disagreements(check, runners):
 
 def calls():
     for (_, op_type), chosen in CALLS.items():
-        for number, call in enumerate(chosen[:4]):
+        for number, call in enumerate(chosen):
             marks = () if op_type in SAMPLE and not number else pytest.mark.full
             yield pytest.param(call, id=call.name, marks=marks)
 
 
 @pytest.mark.only("jax")
-@pytest.mark.parametrize("call", calls())
+@pytest.mark.parametrize("call", list(calls()))
 def test_every_way_gives_the_same_gradient(library, call):
     pytest.importorskip("torch")
     with Runner("torch") as native, Runner("torch", native=False) as portable:
