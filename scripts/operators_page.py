@@ -61,7 +61,8 @@ ThresholdedRelu also run before their first opsets. MemcpyFromHost and MemcpyToH
 - Nodes of `com.microsoft.nchwc` are refused, as their layout depends on the processor. Save the
   model at `ORT_ENABLE_EXTENDED`.
 - DynamicQuantizeLSTM keeps its activations as floats, where onnxruntime rounds them to bytes.
-- GatherBlockQuantized gives zeros for an index that is out of range, as its definition says.
+- GatherBlockQuantized raises for an index that is out of range, as Gather does, where its
+  definition gives zeros.
 - GroupQueryAttention with `sliding_window_cache` needs a cache of at least `local_window_size`
   rows, even for the first prompt. A quantised cache is refused.
 - MoE and QMoE run only the chosen experts. QMoE takes integers of 2, 4 or 8 bits in the CPU's

@@ -112,7 +112,9 @@ def freeze_objects(hundreds_of_modules):
 
 def pytest_runtest_teardown():
     freeze_objects(len(sys.modules) // 100)
-    # JAX keeps all that it compiles, which over the whole sweeps would fill the memory.
+    # Tests share their programs, up to a bound that keeps the whole sweeps within the memory.
+    if programs := sys.modules.get("onnx_aa_backends.jax._programs"):
+        programs.KEPT_PROGRAMS = MOST_JAX_PROGRAMS
     jax = sys.modules.get("jax")
     if jax and len(jax.devices()[0].client.live_executables()) > MOST_JAX_PROGRAMS:
         jax.clear_caches()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shlex
 import subprocess
 from argparse import ArgumentParser, Namespace
@@ -51,11 +52,20 @@ def main(arguments: Namespace) -> int:
     return 0
 
 
+def _split(command: str) -> list[str]:
+    """The words of a command. On Windows a backslash is part of a path, and escapes nothing."""
+    words = shlex.shlex(command, posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    if os.sep == "\\":
+        words.escape = ""
+    return list(words)
+
+
 class _Check:
     def __init__(self, command: str, folder: Path) -> None:
         self._model, self._inputs = folder / "model.onnx", folder / "inputs.npz"
         try:
-            words = shlex.split(command)
+            words = _split(command)
         except ValueError as error:
             raise InvalidArgumentError(f"--check is no command: {error}.") from error
         if "{model}" not in command:

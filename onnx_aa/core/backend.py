@@ -126,6 +126,8 @@ class Backend:
     on_cpu: bool = True
     current: AbstractContextManager[Any] = field(default_factory=nullcontext)
     """Entered for each run on an accelerator, to make that the library's current device."""
+    around_run: Callable[[object, Callable[[], Any]], Any] = lambda plan, run: run()
+    """Return the results of `run()`, which is one run of a plan or of an eager call."""
     is_traced: Callable[[Array], bool] = lambda x: False
     """Whether an array stands for values that cannot be read, as under `jit` or `vmap`."""
     computes_when_read: bool = False

@@ -16,9 +16,12 @@ from onnx_ir import DataType
 from onnx_aa.core.errors import Error, InvalidModelError
 from onnx_aa.core.limits import Limits, check_tensor_size
 from onnx_aa.core.sparse import densify
-from onnx_aa.core.value_types import NUMPY_DTYPES, UNKNOWN, HostArray, tensor_to_numpy
+from onnx_aa.core.value_types import NUMPY_DTYPES, UNKNOWN, HostArray, read_only, tensor_to_numpy
 from onnx_aa.load.external import ExternalData
 from onnx_aa.load.wire import Payloads
+
+_IS_OURS = "onnx_aa.is_ours"
+"""Marks a tensor whose array never changes, so that loading it again need not copy it."""
 
 
 class TensorReader:
@@ -75,9 +78,12 @@ class TensorReader:
         if isinstance(tensor, ir.ExternalTensor):
             own = self._read_external(tensor)
         elif isinstance(tensor, ir.serde.TensorProtoTensor):
-            own = ir.Tensor(self._read_proto(tensor), type_, name=tensor.name)
-        else:
+            own = ir.Tensor(read_only(self._read_proto(tensor)), type_, name=tensor.name)
+        elif _IS_OURS in tensor.meta:
             own = from_array(tensor_to_numpy(tensor), tensor.name)
+        else:  # A copy, because the user's array may change.
+            own = from_array(read_only(np.array(tensor_to_numpy(tensor), order="C")), tensor.name)
+        own.meta[_IS_OURS] = True
         own.doc_string = tensor.doc_string or None
         if tensor.metadata_props:
             own.metadata_props.update(tensor.metadata_props)

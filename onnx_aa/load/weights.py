@@ -89,8 +89,7 @@ def _given_tensor(name: str, weight: Any, declared: DataType | None) -> ir.Tenso
     except Error as error:
         error.locate(f'weight "{name}"')
         raise
-    # A copy, because the user's array may change.
-    return from_array(np.array(array, dtype=type_.numpy(), order="C"), name)
+    return from_array(np.asarray(array, dtype=type_.numpy()), name)
 
 
 def mark_constants(root: ir.Graph) -> None:

@@ -227,7 +227,7 @@ def _saturate(ctx: Context, x: Array, zero_point: Array | None, *, to: DataType)
 
 def _to_steps(usual: Context, ctx: Context, x: Array) -> tuple[Array, Array, Array]:
     _, scale, zero_point = usual.primitives.dynamic_quantize(x)
-    return x / scale + ctx.xp.astype(zero_point, x.dtype), scale, zero_point
+    return ctx.xp.divide(x, scale) + ctx.xp.astype(zero_point, x.dtype), scale, zero_point
 
 
 def _centered_matmul(

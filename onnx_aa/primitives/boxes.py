@@ -27,4 +27,4 @@ def overlaps(ctx: Context, table: Array, numbers: Array, threshold: float, *, fi
     union = one[4, ...] + other[4, ...] - intersection
     meet = (height > 0) & (width > 0) & (union > 0)
     with np.errstate(divide="ignore", invalid="ignore"):  # NumPy warns of the empty boxes.
-        return meet & (intersection / union > threshold)
+        return meet & (xp.divide(intersection, union) > threshold)

@@ -46,7 +46,7 @@ def moments(ctx: Context, x: Array, axes: Axes, epsilon: float, *, center: bool 
     xp, count = ctx.xp, larger(count_along(x, axes), 1)
 
     def average(x: Array) -> Array:
-        return xp.sum(x, axis=axes, keepdims=True) / count if axes else x
+        return xp.divide(xp.sum(x, axis=axes, keepdims=True), count) if axes else x
 
     if ctx.may_check(x):
         mean = average(x) if center else 0.0

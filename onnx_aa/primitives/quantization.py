@@ -14,16 +14,6 @@ from onnx_aa.primitives.conv import add_bias
 
 
 @primitive
-def exact_divide(ctx: Context, x: Array, divisor: Array) -> Array:
-    """`x / divisor`, correctly rounded: multiplying by the reciprocal would move ties.
-
-    The divisor broadcasts to `x`.
-    """
-    # Broadcasting first hides the chance to do so from libraries that compile each call.
-    return x / ctx.xp.broadcast_to(divisor, x.shape)
-
-
-@primitive
 def quantize(ctx: Context, x: Array, zero_point: Array | None, *, to: DataType) -> Array:
     """Round floats to even, add the zero point, and saturate to an integer type of up to 16 bits.
 
@@ -45,7 +35,7 @@ def dequantize(ctx: Context, x: Array, scale: Array, zero_point: Array | None) -
 @primitive
 def dynamic_quantize(ctx: Context, x: Array) -> tuple[Array, Array, Array]:
     """Floats as uint8 that spans their range and zero, with the scale and the zero point."""
-    xp, divide, quantize = ctx.xp, ctx.primitives.exact_divide, ctx.primitives.quantize
+    xp, divide, quantize = ctx.xp, ctx.xp.divide, ctx.primitives.quantize
     zero, levels = ctx.once(
         (dynamic_quantize, x.dtype),
         lambda: (ctx.asarray(0, x.dtype), ctx.asarray(255, x.dtype)),

@@ -63,8 +63,8 @@ def average(ctx: Context, x: Array, axes: Axes) -> Array:
     """The mean over `axes`, which are kept. The mean of nothing is zero."""
     if not axes:
         return x
-    count = larger(count_along(x, axes), 1)
-    return without_overflow(ctx, lambda x: ctx.xp.sum(x, axis=axes, keepdims=True) / count, x)
+    xp, count = ctx.xp, larger(count_along(x, axes), 1)
+    return without_overflow(ctx, lambda x: xp.divide(xp.sum(x, axis=axes, keepdims=True), count), x)
 
 
 def magnitude(ctx: Context, x: Array, axes: Axes, least: float = 0.0) -> Array:
@@ -119,4 +119,4 @@ def to_unit_norm(ctx: Context, x: Array, axis: int, p: int) -> Array:
     """Divide by the L1 or L2 norm along an axis. Zeros stay."""
     xp = ctx.xp
     scaled, total, _ = sum_of_powers(ctx, x, (axis,), p)
-    return xp.where(total == 0, 0.0, scaled / (total if p == 1 else xp.sqrt(total)))
+    return xp.where(total == 0, 0.0, xp.divide(scaled, total if p == 1 else xp.sqrt(total)))

@@ -182,7 +182,7 @@ def _resize_symbolic(ctx: Context, x: Array, axis: int, stretch: Stretch, method
         shifts = {"floor": 0, "ceil": 2 * unit - 1, "round_prefer_ceil": unit}
         return read((2 * scaled + shifts.get(method.nearest_mode, unit - 1)) // (2 * unit))
     reach, below = 2 if method.mode == "cubic" else 1, scaled // unit
-    fraction = xp.astype(scaled - below * unit, real_dtype(ctx, x)) / unit
+    fraction = xp.divide(xp.astype(scaled - below * unit, real_dtype(ctx, x)), unit)
     taps = {}
     for tap in range(1 - reach, reach + 1):
         weight = _filter(xp, xp.abs(tap - fraction), method)

@@ -152,3 +152,16 @@ def test_64_bit_types_narrow_with_x64_off_but_never_lose_a_value(library):
     bounds = {"start": np.int64([1]), "end": np.int64([2**63 - 1])}
     assert_matches(session({"x": np.int64([1, 2, 3]), **bounds})["y"], np.int32([2, 3]))
     assert_matches(session({"x": np.int64([1, 2, 2**32]), **bounds})["y"], np.int64([2, 2**32]))
+
+
+def test_later_change_to_an_array_of_an_ir_model_has_no_effect(library):
+    model = ir.from_proto(
+        parse("g (float[n, 2] x) => (y) <float[2, 2] w = {0, 0, 0, 0}> { y = MatMul(x, w) }")
+    )
+    weight = np.eye(2, dtype=np.float32)
+    model.graph.initializers["w"].const_value = ir.tensor(weight, name="w")
+    session = library.session(model)
+    for rows in (1, 70):
+        x = np.ones((rows, 2), np.float32)
+        assert_matches(session(x=x)["y"], x)
+        weight *= 2

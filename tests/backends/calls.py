@@ -223,12 +223,6 @@ def recurrent(d):
 # Quantisation
 
 
-@sweep("exact_divide", exact=True)
-def exact_divide(d):
-    x = d.floats(d.shape(), np.float32, 50)
-    return call(x, d.weight(d.floats(d.pick((), x.shape[-1:]), np.float32)))
-
-
 @sweep("quantize", exact=True)
 def quantize(d):
     to = d.pick(DataType.INT8, DataType.UINT8, DataType.INT16)

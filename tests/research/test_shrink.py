@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -9,6 +10,7 @@ import pytest
 
 import onnx_aa as aa
 from onnx_aa.cli import main
+from onnx_aa.cli.shrink import _split
 from tests.research.planted import LAYERS, X, operators, read_case
 from tests.support import parse
 
@@ -82,3 +84,9 @@ def test_command_follows_one_exit_status(tmp_path, monkeypatch):
     model, feeds, outputs = read_case(tmp_path / "shrunk")
     assert (operators(model), feeds["a"].shape, outputs) == (["Tanh"], (1, 1), [])
     assert main(["shrink", "m.onnx", "--check", "./absent"]) == 2
+
+
+def test_command_keeps_its_backslashes_on_windows(monkeypatch):
+    monkeypatch.setattr("onnx_aa.cli.shrink.os", SimpleNamespace(sep="\\"))
+    words = _split(r'C:\bin\run.exe "D:\my models\" --tag=#1')
+    assert words == [r"C:\bin\run.exe", "D:\\my models\\", "--tag=#1"]

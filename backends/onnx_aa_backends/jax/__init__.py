@@ -10,18 +10,13 @@ import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.core.backend import Backend
-from onnx_aa.core.namespaces import amended
 from onnx_aa.core.value_types import NUMPY_DTYPES, WIDER, HostArray
 from onnx_aa_backends._overrides import overrides_in
-from onnx_aa_backends.jax._refusals import refuse_later
+from onnx_aa_backends.jax._programs import with_bounded_programs
+from onnx_aa_backends.jax._refusals import refuse_later, spoiling
 from onnx_aa_backends.jax.compiler import COMPILER
-from onnx_aa_backends.jax.gradients import (
-    absolute,
-    clip,
-    differentiate_as,
-    guard_gradient,
-    straight_through,
-)
+from onnx_aa_backends.jax.gradients import differentiate_as, guard_gradient, straight_through
+from onnx_aa_backends.jax.namespace import xp
 from onnx_aa_backends.jax.precision import full_precision
 from onnx_aa_backends.jax.widening import ADVICE, WIDENING
 
@@ -52,7 +47,7 @@ def start(device: Any) -> Backend:
 
     return Backend(
         name="jax",
-        xp=amended(jnp, abs=absolute, clip=clip),
+        xp=xp,
         device=device,
         dtypes={t: dtype for t, dtype in NUMPY_DTYPES.items() if t not in lacking},
         holds={t: NUMPY_DTYPES[t] for t in {*_HELD, *narrowed}},
@@ -65,6 +60,7 @@ def start(device: Any) -> Backend:
         download=lambda x: np.asarray(_computed(x)),
         overrides=overrides_in(__name__),
         on_cpu=on_cpu,
+        around_run=lambda plan, run: with_bounded_programs(plan, spoiling(run)),
         is_traced=lambda x: isinstance(x, jax.core.Tracer),
         guard_gradient=guard_gradient,
         detach=jax.lax.stop_gradient,

@@ -29,6 +29,7 @@ _ELEMENTWISE = {
     *("nextafter", "not", "or", "pow", "real", "reduce_precision", "rem", "round", "rsqrt"),
     *("select_n", "shift_left", "shift_right_arithmetic", "shift_right_logical", "sign", "sin"),
     *("sinh", "sqrt", "square", "stop_gradient", "sub", "tan", "tanh", "xor", "device_put"),
+    "rounded_div",
     *("optimization_barrier", "squeeze", "stack", "transpose"),  # These move whole axes.
 }
 _REDUCTIONS = {

@@ -15,6 +15,7 @@ from onnx_aa.core import transfer
 from onnx_aa.core.context import Context
 from onnx_aa.core.sequences import SharedList
 from onnx_aa.core.value_types import Symbolic, Value
+from onnx_aa_backends.jax._refusals import spoiling
 
 _current_trace: Any = find_top_trace
 with jax.core.eval_context():
@@ -90,4 +91,4 @@ def describe(hidden: Value) -> str:
 
 def traced_once(function: Callable[..., Any]) -> Any:
     """The function with an `eval_shape`, whose trace a later call uses again."""
-    return jax.jit(function, inline=True)
+    return jax.jit(spoiling(function), inline=True)

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax._src import checkify  # A primitive's rule for `checkify` has no public name.
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -136,6 +137,20 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, body: _Body) -> Any:
     return [found.get(index) for index in range(len(operands))]
 
 
+def _checkify(error: Any, enabled: Any, *operands: Array, body: _Body) -> Any:
+    structure: Any = None
+
+    def check() -> Any:
+        nonlocal structure
+        jaxpr = jax.make_jaxpr(body)(*operands)
+        found, results = checkify.checkify_jaxpr(jaxpr, enabled, error, *operands)
+        leaves, structure = jax.tree.flatten(found)
+        return [x.astype(_NARROW.get(x.dtype, x.dtype)) for x in map(jnp.asarray, leaves)], results
+
+    leaves, results = _recorded(check)
+    return jax.tree.unflatten(structure, leaves), results
+
+
 def _with_some(body: _Body, operands: Sequence[Any], places: Sequence[int], *new: Array) -> Any:
     changed = dict(zip(places, new, strict=True))
     return body(*(changed.get(index, x) for index, x in enumerate(operands)))
@@ -147,6 +162,7 @@ mlir.register_lowering(_wide, _lower, cacheable=False)
 batching.primitive_batchers[_wide] = _batch
 ad.primitive_jvps[_wide] = _jvp
 ad.primitive_transposes[_wide] = _transpose
+checkify.error_checks[_wide] = _checkify
 
 
 def _take_out(

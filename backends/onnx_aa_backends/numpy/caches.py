@@ -3,17 +3,39 @@
 from __future__ import annotations
 
 import weakref
+from threading import Lock
 
 import numpy as np
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array, HostArray, read_only
 from onnx_aa.primitives.attention import extend_cache
-from onnx_aa_backends._caches import LEAST_BYTES, Filling, with_room
+from onnx_aa_backends._caches import LEAST_BYTES, with_room
 from onnx_aa_backends._overrides import override
 
+_lock = Lock()
 _fillings: dict[int, Filling] = {}
 """By the `id` of each buffer."""
+
+
+class Filling:
+    """How far a buffer is filled. Rows are written once, so no view ever sees a change."""
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+
+    def append(self, buffer: Array, past: Array, new: Array) -> bool:
+        """Write after `past`, a view from the buffer's start, unless another run has done so."""
+        start = past.shape[2]
+        stop = start + new.shape[2]
+        if past.shape != (*buffer.shape[:2], start, buffer.shape[3]) or stop > buffer.shape[2]:
+            return False
+        with _lock:
+            if start != self._length:
+                return False
+            self._length = stop
+        buffer[:, :, start:stop] = new
+        return True
 
 
 @override(extend_cache)

@@ -19,7 +19,6 @@ from onnx_aa.primitives.quantization import (
     dequantize,
     dynamic_quantize,
     dynamic_steps,
-    exact_divide,
     per_map,
     quantize,
     quantized_conv,
@@ -34,11 +33,6 @@ _EXACT = 2**24
 _TILE = 2**18
 """For a few rows, this much of a weight is converted at a time, so that it stays in the cache."""
 _FEW_ROWS = 16
-
-
-@override(exact_divide)
-def numpy_exact_divide(ctx: Context, x: Array, divisor: Array) -> Array:
-    return x / divisor
 
 
 @override(quantize)

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal
 
-import array_api_compat.torch
 import numpy as np
 import torch
 from onnx_ir import DataType
@@ -33,6 +32,7 @@ from onnx_aa_backends.torch.gradients import (
 )
 from onnx_aa_backends.torch.layers import make_module
 from onnx_aa_backends.torch.modes import is_recording
+from onnx_aa_backends.torch.namespace import xp
 
 _CONSTANT = "_onnx_aa_constant"
 """Marks a tensor that later runs read again."""
@@ -73,7 +73,7 @@ def describe_device(device: torch.device) -> Backend:
     is_cuda = device.type == "cuda"
     return Backend(
         name="torch",
-        xp=array_api_compat.torch,
+        xp=xp,
         device=device,
         dtypes={t: dtype for t, dtype in _DTYPES.items() if t not in _HELD | lacking},
         holds={t: dtype for t, dtype in _DTYPES.items() if t in _HELD},

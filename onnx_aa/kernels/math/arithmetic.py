@@ -34,7 +34,7 @@ def mul(ctx: Context, a: Array, b: Array) -> Array:
 def div(ctx: Context, a: Array, b: Array) -> Array:
     if is_integer(ctx, a):
         return _integers.truncated_quotient(ctx, a, b)
-    return a / b
+    return ctx.xp.divide(a, b)
 
 
 @kernel("Mod", broadcasts=True)
@@ -101,7 +101,7 @@ def sum_(ctx: Context, data: Sequence[Array]) -> Array:
 
 @_variadic_kernel("Mean")
 def mean(ctx: Context, data: Sequence[Array]) -> Array:
-    return without_overflow(ctx, lambda *terms: _add_up(*terms) / len(terms), *data)
+    return without_overflow(ctx, lambda *terms: ctx.xp.divide(_add_up(*terms), len(terms)), *data)
 
 
 def _add_up(first: Array, *others: Array) -> Array:

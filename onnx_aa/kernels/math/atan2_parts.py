@@ -20,7 +20,7 @@ def slope(ctx: Context, a: Array, b: Array) -> Array:
     a = xp.where(is_origin | is_corner, xp.astype(is_corner, a.dtype) * _sign(ctx, a), a)
     b = xp.where(is_origin | is_corner, _sign(ctx, b), b)
     largest = float(ctx.output_types[0].max)
-    return ctx.primitives.clip(a / b, -largest, largest)
+    return ctx.primitives.clip(xp.divide(a, b), -largest, largest)
 
 
 def angle(ctx: Context, input: Array) -> Array:

@@ -64,7 +64,7 @@ class Forest:
         totals = in_blocks(ctx, self._score_block, xp.astype(rows, self._dtype, copy=False), width)
         if self._aggregate in ("MIN", "MAX"):  # A target without any vote is zero.
             return xp.where(totals == _REDUCTIONS[self._aggregate][2], 0.0, totals)
-        return totals / tree_count if self._aggregate == "AVERAGE" else totals
+        return xp.divide(totals, tree_count) if self._aggregate == "AVERAGE" else totals
 
     def _lay_out_edges(self, trees: Trees, roots: HostArray) -> HostArray:
         """Make the tables, and return the node at the end of each edge."""

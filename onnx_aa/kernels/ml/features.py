@@ -95,7 +95,7 @@ def normalizer(ctx: Context, x: Array, norm: str) -> Array:
         return to_unit_norm(ctx, x, x.ndim - 1, 1 if norm == "L1" else 2)
     # Of magnitudes, as in scikit-learn. onnxruntime keeps their signs.
     peak = ctx.primitives.extreme(xp.abs(x), largest=True, axis=-1, keepdims=True)
-    return x / xp.where(peak == 0, 1.0, peak)
+    return xp.divide(x, xp.where(peak == 0, 1.0, peak))
 
 
 @kernel("Scaler", domain=ML)

@@ -82,4 +82,4 @@ def _loss(
     if reduction == "none":
         return losses
     divisor = 1.0 if reduction == "sum" else xp.sum(shares)
-    return without_overflow(ctx, lambda losses: xp.sum(losses) / divisor, losses)
+    return without_overflow(ctx, lambda losses: xp.divide(xp.sum(losses), divisor), losses)

@@ -161,7 +161,7 @@ def _given_shares(ctx: Context, weights: Array, chosen: Array, normalize: bool) 
     if not normalize:
         return shares
     total = ctx.xp.sum(shares, axis=1, keepdims=True)
-    return shares / ctx.xp.where(total == 0, inf, total)
+    return ctx.xp.divide(shares, ctx.xp.where(total == 0, inf, total))
 
 
 def _packed_layer(

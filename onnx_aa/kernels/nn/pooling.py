@@ -112,11 +112,10 @@ def _average(
     xp, sums = ctx.xp, ctx.primitives.sum_pool(x, windows=windows)
     divisor = 1.0 if 0 in sums.shape else _counted_taps(ctx, x, windows, counted)
     if is_known_finite(ctx, sums):
-        return sums / divisor
-    # XLA would join a constant unit with the divisor.
+        return xp.divide(sums, divisor)
     unit = xp.where(xp.isfinite(sums), xp.ones_like(sums), HEADROOM)
     smaller = ctx.primitives.sum_pool(x / HEADROOM, windows=windows)
-    return xp.where(xp.isfinite(sums), sums, smaller) / divisor * unit
+    return xp.divide(xp.where(xp.isfinite(sums), sums, smaller), divisor) * unit
 
 
 def _counted_taps(

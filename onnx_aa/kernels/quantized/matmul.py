@@ -153,7 +153,7 @@ def quantized_gemm(
 
 def in_steps(ctx: Context, scale: Array, y_scale: Array) -> Array:
     """The factor from sums in units of `scale` to the output's. onnxruntime rounds it too."""
-    return ctx.primitives.exact_divide(scale, per_tensor(ctx, "y_scale", y_scale))
+    return ctx.xp.divide(scale, per_tensor(ctx, "y_scale", y_scale))
 
 
 def is_layer(

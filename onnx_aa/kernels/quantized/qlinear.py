@@ -231,7 +231,7 @@ def _quantized(
     shift_first: bool = False,
 ) -> Array:
     """`shift_first` adds the zero point before rounding, as onnxruntime does in some operators."""
-    steps = ctx.primitives.exact_divide(y, per_tensor(ctx, f"{prefix}_scale", scale))
+    steps = ctx.xp.divide(y, per_tensor(ctx, f"{prefix}_scale", scale))
     zero_point = per_tensor(ctx, f"{prefix}_zero_point", zero_point)
     if shift_first and zero_point is not None:
         steps, zero_point = steps + ctx.xp.astype(zero_point, steps.dtype), None

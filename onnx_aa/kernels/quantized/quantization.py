@@ -146,13 +146,13 @@ def _divide(ctx: Context, x: Array, scale: Array, precision: DataType) -> Array:
     dtype = ctx.widest_float if is_wide else xp.float32
     if precision not in HALVES:
         x, scale = xp.astype(x, dtype, copy=False), xp.astype(scale, dtype, copy=False)
-        return ctx.primitives.exact_divide(x, scale)
+        return ctx.xp.divide(x, scale)
 
     def rounded(values: Array) -> Array:
         return xp.astype(convert(ctx, values, precision), dtype)
 
     ctx.require(precision, "dividing at this precision")
-    return rounded(ctx.primitives.exact_divide(rounded(x), rounded(scale)))
+    return rounded(ctx.xp.divide(rounded(x), rounded(scale)))
 
 
 def _spread(

@@ -107,7 +107,7 @@ def _scatter_mean(ctx: Context, x: Array, targets: Array, updates: Array) -> Arr
     if type_.is_integer():
         remainders = total(x % counts, updates % shares)
         return total(x // counts, updates // shares) + remainders // counts
-    mean = total(x, updates) / counts
+    mean = xp.divide(total(x, updates), counts)
     return xp.where(xp.isfinite(mean), mean, total(x / counts, updates / shares))
 
 

@@ -142,7 +142,8 @@ def _align(
     def pool(span: slice) -> Array:
         pixels = ctx.primitives.take(rows, indices[span, :], axis=0)
         if mode == "avg":
-            return ctx.primitives.matmul(weights[span, None, :], pixels)[:, 0, :] / prod(samples)
+            sums = ctx.primitives.matmul(weights[span, None, :], pixels)[:, 0, :]
+            return ctx.xp.divide(sums, prod(samples))
         # The largest weighted corner, not the largest sample: ONNX's own test case expects this.
         return ctx.primitives.extreme(pixels * weights[span, :, None], largest=True, axis=1)
 
@@ -214,9 +215,7 @@ def _covering_blocks(
     """Along one axis: the two blocks that cover each bin, and whether the bin has any pixel."""
     xp = ctx.xp
     extent = xp.where(last > first, last - first + 1, 1.0)
-    # Given a divisor that it knows to be one number, XLA multiplies by the reciprocal instead. That
-    # rounds differently, and moves the edges of bins by a whole pixel.
-    size = extent / xp.where(extent > 0, float(bins), extent)
+    size = xp.divide(extent, bins)
     edges = size[:, None] * ctx.asarray(np.arange(bins + 1), extent.dtype)
 
     def within(edge: Array) -> Array:

@@ -73,3 +73,34 @@ def test_index_that_a_condition_guards_is_no_error_under_vmap(library, nodes, ex
         {{ fits = Less(id, five)  {nodes} }}""")
     function = jax.vmap(lambda id_: session({"table": TABLE, "id": id_})["y"])
     assert_matches(jax.jit(function)(np.array([3, 9])), np.float32(expected))
+
+
+@pytest.mark.only("jax")
+@pytest.mark.parametrize("name", MODELS)
+def test_bad_index_spoils_the_result_if_the_callback_cannot_raise(library, name, monkeypatch):
+    import jax
+
+    monkeypatch.setattr(jax, "pure_callback", lambda function, like, x: x & False)
+    function = jax.jit(jax.vmap(function_of(library, MODELS[name])))
+    good, bad = aa.to_numpy(function(np.array([[1, 4, 2], [1, 7, 2]])))
+    assert np.isfinite(good).all()
+    assert np.isnan(bad).any()
+
+
+@pytest.mark.only("jax")
+@pytest.mark.x32
+@pytest.mark.parametrize(
+    "nodes", [*MODELS.values(), "n = Mul(ids, ids)  m = Div(n, ids)  y = Gather(table, m)"]
+)
+def test_checkify_returns_a_bad_index(library, nodes):
+    import jax
+    from jax.experimental import checkify
+
+    plain, good = function_of(library, nodes), np.int32([1, 4, 2])
+    function = jax.jit(checkify.checkify(plain))
+    error, y = function(good)
+    assert error.get() is None
+    assert_matches(y, aa.to_numpy(plain(good)))
+    error, y = function(np.int32([1, 7, 2]))
+    assert "out of range" in error.get()
+    assert np.isnan(y).any()

@@ -164,6 +164,30 @@ def test_what_cannot_stay_symbolic_is_refused_by_name(library, nodes):
         exported(library, model_of(nodes))
 
 
+@pytest.mark.only("torch")
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "n = Squeeze(b)  m = Squeeze(two)  y = Range(n, m, unit)",
+        "n = Sub(two, b)  m = Max(n, zero)  y = ConstantOfShape(m)",
+        "n = Min(b, two)  y = ConstantOfShape(n)",
+        "n = Min(b, two)  m = Squeeze(n)  y = Range(naught, m, unit)",
+        "n = Div(one, b)  y = ConstantOfShape(n)",
+        "n = Mod(one, b)  y = ConstantOfShape(n)",
+        "y = Slice(x, one, far, zero)",
+        "y = Slice(x, zero, two, zero)",
+        "y = Slice(x, back, far, zero)",
+        "y = Slice(x, far, far_back, zero, last)",
+        "y = Greater(b, one)",
+    ],
+)
+def test_torch_export_is_right_at_size_1(library, nodes):
+    """torch reasons as if each size were 2 or more."""
+    model = model_of(f"b = Shape<end = 1>(x)  {nodes}")
+    function = export(library, aa.to_torch(model), [SHAPE], [library.array(picture((5, 4, 9, 9)))])
+    check(library, model, function, [(1, 4, 9, 9), (6, 4, 9, 9)])
+
+
 @pytest.mark.only("jax")
 def test_slice_stops_at_the_end_of_its_axis(library):
     model = model_of("y = Slice(table, one, h)")

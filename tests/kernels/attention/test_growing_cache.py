@@ -1,5 +1,7 @@
 """A long key-value cache grows in place, and no one can tell but by its speed."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -47,6 +49,10 @@ def copied(x):
     return np.array(aa.to_numpy(x + 0))
 
 
+def room(x):
+    return x.strides if isinstance(x, np.ndarray) else x.stride()
+
+
 def address(x):
     if isinstance(x, np.ndarray):
         return x.ctypes.data
@@ -60,11 +66,22 @@ def cache(library, step):
     return step([library.array(normal(1, HEADS, ROWS, SIZE, seed=seed)) for seed in (1, 2)])
 
 
-def test_cache_moves_only_when_its_room_runs_out(step, cache):
-    caches = [cache]
+def test_cache_moves_only_when_its_room_runs_out(library, step, cache):
+    buffers = set()
     for seed in range(100):
-        caches.append(step(caches[-1], seed))
-    assert len({address(keys) for keys, _ in caches}) == 2
+        cache = step(cache, seed)
+        buffers.add((address(cache[0]), room(cache[0])))
+    # On torch two take turns, and the fixture holds on to a third.
+    assert len(buffers) == (2 if library.name == "numpy" else 4)
+
+
+def test_pickled_cache_holds_no_later_rows(step, cache):
+    cache = step(step(cache, 1), 2)
+    view = cache[0][:, :1]
+    assert copied(view)[0, 0, -1].tobytes() in pickle.dumps(view)
+    for seed in range(3, 7):
+        cache = step(cache, seed)
+        assert copied(cache[0])[0, 0, -1].tobytes() not in pickle.dumps(view)
 
 
 def test_second_continuation_leaves_the_first_as_it_was(step, cache):

@@ -1,0 +1,91 @@
+"""Bounds the memory of what JAX compiles while a model is interpreted.
+
+JAX compiles each operation for each shape, at about 1 MB a program, and keeps thousands of them.
+Its only public remedy, `jax.clear_caches`, would also drop the user's. So this file reads private
+caches to learn which programs a run has added, and evicts just those.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from threading import RLock
+from typing import Any, TypeAlias, TypeVar
+from weakref import finalize, ref
+
+import jax
+from jax._src import pjit
+from jax._src.interpreters import pxla
+
+T = TypeVar("T")
+
+KEPT_RUNS, KEPT_PROGRAMS = 8, 32
+"""A plan keeps what its latest compiling runs added, or its latest programs if that is more.
+Of all the plans that are gone, the latest programs stay, which the next plan may need again."""
+
+_signatures: Any = pjit._infer_params_cached
+_lowerings: Any = pjit._pjit_lower
+_CACHES: list[Any] = [_lowerings, pxla._cached_lowering_to_hlo, pxla._cached_compilation]
+"""Each has an entry for each program, under a weak key: a jaxpr, or a module of MLIR."""
+
+_Keys: TypeAlias = set[tuple[Any, ref[Any]]]
+"""What one run has added to those caches."""
+
+_lock = RLock()
+_runs: dict[int, deque[_Keys]] = {}
+"""By the `id` of each plan."""
+_orphans: deque[_Keys] = deque()
+_known: _Keys = set()
+_misses = 0
+
+
+def with_bounded_programs(plan: object, run: Callable[[], T]) -> T:
+    """Return `run()`, and count what JAX compiles meanwhile against the plan's allowance."""
+    _new_keys()  # These are the user's.
+    try:
+        return run()
+    finally:
+        if keys := _new_keys():
+            with _lock:
+                if id(plan) not in _runs:
+                    finalize(plan, _orphan, id(plan)).atexit = False
+                _runs.setdefault(id(plan), deque()).append(keys)
+                _trim(_runs[id(plan)], KEPT_RUNS)
+
+
+def _new_keys() -> _Keys:
+    """The keys of the programs that JAX has compiled since the last call."""
+    global _known, _misses
+    if (misses := _lowerings.cache_info().misses) == _misses:
+        return set()
+    with _lock:
+        before, _misses = _known, misses
+        _known = {(cache, key[0]) for cache in _CACHES for key in cache.cache_keys()}
+        return _known - before
+
+
+def _orphan(plan_id: int) -> None:
+    with _lock:
+        _orphans.extend(_runs.pop(plan_id))
+        _trim(_orphans, 0)
+
+
+def _trim(runs: deque[_Keys], kept_runs: int) -> None:
+    while len(runs) > kept_runs and sum(map(len, list(runs))) > KEPT_PROGRAMS * len(_CACHES):
+        _evict(runs.popleft())
+
+
+def _evict(keys: _Keys) -> None:
+    _known.difference_update(keys)
+    sources = set()
+    for cache, owner in [(cache, key()) for cache, key in keys]:
+        if owner is None:
+            continue
+        cache.evict_weakref(owner)
+        if cache is _lowerings:
+            pjit._get_jaxpr_as_fun.evict_weakref(owner)  # Eager `grad` and `vmap` call through it.
+            sources.add(owner.debug_info.func_src_info)
+    # A function's table in C++ can only be emptied whole. The caches above refill it at once.
+    calls = _signatures.cache_keys()
+    for function in {call[0]() for call in calls if call[2][0].fun_sourceinfo in sources} - {None}:
+        jax.jit(function)._clear_cache()  # type: ignore[attr-defined]

@@ -1,0 +1,73 @@
+"""The array API for JAX, with a division that is correctly rounded, and torch's slopes at kinks."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import batching, mlir
+
+from onnx_aa.core.namespaces import amended
+from onnx_aa.core.value_types import Array
+from onnx_aa_backends.jax.gradients import absolute, clip
+
+
+def divide(x: Array, y: Array, /) -> Array:
+    is_real = jnp.issubdtype(jnp.result_type(x, y), jnp.floating)
+    return _compiled_quotient(x, y) if is_real else jnp.divide(x, y)
+
+
+@jax.custom_jvp
+def _quotient(x: Array, y: Array) -> Array:
+    # `where` gives the two one shape, dtype and sharding.
+    return _divide.bind(jnp.where(True, x, y), jnp.where(False, x, y))
+
+
+_quotient.defjvp(lambda xs, moves: (_quotient(*xs), jax.jvp(operator.truediv, xs, moves)[1]))
+_compiled_quotient = jax.jit(_quotient, inline=True)
+
+
+def _opaque(x: Array, y: Array) -> list[Array]:
+    """The operands, behind a selection that XLA can fuse, but cannot see through.
+
+    Else it multiplies by the reciprocal of a constant or broadcast divisor, so that 41 / 41 is less
+    than 1, and merges the division with a root, a power or another division before it.
+    """
+    positions = sum(lax.broadcasted_iota(np.int32, x.shape, axis) for axis in range(x.ndim))
+    is_never = positions == lax.optimization_barrier(np.int32(-1))  # type: ignore[no-untyped-call]
+    return [jnp.where(is_never, 1, x), jnp.where(is_never, 1, y)]
+
+
+def _lower(ctx: Any, *operands: Any, through_float64: bool = False) -> Any:
+    x, y = mlir.lower_fun(_opaque)(ctx.replace(avals_out=ctx.avals_in), *operands)
+    if not through_float64:
+        return [stablehlo.divide(x, y)]
+    wide = ir.RankedTensorType.get(x.type.shape, ir.F64Type.get())
+    quotient = stablehlo.divide(stablehlo.convert(wide, x), stablehlo.convert(wide, y))
+    return [stablehlo.convert(x.type, quotient)]
+
+
+def _batch(arrays: Sequence[Array], axes: Sequence[int | None]) -> tuple[Array, int]:
+    pairs = zip(arrays, axes, strict=True)
+    return _quotient(*(x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs)), 0
+
+
+# Only a primitive's lowering sees the shape that `vmap` gives, and knows the platform.
+_divide: Any = Primitive("rounded_div")
+_divide.def_impl(jax.disable_jit(False)(jax.jit(_divide.bind)))
+_divide.def_abstract_eval(lambda x, y: x)
+batching.primitive_batchers[_divide] = _batch
+mlir.register_lowering(_divide, _lower)
+# XLA's float32 division for CUDA is `div.full`, which is off by up to 2 ULP.
+mlir.register_lowering(_divide, partial(_lower, through_float64=True), platform="cuda")
+
+xp = amended(jnp, abs=absolute, clip=clip, divide=divide, reciprocal=partial(divide, 1.0))

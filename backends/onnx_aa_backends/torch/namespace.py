@@ -1,0 +1,42 @@
+"""The array API for torch, where array-api-compat's would give a wrong result."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import array_api_compat.torch as compat
+import torch
+
+from onnx_aa.core.namespaces import amended
+from onnx_aa.core.value_types import Array
+from onnx_aa_backends.torch.modes import is_recording
+
+
+def divide(x: Array, y: Array, /) -> Array:
+    """`x / y`. On a GPU torch would multiply by the reciprocal of a Python number, and Inductor by
+    that of any constant, so that 41 / 41 is less than 1. Triton's float32 division is approximate.
+    """
+    if not isinstance(x, torch.Tensor) or x.is_cpu or not x.is_floating_point():
+        return x / y
+    if not isinstance(y, torch.Tensor):
+        y = torch.full((), y, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device)
+        return divide(x.to(y.dtype), y).to(x.dtype)
+    if x.device.type not in ("cuda", "xpu") or not is_recording():
+        return x / y
+    dtype = torch.result_type(x, y)
+    if dtype is torch.float64:  # Where this changes the divisor, the quotient is NaN anyway.
+        return x / torch.where(x.isnan(), x, y)
+    return (x.double() / y.double()).to(dtype)  # Either error is then too small to show.
+
+
+def arange(start: Any, /, stop: Any = None, step: Any = 1, **options: Any) -> Array:
+    """array-api-compat asks whether a range is empty, and torch answers for sizes from 2 on."""
+    is_symbolic = stop is None and isinstance(start, torch.SymInt)
+    return (
+        torch.arange(0, start, step, **options)
+        if is_symbolic
+        else compat.arange(start, stop, step, **options)
+    )
+
+
+xp = amended(compat, arange=arange, divide=divide)
