@@ -25,6 +25,7 @@ from onnx_aa.api.onnxruntime import (
     preload_dlls,
     set_default_logger_severity,
     set_default_logger_verbosity,
+    set_seed,
 )
 from onnx_aa.api.onnxruntime.install import install_as_onnxruntime
 from onnx_aa.api.session import Session
@@ -103,6 +104,7 @@ __all__ = [
     "save",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_seed",
     "shrink",
     "testing",
     "to_function",

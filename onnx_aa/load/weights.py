@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -26,6 +26,12 @@ _CONSTANT_FORMS = {
     ("value_string", AttributeType.STRING): object,
     ("value_strings", AttributeType.STRINGS): object,
 }
+
+
+class Replacement(NamedTuple):
+    """A user's weight that is used only where the model has an initializer of its name."""
+
+    array: Any
 
 
 def read_tensors(model: ir.Model, reader: TensorReader) -> None:
@@ -67,6 +73,10 @@ def add_weights(graph: ir.Graph, weights: Mapping[str, Any]) -> None:
     free = [value for _, value in structure.early_reads(graph) if value.producer() is None]
     known = {str(v.name): v for v in [*free, *graph.inputs, *graph.initializers.values()]}
     for name, weight in weights.items():
+        if isinstance(weight, Replacement):
+            if name not in graph.initializers:
+                continue
+            weight = weight.array
         if name not in known:
             raise InvalidArgumentError(
                 f'the weight "{name}" is no initializer or input of the model, and no node reads '
@@ -77,7 +87,8 @@ def add_weights(graph: ir.Graph, weights: Mapping[str, Any]) -> None:
         value.const_value, value.dtype, value.shape = tensor, tensor.dtype, tensor.shape  # type: ignore[assignment]
         graph.initializers[name] = value
     for value in free:  # Each subgraph has a value of its own for an undefined name.
-        if (name := str(value.name)) in weights and value is not known[name]:
+        is_given = (name := str(value.name)) in weights and name in graph.initializers
+        if is_given and value is not known[name]:
             value.replace_all_uses_with(known[name])
 
 

@@ -278,3 +278,117 @@ with pytest.raises(ModuleNotFoundError):
     import onnxruntime.quantization
 """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@either_runtime
+def test_the_address_of_a_transposed_array_holds_its_elements_in_c_order(ort):
+    x = np.arange(6, dtype=np.float32).reshape(2, 3).T
+    session, value = start(ort), ort.OrtValue.ortvalue_from_numpy(x)
+    binding = session.io_binding()
+    binding.bind_input("x", "cpu", 0, np.float32, value.shape(), value.data_ptr())
+    binding.bind_output("n")
+    session.run_with_iobinding(binding)
+    assert_matches(binding.copy_outputs_to_cpu(), [-x])
+
+
+@either_runtime
+def test_a_dlpack_capsule_shares_its_memory(ort):
+    x = np.zeros((2, 3), np.float32)
+    ort.OrtValue.from_dlpack(x.__dlpack__()).update_inplace(x + 1)
+    assert_matches(x, np.ones_like(x))
+
+
+def test_a_copy_from_dlpack_refuses_writes_that_would_be_lost():
+    x = np.arange(6.0).reshape(2, 3).T
+    value = aa.OrtValue.from_dlpack(x)
+    assert value.numpy().tobytes("A") == x.tobytes("C")
+    with pytest.raises(aa.InvalidArgumentError, match="read-only"):
+        value.update_inplace(x)
+
+
+@either_runtime
+@pytest.mark.parametrize("more", [{}, {"state": None, "w": None}])
+def test_optional_inputs_may_be_left_out(ort, more):
+    text = """g (float[2] x, optional(float[2]) state, float[2] w) => (bool has, float[2] y)
+        <float[2] w = {1, 2}> { has = OptionalHasElement(state)  y = Add(x, w) }"""
+    results = start(ort, text).run(None, {"x": np.zeros(2, np.float32), **more})
+    assert_matches(results, [np.array(False), np.float32([1, 2])])
+
+
+@either_runtime
+@pytest.mark.parametrize("name", ["elsewhere", "x", "n"])
+def test_a_shared_initializer_that_the_model_lacks_is_ignored(ort, name, tmp_path):
+    options, x = ort.SessionOptions(), np.ones((1, 2), np.float32)
+    options.add_initializer(name, shared := ort.OrtValue.ortvalue_from_numpy(5 * x))
+    options.optimized_model_filepath = str(tmp_path / "copy.onnx")
+    assert_matches(start(ort, options=options).run(["n"], {"x": x}), [-x])
+    assert_matches(shared.numpy(), 5 * x)
+
+
+@either_runtime
+@pytest.mark.parametrize("class_", ["SessionOptions", "RunOptions"])
+def test_a_misspelt_setting_is_refused(ort, class_):
+    with pytest.raises(AttributeError, match="log_severity"):
+        getattr(ort, class_)().log_severity = 3
+
+
+def without_cpu_fallback(ort):
+    options = ort.SessionOptions()
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    return options
+
+
+@either_runtime
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "providers", [None, ["CPUExecutionProvider"], [("CUDAExecutionProvider", {"device_id": 99})]]
+)
+def test_the_cpu_can_be_forbidden(ort, providers):
+    with pytest.raises(Exception, match="fallback"):
+        start(ort, options=without_cpu_fallback(ort), providers=providers)
+
+
+@pytest.mark.only("torch")
+def test_a_node_may_not_fall_back_to_a_forbidden_cpu(library):
+    keywords = {"options": without_cpu_fallback(aa), "providers": [library.backend]}
+    start(aa, **keywords)
+    with pytest.raises(aa.Error, match="StringConcat"):
+        start(aa, "g (string[1] x) => (y) { y = StringConcat(x, x) }", **keywords)
+
+
+def test_set_seed_repeats_the_series_of_later_sessions(monkeypatch):
+    monkeypatch.setattr("onnx_aa.api.onnxruntime.options._seed", None)
+    text = """g (float[64] x) => (a, b, c) <float ratio = {0.5}, bool trains = {1}> {
+        a = RandomUniformLike(x)  b = RandomUniformLike(x)  c = Dropout(x, ratio, trains)
+    }"""
+
+    def series(seed):
+        aa.set_seed(seed)
+        session = start(aa, text)
+        return np.concatenate([session.run(None, {"x": np.ones(64, "f")}) for _ in range(2)])
+
+    assert_matches(series(3), series(3))
+    assert len(np.unique(np.concatenate([series(3), series(4)]), axis=0)) == 12
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_a_forked_process_gets_answers_and_the_environment_stays():
+    program = f"""
+import os, queue, time
+os.environ.pop("KMP_DUPLICATE_LIB_OK", None)
+before = dict(os.environ)
+import numpy as np, onnx_aa as aa
+
+def answer():
+    results, options = queue.Queue(), aa.SessionOptions(intra_op_num_threads=1)
+    session = aa.InferenceSession({parse(TURN).SerializeToString()!r}, options)
+    session.run_async(["n"], {{"x": np.ones((1, 2), "f")}}, lambda y, *_: results.put(y), None)
+    return results.get(timeout=30)[0].sum()
+
+assert answer() == -2 and os.environ == before
+time.sleep(0.1)  # The worker is idle again.
+if not (child := os.fork()):
+    os._exit(int(answer() != -2))
+assert os.waitpid(child, 0)[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

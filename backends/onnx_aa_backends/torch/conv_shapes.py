@@ -30,7 +30,7 @@ def is_sound(x: Array, w: Array, windows: Windows, *, transposed: bool = False) 
 
     A transposed convolution is the gradient of a plain one, and is judged as that one.
     """
-    if not x.is_cpu or windows.is_pointwise:
+    if not x.is_cpu or (windows.is_pointwise and max(windows.dilations) == 1):
         return True
     if transposed:
         sizes, counts = windows.covered(x.shape[2:]), x.shape[2:]
@@ -65,7 +65,7 @@ def _is_shortcut(windows: Windows, channels: int) -> bool:
     with AMX so does the result in halves (uxlfoundation/oneDNN#5494).
     """
     is_unpadded = all(is_zero(pad) for pair in windows.pads for pad in pair)
-    is_halving = prod(windows.kernel) == 1 and set(windows.strides) == {2}
+    is_halving = {*windows.kernel, *windows.dilations} == {1} and set(windows.strides) == {2}
     return is_halving and is_unpadded and channels >= _CHANNEL_BLOCK
 
 

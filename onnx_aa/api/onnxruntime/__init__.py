@@ -1,14 +1,11 @@
 """onnxruntime's names, so that a program or a package that was written for it runs unchanged."""
 
-from onnx_aa.api.onnxruntime.binding import IOBinding
 from onnx_aa.api.onnxruntime.options import (
     ExecutionMode,
     ExecutionOrder,
     GraphOptimizationLevel,
     RunOptions,
     SessionOptions,
-)
-from onnx_aa.api.onnxruntime.process import (
     disable_telemetry_events,
     enable_telemetry_events,
     get_all_providers,
@@ -17,9 +14,10 @@ from onnx_aa.api.onnxruntime.process import (
     preload_dlls,
     set_default_logger_severity,
     set_default_logger_verbosity,
+    set_seed,
 )
 from onnx_aa.api.onnxruntime.session import InferenceSession, ModelMetadata, NodeArg
-from onnx_aa.api.onnxruntime.values import OrtValue
+from onnx_aa.api.onnxruntime.values import IOBinding, OrtValue
 
 __all__ = [
     "ExecutionMode",
@@ -40,4 +38,5 @@ __all__ = [
     "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_seed",
 ]

@@ -2,39 +2,55 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from datetime import datetime
+from functools import cache, cached_property, partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir as ir
-from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
-from onnx_aa.api.onnxruntime.binding import IOBinding
-from onnx_aa.api.onnxruntime.options import RunOptions, SessionOptions, until_terminated
-from onnx_aa.api.onnxruntime.profiling import MOST_SPANS, write_profile
-from onnx_aa.api.onnxruntime.shapes import inferred_outputs
-from onnx_aa.api.onnxruntime.values import OrtValue, in_c_order, value_of
+from onnx_aa.api.onnxruntime.options import (
+    RunOptions,
+    SessionOptions,
+    seed_random_nodes,
+    until_terminated,
+)
+from onnx_aa.api.onnxruntime.values import IOBinding, OrtValue, in_c_order, value_of
 from onnx_aa.api.session import Session, with_declared_types
 from onnx_aa.api.training.save import save
 from onnx_aa.core import transfer
-from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.libraries import CPU_PROVIDER, EXECUTION_PROVIDERS, Provider, first_that_starts
+from onnx_aa.core.errors import DeviceInitError, InvalidArgumentError
+from onnx_aa.core.files import replacing
+from onnx_aa.core.libraries import (
+    CPU_PROVIDER,
+    EXECUTION_PROVIDERS,
+    Provider,
+    first_that_starts,
+    get_backend,
+)
 from onnx_aa.core.limits import Limits
-from onnx_aa.core.value_types import Value
+from onnx_aa.core.value_types import Value, tensor_to_numpy
+from onnx_aa.dispatch.failures import Fallback
 from onnx_aa.load import InFolder, ModelSource, record_versions
+from onnx_aa.load.copying import copy_model
 from onnx_aa.runtime.feeds import ValueInfo
-from onnx_aa.runtime.plan import Timeline, observing
+from onnx_aa.runtime.plan import Span, Timeline, observing
 
 NodeArg = ValueInfo
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
-_background = ThreadPoolExecutor(thread_name_prefix="onnx_aa")
-"""It starts no thread before the first `run_async`."""
+_NO_FALLBACK = "session.disable_cpu_ep_fallback"
+_MOST_BYTES_OF_SIZES = 1024
+_MOST_SPANS = 1_000_000
+"""As in onnxruntime, a profile drops later ones."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,12 +87,11 @@ class InferenceSession:
         source = path_or_bytes
         if _DATA_FOLDER in options._entries and isinstance(source, str | os.PathLike | bytes):
             source = InFolder(source, Path(options._entries[_DATA_FOLDER]))
-        weights = {name: value.numpy() for name, value in options._weights.items()}
         self._limits, self._thread_count = limits, options.intra_op_num_threads
-        self._start(source, weights, providers, provider_options)
+        self._start(source, options._weights, providers, provider_options)
         self._timeline = Timeline(self._session.backend) if options.enable_profiling else None
         if options.optimized_model_filepath:
-            _save_copy(source, weights, options)
+            _save_copy(source, self._model.graph, options)
 
     def set_providers(
         self,
@@ -94,25 +109,65 @@ class InferenceSession:
         providers: Sequence[Provider] | None,
         provider_options: Sequence[Mapping[str, Any]] | None,
     ) -> None:
-        chosen = first_that_starts(_with_options(providers or [], provider_options))
-        optimize = int(self._options.graph_optimization_level) != 0
-        session = Session(source, chosen, weights=weights, optimize=optimize, limits=self._limits)
+        providers = _with_options(providers or [], provider_options)
+        chosen, fallback = first_that_starts(providers), self._fallback(providers)
+        if fallback == "error" and get_backend(chosen).is_host:
+            raise DeviceInitError(
+                f'none of the providers {list(providers)} starts, and "{_NO_FALLBACK}" forbids the '
+                "CPU's. Give one of `get_available_providers()`, or remove that entry."
+            )
+        session = Session(
+            source,
+            chosen,
+            weights=weights,
+            optimize=int(self._options.graph_optimization_level) != 0,
+            fallback=fallback,
+            limits=self._limits,
+        )
         self._session = with_declared_types(session)
         record_versions(self._model.graph)
+        if seed_random_nodes(self._model):
+            session._program.clear_cache()
         self._provider = _provider_name(str(self._session.backend))
-        self._pools = ThreadpoolController() if self._thread_count > 0 else None
+        vars(self).pop("_thread_pools", None)  # Another library may have been loaded.
+
+    def _fallback(self, providers: Sequence[Provider]) -> Fallback:
+        if self._options._entries.get(_NO_FALLBACK) != "1":
+            return "warn"
+        if CPU_PROVIDER in (p[0] if isinstance(p, tuple | list) else p for p in providers):
+            raise InvalidArgumentError(
+                f'{CPU_PROVIDER} is among the providers, but "{_NO_FALLBACK}" forbids it. Remove '
+                "one of the two."
+            )
+        return "error"
+
+    @cached_property
+    def _thread_pools(self) -> Any:
+        # Importing threadpoolctl switches off Intel OpenMP's check for a second runtime.
+        was_set = "KMP_DUPLICATE_LIB_OK" in os.environ
+        from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
+
+        if not was_set:
+            os.environ.pop("KMP_DUPLICATE_LIB_OK", None)
+        return ThreadpoolController()
+
+    @cached_property
+    def _empty_optionals(self) -> dict[str, None]:
+        inputs = self._session.get_inputs()
+        return {x.name: None for x in inputs if (x.type or "").startswith("optional(")}
 
     @property
     def _model(self) -> ir.Model:
         return self._session._program.model
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pools": None, "_timeline": None}
+        state = vars(self) | {"_timeline": None}
+        state.pop("_thread_pools", None)
+        return state
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         vars(self).update(state)
         with_declared_types(self._session)
-        self._pools = ThreadpoolController() if self._thread_count > 0 else None
 
     def run(
         self,
@@ -147,7 +202,7 @@ class InferenceSession:
             error = run.exception()
             callback([] if error else run.result(), user_data, str(error or ""))
 
-        run = _background.submit(self.run, output_names, dict(input_feed), run_options)
+        run = _workers(os.getpid()).submit(self.run, output_names, dict(input_feed), run_options)
         run.add_done_callback(finish)
 
     def io_binding(self) -> IOBinding:
@@ -161,14 +216,18 @@ class InferenceSession:
     def _run(
         self, names: Sequence[str] | None, feeds: Mapping[str, Value], options: RunOptions | None
     ) -> list[Value]:
-        if isinstance(feeds, Mapping) and OrtValue in map(type, feeds.values()):
-            feeds = {name: value_of(feed) for name, feed in feeds.items()}
-        if options is None and self._timeline is None and self._pools is None:
+        if isinstance(feeds, Mapping):
+            feeds = self._empty_optionals | {
+                name: value
+                for name, feed in feeds.items()
+                if (value := value_of(feed)) is not None or name in self._session._required
+            }
+        if options is None and self._timeline is None and self._thread_count <= 0:
             return self._session.run(names, feeds)
         with ExitStack() as scopes:
-            if self._pools is not None:
-                scopes.enter_context(self._pools.limit(limits=self._thread_count))
-            if self._timeline and len(self._timeline.spans) < MOST_SPANS:
+            if self._thread_count > 0:
+                scopes.enter_context(self._thread_pools.limit(limits=self._thread_count))
+            if self._timeline and len(self._timeline.spans) < _MOST_SPANS:
                 scopes.enter_context(self._timeline.recording())
             if options is not None:
                 relay = observing(lambda steps, _: until_terminated(options, steps))
@@ -179,7 +238,7 @@ class InferenceSession:
         """Write the profile, and return its path. That is "" if there is no profile."""
         if self._timeline is None:
             return ""
-        path = write_profile(self._timeline, self._options.profile_file_prefix, self._provider)
+        path = _write_profile(self._timeline, self._options.profile_file_prefix, self._provider)
         self._timeline = None
         return path
 
@@ -191,7 +250,7 @@ class InferenceSession:
 
     @cached_property
     def _outputs(self) -> list[ValueInfo]:
-        return inferred_outputs(self._model)
+        return _inferred_outputs(self._model)
 
     def _node_arg(self, info: ValueInfo) -> ValueInfo:
         """onnxruntime shows an empty shape for an unknown rank, and for a sequence."""
@@ -238,14 +297,22 @@ class InferenceSession:
         """No effect: a failed run is never repeated on another provider."""
 
 
-def _save_copy(source: ModelSource, weights: Mapping[str, Value], options: SessionOptions) -> None:
+@cache
+def _workers(process: int) -> ThreadPoolExecutor:
+    """The threads of `run_async`. A forked process has none of its parent's, so it gets its own."""
+    return ThreadPoolExecutor(thread_name_prefix="onnx_aa")
+
+
+def _save_copy(source: ModelSource, graph: ir.Graph, options: SessionOptions) -> None:
     """Our rewrites are not ONNX's operators, so the file has the nodes that the model came with."""
     path = Path(options.optimized_model_filepath)
     if path.suffix == ".ort" or options._entries.get("session.save_model_format") == "ORT":
         raise InvalidArgumentError(
             f'"{path}" cannot be written in onnxruntime\'s own .ort format. Ask for an .onnx file.'
         )
-    save(source, weights, path)
+    given = options._weights.keys() & graph.initializers.keys()
+    weights = {name: graph.initializers[name].const_value for name in given}
+    save(source, {name: tensor_to_numpy(x) for name, x in weights.items() if x is not None}, path)
 
 
 def _with_options(
@@ -268,3 +335,56 @@ def _provider_name(backend: str) -> str:
     spelling = backend.replace("jax:cuda", "jax:gpu")  # JAX names its devices by their vendor.
     matches = (name for name, ours in EXECUTION_PROVIDERS.items() if spelling.startswith(ours))
     return next(matches, backend)
+
+
+def _inferred_outputs(model: ir.Model) -> list[ValueInfo]:
+    """The outputs, with what ONNX can infer of the shapes that the model leaves out."""
+    declared = list(map(ValueInfo.of, model.graph.outputs))
+    if all(info.shape is not None and None not in info.shape for info in declared):
+        return declared
+    model = copy_model(model)
+    graph = model.graph
+    for name, value in list(graph.initializers.items()):
+        if (tensor := value.const_value) and tensor.nbytes > _MOST_BYTES_OF_SIZES:
+            del graph.initializers[name]
+            value.const_value, value.dtype = None, tensor.dtype
+            value.shape = ir.Shape(tensor.shape.numpy())
+            if not value.is_graph_input():
+                graph.inputs.append(value)
+    try:
+        proto = onnx.shape_inference.infer_shapes(ir.to_proto(model), data_prop=True)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return declared
+    return list(map(_completed, declared, proto.graph.output))
+
+
+def _completed(declared: ValueInfo, inferred: onnx.ValueInfoProto) -> ValueInfo:
+    if not inferred.type.tensor_type.HasField("shape"):
+        return declared
+    found = ValueInfo.of(ir.serde.deserialize_value_info_proto(inferred, None))
+    # ONNX invents a name for each size that it does not know.
+    given = declared.shape or ()
+    shape = [
+        None if str(n).startswith("unk__") and n not in given else n for n in found.shape or ()
+    ]
+    return replace(declared, type=declared.type or found.type, shape=shape)
+
+
+def _write_profile(timeline: Timeline, prefix: str, provider: str) -> str:
+    """Write a profile in onnxruntime's format, which is Chrome's, and return its path."""
+
+    def event(span: Span) -> dict[str, object]:
+        start, duration = round(1e6 * (span.start - timeline.start)), round(1e6 * span.seconds)
+        common = {"ph": "X", "pid": os.getpid(), "tid": span.thread, "ts": start, "dur": duration}
+        if span.step is None:
+            return {"cat": "Session", "name": "model_run", "args": {}, **common}
+        name = (span.step.node and span.step.node.name) or span.operator
+        details = {"op_name": span.operator, "provider": provider}
+        return {"cat": "Node", "name": f"{name}_kernel_time", "args": details, **common}
+
+    stem = f"{prefix}_{datetime.now():%Y-%m-%d_%H-%M-%S}"
+    paths = (f"{stem}{f'_{number}' if number else ''}.json" for number in count())
+    path = next(path for path in paths if not os.path.lexists(path))
+    with replacing(path) as scratch:
+        scratch.write_text(json.dumps(list(map(event, timeline.spans))), encoding="utf-8")
+    return path

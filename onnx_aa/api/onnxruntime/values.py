@@ -1,12 +1,13 @@
-"""`OrtValue`: a value, and the device that it is on."""
+"""`OrtValue`, a value on a device, and `IOBinding`, which keeps such values from run to run."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from math import prod
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from onnx_ir import DataType
@@ -22,7 +23,7 @@ from onnx_aa.core.libraries import (
     library_of,
     start_provider,
 )
-from onnx_aa.core.value_types import NUMPY_DTYPES, Array, HostArray, Value, element_type
+from onnx_aa.core.value_types import NUMPY_DTYPES, Array, HostArray, Value, element_type, read_only
 from onnx_aa.runtime.feeds import spelling
 
 _PROVIDERS = {"cpu": CPU_PROVIDER, "cuda": "CUDAExecutionProvider", "dml": "DmlExecutionProvider"}
@@ -32,9 +33,11 @@ ElementType = np.dtype[Any] | type | int
 
 
 class OrtValue:
-    """A tensor, sequence or map. On the CPU, it shares the memory of the array it is made from."""
+    """A tensor, sequence or map. On the CPU, it shares the memory of an array in C order."""
 
     def __init__(self, value: Value, device_type: str = "cpu") -> None:
+        if isinstance(value, np.ndarray):  # `data_ptr` promises this layout.
+            value = value.astype(value.dtype.newbyteorder("="), order="C", copy=False)
         self._value, self._device_type = value, device_type
 
     @classmethod
@@ -53,7 +56,7 @@ class OrtValue:
             raise InvalidArgumentError(
                 f"{data.dtype} cannot be read as {dtype}. Give elements of {dtype.itemsize} bytes."
             )
-        return cls(data.view(dtype))
+        return cls(np.asarray(data, order="C").view(dtype))
 
     @classmethod
     def ortvalue_from_shape_and_type(
@@ -68,10 +71,22 @@ class OrtValue:
 
     @classmethod
     def from_dlpack(cls, data: Array, /) -> Self:
+        """Share the memory of a tensor, or of a capsule that one has made."""
+        if type(data).__name__ == "PyCapsule":
+            data = _from_capsule(data)
+        if not hasattr(data, "__dlpack__"):
+            raise InvalidArgumentError(
+                f"a {type(data).__name__} has no `__dlpack__`. Give a tensor or a DLPack capsule."
+            )
         kind, index = data.__dlpack_device__()
-        if kind == DLPACK_CPU:
-            return cls(np.from_dlpack(data))
-        return cls(device("cuda", index).xp.from_dlpack(data), "cuda")
+        if kind != DLPACK_CPU:
+            return cls(in_c_order(device("cuda", index).xp.from_dlpack(data)), "cuda")
+        try:
+            array = np.from_dlpack(data)
+        except RuntimeError:  # NumPy's own reader lacks bfloat16 and float8.
+            array = transfer.to_numpy(data)
+        # Whatever was written to a copy would never reach the caller's tensor.
+        return cls(array if array.flags.c_contiguous else read_only(np.ascontiguousarray(array)))
 
     def numpy(self) -> Value:
         return transfer.to_numpy(self._value)
@@ -187,6 +202,21 @@ def write(buffer: Array, value: Value, what: str) -> None:
         ) from error
 
 
+def _from_capsule(capsule: Any) -> Array:
+    """The tensor in a DLPack capsule, which does not tell its device until it is opened."""
+    try:
+        array = np.from_dlpack(SimpleNamespace(__dlpack__=lambda **options: capsule))
+    except (BufferError, RuntimeError):  # NumPy leaves it unopened.
+        return get_backend("torch").xp.from_dlpack(capsule)
+    except ValueError as error:
+        raise InvalidArgumentError(
+            "the capsule holds no tensor, or has been used already. Make a new one."
+        ) from error
+    # A capsule cannot say that its memory is writable, so NumPy assumes that it is not.
+    interface = array.__array_interface__ | {"data": (_address(array), False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+
+
 def _address(x: Array) -> int:
     interface = x.__array_interface__ if isinstance(x, np.ndarray) else x.__cuda_array_interface__
     return int(interface["data"][0])
@@ -211,3 +241,89 @@ def in_c_order(value: Value) -> Value:
         return value
     xp = backend_of(value).xp
     return xp.reshape(xp.reshape(value, (-1,)), value.shape)
+
+
+class _Device(NamedTuple):
+    type: str
+    id: int
+
+
+class IOBinding:
+    """A bound input is read at each run, so it may be changed in place between them."""
+
+    def __init__(self, session: Any) -> None:
+        self._session = session
+        self._feeds: dict[str, Value] = {}
+        self._places: dict[str, OrtValue | _Device] = {}
+        self._results: list[OrtValue] = []
+
+    def bind_cpu_input(self, name: str, arr_on_cpu: HostArray) -> None:
+        self._feeds[name] = arr_on_cpu
+
+    def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
+        self._feeds[name] = value_of(ortvalue)
+
+    def bind_input(
+        self,
+        name: str,
+        device_type: str,
+        device_id: int,
+        element_type: ElementType,
+        shape: Sequence[int],
+        buffer_ptr: int,
+    ) -> None:
+        self._feeds[name] = at_address(device_type, device_id, element_type, shape, buffer_ptr)
+
+    def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
+        self._places[name] = ortvalue
+
+    def bind_output(
+        self,
+        name: str,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        element_type: ElementType | None = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        if buffer_ptr is None:
+            device(device_type, device_id)
+            self._places[name] = _Device(device_type, device_id)
+        elif element_type is None or shape is None:
+            raise InvalidArgumentError("a `buffer_ptr` needs `element_type` and `shape` too.")
+        else:
+            buffer = at_address(device_type, device_id, element_type, shape, buffer_ptr)
+            self._places[name] = OrtValue(buffer, device_type)
+
+    def get_outputs(self) -> list[OrtValue]:
+        """Those of the latest run, in the order in which they were first bound."""
+        return list(self._results)
+
+    def copy_outputs_to_cpu(self) -> list[Value]:
+        return [deepcopy(result.numpy()) for result in self._results]
+
+    def clear_binding_inputs(self) -> None:
+        self._feeds.clear()
+
+    def clear_binding_outputs(self) -> None:
+        self._places.clear()
+        self._results = []
+
+    def synchronize_inputs(self) -> None:
+        """A run uses the library's own stream, so there is nothing to wait for."""
+
+    def synchronize_outputs(self) -> None:
+        self._session._session.backend.wait([value_of(result) for result in self._results])
+
+    def _run(self, run: Callable[[Sequence[str], Mapping[str, Value]], list[Value]]) -> None:
+        if not self._places:
+            raise InvalidArgumentError("no output is bound. Call `bind_output` for at least one.")
+        results = []
+        values = run(list(self._places), self._feeds)
+        for (name, place), value in zip(self._places.items(), values, strict=True):
+            if isinstance(place, _Device):
+                place = OrtValue(in_c_order(moved(value, *place)), place.type)
+            else:
+                write(value_of(place), value, f'the output "{name}"')
+            results.append(place)
+        self._results = results
