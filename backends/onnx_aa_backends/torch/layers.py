@@ -1,10 +1,12 @@
-"""The Module of `aa.to_torch(layers=True)`. Pickles name its class, so that must never move."""
+"""The Module of `aa.to_torch(layers=True)`. Pickles name its classes, so those must never move."""
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
+from functools import reduce
 from typing import Any
 
 import torch
@@ -18,7 +20,14 @@ from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Value
 from onnx_aa_backends.torch.conv_shapes import SoundConvolutions
 from onnx_aa_backends.torch.modes import is_faking
-from onnx_aa_backends.torch.module import STAYS_IN_EVAL, OnnxModule, has_hooks, refresh_weights
+from onnx_aa_backends.torch.module import (
+    STAYS_IN_EVAL,
+    OnnxModule,
+    has_hooks,
+    refresh_weights,
+    refuse_changing_hooks,
+    watch_hooks,
+)
 
 _PLAIN = (bool, int, float, str)
 _BEHAVIOUR = (
@@ -39,26 +48,60 @@ _DEFAULTS = {"padding_mode": "zeros", "max_norm": None}
 def make_module(
     function: ModelFunction,
     parameters: Mapping[str, torch.Tensor],
-    statistics: Mapping[str, torch.Tensor],
+    buffers: Mapping[str, torch.Tensor],
     layout: Layout | None = None,
 ) -> OnnxModule:
     if layout is None:
-        return OnnxModule(function, parameters, statistics)
-    return LayeredModule(function, parameters, statistics, layout)
+        return OnnxModule(function, parameters, buffers)
+    return LayeredModule(function, parameters, buffers, layout)
+
+
+class TransposedLinear(torch.nn.Linear):
+    """A Linear whose weight is the transpose of `weight_t`, which is another layer's parameter.
+
+    Given a weight of its own, it becomes a plain Linear.
+    """
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__("weight_t").T if name == "weight" else super().__getattr__(name)  # type: ignore[operator]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            del self.weight_t
+            self.__class__ = torch.nn.Linear  # type: ignore[assignment]
+        torch.nn.Linear.__setattr__(self, name, value)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        destination[f"{prefix}weight"] = destination.pop(f"{prefix}weight_t").T
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
+        if f"{prefix}weight" in state:
+            state[f"{prefix}weight_t"] = state.pop(f"{prefix}weight").T
+        super()._load_from_state_dict(state, prefix, *args)  # type: ignore[no-untyped-call]
 
 
 class LayeredModule(OnnxModule):
     """An ONNX model that calls torch's own layers."""
 
+    _version = 2
+    """In a state_dict of version 1, a layer stands for its twins too."""
+
     def __init__(
         self,
         function: ModelFunction,
         parameters: Mapping[str, torch.Tensor],
-        statistics: Mapping[str, torch.Tensor],
+        buffers: Mapping[str, torch.Tensor],
         layout: Layout,
     ) -> None:
         super().__init__(function, {}, {})
-        self._places, self._borrowed = layout.places, layout.borrowed
+        self._places, self._twins = layout.places, layout.twins
+        self._borrowed = {
+            origin.key: (origin.is_stored_transposed, origin.stored_shape)
+            for origin in layout.origins
+            if origin.key and layout.places.get(origin.key) == origin.path
+        }
+        """For a weight that the graph shares with a layer: is it transposed, and its shape."""
         self._origins = list(map(tuple, layout.origins))
         self._kinds = {path: (x.kind, x.arguments) for path, x in layout.layers.items()}
         made: dict[int, torch.Tensor] = {}
@@ -67,9 +110,11 @@ class LayeredModule(OnnxModule):
             owner._modules[leaf] = self._build(layer, made)
         own = (
             {self._places[key]: x for key, x in group.items() if key not in self._borrowed}
-            for group in (parameters, statistics)
+            for group in (parameters, buffers)
         )
         self._hold(*own)
+        if self._float_dtype:
+            self.to(getattr(torch, self._float_dtype))
 
     def _build(self, layer: Layer, made: dict[int, torch.Tensor]) -> torch.nn.Module:
         """`made` has the tensors so far, by the `id` of what they were made from."""
@@ -85,6 +130,9 @@ class LayeredModule(OnnxModule):
                 is_buffer, is_trained = name in module._buffers, tensor.key is not None
                 made[id(tensor)] = x if is_buffer else torch.nn.Parameter(x, is_trained)
             setattr(module, name, made[id(tensor)])
+        if layer.is_transposed:
+            module._parameters["weight_t"] = module._parameters.pop("weight")
+            module.__class__ = TransposedLinear
         if layer.stays_in_eval:
             setattr(module.eval(), STAYS_IN_EVAL, True)
         return module
@@ -122,6 +170,14 @@ class LayeredModule(OnnxModule):
             if x is not None
         }
 
+    def _own_tensors(self) -> list[tuple[str, torch.Tensor]]:
+        tensors = super()._own_tensors()
+        for path in self._kinds:
+            layer = self._layer(path)
+            named = [*layer.named_parameters(), *layer.named_buffers()]
+            tensors += [(f"{path}:{name}", x) for name, x in named]
+        return tensors
+
     def _layer_parameters(self) -> Iterator[torch.Tensor]:
         """Unlike its other parameters, these have their stand-ins during `_run_on`."""
         return (x for path in self._kinds for x in self._layer(path).parameters())
@@ -147,11 +203,14 @@ class LayeredModule(OnnxModule):
     def _run(self, feeds: Mapping[str, Value], seed: Any) -> tuple[Value, ...]:
         layers = {path: self._layer(path) for path in self._kinds}
         dtype = self._float_dtype and getattr(torch, self._float_dtype)
+        wide = {name.partition(":")[0] for name in self._out_of_range}
 
         def call(ctx: Context, path: str, x: torch.Tensor) -> Any:
-            # Retyping leaves a value in float32 where a half may not hold it.
+            for part in layers[path].modules():
+                watch_hooks(part)
+            is_mixed = path in wide or (dtype and x.is_floating_point() and x.dtype != dtype)
             with SoundConvolutions(ctx) if "Conv" in self._kinds[path][0] else nullcontext():
-                y = layers[path](x.to(dtype) if dtype and x.is_floating_point() else x)
+                y = _call_in_widest_type(layers[path], x) if is_mixed else layers[path](x)
             if not isinstance(y, torch.Tensor):
                 raise InvalidArgumentError(
                     f'the layer "{path}" returned a {type(y).__name__}. Have it return one tensor.'
@@ -169,19 +228,64 @@ class LayeredModule(OnnxModule):
             return super()._run(feeds, seed)
 
     def stored_form(self) -> tuple[dict[str, Any], Sequence[Any], dict[str, Any]]:
-        weights = {key: x for key, x in self._weights().items() if key not in self._borrowed}
-        tensors = {}
+        weights, tensors = super().stored_form()[0], {}
+        for path, part in self._parts():
+            refuse_changing_hooks(f'the layer "{path}"', part)
         for path, (kind, arguments) in self._kinds.items():
             layer = _merged(self._layer(path))
-            if kind != "Dropout":
+            if kind != "Dropout" or type(layer) is not torch.nn.Identity:
                 _check_kind(path, layer, kind, arguments)
-                tensors.update({f"{path}.{name}": x for name, x in _tensors_of(layer).items()})
+            tensors.update({f"{path}.{name}": x for name, x in _tensors_of(layer).items()})
         return weights, self._origins, tensors
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if hasattr(destination, "_metadata"):  # So that `aa.save` does not take it for the file's.
-            destination._metadata[prefix[:-1]]["has_layers"] = True
+    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        if strict and not hasattr(state_dict, "_metadata"):  # It may be of any version.
+            state_dict = OrderedDict(state_dict)
+            state_dict._metadata = {"": {"version": 1, "has_layers": True}}
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *args: Any) -> None:
+        if metadata.get("has_layers") and metadata.get("version") == 1:
+            for twin, first in vars(self).get("_twins", {}).items():
+                for name in self._layer(twin).state_dict():
+                    if (x := state.get(f"{prefix}{first}.{name}")) is not None:
+                        state.setdefault(f"{prefix}{twin}.{name}", x)
+        self._untie_where_different(state, prefix)
+        super()._load_from_state_dict(state, prefix, metadata, *args)  # type: ignore[no-untyped-call]
+
+    def _untie_where_different(self, state: Mapping[str, Any], prefix: str) -> None:
+        """Untie the parameters for which a state_dict has different values."""
+        given: dict[int, torch.Tensor] = {}
+        parts = sorted(self._parts(), key=lambda item: isinstance(item[1], TransposedLinear))
+        for path, part in parts:
+            for held, parameter in list(part._parameters.items()):
+                name = (
+                    "weight" if isinstance(part, TransposedLinear) and held == "weight_t" else held
+                )
+                x = state.get(f"{prefix}{path}.{name}")
+                if parameter is None or getattr(x, "shape", None) != getattr(part, name).shape:
+                    continue
+                first = given.setdefault(id(parameter), x := x if name == held else x.T)
+                if first is not x and not x.is_meta and not x.to(first).allclose(first, 0, 0, True):
+                    copy = getattr(part, name).detach().clone(memory_format=torch.contiguous_format)
+                    setattr(part, name, torch.nn.Parameter(copy, parameter.requires_grad))
+
+
+def _call_in_widest_type(layer: torch.nn.Module, x: torch.Tensor) -> Any:
+    """Call a layer of a retyped model, where values and weights that overflow keep their type."""
+    tensors = dict([*layer.named_parameters(), *layer.named_buffers()])
+    tensors = {name: y for name, y in tensors.items() if y.is_floating_point()}
+    dtypes = {y.dtype for y in [x, *tensors.values()] if y.is_floating_point()}
+    if len(dtypes) < 2:
+        return layer(x)
+    dtype = reduce(torch.promote_types, dtypes)
+    wide = {name: y.to(dtype) for name, y in tensors.items() if y.dtype != dtype}
+    with _reparametrize_module(layer, wide):
+        result = layer(x.to(dtype) if x.is_floating_point() else x)
+    for name, buffer in layer.named_buffers():
+        if name in wide and name.startswith("running_") and layer.training:
+            buffer.copy_(wide[name])
+    return result
 
 
 def _options(part: torch.nn.Module) -> list[str]:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from operator import getitem
 from typing import Any, Self
 
 import torch
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.utils._pytree import tree_leaves
 
 from onnx_aa.api.training.function import ModelFunction
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.transfer import to_numpy
 from onnx_aa.core.value_types import Value
 from onnx_aa.primitives.seeds import Stream
-from onnx_aa_backends.torch.modes import MODULES
+from onnx_aa_backends.torch.modes import MODULES, is_faking, is_plain_inference
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 STAYS_IN_EVAL = "_exported_for_inference"
@@ -72,7 +74,7 @@ class OnnxModule(Scope):
         self,
         function: ModelFunction,
         parameters: Mapping[str, torch.Tensor],
-        statistics: Mapping[str, torch.Tensor],
+        buffers: Mapping[str, torch.Tensor],
     ) -> None:
         super().__init__()
         self._function = function
@@ -80,7 +82,7 @@ class OnnxModule(Scope):
         self._first_device: torch.device | None = self._device
         self._float_dtype: str | None = function.options.get("float_dtype")
         self._out_of_range = function.out_of_range
-        self._hold(parameters, statistics)
+        self._hold(parameters, buffers)
 
     def forward(self, /, *inputs: Value, seed: Any = None, **named: Value) -> tuple[Value, ...]:
         """Inputs go by position or by name. Without `seed`, torch's generator gives one."""
@@ -97,7 +99,18 @@ class OnnxModule(Scope):
 
     def stored_form(self) -> tuple[dict[str, Any], Sequence[Any], dict[str, Any]]:
         """For `aa.save`: the weights by key, where any layers came from, and their tensors."""
+        refuse_changing_hooks("the module", self)
         return self._weights(), (), {}
+
+    def register_forward_pre_hook(self, *args: Any, **kwargs: Any) -> Any:
+        handle = super().register_forward_pre_hook(*args, **kwargs)
+        watch_hooks(self)  # `forward` would be too late for the first call.
+        return handle
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        if hasattr(destination, "_metadata"):  # `aa.save` must know whose layouts these are.
+            destination._metadata[prefix[:-1]]["has_layers"] = type(self) is not OnnxModule
 
     def _hold(
         self, parameters: Mapping[str, torch.Tensor], buffers: Mapping[str, torch.Tensor]
@@ -171,13 +184,26 @@ class OnnxModule(Scope):
             changes.update(float_dtype=self._float_dtype)
         stream = Stream(lambda: torch.randint(2**62, (), device=device))
         eval_nodes = frozenset(self._eval_nodes())
-        session = function.session(self._out_of_range, eval_nodes, **changes)
+        session = function.session(self._out_of_range, eval_nodes, self._reseeds(seed), **changes)
+        watch_hooks(self)
         with (stream if seed is None else Stream.of(seed)).in_use():
             outputs, statistics = function.run_with_statistics(session, feeds, eval_nodes)
         for name, statistic in statistics.items():
             with torch.no_grad():
                 feeds[name].copy_(statistic)
         return outputs
+
+    def _reseeds(self, seed: Any) -> bool:
+        """Return whether Dropout nodes ignore their own seeds, as they do after the first step.
+
+        A step is known by a draw from torch's generator, which a checkpoint's second pass repeats.
+        """
+        if not self.training or not self._function.modes.has_seeded_dropout:
+            return False
+        if seed is not None or not is_plain_inference(()):
+            return True
+        step = int(torch.randint(2**62, (), device="cpu"))
+        return bool(step != vars(self).setdefault("_first_step", step))
 
     def _eval_nodes(self) -> list[int]:
         """A BatchNormalization follows the scope that has its statistics, a Dropout the module."""
@@ -189,39 +215,61 @@ class OnnxModule(Scope):
 
     def _has_state(self) -> bool:
         """Return whether a call depends on modes or submodules, besides its tensors."""
-        return type(self) is not OnnxModule or bool(self._function.modes.updates)
+        modes = self._function.modes
+        return type(self) is not OnnxModule or bool(modes.updates) or modes.has_seeded_dropout
 
     def _settings(self) -> tuple[object, ...]:
         """All that `_run` depends on, besides its arguments."""
-        return self._device, self._float_dtype, *sorted(self._out_of_range), *self._eval_nodes()
+        modes = self.training, *self._eval_nodes()
+        return self._device, self._float_dtype, *sorted(self._out_of_range), *modes
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         """`.to`, `.half` and their like all come here. What `fn` does shows on empty tensors."""
         device = next((x.device for x in [*self.parameters(), *self.buffers()]), self._device)
         probes = [fn(torch.empty(0, dtype=dtype, device=device)) for dtype in _FLOATS[::2]]
-        if is_retyping := probes[0].dtype == probes[1].dtype:
+        kept = set()
+        if probes[0].dtype == probes[1].dtype:
             if probes[0].dtype not in _FLOATS:
                 raise InvalidArgumentError(
                     f"a model's floats cannot become {probes[0].dtype}. Choose from {_FLOATS}."
                 )
             self._float_dtype = str(probes[0].dtype).removeprefix("torch.")
-            self._out_of_range = self._find_out_of_range(probes[0].dtype)
+            kept = self._keep_out_of_range(probes[0].dtype)
         self._device = probes[0].device
-        weights = [x for name, x in self._weights().items() if name in self._out_of_range]
-        kept = [*weights, *(x.grad for x in weights if x.is_leaf)] if is_retyping else []
 
         def convert(x: torch.Tensor) -> torch.Tensor:
-            return x.to(self._device) if any(x is other for other in kept) else fn(x)
+            return x.to(self._device) if id(x) in kept else fn(x)
 
         return super()._apply(convert, recurse)  # type: ignore[no-any-return, no-untyped-call]
 
-    def _find_out_of_range(self, dtype: torch.dtype) -> frozenset[str]:
+    def _own_tensors(self) -> list[tuple[str, torch.Tensor]]:
+        """Return the parameters and buffers, each with the name of a weight that it goes into."""
+        tensors = []
+        for key in self._function.weights:
+            owner, leaf = self._holder(key)
+            if (x := owner._parameters.get(leaf, owner._buffers.get(leaf))) is not None:
+                tensors.append((key, x))
+            else:  # It is computed from others, as by pruning.
+                starts = f"{leaf}_", f"parametrizations.{leaf}.", f"base_layer.{leaf}"
+                tensors += [(key, x) for n, x in owner.named_parameters() if n.startswith(starts)]
+        return tensors
+
+    def _keep_out_of_range(self, dtype: torch.dtype) -> set[int]:
+        """Note the weights that `dtype` cannot hold, and return the `id` of their tensors."""
+        tensors = self._own_tensors()
         narrowed = (
             (name, to_numpy(x))
-            for name, x in self._weights().items()
-            if torch.finfo(x.dtype).max > torch.finfo(dtype).max and not x.is_meta
+            for name, x in tensors
+            if x.is_floating_point()
+            and torch.finfo(x.dtype).max > torch.finfo(dtype).max
+            and not x.is_meta
         )
-        return self._function.find_out_of_range(narrowed, dtype)
+        names = self._function.find_out_of_range(narrowed, dtype)
+        kept = {
+            id(y) for name, x in tensors if name in names for y in (x, x.grad if x.is_leaf else x)
+        }
+        self._out_of_range = frozenset(name for name, x in tensors if id(x) in kept)
+        return kept
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
@@ -233,6 +281,53 @@ class OnnxModule(Scope):
         made = {"_first_device": None, "_function": ModelFunction.from_plain(state["_function"])}
         state["_out_of_range"] = state.pop("_misfits", frozenset())
         super().__setstate__(state | made)  # type: ignore[no-untyped-call]
+
+
+class _WatchedHook:
+    """A user's forward hook, with whether it has changed a value. None: it has not run yet."""
+
+    def __init__(self, hook: Callable[..., Any]) -> None:
+        self.hook = hook
+        self.has_changed: bool | None = None
+
+    def __call__(self, module: torch.nn.Module, *values: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            return self.hook(module, *values)
+        tensors = [x for x in tree_leaves(values) if isinstance(x, torch.Tensor)]
+        before = list(map(_version, tensors))
+        result = self.hook(module, *values)
+        given, returned = ([*map(id, tree_leaves(x))] for x in (values[-1], result))
+        is_replaced = result is not None and returned != given
+        self.has_changed = self.has_changed or is_replaced or before != list(map(_version, tensors))
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getitem, ((self.hook,), 0)  # A pickle has the bare hook.
+
+
+def _version(x: torch.Tensor) -> object:
+    """Return what changes when a tensor is written to. Inference mode keeps no count of that."""
+    return x._version if not x.is_inference() else x.is_meta or repr(x.double().sum().item())
+
+
+def watch_hooks(module: torch.nn.Module) -> None:
+    """Have a module's forward hooks note whether they change a value, for `aa.save`."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key, hook in list(hooks.items()):
+            if not isinstance(hook, (_WatchedHook, *_WEIGHT_HOOKS)) and not is_faking():
+                hooks[key] = _WatchedHook(hook)
+
+
+def refuse_changing_hooks(name: str, module: torch.nn.Module) -> None:
+    """Raise unless all of a module's forward hooks are known only to observe."""
+    for hook in [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]:
+        has_changed = hook.has_changed if isinstance(hook, _WatchedHook) else None
+        if has_changed is not False and not isinstance(hook, _WEIGHT_HOOKS):
+            what = "changes values" if has_changed else "has not been seen to run"
+            raise InvalidArgumentError(
+                f"{name} has a forward hook that {what}, and a file cannot hold a hook. Remove it"
+                f"{'' if has_changed else ', or call the module once if the hook only observes'}."
+            )
 
 
 def has_hooks(module: torch.nn.Module, but: tuple[type, ...] = ()) -> bool:

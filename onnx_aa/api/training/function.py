@@ -11,8 +11,9 @@ from onnx_ir import DataType
 
 from onnx_aa.api import stored
 from onnx_aa.api.session import Session, chosen_backend, describe_values
+from onnx_aa.api.training.layers.calls import DOMAIN
 from onnx_aa.api.training.layers.layout import take_layers
-from onnx_aa.api.training.modes import Modes, in_eval_mode, updated
+from onnx_aa.api.training.modes import Modes, in_mode, updated
 from onnx_aa.api.training.split import Names, Split, is_used, split_weights
 from onnx_aa.core import transfer
 from onnx_aa.core.allocator import HoldsWeights, stored_bytes
@@ -21,7 +22,7 @@ from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.value_types import Array, HostArray, Value, element_type, read_only
 from onnx_aa.dispatch.operator import did_you_mean
-from onnx_aa.load import ModelSource, naming_file
+from onnx_aa.load import ModelSource, naming_file, nodes
 from onnx_aa.passes.floats.formats import Fit, convert_floats, fit_of, float_type
 from onnx_aa.passes.floats.ranges import FITS
 from onnx_aa.passes.floats.uses import Use
@@ -48,6 +49,8 @@ class ModelFunction(HoldsWeights):
         self.modes = Modes(model, self.weights)
         self.statistics: dict[str, Array] = {}
         """The stored running statistics that training changes. `params` may have newer ones."""
+        self._constants: dict[str, Array] = {}
+        """The stored exponents, bounds and their like. `params` may have others."""
         self._sessions: dict[tuple[Any, ...], Session] = {}
         self.out_of_range: frozenset[str] = frozenset()
         """The weights that keep their type, because `float_dtype` cannot hold their values."""
@@ -56,9 +59,8 @@ class ModelFunction(HoldsWeights):
         session = self.session()
         inputs = [value for value in session.get_inputs() if value.name in self._needed]
         signature = describe_values(inputs, session.get_outputs())
-        return (
-            f"<function of {len(self.weights) - len(self.statistics)} parameters and {signature}>"
-        )
+        count = len(self.weights) - len(self.statistics) - len(self._constants)
+        return f"<function of {count} parameters and {signature}>"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self  # As for any function: nothing in it changes.
@@ -77,35 +79,57 @@ class ModelFunction(HoldsWeights):
     def __getstate__(self) -> dict[str, Any]:
         backend = chosen_backend(self.session())
         own = {"misfits": self.out_of_range, "statistics": transfer.to_numpy(self.statistics)}
-        return {**self.to_plain(), "backend": backend, **own}
+        return {
+            **self.to_plain(),
+            "backend": backend,
+            "fixed": transfer.to_numpy(self._constants),
+            **own,
+        }
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         model, options = stored.from_plain(state)
         ModelFunction.__init__(self, model, state["weights"], options)
         self.options["backend"], self.out_of_range = state["backend"], state["misfits"]
         self.statistics = self.initial(state["statistics"])
+        self._constants = self.initial(state.get("fixed", {}))
 
     def find_out_of_range(
         self, weights: Iterable[tuple[str, HostArray]], dtype: Any
     ) -> frozenset[str]:
-        type_, inputs = float_type(dtype), {v.name: v for v in self.model.graph.inputs}
-        fits = ((name, fit_of(array, type_, Use.of(inputs[name]))) for name, array in weights)
-        return frozenset(name for name, fit in fits if fit is not Fit.ROUNDED)
+        """Return the names of the weights that a float type cannot hold.
+
+        A layer's tensor, which is no input of the model, is named `path:name`.
+        """
+        type_, uses = float_type(dtype), {v.name: Use.of(v) for v in self.model.graph.inputs}
+
+        def fits(name: str, array: HostArray) -> bool:
+            use = uses.get(name) or Use(
+                {("MatMul" if "weight" in name.partition(":")[2] else "Add", 1)}
+            )
+            return fit_of(array, type_, use) is Fit.ROUNDED
+
+        return frozenset(name for name, array in weights if not fits(name, array))
 
     def session(
         self,
         out_of_range: frozenset[str] | None = None,
         eval_nodes: frozenset[int] = frozenset(),
+        reseeds: bool = False,
         **changes: Any,
     ) -> Session:
-        """`eval_nodes` has the nodes of `modes` that are to run as for inference."""
+        """Return the session in which these weights keep their type, in a mode of `in_mode`."""
         out_of_range = self.out_of_range if out_of_range is None else out_of_range
-        key = (out_of_range, eval_nodes, *changes.items())
+        key = (out_of_range, eval_nodes, reseeds, *changes.items())
         if key not in self._sessions:
-            graph = (in_eval_mode(self.model, eval_nodes) if eval_nodes else self.model).graph
+            is_changed = eval_nodes or reseeds
+            graph = (in_mode(self.model, eval_nodes, reseeds) if is_changed else self.model).graph
             for value in graph.inputs:
                 if value.name in self.weights:
                     value.meta[FITS] = value.name not in out_of_range
+            wide = {name.partition(":")[0] for name in out_of_range}
+            for node in nodes.all_nodes(graph):
+                if node.domain == DOMAIN:
+                    node.metadata_props[FITS] = str(node.attributes.get_string("path") not in wide)
             part = ir.GraphView(
                 [value for value in graph.inputs if value.name not in self._unread],
                 graph.outputs,
@@ -141,8 +165,10 @@ class ModelFunction(HoldsWeights):
         stream = Stream.of(seed)
         # Compiled code takes its random numbers from the host, where a traced seed is unknown.
         interprets = stream.is_traced and self.options.get("compile")
-        session = self.session(None, eval_nodes, **({"compile": False} if interprets else {}))
-        feeds = {**self.statistics, **params, **self.feeds(inputs, named)}
+        changes: dict[str, Any] = {"compile": False} if interprets else {}
+        reseeds = stream.has_seed and self.modes.has_seeded_dropout
+        session = self.session(None, eval_nodes, reseeds, **changes)
+        feeds = {**self._constants, **self.statistics, **params, **self.feeds(inputs, named)}
         with stream.in_use():
             if not return_statistics:
                 return tuple(session.run(None, feeds))
@@ -194,12 +220,9 @@ class ModelFunction(HoldsWeights):
         return arrays
 
     def upload(self, weight: HostArray) -> Array:
-        """The same for a weight that the graph does not read, because a layer has it."""
-        chosen = self.options.get("float_dtype")
-        type_ = element_type(transfer.type_of(weight)) if chosen is None else float_type(chosen)
-        return transfer.publish(
-            self.session().backend, read_only(convert_floats(weight, type_)), type_
-        )
+        """Return a copy of a layer's weight, in the session's backend and its own type."""
+        type_ = element_type(transfer.type_of(weight))
+        return transfer.publish(self.session().backend, read_only(weight), type_)
 
     def _check_weights(self, params: Mapping[str, Array]) -> None:
         if not isinstance(params, Mapping):
@@ -212,7 +235,7 @@ class ModelFunction(HoldsWeights):
                 f'the model has no parameter "{name}".{did_you_mean(str(name), [*self.weights])} '
                 "Use the keys that `to_function` returned."
             )
-        for name in self.weights.keys() - params.keys() - self.statistics.keys():
+        for name in self.weights.keys() - params.keys() - {*self.statistics, *self._constants}:
             raise InvalidArgumentError(
                 f'the parameter "{name}" is missing. Give them all; to train only some, pass '
                 "`{**frozen, **trained}`."
@@ -241,6 +264,7 @@ def to_function(
     split = _split(model, inputs, outputs, options, with_statistics=False)
     function = _function(model, split, options)
     function.statistics = function.initial(split.statistics)
+    function._constants = function.initial(split.constants)
     return function, function.initial(split.parameters)
 
 
@@ -269,8 +293,10 @@ def to_torch(
             f"`to_torch` needs a backend of torch's, but the options choose {backend}. Leave out "
             "`backend` and `providers`, or use `to_function`."
         )
-    parameters, statistics = map(function.initial, (split.parameters, split.statistics))
-    return backend.make_module(function, parameters, statistics, *layout)
+    parameters, buffers = map(
+        function.initial, (split.parameters, split.statistics | split.constants)
+    )
+    return backend.make_module(function, parameters, buffers, *layout)
 
 
 def _split(
@@ -291,9 +317,9 @@ def _split(
 
 
 def _function(model: ModelSource, split: Split, options: Mapping[str, Any]) -> ModelFunction:
-    function = ModelFunction(split.model, [*split.parameters, *split.statistics], options)
+    function = ModelFunction(split.model, list(split.weights()), options)
     if options.get("float_dtype") is not None:
-        weights = (split.parameters | split.statistics).items()
+        weights = split.weights().items()
         function.out_of_range = function.find_out_of_range(weights, options["float_dtype"])
     function._weight_bytes += sum(weight.nbytes for weight in split.parameters.values())
     with naming_file(model):

@@ -33,7 +33,11 @@ class Modes:
         """Gives each BatchNormalization that trains the outputs for its new statistics."""
         self.updates: dict[int, list[Update]] = {}
         """For every node that trains."""
+        self.has_seeded_dropout = False
         for position, node in enumerate(nodes.all_nodes(model.graph)):
+            if _is_seeded_dropout(node):
+                is_fed = any(node.inputs[2:]) and constant_input(node, 2) is None
+                self.has_seeded_dropout |= is_fed or trains(node, model.opset_imports)
             if trains(node, model.opset_imports):
                 is_dropout = node.op_type == "Dropout"
                 self.updates[position] = [] if is_dropout else _updates(node, model, statistics)
@@ -90,11 +94,20 @@ def origin(value: ir.Value) -> ir.Value:
     return origin(next(filter(None, producer.inputs)))
 
 
-def in_eval_mode(model: ir.Model, eval_nodes: Collection[int]) -> ir.Model:
-    """A copy in which these nodes run as for inference."""
+def _is_seeded_dropout(node: ir.Node) -> bool:
+    return node.op_identifier() == ("", "Dropout", "") and "seed" in node.attributes
+
+
+def in_mode(model: ir.Model, eval_nodes: Collection[int], reseeds: bool) -> ir.Model:
+    """Return a copy in which these nodes run as for inference.
+
+    With `reseeds`, Dropout nodes lose their own seeds, and so follow that of the call.
+    """
     copy = copy_model(model)
     pairs = zip(nodes.all_nodes(model.graph), list(nodes.all_nodes(copy.graph)), strict=True)
     for position, (original, node) in enumerate(pairs):
+        if reseeds and _is_seeded_dropout(node):
+            del node.attributes["seed"]
         if position not in eval_nodes:
             continue
         if _has_is_test(original, model.opset_imports):

@@ -6,7 +6,7 @@ It works on the proto, so that all else stays as the user gave it.
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
@@ -15,12 +15,16 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import onnx
 import onnx_ir as ir
+from array_api_compat import is_jax_array, is_torch_array
 from onnx import AttributeProto, TensorProto
 from onnx_ir import DataType
 
 from onnx_aa import load
 from onnx_aa.api.training.keys import Holder, holders_by_key
+from onnx_aa.api.training.layers.layout import misread_key
 from onnx_aa.api.training.layers.origins import Origin, Writer
+from onnx_aa.api.training.layers.sites import is_copy
+from onnx_aa.api.training.split import split_weights
 from onnx_aa.core import transfer
 from onnx_aa.core.errors import Error, InvalidArgumentError
 from onnx_aa.core.files import replacing
@@ -62,11 +66,11 @@ def save(model: ModelSource, params: Any, path: str | os.PathLike[str]) -> None:
     """
     path = Path(path)
     origins, tensors = [], {}
-    if hasattr(params, "stored_form"):
+    if is_module := hasattr(params, "stored_form"):
         params, origins, tensors = params.stored_form()
     elif hasattr(params, "state_dict"):
         params = params.state_dict()
-    if getattr(params, "_metadata", {}).get("", {}).get("has_layers"):
+    if has_layers := getattr(params, "_metadata", {}).get("", {}).get("has_layers"):
         raise InvalidArgumentError(
             "the state_dict of a module with layers has torch's names and layouts, not the "
             "model's. Give the module itself."
@@ -80,6 +84,8 @@ def save(model: ModelSource, params: Any, path: str | os.PathLike[str]) -> None:
         proto, payloads, external = load.parse(model)
         holders = holders_by_key(proto)
         _refuse_data_file(path, proto, external)
+        if not is_module and has_layers is None:
+            _refuse_layers_dict(model, params, holders)
         writer = Writer(proto, transfer.to_numpy(params) if origins else params)
         writer.place([Origin(*origin) for origin in origins], transfer.to_numpy(tensors))
         holders.update(writer.added)
@@ -101,6 +107,29 @@ def save(model: ModelSource, params: Any, path: str | os.PathLike[str]) -> None:
         # Nothing tells who else reads that file, so it stays, and further ones would pile up.
         contents = [content._replace(is_external=False) for content in contents]
     _write(proto, contents, path)
+
+
+def _refuse_layers_dict(
+    model: ModelSource, params: Mapping[str, Any], keys: Collection[str]
+) -> None:
+    """Raise if a plain dict may have come from `layers=True`, and means something else there."""
+    arrays = [x for key, x in params.items() if str(key).endswith(".weight") and library_of(x)]
+    matrices = [x.shape for x in arrays if x.ndim == 2 and not is_jax_array(x)]
+    is_torchs = any(map(is_torch_array, arrays))
+    lacks_copy = is_torchs and any(is_copy(key) and key not in params for key in keys)
+    if not any(lacks_copy or rows == columns for rows, columns in matrices):
+        return
+    try:
+        split = split_weights(model, None, None, {}, with_statistics=True)
+        key = misread_key(split, params, is_torchs)
+    except Error:  # It needs the user's kernels, say.
+        return
+    if key is not None:
+        raise InvalidArgumentError(
+            f'the weight "{key}" may be that of a module with layers, which holds it transposed or '
+            "tied to another. Load the dict into the module that it is for, with "
+            "`load_state_dict`, and give the module itself."
+        )
 
 
 def refuse_data_file(path: Path, model: ModelSource) -> None:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnx_aa import load
 from onnx_aa.api.training.keys import tensors_by_key
-from onnx_aa.api.training.modes import STATISTICS, trains
+from onnx_aa.api.training.modes import STATISTICS, origin, trains
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.value_types import FLOATS, HostArray, tensor_to_numpy, to_ir_type
@@ -20,11 +20,20 @@ from onnx_aa.dispatch import registry
 from onnx_aa.dispatch.operator import did_you_mean
 from onnx_aa.dispatch.parameters import Role
 from onnx_aa.load import ModelSource, nodes, structure
+from onnx_aa.passes.floats.uses import final_reads
 from onnx_aa.passes.sizes import FloatSizes
 from onnx_aa.passes.survey import Survey, survey_types
 
 _MASK_RANGE = (-65504.0, 1e9)
 """A tensor that reaches these bounds, as a mask does, is not trained. Stored keys hang on them."""
+_MAX_EPSILON = 1e-2
+_REARRANGING = {"Identity", "Cast", "CastLike", "Reshape", "Flatten", "Squeeze", "Unsqueeze"}
+_REARRANGING |= {"Transpose", "Expand", "Tile", "Slice", "Split"}
+_FOLDABLE = {"Concat", "Gather", "Neg", "Reciprocal", "Add", "Sub", "Mul", "Div"}
+_COMPARING = {"Min", "Max", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+_SETTINGS = {("Clip", 1), ("Clip", 2), ("Pad", 2), ("Dropout", 1)}
+_SINGULAR_AT_ZERO = {("Sqrt", 0), ("Log", 0), ("Reciprocal", 0), ("Div", 1), ("Pow", 0)}
+_STATES = {(op, index) for op in ("RNN", "GRU", "LSTM", "DynamicQuantizeLSTM") for index in (5, 6)}
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,11 @@ class Split:
     """Its inputs are the user's, and then the weights."""
     parameters: dict[str, HostArray]
     statistics: dict[str, HostArray]
+    constants: dict[str, HostArray]
+    """Exponents, bounds and their like. Nothing trains them, but a checkpoint may give them."""
+
+    def weights(self) -> dict[str, HostArray]:
+        return self.parameters | self.statistics | self.constants
 
 
 def split_weights(
@@ -57,19 +71,24 @@ def split_weights(
     values: dict[int, list[ir.Value]] = {}
     for value in filter(is_used, _constants(graph)):
         values.setdefault(id(value.const_value), []).append(value)
-    split, learns = Split(model, {}, {}), partial(trains, opsets=model.opset_imports)
+    split, learns = Split(model, {}, {}, {}), partial(trains, opsets=model.opset_imports)
+    taken = []
     for key, tensor in tensors.items():
         sharing = values.pop(id(tensor), [])
-        if sharing and _is_weight(tensor, sharing, sizes):
-            is_statistic = any(map(_is_statistic, sharing))
-            if (
-                with_statistics
-                or not is_statistic
-                or any(_is_statistic(v, learns) for v in sharing)
-            ):
-                group = split.statistics if is_statistic else split.parameters
-                group[key] = tensor_to_numpy(tensor)
-                _make_input(graph, key, tensor, sharing)
+        if not sharing or not _is_weight(tensor, sharing, sizes):
+            continue
+        array = tensor_to_numpy(tensor)
+        if not any(map(_is_statistic, sharing)):
+            group = split.constants if _is_constant(array, sharing) else split.parameters
+        elif with_statistics or any(_is_statistic(value, learns) for value in sharing):
+            group = split.statistics
+        else:
+            continue
+        group[key] = array
+        taken.append((key, tensor, sharing))
+    replaced = {value for *_, sharing in taken for value in sharing}
+    fed = [_make_input(graph, *weight) for weight in taken]
+    graph.inputs[:] = [*(value for value in graph.inputs if value not in replaced), *fed]
     remove_unused(graph)
     load.record_versions(graph)
     return split
@@ -93,6 +112,49 @@ def _is_weight(tensor: ir.TensorProtocol, values: Sequence[ir.Value], sizes: Flo
     return not is_extreme or any(map(_is_statistic, values))
 
 
+def _is_constant(array: HostArray, values: Sequence[ir.Value]) -> bool:
+    """Return whether a tensor is an exponent, a bound, an epsilon or a zero initial state."""
+    first = float(array.flat[0])
+    is_uniform = bool((array == array.flat[0]).all())
+
+    def is_setting(node: ir.Node, index: int) -> bool:
+        if node.op_type in _COMPARING:  # Unless it is a weight that a stored number bounds.
+            return not all(_is_stored(value, array.size - 1) for value in _others(node, index))
+        if is_uniform and first == 0 and _is_state(node, index):
+            return True
+        if is_uniform and 0 < first <= _MAX_EPSILON and node.op_type in ("Add", "Sum", "Where"):
+            later = final_reads(node.outputs[0], _passes_on)
+            return any((reader.op_type, at) in _SINGULAR_AT_ZERO for reader, at in later)
+        return (node.op_type, index) in _SETTINGS
+
+    reads = [read for value in values for read in final_reads(value, _passes_on)]
+    if any((node.op_type, index) == ("Pow", 1) for node, index in reads):
+        return True
+    # Exporters store equal numbers once, so such a tensor may have other uses too.
+    return bool(reads) and (any if is_uniform else all)(is_setting(*read) for read in reads)
+
+
+def _passes_on(node: ir.Node, index: int) -> bool:
+    """Return whether a node only rearranges an input, or combines it with stored tensors."""
+    is_folded = node.op_type in _FOLDABLE and all(map(_is_stored, _others(node, index)))
+    return is_folded or node.op_type in _REARRANGING
+
+
+def _others(node: ir.Node, index: int) -> list[ir.Value]:
+    return [value for at, value in enumerate(node.inputs) if value is not None and at != index]
+
+
+def _is_stored(value: ir.Value, max_size: float = np.inf) -> bool:
+    tensor = origin(value).const_value
+    return tensor is not None and tensor.size <= max_size
+
+
+def _is_state(node: ir.Node, index: int) -> bool:
+    if node.op_type == "Scan":
+        return index < len(node.inputs) - node.attributes.get_int("num_scan_inputs", 0)
+    return node.op_type == "Loop" or (node.op_type, index) in _STATES
+
+
 def _is_statistic(value: ir.Value, counts: Callable[[ir.Node], bool] = lambda node: True) -> bool:
     return any(
         (node.op_type == "BatchNormalization" and index in STATISTICS and counts(node))
@@ -103,12 +165,13 @@ def _is_statistic(value: ir.Value, counts: Callable[[ir.Node], bool] = lambda no
 
 def _make_input(
     graph: ir.Graph, key: str, tensor: ir.TensorProtocol, values: Sequence[ir.Value]
-) -> None:
+) -> ir.Value:
+    """Return a new input, which takes over the uses of the values that hold a tensor."""
     fed = ir.Value(name=key, type=ir.TensorType(tensor.dtype), shape=ir.Shape(tensor.shape.numpy()))
     for value in values:
         owner = value.graph
         assert isinstance(owner, ir.Graph)
-        if value.is_graph_input():
+        if value.is_graph_input() and owner is not graph:
             owner.inputs.remove(value)
         replacement = fed
         if value.is_graph_output() and (owner is not graph or value.name != key):
@@ -117,7 +180,7 @@ def _make_input(
             copy = ir.Node("", "Identity", [fed], outputs=[replacement], name="")
             owner.insert_before(owner[0], copy) if len(owner) else owner.append(copy)
         value.replace_all_uses_with(replacement, replace_graph_outputs=True)
-    graph.inputs.append(fed)
+    return fed
 
 
 Names = str | Sequence[str] | None

@@ -16,7 +16,9 @@ from onnx_aa.passes.floats.uses import MOVES, Use
 from onnx_aa.passes.sizes import FloatSizes
 
 FITS = "fits"
-"""In the `meta` of an input whose values are known: whether the new type holds them."""
+"""In the `meta` of an input whose values are known: whether the new type holds them.
+
+In the `metadata_props` of a node that has weights of its own, the same as text."""
 
 _BOUNDING = {"Softmax", "Hardmax", "Sigmoid", "HardSigmoid", "Tanh", "Softsign", "Erf", "Sign"}
 _BOUNDING |= {"Sin", "Cos", "Atan", "Log"}
@@ -70,6 +72,8 @@ class FloatRanges:
         """Whether a node's attributes, or the integers that it converts, are past the range."""
         if node.op_type == "Constant" or not any(map(self._narrows, node.outputs)):
             return False
+        if node.metadata_props.get(FITS) == "False":
+            return True
         if node.op_type == "DynamicQuantizeLinear":  # Products of its scale are very small.
             return self._target == DataType.FLOAT16
         if node.op_type in ("Cast", "CastLike") and node.inputs and node.inputs[0]:

@@ -93,13 +93,13 @@ class _UseInGraph(Use):
         self._value, self._is_data = value, is_data
 
     def reads(self) -> Collection[Read]:
-        return {(node.op_type, index) for node, index in _ends(self._value, _moves)}
+        return {(node.op_type, index) for node, index in final_reads(self._value, _moves)}
 
     def is_factor(self) -> bool:
         return self.is_divisor() if self._is_data else super().is_factor()
 
     def is_gain(self) -> bool:
-        readers = [node for node, _ in _ends(self._value, _moves)]
+        readers = [node for node, _ in final_reads(self._value, _moves)]
         later = (read for node in readers for read in Use.of(node.outputs[0]).reads())
         is_product = all(node.op_type == "Mul" for node in readers)
         return is_product and all(_adds(read) or read[0] in _LAYERS for read in later)
@@ -132,7 +132,7 @@ def _ends_as_mask(value: ir.Value) -> list[tuple[str, str, int]]:
 
     return [
         (node.domain, node.op_type, index)
-        for node, index in _ends(value, hands_on)
+        for node, index in final_reads(value, hands_on)
         if _cast_target(node) != DataType.BOOL
     ]
 
@@ -146,14 +146,14 @@ def _is_epsilon(value: ir.Value) -> bool:
     def keeps_from_zero(node: ir.Node, index: int) -> bool:
         if node.op_type not in ("Add", "Max") and (node.op_type, index) != ("Clip", 1):
             return False
-        ends = list(_ends(node.outputs[0], lambda n, i: n.op_type == "Sqrt" or _moves(n, i)))
+        ends = list(final_reads(node.outputs[0], lambda n, i: n.op_type == "Sqrt" or _moves(n, i)))
         return bool(ends) and all(is_divisor(*end) for end in ends)
 
-    guards = list(_ends(value, _moves))
+    guards = list(final_reads(value, _moves))
     return bool(guards) and all(keeps_from_zero(*guard) for guard in guards)
 
 
-def _ends(
+def final_reads(
     value: ir.Value, hands_on: Callable[[ir.Node, int], bool]
 ) -> Iterator[tuple[ir.Node, int]]:
     """The reads of a value's elements, past the nodes that hand them on."""

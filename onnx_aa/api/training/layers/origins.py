@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from hashlib import sha256
 from itertools import count
@@ -61,8 +62,9 @@ def _digest(array: HostArray) -> str:
 class Writer:
     """Finds a place in a proto for each tensor. Most go where they came from.
 
-    One gets a new initializer if it has changed while the file has it quantised, has another shape
-    now, or differs from one with which the file has it merged.
+    One moves to an initializer of its own if it has changed while the file has it quantised, has
+    another shape now, or differs from one with which the file has it merged. The proto may be that
+    of an earlier save, in which it has moved already.
     """
 
     def __init__(self, proto: onnx.ModelProto, weights: Mapping[str, HostArray]) -> None:
@@ -70,8 +72,15 @@ class Writer:
         """What to write, by key."""
         self.added: dict[str, onnx.TensorProto] = {}
         self._proto = proto
-        self._read_before = _names_read(proto.graph)
-        self._names = {*self._read_before, *(tensor.name for tensor in proto.graph.initializer)}
+        self._initializers = {tensor.name: tensor for tensor in proto.graph.initializer}
+        self._reads = _names_read(proto.graph)
+        self._producers: dict[str, list[onnx.NodeProto]] = {}
+        for node in (node for graph in _graphs(proto.graph) for node in graph.node if node.output):
+            self._producers.setdefault(node.output[0], []).append(node)
+        self._names = {*self._reads, *self._initializers, *self._producers}
+        self._keys: set[str] = set()
+        self._inserted: dict[str, list[onnx.NodeProto]] = {}
+        """The new nodes that go before the producer of a value."""
 
     def place(self, origins: Sequence[Origin], tensors: Mapping[str, HostArray]) -> None:
         for path in tensors.keys() - {origin.path for origin in origins}:
@@ -81,20 +90,25 @@ class Writer:
                 )
         for path in {origin.path for origin in origins} - tensors.keys():
             raise InvalidArgumentError(f'the model needs "{path}", which is gone. Put it back.')
+        self._keys = {*self.weights, *(origin.key for origin in origins if origin.key)}
+        self._names |= self._keys
         moved = [origin for origin in origins if not self._stays(origin, tensors[origin.path])]
         # A bias comes before its weight, whose node may be replaced.
         for origin in sorted(moved, key=lambda origin: -origin.position):
             self._move(origin, tensors[origin.path])
+        for graph in _graphs(self._proto.graph) if self._inserted else ():
+            for index, node in reversed(list(enumerate(graph.node))):
+                for new in reversed(self._inserted.get(next(iter(node.output), ""), [])):
+                    graph.node.insert(index, new)
         if any(origin.shape != tensors[origin.path].shape for origin in moved):
             self._forget_sizes()
 
     def remove_unread(self) -> None:
         """Drop what only the moved tensors' nodes read."""
         graph = self._proto.graph
-        declared = {info.name for info in graph.input}
-        while self.added and (dead := self._read_before - _names_read(graph) - declared):
-            self._read_before -= dead
-            read = _names_read(graph)
+        before = self._reads.keys() - {info.name for info in graph.input}
+        while self.added and (dead := before - (read := _names_read(graph).keys())):
+            before -= dead
             for index, node in reversed(list(enumerate(graph.node))):
                 if not dead.isdisjoint(node.output) and read.isdisjoint(node.output):
                     del graph.node[index]
@@ -103,7 +117,7 @@ class Writer:
                     del items[index]
 
     def _stays(self, origin: Origin, array: HostArray) -> bool:
-        if array.shape != origin.shape:
+        if array.shape != origin.shape or self._moved_to(origin):
             return False
         if origin.key is None:
             return _digest(array) == origin.digest
@@ -111,28 +125,56 @@ class Writer:
         first = self.weights.setdefault(origin.key, stored)
         return first is stored or np.array_equal(first, stored)
 
+    def _reader(self, origin: Origin) -> tuple[onnx.NodeProto, int] | None:
+        """Return the node that reads a tensor in this proto, and the position of that input."""
+        op_type, output = origin.reader
+        found = self._producers.get(output, [])
+        if len(same := [node for node in found if node.op_type == op_type]) == 1:
+            return same[0], origin.position
+        if len(found) != 1 or not (origin.operands or op_type == "MatMulNBits"):
+            return None
+        # A quantised product has become a MatMul, and any bias an Add after it.
+        if found[0].op_type == "Add" and origin.operands:
+            found = self._producers.get(found[0].input[0], [])
+        return (found[0], 1) if found and found[0].op_type in ("MatMul", "Add") else None
+
+    def _moved_to(self, origin: Origin) -> onnx.TensorProto | None:
+        """Return the initializer that an earlier save has given a tensor."""
+        node, position = self._reader(origin) or (None, 0)
+        if node is None or (origin.operands and node.op_type != "MatMul"):
+            return None
+        name = "".join(node.input[position : position + 1])
+        is_key = f"/{origin.key}".endswith(f"/{name}") and origin.key  # It may have a scope.
+        return None if is_key else self._initializers.get(name)
+
     def _move(self, origin: Origin, array: HostArray) -> None:
-        graph, index = self._find(origin)
-        node, name = graph.node[index], self._free_name(origin.path)
+        if (reader := self._reader(origin)) is None:
+            raise InvalidArgumentError(
+                f'"{origin.path}" needs a new place in the model, which has no single '
+                f'{origin.reader[0]} node that makes "{origin.reader[1]}". Give the model that the '
+                "module was made from; if it has functions, inline them with `onnx.inliner` first."
+            )
         if array.ndim == 1:  # Its one axis may have others of size 1 around it.
             axis = origin.read_shape.index(origin.shape[0])
             array = array.reshape(*origin.read_shape[:axis], -1, *origin.read_shape[axis + 1 :])
-        self.weights[name] = array = array.T if origin.is_read_transposed else array
-        main = self._proto.graph
-        self.added[name] = main.initializer.add(name=name, data_type=origin.type, dims=array.shape)
+        array = array.T if origin.is_read_transposed else array
+        (node, position), main, tensor = reader, self._proto.graph, self._moved_to(origin)
+        if tensor is None or tensor.name in self._keys or self._reads[tensor.name] > 1:
+            tensor = main.initializer.add(name=self._free_name(origin.path), data_type=origin.type)
+        tensor.dims[:] = array.shape
+        self.weights[tensor.name], self.added[tensor.name] = array, tensor
+        info = helper.make_tensor_value_info(tensor.name, tensor.data_type, array.shape)
         if self._proto.ir_version < 4:
-            main.input.append(helper.make_tensor_value_info(name, origin.type, array.shape))
-        if not origin.operands:
-            node.input[origin.position] = name
-            return
-        replacements = self._float_product(node, origin.operands, name)
-        del graph.node[index]
-        for replacement in reversed(replacements):
-            graph.node.insert(index, replacement)
+            declared = next((old for old in main.input if old.name == tensor.name), None)
+            (declared or main.input.add()).CopyFrom(info)
+        if origin.operands and node.op_type != "MatMul":
+            self._make_float_product(node, origin.operands, tensor.name)
+        else:
+            node.input[position] = tensor.name
 
-    def _float_product(
+    def _make_float_product(
         self, node: onnx.NodeProto, operands: Sequence[str], weight: str
-    ) -> list[onnx.NodeProto]:
+    ) -> None:
         x, y, biases = operands[0], node.output[0], list(filter(None, node.input[5:]))
         steps = []
         if len(operands) > 1:
@@ -140,22 +182,9 @@ class Writer:
             steps.append(helper.make_node("DequantizeLinear", operands, [x]))
         product = self._free_name(f"{y}/product") if biases else y
         steps.append(helper.make_node("MatMul", [x, weight], [product], node.name))
-        return [*steps, *(helper.make_node("Add", [product, bias], [y]) for bias in biases)]
-
-    def _find(self, origin: Origin) -> tuple[onnx.GraphProto, int]:
-        found = [
-            (graph, index)
-            for graph in _graphs(self._proto.graph)
-            for index, node in enumerate(graph.node)
-            if (node.op_type, *node.output[:1]) == origin.reader
-        ]
-        if len(found) != 1:
-            raise InvalidArgumentError(
-                f'"{origin.path}" needs a new place in the model, which has no single '
-                f'{origin.reader[0]} node that makes "{origin.reader[1]}". Give the model that the '
-                "module was made from; if it has functions, inline them with `onnx.inliner` first."
-            )
-        return found[0]
+        steps += [helper.make_node("Add", [product, bias], [y]) for bias in biases]
+        node.CopyFrom(steps.pop())
+        self._inserted[y] = steps
 
     def _free_name(self, wanted: str) -> str:
         names = (wanted + f"_{n}" * bool(n) for n in count())
@@ -175,7 +204,7 @@ def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
         yield from _graphs(attribute.g)
 
 
-def _names_read(root: onnx.GraphProto) -> set[str]:
+def _names_read(root: onnx.GraphProto) -> Counter[str]:
     graphs = list(_graphs(root))
-    inputs = {name for graph in graphs for node in graph.node for name in node.input if name}
-    return inputs | {info.name for graph in graphs for info in graph.output}
+    inputs = (name for graph in graphs for node in graph.node for name in node.input if name)
+    return Counter([*inputs, *(info.name for graph in graphs for info in graph.output)])

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import count
 from typing import TypeAlias
 
 import onnx_ir as ir
 
-from onnx_aa.api.training.layers.sites import Site
+from onnx_aa.api.training.layers.sites import OWNED, Site
 
 Path: TypeAlias = tuple[str, ...]
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
-_OWNED = re.compile(r"([\w.]+)\.(weight|bias|running_mean|running_var|[wb]_\d+)(_\w+)?")
-"""A parameter of torch's or Paddle's, perhaps with what a quantiser has added to its name."""
 _OF_TENSORFLOW = re.compile(r"(Stateful)?PartitionedCall(_\d+)?|Tensordot|batchnorm")
 _ANONYMOUS = re.compile(r"(val|const_fold_opt)_+\d+|\d+")
 
@@ -67,7 +65,7 @@ def owners(site: Site) -> Iterator[Path]:
     """The surest first: a tied weight, or a merged bias of zeros, has another layer's name."""
     bias_first = reversed(site.tensors.values())
     for tensor in sorted(bias_first, key=lambda tensor: tensor.is_uniform):
-        if match := _OWNED.fullmatch(tensor.name):
+        if match := OWNED.fullmatch(tensor.name):
             yield _parts(match[1])
 
 
@@ -103,18 +101,22 @@ def weight_path(key: str, reader: ir.Node | None) -> Path:
     return (*scope_of(reader), f"{reader.op_type.lower()}_weight")
 
 
-def distinct(layers: Sequence[tuple[Path, str]], weights: Sequence[Path]) -> list[str]:
-    """Dotted paths for layers, which come with their kinds, and then for weights.
+def distinct(
+    layers: Sequence[tuple[Path, str]], weights: Sequence[Path], twins: Sequence[tuple[Path, str]]
+) -> list[str]:
+    """Return dotted paths for layers, which come with their kinds, then for weights and twins.
 
-    A layer whose module holds anything else becomes a child of that, named after its kind.
+    A layer whose module holds anything else becomes a child of that, named after its kind. Twins
+    are layers that equal an earlier one. They are named last, since stored keys hang on the others.
     """
     wanted = [*(path for path, _ in layers), *weights]
     counts = Counter(wanted)
     containers = {path[:end] for path in wanted for end in range(len(path))} | {()}
     taken = containers | {path for path in wanted if counts[path] == 1}
+    numbers: dict[Path, Iterator[int]] = defaultdict(count)
 
     def free(path: Path) -> Path:
-        numbered = ((*path[:-1], path[-1] + f"_{n}" * bool(n)) for n in count())
+        numbered = ((*path[:-1], path[-1] + f"_{n}" * bool(n)) for n in numbers[path])
         taken.add(chosen := next(other for other in numbered if other not in taken))
         return chosen
 
@@ -124,9 +126,9 @@ def distinct(layers: Sequence[tuple[Path, str]], weights: Sequence[Path]) -> lis
     containers |= {path for path, _ in layers if not keeps(path)}
     taken |= containers
     paths = [path if keeps(path) else free((*path, _snake_case(kind))) for path, kind in layers]
-    return [
-        ".".join(p) for p in [*paths, *(path if keeps(path) else free(path) for path in weights)]
-    ]
+    paths += [path if keeps(path) else free(path) for path in weights]
+    paths += [free((*p, _snake_case(kind)) if p in containers else p) for p, kind in twins]
+    return [".".join(path) for path in paths]
 
 
 def _snake_case(kind: str) -> str:

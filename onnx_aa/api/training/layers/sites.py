@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -17,6 +18,9 @@ from onnx_aa.load.copying import copy_model
 from onnx_aa.passes.survey import Survey
 
 _RESHAPES = ("Reshape", "Unsqueeze", "Squeeze")
+_COPY = re.compile(r"(onnx::[A-Za-z]+|val|const_fold_opt|permute|transpose)_+\d+|\d+|.+_transposed")
+OWNED = re.compile(r"([\w.]+)\.(weight|bias|running_mean|running_var|[wb]_\d+)(_\w+)?")
+"""A parameter of torch's or Paddle's, perhaps with what a quantiser has added to its name."""
 _STEPS = ("Identity", "Cast", "Transpose", "DequantizeLinear", *_RESHAPES)
 
 
@@ -34,6 +38,8 @@ class Tensor:
     """None if the file has it quantised."""
     name: str
     """The exporter's name for it. Of two equal parameters it may store only one, as `key`."""
+    alias: str = ""
+    """That name, if it stands for another parameter than `key` does."""
     is_read_transposed: bool = False
     is_stored_transposed: bool = False
     operands: tuple[str, ...] = ()
@@ -43,6 +49,32 @@ class Tensor:
     def is_uniform(self) -> bool:
         """Like a fresh bias or gain, which equals others without being tied to them."""
         return bool((self.array == self.array.flat[0]).all())
+
+    @property
+    def source(self) -> tuple[str | None, str]:
+        """What the uses of one parameter have in common."""
+        return self.key, self.alias if self.key else self.name
+
+    @property
+    def form(self) -> tuple[tuple[int, ...], bool]:
+        """How the layer arranges the elements of the stored tensor."""
+        shape = self.array.shape
+        return shape, self.is_stored_transposed and max(shape) < self.array.size
+
+    @property
+    def is_tied_by_key(self) -> bool:
+        """Whether all layers that read its source share it."""
+        return self.key is not None and not self.is_uniform
+
+    def is_copy(self) -> bool:
+        """Return whether an exporter named it, as it does a parameter that it has transposed."""
+        return is_copy(self.name if self.key is None else self.alias or self.key)
+
+    def fingerprint(self) -> tuple[object, ...]:
+        """Return a cheap summary, which equal tensors share whatever their strides."""
+        array = self.array
+        sample = array.flat[:: max(array.size // 61, 1)].tobytes()
+        return array.shape, sample, int(array.view(f"u{array.itemsize}").sum(dtype=np.uint64))
 
     def transposed(self) -> Tensor:
         return replace(
@@ -110,8 +142,11 @@ class Tensors:
         if (op == "Transpose" and array.ndim != 2) or (op in _RESHAPES and not is_vector):
             return None
         name = str(value.name) if op == "Identity" else inner.name
+        # torch's exporter stores one of two equal parameters, and names the other in an Identity.
+        is_alias = OWNED.fullmatch(name) or re.fullmatch(r"Identity_\d+", producer.name or "")
+        alias = name if op == "Identity" and is_alias else inner.alias
         is_transposed = inner.is_stored_transposed != swaps
-        return Tensor(array, node, index, array.shape, inner.key, name, False, is_transposed)
+        return Tensor(array, node, index, array.shape, inner.key, name, alias, False, is_transposed)
 
     def evaluate(self, value: ir.Value | None, depth: int = 4) -> HostArray | None:
         """A value that a few nodes compute from stored tensors alone."""
@@ -166,6 +201,10 @@ class Tensors:
         graph = ShapeInferencePass(check_type=False, strict_mode=False)(model).model.graph
         made = (value for node in graph.all_nodes() for value in node.outputs)
         return {value.name: value.shape for value in [*graph.inputs, *made]}
+
+
+def is_copy(name: str) -> bool:
+    return bool(_COPY.fullmatch(name))
 
 
 def is_whole_shape(measure: ir.Node) -> bool:
