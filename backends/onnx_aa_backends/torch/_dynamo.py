@@ -28,7 +28,7 @@ def forward(
     module: Any, inputs: Sequence[Value], named: Mapping[str, Value], seed: Any
 ) -> tuple[Value, ...]:
     """What Dynamo traces of a module's call."""
-    if not _SEES_MODULES and module._has_state():
+    if module._has_inner_hooks() or (not _SEES_MODULES and module._has_state()):
         return tuple(_call(module, inputs, named, seed))
     arguments = (module._arguments(), inputs, named, seed)
     if all(x is None or isinstance(x, torch.Tensor) for x in (*inputs, *named.values(), seed)):

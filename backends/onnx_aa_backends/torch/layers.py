@@ -19,11 +19,9 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Value
 from onnx_aa_backends.torch.conv_shapes import SoundConvolutions
-from onnx_aa_backends.torch.modes import is_faking
 from onnx_aa_backends.torch.module import (
     STAYS_IN_EVAL,
     OnnxModule,
-    has_hooks,
     refresh_weights,
     refuse_changing_hooks,
     watch_hooks,
@@ -186,8 +184,6 @@ class LayeredModule(OnnxModule):
         return [*super()._arguments(), *self._layer_tensors().values()]
 
     def _run_on(self, arguments: Any, feeds: Mapping[str, Value], seed: Any) -> tuple[Value, ...]:
-        if is_faking() and any(has_hooks(part) for _, part in self._parts()):
-            raise InvalidArgumentError("a layer has hooks, which a recorded graph would not run.")
         count = len(self._function.weights)
         tensors = dict(zip(self._layer_tensors(), arguments[count:], strict=True))
         with _reparametrize_module(self, tensors):

@@ -213,6 +213,14 @@ class OnnxModule(Scope):
             if not (self._holder(updates[0].key)[0] if updates else self).training
         ]
 
+    def _has_inner_hooks(self) -> bool:
+        """Return whether a submodule has a hook that a recorded graph would not run."""
+        return any(
+            has_hooks(part, _WEIGHT_HOOKS if isinstance(part, Scope) else ())
+            for part in self.modules()
+            if part is not self
+        )
+
     def _has_state(self) -> bool:
         """Return whether a call depends on modes or submodules, besides its tensors."""
         modes = self._function.modes
@@ -331,10 +339,14 @@ def refuse_changing_hooks(name: str, module: torch.nn.Module) -> None:
 
 
 def has_hooks(module: torch.nn.Module, but: tuple[type, ...] = ()) -> bool:
-    if module._forward_hooks or module._backward_hooks or module._backward_pre_hooks:
+    # Dynamo guards on an empty dict of hooks only if it is not read as an attribute.
+    state = vars(module)
+    if any(
+        len(state[name]) for name in ("_forward_hooks", "_backward_hooks", "_backward_pre_hooks")
+    ):
         return True
-    before = module._forward_pre_hooks
-    return bool(before) and not all(isinstance(hook, but) for hook in before.values())
+    before = state["_forward_pre_hooks"]
+    return len(before) > 0 and not all(isinstance(hook, but) for hook in before.values())
 
 
 def refresh_weights(module: torch.nn.Module) -> None:

@@ -139,3 +139,38 @@ def test_a_function_keeps_its_own_opset():
     <domain: "local", opset_import: ["" : 11]> Old (x) => (y) { y = Softmax(x) }""")
     fn, params = aa.to_function(model)
     assert_matches(fn(params, np.zeros((1, 2, 2), np.float32)), (np.full((1, 2, 2), 0.25, "f"),))
+
+
+CONSTANTS = {
+    "exponent": "<float[1] c = {2}> { y = Pow(x, c) }",
+    "exponents": "<float[1,2] c = {2, 3}> { y = Pow(x, c) }",
+    "computed exponent": "<float[1] c = {2}> { e = Reciprocal(c) y = Pow(x, e) }",
+    "exponent and factor": "<float[1] c = {2}> { a = Mul(x, c) y = Pow(a, c) }",
+    "clip": "<float[1] c = {6}> { y = Clip(x, , c) }",
+    "limits": "<float[2] c = {1, 2}> { y = Min(c, x) }",
+    "threshold": "<float[1] c = {2}> { a = Less(x, c) y = Where(a, x, c) }",
+    "epsilon": "<float[1,1] c = {1e-5}> { a = Add(x, c) b = Sqrt(a) y = Div(x, b) }",
+    "epsilon of a logarithm": "<float[1] c = {1e-6}> { a = Add(c, x) y = Log(a) }",
+    "state": """<float[1,1,1] c = {0}, float[1,1,2] w = {1, 2}, float[1,1,1] r = {1},
+        int64[3] rows = {1, 2, 1}, int64[1] first = {0}> {
+        h = Expand(c, rows) a = Unsqueeze(x, first) y = RNN<hidden_size = 1>(a, w, r, , , h) }""",
+}
+PARAMETERS = {
+    "base": "<float[2] c = {2, 3}> { y = Pow(c, x) }",
+    "bias of an exponent": "<float[2] c = {2, 3}> { a = Add(x, c) y = Pow(x, a) }",
+    "clipped weight": "<float[2] c = {1, 1}, float z = {0}> { a = Max(c, z) y = Mul(x, a) }",
+    "bias of zeros": "<float[2] c = {0, 0}> { a = Add(x, c) y = Sqrt(a) }",
+    "bias of a divisor": "<float[2] c = {1, 1}> { a = Add(x, c) y = Div(x, a) }",
+    "small bias": "<float[2] c = {0.01, 0.01}> { a = Add(x, c) y = Relu(a) }",
+    "learned state": CONSTANTS["state"].replace("c = {0}", "c = {0.5}"),
+}
+
+
+@pytest.mark.parametrize("name", CONSTANTS | PARAMETERS)
+def test_exponents_bounds_epsilons_and_zero_states_are_no_parameters(library, name):
+    model, x = parse(f"g (float[2,2] x) => (y) {(CONSTANTS | PARAMETERS)[name]}"), np.abs(X) + 1
+    fn, params = aa.to_function(model, library.backend)
+    assert ("c" in params) == (name in PARAMETERS)
+    assert_matches(fn(params, x), aa.Session(model).run(None, {"x": x}))
+    if library.name == "torch":
+        assert ("c" in dict(aa.to_torch(model).named_buffers())) == (name in CONSTANTS)

@@ -112,3 +112,44 @@ def test_each_trip_of_a_traced_loop_draws_anew(library):
     (rows,) = aa.to_numpy(jax.jit(fn)({}, seed=3))
     assert len(np.unique(rows)) == 6
     assert_matches(fn({}, seed=3), (rows,))
+
+
+SEEDED_DROPOUT = """g (float[64] x, bool fed) => (y) <float ratio = {0.5}, bool fixed = {1}> {
+    y = Dropout<seed = 3>(x, ratio, MODE)
+}"""
+
+
+def test_a_seeded_dropout_follows_the_seed_of_a_call(library):
+    fn, _ = aa.to_function(parse(SEEDED_DROPOUT.replace("MODE", "fixed")), library.backend)
+    ones = np.ones(64, np.float32)
+    masks = [aa.to_numpy(fn({}, ones, seed=seed)[0]).tobytes() for seed in (1, 2, 1)]
+    assert masks[0] == masks[2] != masks[1]
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("layers", [False, True])
+@pytest.mark.parametrize("mode", ["fixed", "fed"])
+def test_a_modules_seeded_dropout_draws_anew_at_each_step(library, mode, layers):
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    model, masks = parse(SEEDED_DROPOUT.replace("MODE", mode)), []
+    module, yes = aa.to_torch(model, layers=layers), torch.tensor(True)
+    for _ in range(3):
+        x = torch.ones(64, requires_grad=True)
+        (y,) = checkpoint(module, x, yes, use_reentrant=False)
+        y.sum().backward()
+        assert torch.equal(x.grad, y)
+        masks.append(tuple(y.tolist()))
+    assert len(set(masks)) == 3
+    assert masks[0] == tuple(aa.Session(model)(x=np.ones(64, "f4"), fed=np.array(True))["y"])
+
+
+@pytest.mark.only("torch")
+def test_so_it_does_when_compiled(library):
+    import torch
+
+    module = aa.to_torch(parse(SEEDED_DROPOUT.replace("MODE", "fixed")))
+    fast = torch.compile(module, backend="aot_eager")
+    assert len({tuple(fast(torch.ones(64))[0].tolist()) for _ in range(3)}) == 3
+    torch.compiler.reset()
