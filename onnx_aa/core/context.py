@@ -164,13 +164,13 @@ class Context:
     def assume(self, holds: Array) -> bool:
         """Whether work may go on as if every element were true.
 
-        A CPU looks. Compiled code and accelerators go on, and the run is repeated without the
-        assumption if it was wrong. The user's own trace cannot be repeated, so it assumes nothing.
+        A CPU looks. Compiled code and a run on an accelerator go on, and are repeated if that was
+        wrong. The user's own trace cannot be repeated, so it assumes nothing.
         """
-        if self.may_read(holds):
+        run, is_traced = current_run(), self.is_traced(holds)
+        if not is_traced and (self.on_cpu or run.flags is None):
             return bool(self.to_host(holds).all())
-        run = current_run()
-        if run.flags is None or (self.is_traced(holds) and run.recording is None):
+        if run.flags is None or (is_traced and run.recording is None):
             return False
         run.flags.append(~self.xp.all(holds))
         return True

@@ -118,6 +118,11 @@ def kernel(op_type: str, **facts: Any) -> Callable[[F], F]:
     return register
 
 
+def versions_of(op_type: str, domain: str = "") -> list[Callable[..., Value]]:
+    """The functions of an operator's kernels, for what overrides them all."""
+    return [known.function for known in KERNELS[domain, op_type].values()]
+
+
 def type_from(attribute: str, default: DataType | None = None) -> TypeRule:
     """The type that an attribute names; without it `default`, or else the first input's type."""
 

@@ -1,15 +1,20 @@
-"""Makes one random call of a primitive, through an override and through the portable version."""
+"""Makes one random call of a primitive or an operator, through a form and by its definition."""
 
 from dataclasses import dataclass
+from functools import partial
 from math import prod
+from unittest.mock import patch
 
 import ml_dtypes
 import numpy as np
 
 import onnx_aa as aa
+from onnx_aa.core import transfer
 from onnx_aa.core.context import Context
-from onnx_aa.core.overrides import PRIMITIVES
+from onnx_aa.core.overrides import PRIMITIVES, RESCUES, TUNED
 from onnx_aa.core.run import running
+from onnx_aa.dispatch import registry
+from onnx_aa.dispatch.binder import Call, bind
 from tests.support import assert_matches
 
 WIDE = (np.float32, np.float32, np.float32, np.float64)
@@ -21,7 +26,10 @@ SWEEPS = {}
 
 
 def sweep(*names, exact=False, traced=False):
-    """Register what draws arguments for these primitives. `traced` ones need JAX's `jit`."""
+    """Register what draws arguments for these primitives or operators, as in "ai.onnx.ml.Scaler".
+
+    An operator takes its attributes, `opset` and `outputs`. `traced` ones need JAX's `jit`.
+    """
 
     def register(draw):
         SWEEPS.update({name: Sweep(name, draw, exact, traced) for name in names})
@@ -84,8 +92,8 @@ class Sweep:
     exact: bool
     traced: bool
 
-    def agrees(self, library, seed):
-        """Whether the override took this seed's call. If it did, its result is checked."""
+    def agrees(self, library, seed, form=None):
+        """Whether a form, or else the library's own, took this seed's call. Then it is checked."""
         d = Draw(self.name, seed)
         call = self.draw(d)
         originals, placed = [], []
@@ -96,15 +104,13 @@ class Sweep:
             return placed[-1]
 
         arguments = _map(place, call)
-        ctx = Context(library.backend, aa.Limits())
-
-        def native(positional, keywords):
-            return library.backend.overrides[self.name](ctx, *positional, **keywords)
-
+        form = form or library.backend.overrides[self.name]
+        native = partial(_run, self.name, library.backend, form)
         described = f"seed {seed}: {_map(lambda x: f'{x.dtype}{list(x.shape)}', call)}"
         try:
             with np.errstate(all="ignore"):
-                if library.name == "jax" and (self.traced or d.chance(0.3)):
+                may_trace = library.name == "jax" and self.name in PRIMITIVES
+                if may_trace and (self.traced or d.chance(0.3)):
                     found = _compiled(native, arguments, originals, placed)
                 else:
                     found = native(*arguments)
@@ -119,14 +125,34 @@ class Sweep:
 
     def _compare(self, found, call):
         # On NumPy, so that a fault of the library cannot be on both sides.
-        ctx = Context(aa.get_backend("numpy").portable, aa.Limits())
-        expected = PRIMITIVES[self.name](ctx, *call[0], **call[1])
+        expected = _run(self.name, aa.get_backend("numpy").definitions, None, *call)
         for y, right in zip(_leaves(found), _leaves(expected), strict=True):
             tolerance = 0 if self.exact else TOLERANCES.get(right.dtype.name, 0)
             y = np.asarray(aa.to_numpy(y))
             if self.name == "top_k":  # Indices may have either width.
                 y = y.astype(right.dtype)
             assert_matches(y, right, rtol=tolerance, atol=tolerance)
+
+
+def _run(name, backend, form, positional, keywords):
+    """A primitive or an operator through one form, which may decline, or else by its definition."""
+    if name in PRIMITIVES:
+        return (form or PRIMITIVES[name])(Context(backend, aa.Limits()), *positional, **keywords)
+    attributes, (domain, _, op_type) = dict(keywords), name.rpartition(".")
+    opset = attributes.pop("opset", None) or registry.newest_opset(domain)
+    operator, outputs = registry.resolve(op_type, domain, opset), attributes.pop("outputs", None)
+    types = [None if x is None else transfer.type_of(x) for x in positional]
+    answers = []
+
+    def watched(*args, **kwargs):
+        answers.append(form(*args, **kwargs))
+        return answers[-1]
+
+    alone = {operator.kernel.function: [watched]} if form else {}
+    with patch.dict(TUNED, alone), patch.dict(RESCUES, dict.fromkeys(alone, ())):
+        bound = bind(Call(operator, types, attributes, outputs), backend, aa.Limits())
+    results = list(bound.run(*bound.place(backend, positional)))
+    return NotImplemented if form and all(y is NotImplemented for y in answers) else results
 
 
 def _place(library, d, array):
@@ -172,5 +198,5 @@ def _map(function, value):
 
 def _leaves(value):
     leaves = []
-    _map(leaves.append, value)
+    _map(leaves.append, tuple(value) if isinstance(value, tuple) else value)
     return leaves

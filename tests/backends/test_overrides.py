@@ -1,11 +1,18 @@
-"""Every override gives what its portable version does, at the sizes where it takes over."""
+"""Every native, tuned or careful form gives what its definition does, where it takes over."""
 
 import platform
+from functools import partial
+from itertools import islice
 
 import pytest
 from onnx_aa_backends import _overrides
 
-from tests.backends import calls  # noqa: F401
+from onnx_aa.core.context import Context
+from onnx_aa.core.overrides import PRIMITIVES, RESCUES, TUNED
+from onnx_aa.dispatch.operator import qualified_name
+from onnx_aa.kernels._kernel import KERNELS
+from onnx_aa.tuned import tables
+from tests.backends import calls, calls_of_tuned_forms  # noqa: F401
 from tests.backends.sweeps import SWEEPS
 
 pytestmark = pytest.mark.only("numpy", "torch", "jax")
@@ -60,3 +67,43 @@ def test_override_agrees_with_its_portable_version(library, name, pytestconfig):
             break
     # Some overrides are for CPUs alone.
     assert accepted == wanted or not library.backend.on_cpu, "it declined nearly every call"
+
+
+def _forms():
+    """Each portable form, with the name of what it stands for. A kept table is its definition."""
+    names = {function: name for name, function in PRIMITIVES.items()}
+    for (domain, op_type), versions in KERNELS.items():
+        names.update({k.function: qualified_name(domain, op_type) for k in versions.values()})
+    found = {}
+    for table in (TUNED, RESCUES):
+        for definition, forms in table.items():
+            for form in (form for form in forms if form.__module__ != tables.__name__):
+                name = names[definition]
+                found[name, form] = pytest.param(
+                    name,
+                    form,
+                    definition if table is RESCUES else None,
+                    id=f"{name}-{form.__name__}",
+                )
+    return list(found.values())
+
+
+@pytest.mark.full_on_jax
+@pytest.mark.parametrize(("name", "form", "rescued"), _forms())
+def test_portable_form_agrees_with_its_definition(
+    library, name, form, rescued, monkeypatch, pytestconfig
+):
+    assert name in SWEEPS, "draw arguments for it in tests/backends/calls_of_tuned_forms.py"
+
+    def with_care(ctx, *args, **kwargs):
+        return form(ctx, partial(rescued, ctx), *args, **kwargs)
+
+    if rescued:
+        monkeypatch.setattr(Context, "is_in_range", lambda *args: False)
+        monkeypatch.setattr(Context, "assume", lambda *args: False)
+    wanted = 2 if library.name == "jax" else 40 if pytestconfig.getoption("full") else 6
+    sweep, seeds = SWEEPS[name], range(MOST_TRIES * wanted)
+    accepted = (
+        seed for seed in seeds if sweep.agrees(library, seed, with_care if rescued else form)
+    )
+    assert len(list(islice(accepted, wanted))) == wanted, "it declined nearly every call"

@@ -51,6 +51,13 @@ def test_node_case(backend, name):
         check_case(backend, case, fallback="allow")
 
 
+@pytest.mark.only("numpy", "strict")
+@pytest.mark.parametrize("name", [marked(case.name) for case in MATCHABLE])
+def test_the_definitions_alone_pass(library, name):
+    library.backend = library.backend.definitions
+    check_case(library, node_cases()[name], optimize=False)
+
+
 @pytest.mark.only("torch")
 @pytest.mark.parametrize("name", INVERSE_DFT_CASES)
 def test_inverse_dft_case_gives_the_true_values(backend, name):
@@ -67,7 +74,7 @@ def test_inverse_dft_case_gives_the_true_values(backend, name):
 
 
 def test_only_the_known_cases_are_unmatchable():
-    assert (len(node_cases()), len(MATCHABLE)) == (2228, 2204)
+    assert (len(node_cases()), len(MATCHABLE)) == (2228, 2203)
 
 
 def test_the_smallest_sample_holds_every_operator():

@@ -10,7 +10,7 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.activations import erf, fitted_erfc, gelu, gelu_logit, power, relu, sigmoid
 from onnx_aa.primitives.matmul import widen
-from onnx_aa.primitives.softmax import softmax
+from onnx_aa.primitives.normalization import softmax
 from onnx_aa_backends._overrides import override
 
 _relu = jax.jit(lambda x: jnp.where(x <= 0, 0, x))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.extremes import Axis, extreme, restore_nan
+from onnx_aa.primitives.reductions import Axis, extreme, restore_nan
 from onnx_aa_backends._overrides import override
 
 

@@ -12,7 +12,7 @@ from onnx_aa.core.value_types import Array, HostArray
 from onnx_aa.primitives import activations
 from onnx_aa.primitives.activations import GELU_CUBIC, GELU_SCALE, ends_in_halves
 from onnx_aa.primitives.matmul import widen
-from onnx_aa.primitives.softmax import softmax
+from onnx_aa.primitives.normalization import softmax
 from onnx_aa_backends._overrides import override
 
 _BLOCK = 2**15

@@ -6,8 +6,8 @@ import numpy as np
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array, HostArray
-from onnx_aa.primitives.normalization import layer_norm, margin, rms_norm
-from onnx_aa.primitives.ranges import SAFE_SUM
+from onnx_aa.primitives.normalization import layer_norm, rms_norm
+from onnx_aa.tuned.ranges import SAFE_SUM, margin
 from onnx_aa_backends._overrides import override
 
 _SHORT = 1024

@@ -25,7 +25,7 @@ from onnx_aa.primitives.activations import (
     sigmoid,
 )
 from onnx_aa.primitives.matmul import widen
-from onnx_aa.primitives.softmax import softmax
+from onnx_aa.primitives.normalization import softmax
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch.gradients import may_differentiate
 from onnx_aa_backends.torch.modes import is_recorded_on_cpu
@@ -88,7 +88,10 @@ def gelu_may_have_overflowed(y: Array) -> bool:
 
 @override(softmax)
 def torch_softmax(ctx: Context, x: Array, *, axis: int) -> Array:
-    if not x.is_cpu or not drifts(x, [axis]):
+    if not x.is_cpu or ctx.is_in_users_trace(x):
+        return torch.softmax(x, dim=axis)
+    # Off the last axis, a CPU rounds the exponentials of halves before it divides them.
+    if not drifts(x, [axis]) and (x.element_size() > 2 or axis in (-1, x.ndim - 1)):
         return torch.softmax(x, dim=axis)
     # `torch.sum` adds in a cascade, which softmax does not.
     y = torch.softmax(widen(ctx, x), dim=axis)

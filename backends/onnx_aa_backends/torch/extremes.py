@@ -6,7 +6,7 @@ from typing import Any
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.extremes import extreme, plain_extreme
+from onnx_aa.primitives.reductions import extreme, plain_extreme
 from onnx_aa_backends._overrides import override
 
 

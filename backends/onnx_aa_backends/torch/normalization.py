@@ -9,13 +9,11 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.normalization import (
-    LARGEST_PLAIN,
-    allows_shrinking,
     layer_norm,
     rms_norm,
     trailing_axes,
 )
-from onnx_aa.primitives.ranges import SAFE_SUM
+from onnx_aa.tuned.ranges import SAFE_SUM
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch.modes import is_plain_inference
 
@@ -30,17 +28,17 @@ def torch_layer_norm(
 ) -> Array:
     shape = x.shape[axis:]
     is_fused = _fuses(scale, x, shape) and _fuses(bias, x, shape)
-    if x.numel() == 0 or not allows_shrinking(epsilon):
+    if x.numel() == 0 or not epsilon > SAFE_SUM:
         return NotImplemented
     if not is_fused and (scale is None or bias is None):
         return NotImplemented
     rows, weight, shift = (x, scale, bias) if is_fused else (widen(ctx, x), None, None)
-    if ctx.may_check(x):
-        y, _, inverse_deviation = torch.native_layer_norm(rows, shape, weight, shift, epsilon)
-        if not inverse_deviation.min().item() > 0:
-            return NotImplemented
+    if x.dtype is torch.float16 or ctx.is_in_users_trace(x):  # No square of a float16 overflows.
+        y = functional.layer_norm(rows, shape, weight, shift, epsilon)
     else:
-        y = functional.layer_norm(_shrunk(rows, axis, x.dtype), shape, weight, shift, epsilon)
+        y, _, inverse = torch.native_layer_norm(rows, shape, weight, shift, epsilon)
+        if not (inverse.min().item() > 0 if ctx.may_read(x) else ctx.assume(inverse > 0)):
+            return NotImplemented
     return y if is_fused else torch.addcmul(widen(ctx, bias), y, widen(ctx, scale)).to(x.dtype)
 
 
@@ -49,7 +47,7 @@ def torch_rms_norm(
     ctx: Context, x: Array, scale: Array | None, *, axis: int, epsilon: float
 ) -> Array:
     shape = x.shape[axis:]
-    if x.numel() == 0 or not _fuses(scale, x, shape) or not allows_shrinking(epsilon):
+    if x.numel() == 0 or not _fuses(scale, x, shape) or not epsilon > SAFE_SUM:
         return NotImplemented
     if (
         x.is_cpu
@@ -63,11 +61,10 @@ def torch_rms_norm(
             return y if scale is None else y.mul_(scale)
     # torch 2.4 would square halves as they are.
     wide, scale = widen(ctx, x), None if scale is None else widen(ctx, scale)
-    if not (x.is_cpu and ctx.may_check(x)):
-        y = functional.rms_norm(_shrunk(wide, axis, x.dtype), list(shape), scale, epsilon)
-        return y.to(x.dtype)
+    if ctx.is_in_users_trace(x):
+        return functional.rms_norm(wide, list(shape), scale, epsilon).to(x.dtype)
     square = (wide * wide).mean(trailing_axes(x, axis), keepdim=True)
-    if not square.max().item() < torch.inf:
+    if not (square.max().item() < torch.inf if ctx.may_read(x) else ctx.assume(square < torch.inf)):
         return NotImplemented
     y = wide * (square + epsilon).rsqrt()
     return (y if scale is None else y * scale).to(x.dtype)
@@ -76,12 +73,3 @@ def torch_rms_norm(
 def _is_token(x: Array, shape: torch.Size) -> bool:
     """A language model normalises one short row at a time, which takes fewer calls."""
     return bool(x.numel() == shape.numel() <= 2**14)
-
-
-def _shrunk(x: Array, axis: int, source: torch.dtype) -> Array:
-    """Scale down the rows whose squares could overflow, without looking at them."""
-    if source is torch.float16:
-        return x
-    peak = x.detach().abs().amax(trailing_axes(x, axis), keepdim=True)
-    shrink = (peak / LARGEST_PLAIN).clamp(1, torch.finfo(x.dtype).max / LARGEST_PLAIN)
-    return x * shrink.reciprocal()

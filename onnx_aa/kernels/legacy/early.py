@@ -12,7 +12,6 @@ from onnx_aa.kernels._shape_checks import check_rank, check_shape
 from onnx_aa.kernels.nn.activations import softplus
 from onnx_aa.kernels.nn.normalization import mean_variance_normalization
 from onnx_aa.kernels.tensor.slicing import slice_
-from onnx_aa.primitives.normalization import moments
 
 _IMAGES = ("N", "C", "H", "W")
 
@@ -90,5 +89,4 @@ def mean_variance_normalization_1(
     axes = tuple(axis for axis in range(input.ndim) if across_channels or axis != 1)
     if normalize_variance:
         return mean_variance_normalization(ctx, input, axes)
-    found = moments(ctx, input, axes, 0.0)
-    return found.centered * found.unit
+    return input - ctx.primitives.mean(input, axes)

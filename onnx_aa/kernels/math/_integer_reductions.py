@@ -8,7 +8,7 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._elementwise import narrowest_type
 from onnx_aa.kernels.math._integers import truncated_quotient
-from onnx_aa.primitives.ranges import Axes, count_along, is_known_finite
+from onnx_aa.primitives.reductions import Axes, count_along
 
 _MOST_CORRECTION = 2.0**20
 """More than rounding takes a norm from its true value, if that fits the type."""
@@ -48,8 +48,6 @@ def integer_norm(ctx: Context, x: Array, axes: Axes) -> Array:
     root = xp.sqrt(xp.sum(real * real, axis=axes, keepdims=True))
     eps = float(xp.finfo(root.dtype).eps)
     y = xp.astype(xp.clip(root, 0.0, int(type_.max) * (1 - eps)), x.dtype)
-    if is_known_finite(ctx, -root, -0.5 / eps**0.5):
-        return y  # The floats held every sum exactly.
     if count_along(x, axes) >= 2**23:
         ctx.require(DataType.INT64, "the norm of so many integers")
 

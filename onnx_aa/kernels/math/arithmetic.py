@@ -12,7 +12,6 @@ from onnx_aa.kernels._elementwise import binary_kernel, is_integer, narrowest_ty
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import as_scalar, check_shape
 from onnx_aa.kernels.math import _integers
-from onnx_aa.primitives.ranges import without_overflow
 
 
 @binary_kernel("Add", halves=True)
@@ -73,7 +72,7 @@ def _variadic_kernel(
     """Register a kernel from opset 8 on, and without broadcasting for earlier opsets."""
 
     def register(function: Callable[..., Array]) -> Callable[..., Array]:
-        @kernel(op_type, since=1, halves=halves)
+        @kernel(op_type, since=1, halves=halves, definition=function)
         def legacy(ctx: Context, data: Sequence[Array]) -> Array:
             for index, x in enumerate(data):
                 check_shape(f"data_{index}", x, data[0].shape)
@@ -96,16 +95,14 @@ def max_(ctx: Context, data: Sequence[Array]) -> Array:
 
 @_variadic_kernel("Sum")
 def sum_(ctx: Context, data: Sequence[Array]) -> Array:
-    return _add_up(*data) if len(data) < 3 else without_overflow(ctx, _add_up, *data)
+    """The sum of the inputs, element by element."""
+    return sum(data[1:], start=data[0])
 
 
 @_variadic_kernel("Mean")
 def mean(ctx: Context, data: Sequence[Array]) -> Array:
-    return without_overflow(ctx, lambda *terms: ctx.xp.divide(_add_up(*terms), len(terms)), *data)
-
-
-def _add_up(first: Array, *others: Array) -> Array:
-    return sum(others, start=first)
+    """The sum of the inputs divided by their number, element by element."""
+    return ctx.xp.divide(sum_(ctx, data), len(data))
 
 
 @kernel("Clip", since=11, halves=True)

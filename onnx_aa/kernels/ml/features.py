@@ -18,7 +18,6 @@ from onnx_aa.kernels._kernel import ML, kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels.ml._attributes import check_length, floats
 from onnx_aa.kernels.ml._scores import as_float, table
-from onnx_aa.primitives.ranges import to_unit_norm
 
 
 @kernel("ArrayFeatureExtractor", domain=ML)
@@ -92,7 +91,7 @@ def normalizer(ctx: Context, x: Array, norm: str) -> Array:
     if not x.shape[-1]:  # An empty row has no maximum.
         return x
     if norm != "MAX":
-        return to_unit_norm(ctx, x, x.ndim - 1, 1 if norm == "L1" else 2)
+        return ctx.primitives.unit_norm(x, x.ndim - 1, 1 if norm == "L1" else 2)[0]
     # Of magnitudes, as in scikit-learn. onnxruntime keeps their signs.
     peak = ctx.primitives.extreme(xp.abs(x), largest=True, axis=-1, keepdims=True)
     return xp.divide(x, xp.where(peak == 0, 1.0, peak))

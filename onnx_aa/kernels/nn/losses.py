@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from onnx_aa.core.context import Context
+from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import check_shape
-from onnx_aa.primitives.ranges import without_overflow
 
 _REDUCTIONS = ("none", "sum", "mean")
 
@@ -81,5 +80,10 @@ def _loss(
         losses = losses * shares
     if reduction == "none":
         return losses
-    divisor = 1.0 if reduction == "sum" else xp.sum(shares)
-    return without_overflow(ctx, lambda losses: xp.divide(xp.sum(losses), divisor), losses)
+    return ctx.primitives.weighted_mean(losses, 1.0 if reduction == "sum" else xp.sum(shares))
+
+
+@primitive
+def weighted_mean(ctx: Context, losses: Array, total_weight: Array | float) -> Array:
+    """The sum of weighted losses, divided by the sum of their weights."""
+    return ctx.xp.divide(ctx.xp.sum(losses), total_weight)

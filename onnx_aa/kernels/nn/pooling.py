@@ -9,7 +9,7 @@ from math import inf, nan, prod
 
 import numpy as np
 
-from onnx_aa.core.context import Context
+from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.symbols import (
     has_negative,
@@ -21,8 +21,6 @@ from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels.nn._windows import Ints, place_windows, pool_windows, spatial_sizes
-from onnx_aa.primitives.pooling import Parts, reduce_windows
-from onnx_aa.primitives.ranges import HEADROOM, average, is_known_finite, norm
 from onnx_aa.primitives.windows import Windows
 
 
@@ -81,7 +79,7 @@ def average_pool_1(
     windows, declared = pool_windows(ctx, x, kernel_shape, auto_pad, ceil_mode, None, pads, strides)
     # Before opset 19, onnxruntime takes an overhang for padding unless `ceil_mode` made it.
     counted = declared if ceil_mode else windows
-    return _average(ctx, x, windows, counted.pads if count_include_pad else None)
+    return ctx.primitives.average_pool(x, windows, counted.pads if count_include_pad else None)
 
 
 @kernel("AveragePool", since=19)
@@ -102,20 +100,17 @@ def average_pool_19(
     # ONNX's conformance suite counts the overhang of `ceil_mode` in a dilated pool. Exported
     # models, whose pools are not dilated, need onnxruntime's rule, which leaves it out.
     counted = windows if ceil_mode and max(windows.dilations) > 1 else declared
-    return _average(ctx, x, windows, counted.pads if count_include_pad else None)
+    return ctx.primitives.average_pool(x, windows, counted.pads if count_include_pad else None)
 
 
-def _average(
+@primitive
+def average_pool(
     ctx: Context, x: Array, windows: Windows, counted: Sequence[tuple[int, int]] | None
 ) -> Array:
     """Divide each sum by its taps on the input and on the padding that is `counted`, or by 1."""
     xp, sums = ctx.xp, ctx.primitives.sum_pool(x, windows=windows)
     divisor = 1.0 if 0 in sums.shape else _counted_taps(ctx, x, windows, counted)
-    if is_known_finite(ctx, sums):
-        return xp.divide(sums, divisor)
-    unit = xp.where(xp.isfinite(sums), xp.ones_like(sums), HEADROOM)
-    smaller = ctx.primitives.sum_pool(x / HEADROOM, windows=windows)
-    return xp.divide(xp.where(xp.isfinite(sums), sums, smaller), divisor) * unit
+    return xp.divide(sums, divisor)
 
 
 def _counted_taps(
@@ -150,30 +145,13 @@ def lp_pool(
 ) -> Array:
     windows, _ = pool_windows(ctx, x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
     _check_order(p)
-    xp, magnitudes = ctx.xp, ctx.xp.abs(x)
-    if p <= 1 or 0 in x.shape or _powers_fit(ctx, magnitudes, p):
-        total = ctx.primitives.sum_pool(magnitudes**p, windows=windows)
-        return total ** (1 / p)
-
-    def join(first: Parts, second: Parts) -> Parts:
-        """The norm of two norms. Only their ratio is raised to a power."""
-        (a,), (b,) = first, second
-        larger, smaller = xp.where(a < b, b, a), xp.where(a < b, a, b)
-        is_plain = (larger > 0) & (larger < inf)
-        larger, smaller = xp.where(is_plain, larger, 1.0), xp.where(is_plain, smaller, 0.0)
-        return [xp.where(is_plain, larger * ((smaller / larger) ** p + 1) ** (1 / p), a + b)]
-
-    return reduce_windows(ctx, [magnitudes], windows, join, [0])[0]
+    return ctx.primitives.norm_pool(x, windows, p)
 
 
-def _powers_fit(ctx: Context, magnitudes: Array, p: float) -> bool:
-    """Whether it is known that no power underflows, and that no sum of them overflows."""
-    if not ctx.may_check(magnitudes):
-        return False
-    xp, info = ctx.xp, ctx.xp.finfo(magnitudes.dtype)
-    low = float(info.smallest_normal) ** (1 / p)
-    high = (float(info.max) / 2 / prod(magnitudes.shape[2:])) ** (1 / p)
-    return bool(ctx.to_host(xp.all((magnitudes < high) & ((magnitudes > low) | (magnitudes == 0)))))
+@primitive
+def norm_pool(ctx: Context, x: Array, windows: Windows, p: float) -> Array:
+    """sum(|x| ** p) ** (1 / p) over each window."""
+    return ctx.primitives.sum_pool(ctx.xp.abs(x) ** p, windows=windows) ** (1 / p)
 
 
 def _check_order(p: float) -> None:
@@ -184,12 +162,12 @@ def _check_order(p: float) -> None:
 @kernel("GlobalLpPool")
 def global_lp_pool(ctx: Context, x: Array, p: float = 2) -> Array:
     _check_order(p)
-    return _global_pool(ctx, x, partial(norm, ctx, p=p), of_nothing=0.0)
+    return _global_pool(ctx, x, partial(ctx.primitives.norm, p=p), of_nothing=0.0)
 
 
 @kernel("GlobalAveragePool")
 def global_average_pool(ctx: Context, x: Array) -> Array:
-    return _global_pool(ctx, x, partial(average, ctx), of_nothing=nan)
+    return _global_pool(ctx, x, ctx.primitives.mean, of_nothing=nan)
 
 
 @kernel("GlobalMaxPool", halves=True)
@@ -248,22 +226,21 @@ def lrn(ctx: Context, x: Array, size: int, alpha: float, beta: float, bias: floa
         raise InvalidArgumentError(
             f'"X" has the shape {list(x.shape)}. Give it a batch axis and a channel axis.'
         )
+    return ctx.primitives.local_response(x, size, alpha, beta, bias)[0]
+
+
+@primitive
+def local_response(
+    ctx: Context, x: Array, size: int, alpha: float, beta: float, bias: float
+) -> tuple[Array, Array]:
+    """x / base ** beta, and that base: bias + alpha / size * sum(x ** 2) over `size` channels."""
     xp, (batch, channels, *sizes) = ctx.xp, x.shape
     # A window that reaches further than all the channels only adds zeros.
     before, after = (
         min(n // 2, size if is_symbol(channels) else channels) for n in (size - 1, size)
     )
     windows = Windows((before + 1 + after, 1), (1, 1), (1, 1), ((before, after), (0, 0)))
-
-    def divisor(x: Array, bias: float) -> Array:
-        squares = xp.reshape(x * x, (batch, 1, channels, prod(sizes)))
-        square_sum = xp.reshape(ctx.primitives.sum_pool(squares, windows=windows), x.shape)
-        return bias + alpha / size * square_sum
-
-    base = divisor(x, bias)
-    if is_known_finite(ctx, base):
-        return x / base**beta
-    # Where squares overflow, they are taken in larger units, beside which the bias is nothing.
-    fits, root = xp.isfinite(base), float(xp.finfo(x.dtype).max) ** 0.5
-    unit = xp.where(fits, xp.ones_like(x), root) ** beta
-    return x / unit / xp.where(fits, base, divisor(x / root, 0.0)) ** beta / unit
+    squares = xp.reshape(x * x, (batch, 1, channels, prod(sizes)))
+    sums = xp.reshape(ctx.primitives.sum_pool(squares, windows=windows), x.shape)
+    base = bias + alpha / size * sums
+    return x / base**beta, base
