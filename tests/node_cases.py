@@ -72,7 +72,7 @@ def why_unmatchable(name, library=None):
     if name.startswith("test_bernoulli"):
         return "it expects particular random draws; Bernoulli is tested statistically"
     if name == "test_attention_4d_causal_fp16_expanded":
-        return "it expects a float16 Softmax that rounds at each step, and ours rounds once"
+        return "as written, it needs a float16 Softmax that rounds at each step; ours rounds once"
     if "logsoftmax_small_log_probability" in name and name.endswith(("expanded", "ver18")):
         return "it expects more precision than its expanded graph holds"
     return None

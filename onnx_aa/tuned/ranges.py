@@ -143,10 +143,10 @@ def _standardize(
         rest = reductions.mean(ctx, centered, axes)
         centered, mean = centered - rest, mean + rest
     variance = reductions.mean(ctx, centered * centered, axes)
-    mean, true_variance = mean * unit, variance * unit * unit
+    true_variance = variance * unit * unit
     if center:  # In large units epsilon underflows, and a flat row has nothing else.
         back = xp.where(variance == 0, unit, 1.0)
-        centered, unit = centered * back, unit / back
+        centered, mean, unit = centered * back, mean * unit, unit / back
     deviation = xp.sqrt(variance + epsilon / unit / unit) + offset / unit
     return Standardized(centered / deviation, mean, true_variance, deviation * unit)
 

@@ -289,6 +289,27 @@ def test_the_checking_of_indices_does_not_change_floats(library):
     assert_matches(checked, unchecked, rtol=0, atol=0)
 
 
+@pytest.mark.only("torch", "jax")
+def test_a_compiled_run_that_overflows_is_repeated_with_the_same_draws(library):
+    require_compiler(library)
+    model = """g (float[2, 2] x) => (mean, noise) {
+        mean = ReduceMean(x)  noise = RandomUniformLike <seed = 1.0> (x) }"""
+    x = np.full((2, 2), 3e38, np.float32)
+    _, noise = library.run_model(model, {"x": x / 8})
+    assert_matches(library.run_model(model, {"x": x}, compile=True), [x[:1, :1], noise])
+
+
+@pytest.mark.only("torch")
+def test_an_exported_program_is_the_plain_formula(library):
+    import torch
+
+    model = parse("""g (float[2, 2] x) => (y) <float[2] w = {1, 2}> {
+        t = LayerNormalization(x, w)  y = ReduceSum(t) }""")
+    program = torch.export.export(aa.to_torch(model).eval(), (torch.ones(2, 2),))
+    names = [node.name for node in program.graph.nodes if node.op == "call_function"]
+    assert names == ["layer_norm", "sum_1"]
+
+
 def test_products_survive_factors_that_overflow_on_the_way(library):
     big, small = 2.0**100, 2.0**-100
     rows = [[big, big, -small, small], [small, small, big, 3 * big], [big, big, big, 0]]
