@@ -57,26 +57,31 @@ def make_module(
 class TransposedLinear(torch.nn.Linear):
     """A Linear whose weight is the transpose of `weight_t`, which is another layer's parameter.
 
-    Given a weight of its own, it becomes a plain Linear.
+    Given a Parameter as its weight, it becomes a plain Linear.
     """
 
     def __getattr__(self, name: str) -> Any:
-        return super().__getattr__("weight_t").T if name == "weight" else super().__getattr__(name)  # type: ignore[operator]
+        return super().__getattr__("weight_t").T if name == "weight" else super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" and not isinstance(value, torch.nn.Parameter):
+            # `functional_call` swaps a tensor in, and then the old view, which must not stay.
+            if vars(self).pop(name, None) is None:
+                vars(self)[name] = value
+            return
         if name == "weight":
             del self.weight_t
             self.__class__ = torch.nn.Linear  # type: ignore[assignment]
         torch.nn.Linear.__setattr__(self, name, value)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[f"{prefix}weight"] = destination.pop(f"{prefix}weight_t").T
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
         if f"{prefix}weight" in state:
             state[f"{prefix}weight_t"] = state.pop(f"{prefix}weight").T
-        super()._load_from_state_dict(state, prefix, *args)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state, prefix, *args)
 
 
 class LayeredModule(OnnxModule):
@@ -219,6 +224,10 @@ class LayeredModule(OnnxModule):
             raise InvalidArgumentError(
                 "`seed=` does not reach torch's Dropout layers. Call `torch.manual_seed` instead."
             )
+        if self._borrowed and not dtype:  # A layer has its weight as a Cast gave it.
+            inputs = (v for v in self._function.model.graph.inputs if v.name in self._borrowed)
+            types = {str(v.name): getattr(torch, v.dtype.numpy().name) for v in inputs if v.dtype}
+            feeds = {**feeds, **{key: feeds[key].to(type_) for key, type_ in types.items()}}
         trains = torch.is_grad_enabled() and any(x.requires_grad for x in self._layer_parameters())
         with calling_layers(call, trains):
             return super()._run(feeds, seed)
@@ -247,7 +256,7 @@ class LayeredModule(OnnxModule):
                     if (x := state.get(f"{prefix}{first}.{name}")) is not None:
                         state.setdefault(f"{prefix}{twin}.{name}", x)
         self._untie_where_different(state, prefix)
-        super()._load_from_state_dict(state, prefix, metadata, *args)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(state, prefix, metadata, *args)
 
     def _untie_where_different(self, state: Mapping[str, Any], prefix: str) -> None:
         """Untie the parameters for which a state_dict has different values."""
@@ -258,7 +267,7 @@ class LayeredModule(OnnxModule):
                 name = (
                     "weight" if isinstance(part, TransposedLinear) and held == "weight_t" else held
                 )
-                x = state.get(f"{prefix}{path}.{name}")
+                x: Any = state.get(f"{prefix}{path}.{name}")
                 if parameter is None or getattr(x, "shape", None) != getattr(part, name).shape:
                     continue
                 first = given.setdefault(id(parameter), x := x if name == held else x.T)

@@ -108,7 +108,7 @@ class OnnxModule(Scope):
         return handle
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if hasattr(destination, "_metadata"):  # `aa.save` must know whose layouts these are.
             destination._metadata[prefix[:-1]]["has_layers"] = type(self) is not OnnxModule
 

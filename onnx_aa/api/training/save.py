@@ -20,11 +20,10 @@ from onnx import AttributeProto, TensorProto
 from onnx_ir import DataType
 
 from onnx_aa import load
-from onnx_aa.api.training.keys import Holder, holders_by_key
 from onnx_aa.api.training.layers.layout import misread_key
 from onnx_aa.api.training.layers.origins import Origin, Writer
 from onnx_aa.api.training.layers.sites import is_copy
-from onnx_aa.api.training.split import split_weights
+from onnx_aa.api.training.split import Holder, holders_by_key, split_weights
 from onnx_aa.core import transfer
 from onnx_aa.core.errors import Error, InvalidArgumentError
 from onnx_aa.core.files import replacing

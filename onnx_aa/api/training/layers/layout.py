@@ -12,16 +12,18 @@ import onnx_ir as ir
 from onnx_aa import load
 from onnx_aa.api.training.layers.calls import DOMAIN
 from onnx_aa.api.training.layers.origins import Origin, origin_of
-from onnx_aa.api.training.layers.paths import (
+from onnx_aa.api.training.layers.patterns import find_sites
+from onnx_aa.api.training.layers.sites import (
     Path,
+    Site,
+    Tensor,
+    Tensors,
     distinct,
     first_call,
     owners,
     paths_of,
     weight_path,
 )
-from onnx_aa.api.training.layers.patterns import find_sites
-from onnx_aa.api.training.layers.sites import Site, Tensor, Tensors
 from onnx_aa.api.training.split import Split, is_used, remove_unused
 from onnx_aa.core import transfer
 from onnx_aa.core.limits import Limits
@@ -141,11 +143,11 @@ def _linear_last(sites: Iterable[Site]) -> list[Site]:
 
 def _tieable(sites: Sequence[Site]) -> list[Site]:
     """Leave out the sites that need another layer's tensor in a form that torch cannot share."""
-    forms: dict[object, tuple[tuple[int, ...], bool]] = {}
+    forms: dict[object, tuple[object, ...]] = {}
 
     def agrees(site: Site, tensor: Tensor) -> bool:
         form = forms.setdefault(tensor.source, tensor.form)
-        is_matrix = site.kind == "Linear" and len(form[0]) == tensor.array.ndim == 2
+        is_matrix = site.kind == "Linear" and form[:2] == tensor.form[:2] and form[1] == 2
         return is_matrix or form == tensor.form
 
     kept = {

@@ -8,8 +8,14 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from onnx_aa.api.training.layers.paths import scope_of
-from onnx_aa.api.training.layers.sites import Site, Tensor, Tensors, is_per_channel, is_whole_shape
+from onnx_aa.api.training.layers.sites import (
+    Site,
+    Tensor,
+    Tensors,
+    is_per_channel,
+    is_whole_shape,
+    scope_of,
+)
 from onnx_aa.api.training.modes import constant_input, trains
 from onnx_aa.api.training.split import is_used
 from onnx_aa.core.libraries import host

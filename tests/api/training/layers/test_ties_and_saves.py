@@ -103,6 +103,26 @@ def test_it_trains_as_the_module_without_layers_does(torch, name, check_saved):
     assert saved.graph.node == model.graph.node
 
 
+def test_a_transposed_tie_outlasts_a_functional_call(torch):
+    module = aa.to_torch(model_of(TIES["read both ways"]), layers=True)
+    (expected,) = aa.to_numpy(module(X))
+    for state in (module.state_dict(), dict(reversed(module.state_dict().items()))):
+        doubled = {key: 2 * x for key, x in state.items()}
+        assert_matches(torch.func.functional_call(module, doubled, (X,)), [4 * expected])
+        assert module.linear_1.weight_t is module.linear.weight
+
+
+@pytest.mark.parametrize("op", ["MatMul", "Mul"])
+def test_a_weight_that_is_read_in_two_types_is_one_parameter(torch, op, check_saved):
+    model = model_of(f"""<float16[2,2] w = {{15360, 16384, 16896, 17408}}> {{
+        wide = Cast<to = 1>(w) a = MatMul(x, wide) half = Cast<to = 10>(a)
+        b = {op}(half, w) y = Cast<to = 1>(b) }}""")
+    (weight,) = (module := aa.to_torch(model, layers=True)).parameters()
+    weight.data *= 2
+    assert_matches(module(X), [4 * run_onnxruntime(model, {"x": X})[0]])
+    check_saved(model, module, x=X)
+
+
 def test_a_transposed_tie_holds_when_compiled_or_retyped(torch):
     model = model_of(TIES["square, through a Transpose and by another node"])
     expected = aa.to_numpy(train(torch, aa.to_torch(model))(X))
