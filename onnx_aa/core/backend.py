@@ -127,7 +127,7 @@ class Backend:
     current: AbstractContextManager[Any] = field(default_factory=nullcontext)
     """Entered for each run on an accelerator, to make that the library's current device."""
     around_run: Callable[[object, Callable[[], Any]], Any] = lambda plan, run: run()
-    """Return the results of `run()`, which is one run of a plan or of an eager call."""
+    """Return the results of `run()`, which runs a model's plan, or for None a single call."""
     is_traced: Callable[[Array], bool] = lambda x: False
     """Whether an array stands for values that cannot be read, as under `jit` or `vmap`."""
     computes_when_read: bool = False

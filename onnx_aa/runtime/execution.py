@@ -119,7 +119,7 @@ def _attempt(
         raise explain(error, where, backend, None, ()) from error.__cause__
 
     with backend.current:
-        results = backend.around_run(work, partial(work.run, admitted))
+        results = backend.around_run(work if names else None, partial(work.run, admitted))
 
     in_use = None if names is None else transfer.memory_in_use(backend, admitted)
     result_types = chain(work.output_types, cycle(work.output_types[-1:]))

@@ -36,17 +36,27 @@ _runs: dict[int, deque[_Keys]] = {}
 """By the `id` of each plan."""
 _orphans: deque[_Keys] = deque()
 _known: _Keys = set()
-_misses = 0
+_misses = _running = 0
 
 
 def with_bounded_programs(plan: object, run: Callable[[], T]) -> T:
-    """Return `run()`, and count what JAX compiles meanwhile against the plan's allowance."""
-    _new_keys()  # These are the user's.
+    """Return `run()`, and count what JAX compiles meanwhile against the plan's allowance.
+
+    An eager call has no plan. It serves many layers, and keeps its programs as JAX's functions do.
+    """
+    global _running
+    if plan is None:
+        return run()
+    with _lock:
+        if not _running:
+            _new_keys()  # These are the user's.
+        _running += 1
     try:
         return run()
     finally:
-        if keys := _new_keys():
-            with _lock:
+        with _lock:
+            _running -= 1
+            if keys := _new_keys():
                 if id(plan) not in _runs:
                     finalize(plan, _orphan, id(plan)).atexit = False
                 _runs.setdefault(id(plan), deque()).append(keys)
@@ -58,10 +68,9 @@ def _new_keys() -> _Keys:
     global _known, _misses
     if (misses := _lowerings.cache_info().misses) == _misses:
         return set()
-    with _lock:
-        before, _misses = _known, misses
-        _known = {(cache, key[0]) for cache in _CACHES for key in cache.cache_keys()}
-        return _known - before
+    before, _misses = _known, misses
+    _known = {(cache, key[0]) for cache in _CACHES for key in cache.cache_keys()}
+    return _known - before
 
 
 def _orphan(plan_id: int) -> None:

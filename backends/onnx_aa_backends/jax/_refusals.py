@@ -44,13 +44,16 @@ _failures: ContextVar[list[tuple[object, Array]] | None] = ContextVar("failures"
 def refuse_later(
     values: Any, is_faulty: Array, error: Error, in_export: Literal["pass", "refuse"] = "pass"
 ) -> Any:
-    """The values, spoilt if the check fails. That also keeps it from being dropped as dead code.
+    """The values, which now depend on the check, so that it is not dropped as dead code.
 
     Exported code cannot raise: it either leaves the check out, or is refused as a whole.
     """
     refusal = _Refusal(type(error), str(error), in_export)
     has_failed = _check.bind(is_faulty & _counts.get(), refusal=refusal)
-    return _spoilt(values, has_failed)
+    if (failures := _failures.get()) is None:
+        return _spoilt(values, has_failed)
+    failures.append((get_opaque_trace_state(), has_failed))
+    return jax.tree.map(lambda x: jnp.where(has_failed, jnp.zeros((), x.dtype), x), values)
 
 
 def spoiling(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -63,6 +66,8 @@ def spoiling(function: Callable[..., Any]) -> Callable[..., Any]:
             results = function(*arguments)
         finally:
             _failures.reset(token)
+        if (outer := _failures.get()) is not None:
+            outer += failures
         flags = [flag for trace, flag in failures if trace == get_opaque_trace_state()]
         return _spoilt(results, reduce(jnp.logical_or, flags)) if flags else results
 
@@ -71,8 +76,6 @@ def spoiling(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _spoilt(values: Any, has_failed: Array) -> Any:
     """The values, or if the flag is set NaN, False, or the integer that is farthest from zero."""
-    if (failures := _failures.get()) is not None:
-        failures.append((get_opaque_trace_state(), has_failed))
 
     def spoil(x: Any) -> Any:
         if isinstance(x, SharedList):

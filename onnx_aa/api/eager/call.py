@@ -165,7 +165,7 @@ class EagerCall:
         """The way of most calls, for which crossing the border has nothing to do."""
         first, release = self._first, self._backend.release
         try:
-            results = first.bound.run(*inputs)
+            results = self._backend.around_run(None, partial(first.bound.run, *inputs))
         except NarrowingError:
             return None
         except Exception as error:

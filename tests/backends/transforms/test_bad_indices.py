@@ -104,3 +104,13 @@ def test_checkify_returns_a_bad_index(library, nodes):
     error, y = function(np.int32([1, 7, 2]))
     assert "out of range" in error.get()
     assert np.isnan(y).any()
+
+
+@pytest.mark.only("jax")
+def test_bad_index_spoils_the_gradient_of_an_eager_call(library):
+    import jax
+    from jax.experimental import checkify
+
+    gradient = checkify.checkify(jax.jit(jax.grad(aa.ops.Gather)))
+    assert_matches(gradient(TABLE, np.int32(1))[1], np.float32([0, 1, 0, 0, 0]))
+    assert not np.isfinite(gradient(TABLE, np.int32(7))[1]).all()
