@@ -8,7 +8,15 @@ nox.needs_version = ">=2026.12.24"
 # One session to a core, and the longest first, so that all cores finish at about the same time.
 nox.options.parallel = "auto"
 nox.options.allow_parallel = True
-nox.options.sessions = ["environment", "tests(jax)", "libraries", "tests", "differential", "lint"]
+nox.options.sessions = [
+    "environment",
+    "tests(jax)",
+    "libraries",
+    "tests",
+    "differential",
+    "lint",
+    "docs",
+]
 nox.options.reuse_existing_virtualenvs = True
 
 TEST_TOOLS = ["-r", "tests/requirements.txt"]
@@ -69,6 +77,12 @@ def lint(session: nox.Session) -> None:
     run_shared(session, "ruff", "check", ".")
     run_shared(session, "ruff", "format", "--check", ".")
     run_shared(session, "mypy")
+
+
+@with_every_library
+def docs(session: nox.Session) -> None:
+    """Build the manual as a site, in `site/`. A broken link or a missing name fails it."""
+    run_shared(session, "mkdocs", "build", "--strict", *session.posargs)
 
 
 @nox.session
@@ -134,6 +148,7 @@ def clients(session: nox.Session) -> None:
 def full(session: nox.Session) -> None:
     """Run everything, with whole sweeps where CI takes a sample."""
     lint(session)
+    docs(session)
     run_shared(session, "benchmarks.models")
     run_shared(session, "pytest", "-q", "--full", *WORKERS, *session.posargs)
     run_shared(session, "scripts.differential", "--count", "8")

@@ -4,8 +4,8 @@ from importlib.metadata import version as _version
 
 from onnx_aa import ops, testing
 from onnx_aa.api.dask.batches import map_batches
+from onnx_aa.api.eager.call import opset, use
 from onnx_aa.api.eager.context import EagerContext, dispatch
-from onnx_aa.api.eager.scopes import opset, use
 from onnx_aa.api.onnxruntime import (
     ExecutionMode,
     ExecutionOrder,

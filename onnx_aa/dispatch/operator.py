@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -37,6 +38,20 @@ class Operator:
     @property
     def is_built_in(self) -> bool:
         return self.kernel in KERNELS.get((self.domain, self.op_type), {}).values()
+
+    @property
+    def formula(self) -> str:
+        """What it computes, in its kernel's words."""
+        if self.from_function_body:
+            return "It runs as the function body of its schema."
+        return inspect.getdoc(self.kernel.definition or self.kernel.function) or ""
+
+    def default_of(self, attribute: str) -> Any:
+        """The schema's default, or else the kernel's. None if there is neither."""
+        default = self.signature.attributes[attribute].default
+        if default is not None or (parameter := self.attribute_parameter(attribute)) is None:
+            return default
+        return None if parameter.required else parameter.default
 
     @cached_property
     def parameters(self) -> Parameters:

@@ -46,6 +46,15 @@ def find_operator(name: str) -> tuple[str, str]:
 
 
 def explain(name: str, opset: int | None, backends: Sequence[Backend]) -> str:
+    title, sections = describe(name, opset, backends)
+    bodies = {name: textwrap.indent("\n".join(lines), "  ") for name, lines in sections.items()}
+    return "\n\n".join([title, *(f"{name}\n{body.rstrip()}" for name, body in bodies.items())])
+
+
+def describe(
+    name: str, opset: int | None, backends: Sequence[Backend]
+) -> tuple[str, dict[str, Iterable[str]]]:
+    """An operator's title, and the lines of each section about it."""
     domain, op_type = find_operator(name)
     opset = registry.newest_opset(domain) if opset is None else opset
     if not 1 <= opset <= registry.newest_opset(domain):
@@ -66,20 +75,15 @@ def explain(name: str, opset: int | None, backends: Sequence[Backend]) -> str:
         if not schemas:
             raise
         signature = _schema_signature(schemas[-1])
-        return _join(title, Signature=signature, Versions=history, Support=_wrap(str(error)))
-    return _join(
-        title,
-        Signature=_schema_signature(schemas[-1]) if schemas else _declared_signature(operator),
-        Versions=history,
-        Support=_support(operator, backends),
-        Choices=_choices(domain, op_type),
-        Source=_source(operator),
-    )
-
-
-def _join(title: str, **sections: Iterable[str]) -> str:
-    bodies = {name: textwrap.indent("\n".join(lines), "  ") for name, lines in sections.items()}
-    return "\n\n".join([title, *(f"{name}\n{body.rstrip()}" for name, body in bodies.items())])
+        return title, {"Signature": signature, "Versions": history, "Support": _wrap(str(error))}
+    return title, {
+        "Formula": operator.formula.splitlines(),
+        "Signature": _schema_signature(schemas[-1]) if schemas else _declared_signature(operator),
+        "Versions": history,
+        "Support": _support(operator, backends),
+        "Choices": _choices(domain, op_type),
+        "Source": _source(operator),
+    }
 
 
 def _wrap(text: str, label: str = "") -> list[str]:
@@ -95,11 +99,9 @@ def _schema_signature(schema: onnx.defs.OpSchema) -> Iterator[str]:
 
 def _declared_signature(operator: Operator) -> Iterator[str]:
     """Without a schema, the kernel gives the types and the attributes' defaults."""
-    signature, attributes = operator.signature, {}
-    for name, attribute in signature.attributes.items():
-        parameter = operator.parameters.by_name[name]
-        default = None if parameter.required else parameter.default
-        attributes[name] = replace(attribute, default=default)
+    signature = operator.signature
+    declared = signature.attributes.items()
+    attributes = {name: replace(a, default=operator.default_of(name)) for name, a in declared}
     formals = (*signature.inputs, *signature.outputs)
     allowed = {formal.name: set(map(type_name, formal.allowed or ())) for formal in formals}
     return _signature(operator.op_type, replace(signature, attributes=attributes), allowed)
@@ -213,15 +215,14 @@ def _choices(domain: str, op_type: str) -> Iterator[str]:
 
 
 def _source(operator: Operator) -> Iterator[str]:
-    """The kernel, and the functions beside it that it calls."""
+    """The kernel, and all that it calls, down to the primitives. Shared checks are left out."""
     if operator.from_function_body:
-        yield "It has no kernel, and runs as its schema's function body."
         return
-    functions = reachable(operator.kernel.function)
-    module = functions[0].__module__
-    shown = ""
+    kernel, shown = operator.kernel, ""
+    functions = [*reachable(kernel.definition or kernel.function), *reachable(kernel.function)]
     for function in functions:
-        is_written = function.__code__.co_filename == functions[0].__code__.co_filename
+        module = function.__module__
+        is_written = not function.__code__.co_filename.startswith("<") and "checks" not in module
         if is_written and (source := inspect.getsource(function)) not in shown:
             shown += source
             # One function may serve a table of operators.

@@ -29,6 +29,8 @@ def test_softmax_at_an_old_opset(capsys):
     assert "We return: [[[0.25, 0.25], [0.25, 0.25]]]" in section(text, "Choices")
     assert "def softmax_1(" in section(text, "Source")
     assert "def _on_flattened(" in section(text, "Source")
+    assert "exp(x) / sum(exp(x))" in section(text, "Formula")
+    assert "weights / xp.sum(weights" in section(text, "Source")
 
 
 @pytest.mark.parametrize(

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx_ir import DataType
 
-from onnx_aa.api.eager import scopes
 from onnx_aa.core import transfer
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import InvalidArgumentError, NarrowingError
-from onnx_aa.core.libraries import backend_of, host, library_of
+from onnx_aa.core.libraries import backend_of, get_backend, host, library_of
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.sequences import plain
 from onnx_aa.core.value_types import FLOATS, HALVES, UNKNOWN, SequenceOf, Type, Value, element_type
@@ -26,9 +27,52 @@ from onnx_aa.dispatch.failures import explain
 from onnx_aa.dispatch.fallback import Fallbacks
 from onnx_aa.dispatch.operator import Operator
 from onnx_aa.dispatch.parameters import Role
+from onnx_aa.dispatch.registry import canonical_domain
 from onnx_aa.passes.survey import Subgraph
 from onnx_aa.runtime.execution import Invocation, execute, restore_narrowed
 from onnx_aa.runtime.lower import Lowering
+
+
+class Defaults(NamedTuple):
+    """What `aa.opset` and `aa.use` have set for the eager calls of one thread or task."""
+
+    opsets: tuple[tuple[str, int], ...] = ()
+    backend: Backend | None = None
+
+
+_DEFAULTS = ContextVar("eager defaults", default=Defaults())  # noqa: B039 - It is immutable.
+eager_defaults = _DEFAULTS.get
+
+
+@contextmanager
+def _with_defaults(**changes: Any) -> Iterator[None]:
+    token = _DEFAULTS.set(eager_defaults()._replace(**changes))
+    try:
+        yield
+    finally:
+        _DEFAULTS.reset(token)
+
+
+def check_opset(version: int) -> None:
+    if not isinstance(version, int) or isinstance(version, bool) or version < 1:
+        raise InvalidArgumentError(f"{version!r} is no opset. Give a whole number from 1 up.")
+
+
+@contextmanager
+def opset(version: int, domain: str = "") -> Iterator[None]:
+    """Give the eager calls of a domain this opset, unless they name their own."""
+    check_opset(version)
+    opsets = {**dict(eager_defaults().opsets), canonical_domain(domain): version}
+    with _with_defaults(opsets=tuple(opsets.items())):
+        yield
+
+
+@contextmanager
+def use(backend: str | Backend, device: Any = None) -> Iterator[Backend]:
+    """Choose the backend for eager calls that have no array to follow."""
+    chosen = get_backend(backend, device)
+    with _with_defaults(backend=chosen):
+        yield chosen
 
 
 @dataclass(frozen=True)
@@ -219,7 +263,7 @@ class EagerCall:
     def _bodies(self, backend: Backend, attributes: dict[str, Any]) -> dict[str, Any]:
         operator, types, outputs = self._operator, self._types, self._outputs
         lower = partial(GraphBody, backend=backend, options=self._options)
-        opsets = {**dict(scopes.opsets.get()), operator.domain: operator.opset}
+        opsets = {**dict(eager_defaults().opsets), operator.domain: operator.opset}
         if operator.from_function_body:
             count = outputs or operator.signature.default_output_count or 1
             graph = function_body.expand(operator, types, attributes, count)
@@ -301,7 +345,7 @@ def _follow(operator: Operator, values: Sequence[Value]) -> Backend:
     data = [backend for is_parameter, backend, _ in arrays if not is_parameter]
     elsewhere = [backend for _, backend, _ in arrays if not backend.is_host]
     if not elsewhere:
-        return host() if data else scopes.default_backend.get() or host()
+        return host() if data else eager_defaults().backend or host()
     chosen = next((backend for backend in data if not backend.is_host), elsewhere[0])
     for is_parameter, backend, item in arrays:
         if backend.is_host:

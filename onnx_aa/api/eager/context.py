@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass
+from keyword import iskeyword
 from threading import Lock
 from typing import Any
 
-from onnx_aa.api.eager import scopes
-from onnx_aa.api.eager.call import EagerCall, Options, describe_value, is_python_body
-from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.api.eager.call import (
+    EagerCall,
+    Options,
+    check_opset,
+    describe_value,
+    eager_defaults,
+    is_python_body,
+)
+from onnx_aa.core.errors import InvalidArgumentError, NoKernelError
 from onnx_aa.core.libraries import library_of
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.value_types import Value
@@ -63,8 +72,7 @@ class EagerContext:
 
         One output is returned as it is, several as a tuple.
         """
-        key: list[Any] = [op_type, domain, opset, outputs]
-        key += scopes.opsets.get(), scopes.default_backend.get()
+        key: list[Any] = [op_type, domain, opset, outputs, eager_defaults()]
         key += map(describe_value, inputs)
         if keywords:
             operator = self._operator(op_type, domain, opset)
@@ -106,10 +114,59 @@ class EagerContext:
             raise InvalidArgumentError(f'the operator comes first, by name ("Add"), not {what}.')
         domain = registry.canonical_domain(domain)
         if opset is None:
-            opset = dict(scopes.opsets.get()).get(domain) or registry.newest_opset(domain, op_type)
-        scopes.check_opset(opset)
+            opset = dict(eager_defaults().opsets).get(domain)
+            opset = opset or registry.newest_opset(domain, op_type)
+        check_opset(opset)
         return registry.resolve(op_type, domain, opset)
 
 
 default_context = EagerContext()
 dispatch = default_context.dispatch
+
+
+class Namespace:
+    """The operators of one domain. An unknown one raises `NoKernelError` when it is called."""
+
+    def __init__(self, domain: str) -> None:
+        self._domain = domain
+
+    def __getattr__(self, op_type: str) -> Callable[..., Any]:
+        if op_type.startswith("_"):
+            raise AttributeError(op_type)
+
+        def function(*inputs: Value, **keywords: Any) -> Any:
+            keywords.setdefault("domain", domain)
+            return dispatch(op_type, *inputs, **keywords)
+
+        domain = self._domain
+        function.__name__ = function.__qualname__ = op_type
+        function.__module__ = "onnx_aa.ops"
+        with suppress(NoKernelError):
+            operator = registry.resolve(op_type, domain, registry.newest_opset(domain, op_type))
+            function.__doc__ = operator.formula
+            function.__signature__ = python_signature(operator)  # type: ignore[attr-defined]
+        setattr(self, op_type, function)
+        return function
+
+    def __dir__(self) -> list[str]:
+        return registry.operator_names(self._domain)
+
+
+def python_signature(operator: Operator) -> inspect.Signature:
+    """An operator's inputs, and its attributes as keywords, with their defaults."""
+    new, signature = inspect.Parameter, operator.signature
+    parameters, is_optional = [], False
+    for formal in signature.inputs:
+        name = formal.name + "_" * iskeyword(formal.name)
+        is_optional |= formal.optional
+        default = None if is_optional and not formal.variadic else new.empty
+        kind = new.VAR_POSITIONAL if formal.variadic else new.POSITIONAL_OR_KEYWORD
+        parameters.append(new(name, kind, default=default))
+    keywords = {
+        name: new.empty if attribute.required else operator.default_of(name)
+        for name, attribute in sorted(signature.attributes.items())
+    }
+    for name, default in {**keywords, "opset": None, "outputs": None}.items():
+        if name not in (parameter.name for parameter in parameters):
+            parameters.append(new(name, new.KEYWORD_ONLY, default=default))
+    return inspect.Signature([*parameters, new("others", new.VAR_KEYWORD)])

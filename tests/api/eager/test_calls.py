@@ -1,6 +1,8 @@
 """How an eager call finds its opset, library and kernel, and what it refuses."""
 
+import inspect
 import math
+import pydoc
 
 import numpy as np
 import pytest
@@ -190,3 +192,14 @@ def test_int32_stands_for_int64_with_x64_off(library):
     assert_matches(ops.Reshape(x, jnp.array([3, 2])), X.reshape(3, 2))
     assert_matches(ops.Slice(x, [1], [2**63 - 1], [1]), X[:, 1:])
     assert_matches(ops.ArgMax(x, axis=1, keepdims=0), np.int32([2, 0]))
+
+
+def test_an_operator_has_help_and_a_signature():
+    text = pydoc.render_doc(ops.Softmax, renderer=pydoc.plaintext)
+    assert "Softmax(input, *, axis=-1, opset=None, outputs=None, **others)" in text
+    assert "exp(x) / sum(exp(x))" in text
+    assert inspect.signature(ops.Conv).parameters["B"].default is None
+    assert inspect.signature(ops.microsoft.QuickGelu).parameters["alpha"].default == 1.702
+    for space in (ops, ops.ml, ops.microsoft, ops.preview, ops.training):
+        for name in filter(lambda name: name[0].isupper(), dir(space)):
+            assert "outputs" in inspect.signature(getattr(space, name)).parameters, name
