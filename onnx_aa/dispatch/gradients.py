@@ -43,6 +43,7 @@ class Node:
 class Rule:
     """Its functions take the node, the result `y` as a constant, and then the node's tensors."""
 
+    applies: Callable[[Mapping[str, Any]], bool] = lambda attributes: True
     guarded: bool = False
     """A result that is NaN or infinite passes on a gradient of 0 as 0. The kernel must accept
     tensors that are broadcast to the result's shape."""
@@ -69,7 +70,7 @@ def with_gradient_rule(
     """`wire(attributes)`, a function of a call's inputs, with the operator's rule if it has one."""
     function = wire(attributes)
     rule = None if backend.gradient is None else _rule_of(operator, attributes)
-    if rule is None or ctx.output_types[0] not in FLOATS:
+    if rule is None or not rule.applies(attributes) or ctx.output_types[0] not in FLOATS:
         return function
     if rule.guards_roots:
         root = partial(ctx.guard_gradient, ctx.xp.sqrt, is_steep=RULES["Sqrt"].is_steep)
@@ -206,6 +207,30 @@ def _log_cum_sum_exp(node: Node, y: Array, x: Array) -> Array:
     return node.run(finite)
 
 
+def _has_border(attributes: Mapping[str, Any]) -> bool:
+    is_linear = "linear" in attributes.get("mode", "linear")
+    return is_linear and attributes.get("padding_mode", "zeros") != "zeros"
+
+
+def _is_at_border(node: Node, y: Array, x: Array, grid: Array) -> Array:
+    """Marks the coordinates that lie on the centre of an outermost pixel, or beyond it."""
+    marks, is_aligned = [], node.attributes.get("align_corners")
+    for axis, size in enumerate(x.shape[:1:-1]):
+        unit = widen(node.ctx, grid[..., axis]) + 1
+        at = unit / 2 * (size - 1) if is_aligned else (unit * size - 1) / 2
+        marks.append((at <= 0) | (at >= size - 1))
+    return node.ctx.xp.stack(marks, axis=-1)
+
+
+def _grid_sample(node: Node, y: Array, x: Array, grid: Array) -> Array:
+    """torch mirrors the grid into the image first, and gives the border no slope."""
+    if node.attributes["padding_mode"] == "reflection":
+        turn = (grid + 1) % 4
+        mirrored = node.ctx.xp.where(turn <= 2, turn - 1, 3 - turn)
+        grid = node.ctx.xp.where(abs(grid) > 1, mirrored, grid)
+    return node.run(x, node.hold(_is_at_border(node, y, x, grid), grid))
+
+
 def _is_singular(node: Node, y: Array, x: Array) -> Array:
     xp = node.ctx.xp
     return xp.abs(y) < xp.finfo(y.dtype).smallest_normal
@@ -271,6 +296,12 @@ RULES: Mapping[str, Rule] = {
     "MeanVarianceNormalization": Rule(surrogate=_standardized, needed_at=lambda n, y, x: y == 0),
     **dict.fromkeys(("CDist", "Adagrad", "Adam"), Rule(guards_roots=True)),
     "LogCumSumExp": Rule(surrogate=_log_cum_sum_exp, needed_at=lambda n, y, x: abs(x) == inf),
+    "GridSample": Rule(
+        applies=_has_border,
+        surrogate=_grid_sample,
+        needed_at=_is_at_border,
+        needed_for=1,
+    ),
     "Det": Rule(surrogate=_det, needed_at=_is_singular),
 }
 """By operator, for the built-in kernels of any domain."""

@@ -55,7 +55,7 @@ def clip(x: Array, /, min: Array = None, max: Array = None) -> Array:
 def differentiate_as(surrogate: Function, y: Array, arrays: Sequence[Array]) -> Array:
     def tangent(y: Array, inputs: Sequence[Array], moves: dict[int, Array]) -> Array:
         smooth = partial(surrogate, jax.lax.stop_gradient(y))
-        return _gated_tangent(smooth, inputs, moves, True).astype(y.dtype)
+        return tangent_of(smooth, inputs, moves).astype(y.dtype)
 
     return _with_tangent(tangent, y, arrays)
 
@@ -101,18 +101,27 @@ def _is_known_to_hold(condition: Array) -> bool:
     return all(device.platform == "cpu" for device in condition.devices()) and bool(condition.all())
 
 
+def moving(tangents: Sequence[Array]) -> dict[int, Array]:
+    """The tangents that are not known to be 0, by position."""
+    return {index: t for index, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+
+
+def tangent_of(function: Function, inputs: Sequence[Array], moves: dict[int, Array]) -> Array:
+    varied = {index: inputs[index] for index in moves}
+    return jax.jvp(lambda varied: function(*_merge(inputs, varied)), [varied], [moves])[1]
+
+
 def _gated_tangent(
     function: Function, inputs: Sequence[Array], moves: dict[int, Array], passes: Array
 ) -> Array:
-    def gated(varied: dict[int, Array]) -> Array:
-        return function(*_merge(inputs, {i: _gate(passes, x) for i, x in varied.items()}))
+    def gated(*given: Array) -> Array:
+        return function(*_merge(given, {index: _gate(passes, given[index]) for index in moves}))
 
-    return jax.jvp(gated, [{index: inputs[index] for index in moves}], [moves])[1]
+    return tangent_of(gated, inputs, moves)
 
 
 def _slope(function: Function, index: int, *inputs: Array) -> Array:
-    x = inputs[index]
-    return jax.jvp(lambda x: function(*_merge(inputs, {index: x})), [x], [jnp.ones_like(x)])[1]
+    return tangent_of(function, inputs, {index: jnp.ones_like(inputs[index])})
 
 
 def _times_slope(move: Array, slope: Array, y: Array) -> Array:

@@ -19,7 +19,7 @@ from jax.interpreters import batching, mlir
 
 from onnx_aa.core.namespaces import amended
 from onnx_aa.core.value_types import Array
-from onnx_aa_backends.jax.gradients import absolute, clip
+from onnx_aa_backends.jax.gradients import absolute, clip, moving, tangent_of
 
 
 def divide(x: Array, y: Array, /) -> Array:
@@ -33,7 +33,12 @@ def _quotient(x: Array, y: Array) -> Array:
     return _divide.bind(jnp.where(True, x, y), jnp.where(False, x, y))
 
 
-_quotient.defjvp(lambda xs, moves: (_quotient(*xs), jax.jvp(operator.truediv, xs, moves)[1]))
+@partial(_quotient.defjvp, symbolic_zeros=True)
+def _quotient_and_tangent(operands: Any, tangents: Any) -> tuple[Array, Array]:
+    """An operand that stands still is left out, since it would add 0 / 0."""
+    return _quotient(*operands), tangent_of(operator.truediv, operands, moving(tangents))
+
+
 _compiled_quotient = jax.jit(_quotient, inline=True)
 
 

@@ -21,7 +21,7 @@ VALUES = {
     "whole numbers": [-3, -2, -1, 0, 0, 1, 2, 3],
     "halves": [-2.5, -1.5, -0.5, 0, 0.5, 1.5, 2.5],
 }
-SAMPLE = {"Det", "LeakyRelu", "LpNormalization", "ReduceL1", "ScatterElements"}
+SAMPLE = {"test_det_nd", "test_l1normalization_axis_0", "test_gridsample_reflection_padding"}
 
 
 def points(check):
@@ -81,7 +81,7 @@ def flat(point):
 
 
 def one_sided_slopes(check, point):
-    """Along the directions, from both sides and by two steps. None if the point has no loss."""
+    """Along the directions, from both sides and by two steps. None if there is no loss to take."""
 
     def loss(step):
         def move(value, direction):
@@ -94,13 +94,13 @@ def one_sided_slopes(check, point):
 
     try:
         outputs = check.call.with_inputs(point).run(ON_NUMPY)
+        if any(outputs[index].shape != w.shape for index, w in check.weights.items()):
+            return None  # Ties shorten the result of Unique.
+        with np.errstate(all="ignore"):
+            here, steps = loss(0), (check.step * k for k in (-1, 1, -2, 2))
+            return [(loss(step) - here) / step for step in steps] if np.isfinite(here) else None
     except aa.InvalidArgumentError:
         return None
-    if any(outputs[index].shape != w.shape for index, w in check.weights.items()):
-        return None  # Ties shorten the result of Unique.
-    with np.errstate(all="ignore"):
-        here, steps = loss(0), (check.step * k for k in (-1, 1, -2, 2))
-        return [(loss(step) - here) / step for step in steps] if np.isfinite(here) else None
 
 
 def disagreements(check, runners):
@@ -125,14 +125,15 @@ def disagreements(check, runners):
 
 
 def calls():
-    for (_, op_type), chosen in CALLS.items():
-        for number, call in enumerate(chosen):
-            marks = () if op_type in SAMPLE and not number else pytest.mark.full
-            yield pytest.param(call, id=call.name, marks=marks)
+    return [
+        pytest.param(call, id=call.name, marks=() if call.name in SAMPLE else pytest.mark.full)
+        for chosen in CALLS.values()
+        for call in chosen
+    ]
 
 
 @pytest.mark.only("jax")
-@pytest.mark.parametrize("call", list(calls()))
+@pytest.mark.parametrize("call", calls())
 def test_every_way_gives_the_same_gradient(library, call):
     pytest.importorskip("torch")
     with Runner("torch") as native, Runner("torch", native=False) as portable:
