@@ -11,7 +11,6 @@ import numpy as np
 
 from onnx_aa.api import stored
 from onnx_aa.core import transfer
-from onnx_aa.core.allocator import HoldsWeights, stored_bytes
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import InvalidArgumentError, InvalidValueError
 from onnx_aa.core.libraries import (
@@ -39,7 +38,7 @@ from onnx_aa.runtime.program import Options, Program
 _MAX_DESCRIBED = 8
 
 
-class Session(HoldsWeights):
+class Session:
     """Runs a model in an array library. Threads may share a session.
 
     Runs are independent, except that each takes the next numbers of a random node's `seed`.
@@ -102,7 +101,6 @@ class Session(HoldsWeights):
             limits=limits,
         )
         self._program = program = Program(model, weights, options)
-        self._weight_bytes = stored_bytes(program.model)
         self._inputs = program.feedable
         self._required = {value.name for value in program.inputs}
         self._output_names = [value.name or "" for value in program.outputs]

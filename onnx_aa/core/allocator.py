@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import gc
 import mmap
-import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
-from typing import ClassVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -15,10 +13,8 @@ import onnx_ir as ir
 
 _LARGEST_REUSED_BLOCK = 2**25 - 2**16
 """Just under the 32 MiB up to which glibc adapts."""
-_OBJECT = 32
-"""The bytes of a small Python object."""
-_WORTH_COLLECTING = 2**24
-"""With torch or JAX imported, a collection takes tenths of a second. Less may lie meanwhile."""
+OWNER = "onnx_aa.owner"
+"""In a model's `meta`: its `TensorOwner`."""
 
 mapped_files: WeakKeyDictionary[mmap.mmap, int] = WeakKeyDictionary()
 """The read-only maps that weights lie in, each with its address."""
@@ -44,37 +40,28 @@ def keep_freed_memory() -> None:
     np.empty(_LARGEST_REUSED_BLOCK, dtype=np.uint8)
 
 
-class HoldsWeights:
-    """Frees its weights when it is dropped.
+class TensorOwner:
+    """Empties its tensors when it is dropped, which frees the weights at once.
 
     A graph's nodes and values refer to each other, so only the garbage collector frees them. It
-    counts objects and not bytes, and may leave gigabytes lying.
+    counts objects and not bytes, and may leave gigabytes lying. A model is in no such cycle, so it
+    holds the owner, as does each of its copies.
     """
 
-    _weight_bytes = 0
-    _uncollected: ClassVar[int] = 0
+    def __init__(self, model: ir.Model) -> None:
+        """Take the tensors of a model that was just loaded, and so shares them with no other."""
+        self.tensors = list(constant_tensors(model))
+        model.meta[OWNER] = self
 
     def __del__(self) -> None:
-        HoldsWeights._uncollected += self._weight_bytes
-        if HoldsWeights._uncollected >= _WORTH_COLLECTING and not sys.is_finalizing():
-            HoldsWeights._uncollected = 0
-            vars(self).clear()
-            gc.collect()
+        for tensor in self.tensors:
+            for slot in ("_raw", "_func", "_tensor"):  # onnx_ir has no public way to do this.
+                if hasattr(tensor, slot):
+                    delattr(tensor, slot)
 
 
-def stored_bytes(model: ir.Model) -> int:
-    """About what a model's constants and lists of attributes take."""
-    total = 0
+def constant_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    """The initializers and the values of Constant nodes, those of subgraphs included."""
     for graph in model.graphs():
         values = [*graph.initializers.values(), *(v for node in graph for v in node.outputs)]
-        tensors = (value.const_value for value in values if value.const_value is not None)
-        total += sum(tensor.size * _item_bytes(tensor) for tensor in tensors)
-        attributes = (attribute.value for node in graph for attribute in node.attributes.values())
-        total += sum(
-            _OBJECT * len(value) for value in attributes if isinstance(value, list | tuple)
-        )
-    return total
-
-
-def _item_bytes(tensor: ir.TensorProtocol) -> int:
-    return _OBJECT if tensor.dtype == ir.DataType.STRING else tensor.dtype.numpy().itemsize
+        yield from (value.const_value for value in values if value.const_value is not None)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Annotated, Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -174,6 +175,14 @@ def tensor_to_numpy(tensor: ir.TensorProtocol) -> HostArray:
         texts = [item.decode() if isinstance(item, bytes) else str(item) for item in items]
         return read_only(np.array(texts, dtype=object).reshape(tensor.shape.numpy()))
     return read_only(tensor.numpy())
+
+
+def writable(array: HostArray) -> HostArray:
+    """A view of numbers that is not marked read-only, whatever the array is."""
+    bytes_ = array.view(f"V{array.itemsize}")  # The interface cannot spell bfloat16 or float8.
+    interface = bytes_.__array_interface__ | {"data": (array.ctypes.data, False)}
+    view = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+    return view.view(array.dtype)
 
 
 def read_only(array: HostArray) -> HostArray:

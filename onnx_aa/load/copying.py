@@ -14,6 +14,7 @@ from typing import TypeAlias
 import onnx_ir as ir
 from onnx_ir import AttributeType
 
+from onnx_aa.core.allocator import OWNER
 from onnx_aa.core.errors import InvalidModelError
 from onnx_aa.dispatch.registry import canonical_domain, newest_opset
 from onnx_aa.load import nodes, structure
@@ -37,7 +38,7 @@ def copy_model(model: ir.Model, inlined: Functions | None = None) -> ir.Model:
         for identifier, function in model.functions.items()
         if identifier not in inlined
     ]
-    return ir.Model(
+    copy = ir.Model(
         graph,
         ir_version=model.ir_version,
         producer_name=model.producer_name,
@@ -48,6 +49,8 @@ def copy_model(model: ir.Model, inlined: Functions | None = None) -> ir.Model:
         functions=kept,
         metadata_props=dict(model.metadata_props),
     )
+    copy.meta[OWNER] = model.meta.get(OWNER)
+    return copy
 
 
 def copy_part(

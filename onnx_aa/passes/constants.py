@@ -20,6 +20,9 @@ class Constants:
         self._arrays: dict[Hashable, tuple[ir.TensorProtocol, Array]] = {}
         self._lock = RLock()
 
+    def clear(self) -> None:
+        self._arrays = {}
+
     def on_host(self, tensor: ir.TensorProtocol) -> HostArray:
         key = (id(tensor), None, False)
         with self._lock:

@@ -38,7 +38,7 @@ class Lowering(Survey):
     python_sizes: bool = False
     """Whether shape arithmetic may run on Python's numbers. Such values are no arrays."""
     steps: list[Step] = field(default_factory=list)
-    """The step of every node, those of subgraphs included."""
+    """The step of every node, those of subgraphs included. They are not for running."""
 
     def lower(
         self, graph: ir.Graph, inputs: Mapping[ir.Value, Type], outputs: Sequence[ir.Value]
@@ -72,7 +72,8 @@ class _Builder:
         for node in part.nodes:
             step = self._step(node, lowering.calls[node], lowering.bound.get(node))
             slots.steps.append(step)
-            lowering.steps.append(step)
+            # A lowering may lie in a cycle, and must not keep the weights of a subgraph's plan.
+            lowering.steps.append(replace(step, run=tuple, bodies={}) if step.bodies else step)
         # A result that is on the host stays there: whoever takes it moves it if need be.
         outputs = tuple(slots.of(value, Role.SHAPE, None) for value in part.outputs)
         backend, constants = self._backend, slots.constants

@@ -13,7 +13,7 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_aa.core import transfer
-from onnx_aa.core.allocator import keep_freed_memory
+from onnx_aa.core.allocator import TensorOwner, constant_tensors, keep_freed_memory
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import Error, InvalidArgumentError, NarrowingError
 from onnx_aa.core.libraries import backend_of, host
@@ -65,12 +65,14 @@ class Program:
         self.limits = options.limits or Limits()
         self.model = load(source, weights or {}, self.kernels, self.limits)
         """Never changed: rewrites work on copies."""
+        self._owner = TensorOwner(self.model)
         self.before_retyping = self.model
         self._wider: dict[str, Program] = {}
         if options.float_dtype is not None:
             record_versions(self.model.graph)
             self.before_retyping = copy_model(self.model)
             retype(self.model, float_type(options.float_dtype), self.kernels, self.limits)
+            self._owner.tensors += constant_tensors(self.model)
         self.inputs = [value for value in self.model.graph.inputs if not value.is_initializer()]
         self.feedable = {value.name or "": ModelInput(value) for value in self.model.graph.inputs}
         self.outputs = list(self.model.graph.outputs)
@@ -83,6 +85,12 @@ class Program:
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
         self._lock = RLock()
         registry.caches.add(self)
+
+    def __del__(self) -> None:
+        """Let go of the weights now. What lowering leaves in cycles refers to these caches."""
+        if hasattr(self, "_folder"):
+            self._constants.clear()
+            self._owner.tensors += self._folder.made.values()
 
     def value(self, name: str) -> ir.Value:
         """Any value of the main graph."""

@@ -1,5 +1,6 @@
 """Weights are in memory once, and runs leave nothing behind."""
 
+import copy
 import gc
 import subprocess
 import sys
@@ -117,9 +118,19 @@ def test_memory_is_flat_over_10_000_runs_with_changing_shapes(library):
     assert blocks_after(range(2000, 10_000)) - early < 2000  # One leak a run would be 8,000.
 
 
+WEIGHT_READERS = {
+    "plain": "y = MatMul(x, w)",
+    "folded": "v = Neg(w)  y = MatMul(x, v)",
+    "in a branch": """s = ReduceSum<keepdims = 0>(x)  b = Cast<to = 9>(s)
+        y = If(b) <then_branch = t () => (p) { p = MatMul(x, w) },
+                   else_branch = e () => (q) { q = Neg(x) }>""",
+}
+
+
+@pytest.mark.parametrize("reader", WEIGHT_READERS)
 @pytest.mark.parametrize("make", [aa.Session, aa.to_function])
-def test_dropped_model_frees_its_weights_at_once(library, tmp_path, make):
-    model = parse("g (float[N,1024] x) => (y) { y = MatMul(x, w) }")
+def test_dropped_model_frees_its_weights_at_once(library, tmp_path, make, reader):
+    model = parse(f"g (float[N,1024] x) => (y) {{ {WEIGHT_READERS[reader]} }}")
     model.graph.initializer.append(numpy_helper.from_array(np.ones((1024, 4096), "f4"), "w"))
     onnx.save(model, tmp_path / "model.onnx")
     x = np.ones((2, 1024), np.float32)
@@ -138,6 +149,19 @@ def test_dropped_model_frees_its_weights_at_once(library, tmp_path, make):
         tracemalloc.stop()
         gc.enable()
     assert held < MIB < 16 * MIB < peak
+
+
+def test_dropping_a_session_runs_no_collector_and_leaves_its_copy_whole():
+    session = aa.Session(parse(LOOKUP), weights={"w": np.ones(8 * MIB, np.float32)})
+    gc.disable()
+    try:
+        before = gc.get_stats()
+        session = copy.copy(session)
+        assert session({"i": [0]})["y"] == 1
+        del session
+        assert gc.get_stats() == before
+    finally:
+        gc.enable()
 
 
 @on_linux

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 import sys
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -19,7 +18,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import Error
 from onnx_aa.core.libraries import get_backend
-from onnx_aa.core.value_types import NUMPY_DTYPES, SMALL_FLOATS, HostArray
+from onnx_aa.core.value_types import NUMPY_DTYPES, SMALL_FLOATS, HostArray, writable
 from onnx_aa_backends._overrides import overrides_in
 from onnx_aa_backends.torch import autocast
 from onnx_aa_backends.torch.compiler import compiler_for
@@ -138,12 +137,10 @@ def _from_numpy(array: HostArray) -> torch.Tensor:
 
 
 def _constant(array: HostArray, device: torch.device) -> torch.Tensor:
-    with warnings.catch_warnings():
-        # Sharing is safe: no kernel writes to an input, and `_release` copies what users get.
-        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        # A transposed view of another weight stays a view.
-        order: Literal["C", "F"] = "F" if array.ndim == 2 and array.flags.fnc else "C"
-        tensor = _from_numpy(np.require(array, requirements=[order, "A"])).to(device)
+    # A transposed view of another weight stays a view.
+    order: Literal["C", "F"] = "F" if array.ndim == 2 and array.flags.fnc else "C"
+    # Sharing is safe: no kernel writes to an input, and `_release` copies what users get.
+    tensor = _from_numpy(writable(np.require(array, requirements=[order, "A"]))).to(device)
     for owner in (tensor if tensor._base is None else tensor._base, _owner(tensor)):
         setattr(owner, _CONSTANT, True)
     return tensor

@@ -23,7 +23,15 @@ from onnx_aa.core.libraries import (
     library_of,
     start_provider,
 )
-from onnx_aa.core.value_types import NUMPY_DTYPES, Array, HostArray, Value, element_type, read_only
+from onnx_aa.core.value_types import (
+    NUMPY_DTYPES,
+    Array,
+    HostArray,
+    Value,
+    element_type,
+    read_only,
+    writable,
+)
 from onnx_aa.runtime.feeds import spelling
 
 _PROVIDERS = {"cpu": CPU_PROVIDER, "cuda": "CUDAExecutionProvider", "dml": "DmlExecutionProvider"}
@@ -213,8 +221,7 @@ def _from_capsule(capsule: Any) -> Array:
             "the capsule holds no tensor, or has been used already. Make a new one."
         ) from error
     # A capsule cannot say that its memory is writable, so NumPy assumes that it is not.
-    interface = array.__array_interface__ | {"data": (_address(array), False)}
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+    return writable(array)
 
 
 def _address(x: Array) -> int:

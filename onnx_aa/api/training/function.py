@@ -16,7 +16,6 @@ from onnx_aa.api.training.layers.layout import take_layers
 from onnx_aa.api.training.modes import Modes, in_mode, updated
 from onnx_aa.api.training.split import Names, Split, is_used, split_weights
 from onnx_aa.core import transfer
-from onnx_aa.core.allocator import HoldsWeights, stored_bytes
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.limits import Limits
@@ -31,12 +30,11 @@ from onnx_aa.primitives.seeds import Stream
 _OPTIONS = list(inspect.signature(Session).parameters)[1:]
 
 
-class ModelFunction(HoldsWeights):
+class ModelFunction:
     """A model whose weights are inputs, with the options of its sessions."""
 
     def __init__(self, model: ir.Model, weights: Sequence[str], options: Mapping[str, Any]) -> None:
         self.model = model
-        self._weight_bytes = stored_bytes(model)
         self.weights = dict.fromkeys(weights)
         self.options = {name: value for name, value in options.items() if name != "weights"}
         names = {str(v.name): v for v in model.graph.inputs if v.name not in self.weights}
@@ -321,7 +319,6 @@ def _function(model: ModelSource, split: Split, options: Mapping[str, Any]) -> M
     if options.get("float_dtype") is not None:
         weights = split.weights().items()
         function.out_of_range = function.find_out_of_range(weights, options["float_dtype"])
-    function._weight_bytes += sum(weight.nbytes for weight in split.parameters.values())
     with naming_file(model):
         function.session()
     return function

@@ -15,6 +15,7 @@ from onnx_ir import AttributeType
 
 from onnx_aa import load
 from onnx_aa.api.training.modes import STATISTICS, origin, trains
+from onnx_aa.core.allocator import TensorOwner
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.value_types import FLOATS, HostArray, tensor_to_numpy, to_ir_type
@@ -65,6 +66,7 @@ def split_weights(
     given = load.read(source, limits, options.get("weights"))
     tensors = tensors_by_key(given)
     model = load.finish(given, source, kernels, limits)
+    TensorOwner(model)
     graph = model.graph
     survey = survey_types(model, kernels, limits)
     cut(graph, inputs, outputs, survey)

@@ -58,7 +58,7 @@ class Folder:
         # Tensors are known by their ids. The model, `_shared` and `_results` keep them alive.
         self._shared: dict[Hashable, ir.TensorProtocol] = {}
         self._results: dict[Hashable, Tensors | None] = {}
-        self._made: set[int] = set()
+        self.made: dict[int, ir.TensorProtocol] = {}
         self._allowed, self._spent = _FREE_BYTES, 0
         self._unpacked = 0
 
@@ -70,7 +70,7 @@ class Folder:
                 array = tensor.numpy()
                 key = (tensor.dtype, array.shape, array.tobytes())
                 first = self._shared.setdefault(key, tensor)
-            elif tensor.dtype != DataType.STRING and id(tensor) not in self._made:
+            elif tensor.dtype != DataType.STRING and id(tensor) not in self.made:
                 self._allowed = min(self._allowed + _GROWTH * tensor.nbytes, _MAX_BYTES)
             self._shared[id(tensor)] = first
         return self._shared[id(tensor)]
@@ -158,7 +158,7 @@ class Folder:
         if not self._has_room(size):
             return None
         self._spent += size
-        self._made.update(map(id, tensors))
+        self.made.update((id(tensor), tensor) for tensor in tensors)
         return tensors
 
 
