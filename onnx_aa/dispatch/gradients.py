@@ -119,8 +119,8 @@ def _with_surrogate(rule: Rule, node: Node, backend: Backend, *tensors: Array) -
     if 0 in y.shape or 0 in tensors[0].shape:
         return y
     # Where looking stalls no device, it is far quicker than a surrogate that is not needed.
-    may_look = rule.needed_at is not None and backend.on_cpu and not backend.is_traced(y)
-    if may_look and not node.ctx.xp.any(rule.needed_at(node, node.detach(y), *tensors)):
+    needed_at = rule.needed_at if backend.on_cpu and not backend.is_traced(y) else None
+    if needed_at and not node.ctx.xp.any(needed_at(node, node.detach(y), *tensors)):
         return y
     return backend.differentiate_as(partial(rule.surrogate, node), y, tensors)
 
@@ -167,10 +167,12 @@ def _unit_norm(node: Node, y: Array, x: Array) -> Array:
 
 def _standardized(node: Node, y: Array, x: Array) -> Array:
     """Where all values are equal, the deviation has no slope, and epsilon alone divides."""
-    xp, axes = node.ctx.xp, tuple(node.attributes["axes"] or range(x.ndim))
+    xp, given, every = node.ctx.xp, node.attributes, range(x.ndim)
+    before_opset_9 = [axis for axis in every if axis != 1 or given.get("across_channels")]
+    axes = tuple(given.get("axes", before_opset_9) or every)
     is_flat = xp.all(y == 0, axis=axes, keepdims=True)
     move = widen(node.ctx, xp.where(is_flat, x - node.detach(x), 0.0))
-    line = (move - xp.mean(move, axis=axes, keepdims=True)) / node.attributes.get("epsilon", 1e-9)
+    line = (move - xp.mean(move, axis=axes, keepdims=True)) / given.get("epsilon", 1e-9)
     return xp.where(is_flat, line, node.run(node.hold(is_flat, x)))
 
 
@@ -293,7 +295,11 @@ RULES: Mapping[str, Rule] = {
     "LpPool": Rule(surrogate=_lp_pool, needed_at=_at_zero),
     "LpNormalization": Rule(surrogate=_unit_norm, needed_at=_at_zero),
     "Normalizer": Rule(surrogate=_unit_norm, needed_at=_at_zero),
-    "MeanVarianceNormalization": Rule(surrogate=_standardized, needed_at=lambda n, y, x: y == 0),
+    "MeanVarianceNormalization": Rule(
+        applies=lambda attributes: attributes.get("normalize_variance", True),
+        surrogate=_standardized,
+        needed_at=lambda n, y, x: y == 0,
+    ),
     **dict.fromkeys(("CDist", "Adagrad", "Adam"), Rule(guards_roots=True)),
     "LogCumSumExp": Rule(surrogate=_log_cum_sum_exp, needed_at=lambda n, y, x: abs(x) == inf),
     "GridSample": Rule(

@@ -31,7 +31,7 @@ def _abs(x: Array) -> Array:
     return jnp.abs(x)
 
 
-_abs.defjvps(lambda move, y, x: move * jnp.sign(x))  # type: ignore[no-untyped-call]
+_abs.defjvps(lambda move, y, x: move * jnp.sign(x))
 
 
 def absolute(x: Array, /) -> Array:

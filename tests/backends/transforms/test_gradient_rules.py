@@ -208,3 +208,12 @@ def test_an_optimiser_at_rest_has_a_gradient(library):
         return library.call("Adagrad", f([1]), np.int64([0]), zero, g, zero, **options)[0].sum()
 
     assert_matches(at_once(library, grad(library, loss))(library.array(zero)), f([-2]))
+
+
+@pytest.mark.parametrize("opset", [1, 13])
+def test_equal_values_are_standardised_by_epsilon_alone(library, opset):
+    def loss(x):
+        return library.call("MeanVarianceNormalization", x, opset=opset)[0, 0, 0, 0]
+
+    found = at_once(library, grad(library, loss))(library.array(np.ones((1, 2, 1, 2), f)))
+    assert_matches(found, f([[[[5e8, -5e8]], [[0, 0]]]]))
