@@ -36,6 +36,7 @@ class _Refusal(NamedTuple):
 _check: Any = Primitive("refuse")
 _is_exported: Any = Primitive("is_exported")
 
+_trace_state: Any = get_opaque_trace_state
 _counts: ContextVar[Array | bool] = ContextVar("counts", default=True)
 _failures: ContextVar[list[tuple[object, Array]] | None] = ContextVar("failures", default=None)
 """The flags of the checks so far, each with the trace that it belongs to."""
@@ -52,7 +53,7 @@ def refuse_later(
     has_failed = _check.bind(is_faulty & _counts.get(), refusal=refusal)
     if (failures := _failures.get()) is None:
         return _spoilt(values, has_failed)
-    failures.append((get_opaque_trace_state(), has_failed))
+    failures.append((_trace_state(), has_failed))
     return jax.tree.map(lambda x: jnp.where(has_failed, jnp.zeros((), x.dtype), x), values)
 
 
@@ -68,7 +69,7 @@ def spoiling(function: Callable[..., Any]) -> Callable[..., Any]:
             _failures.reset(token)
         if (outer := _failures.get()) is not None:
             outer += failures
-        flags = [flag for trace, flag in failures if trace == get_opaque_trace_state()]
+        flags = [flag for trace, flag in failures if trace == _trace_state()]
         return _spoilt(results, reduce(jnp.logical_or, flags)) if flags else results
 
     return call
