@@ -21,6 +21,7 @@ from onnx_aa.core.limits import Limits, check_tensor_size
 from onnx_aa.core.namespaces import amended
 from onnx_aa.core.overrides import F, Function, guard
 from onnx_aa.core.value_types import NUMPY_DTYPES, Array, DType, Value
+from onnx_aa.kernels.ml import linear, trees
 
 Size: TypeAlias = tuple[Sequence[int], DType]
 
@@ -115,4 +116,17 @@ def size_of(*definitions: Function) -> Callable[[F], F]:
 # Windows, networks and images
 
 
-# Attention, quantised weights, classical models and text
+# Classical models
+
+
+@size_of(trees.tree_votes)
+def _votes(ctx: Context, rows: Array, forest: trees.Trees, aggregate: str) -> Size:
+    return (rows.shape[0], forest.targets), rows.dtype
+
+
+@size_of(linear.pair_weights)
+def _pair_weights(ctx: Context, coefficients: object, counts: Sequence[int]) -> Size:
+    return (sum(counts), len(counts) * (len(counts) - 1) // 2), ctx.widest_float
+
+
+# Attention and quantised weights

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from operator import is_
 from typing import Any
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.overrides import Function, tuned
 
-_SCALARS = (int, float, str, bytes)
+_MOST_KEPT = 16
+"""How many sets of arguments a node remembers for one builder."""
 
 
 def keep(*builders: Function) -> None:
@@ -24,17 +26,20 @@ def _keeping(build: Function) -> Function:
     def kept(ctx: Context, *args: Any, **kwargs: Any) -> Any:
         # An attribute is the same object on every run, which spares a long list its hashing.
         given = (*args, *kwargs.values())
-        entry: list[Any] = ctx.once((build, *[x for x in given if isinstance(x, _SCALARS)]), list)
+        entry: list[Any] = ctx.once(build, list)
+        for known, table in entry:
+            if len(known) == len(given) and all(map(is_, known, given)):
+                return table
         for known, table in entry:
             if len(known) == len(given) and all(map(_is_same, known, given)):
                 return table
         with ctx.untraced():
             table = build(ctx, *args, **kwargs)
-        entry[:] = [*entry[-3:], (given, table)]
+        entry[:] = [(given, table), *entry][:_MOST_KEPT]
         return table
 
     return kept
 
 
 def _is_same(a: Any, b: Any) -> bool:
-    return a is b or (type(a) is type(b) and not hasattr(a, "__len__") and a == b)
+    return a is b or (type(a) is type(b) and not hasattr(a, "ndim") and a == b)

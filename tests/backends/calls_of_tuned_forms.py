@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from onnx_aa.kernels.ml.trees import Trees
 from onnx_aa.primitives.windows import Windows
 from tests.backends.calls import call
 from tests.backends.sweeps import WIDE, sweep
@@ -63,4 +64,35 @@ def local_response(d):
 # Windows, networks and images
 
 
-# Attention, quantised weights, classical models and text
+# Classical models
+
+
+@sweep("tree_votes")
+def tree_votes(d):
+    """Each branch leads to later branches or to leaves, and features often equal thresholds."""
+    branches, leaves, targets = d.integer(1, 30), d.integer(1, 20), d.pick(1, 3, 40)
+    later = d.rng.integers(np.arange(branches)[:, None] + 1, branches + leaves, (branches, 4))
+    children = np.where(later < branches, later, ~(later - branches))
+    children = children[:, d.pick([0, 1, 2, 3], [2, 1, 2, 1], [2, 1, 2, 2])]
+    roots, features = d.rng.integers(branches, size=5), d.rng.integers(4, size=branches)
+    thresholds = d.rng.integers(-5, 5, branches) / 10
+    votes = np.arange(leaves), d.rng.integers(targets, size=leaves), d.floats(leaves, float)
+    trees = Trees(roots, features, thresholds, children, leaves, *votes).scoring(targets)
+    rows = d.rng.choice([*thresholds, np.nan], (d.pick(1, 7), 4)).astype(d.pick(*WIDE))
+    return call(rows, trees, d.pick("SUM", "MIN", "MAX"))
+
+
+@sweep("svm_margins")
+def svm_margins(d):
+    rows, count = d.pick((3, 5), (3, 5), (2100, 2048))
+    vectors, kind = tuple(d.floats(2 * count, float)), d.pick("LINEAR", "POLY", "RBF", "SIGMOID")
+    arrays = d.floats((rows, 2), np.float32), d.floats((count, 1), float, 1 / count)
+    return call(*arrays, tuple(map(float, vectors)), (0.5,), kind, (0.5, 1.0, 2.0))
+
+
+@sweep("couple")
+def couple(d):
+    return call(d.rng.uniform(0.05, 0.95, (d.integer(1, 5), 3)), 3)
+
+
+# Attention and quantised weights

@@ -29,8 +29,10 @@ def _hash_type(attributes: Mapping[str, Any], input_types: Sequence[Type]) -> Ty
     signature="X: T1 -> Y: T2",
     constraints={"T1": _KEYS, "T2": (DataType.INT32, DataType.UINT32)},
     output_types=_hash_type,
+    exact_types=True,
 )
 def murmur_hash3(ctx: Context, x: Array, seed: int = 0, positive: bool = True) -> Array:
+    """The 32-bit MurmurHash3 of each element's bytes, or of a string's UTF-8."""
     xp, type_ = ctx.xp, ctx.input_types[0]
     keys = xp.reshape(x, (-1,))
     state = xp.full(keys.shape, _signed(seed), dtype=xp.int32, device=ctx.device)

@@ -8,13 +8,13 @@ from itertools import pairwise
 import numpy as np
 from onnx_ir import DataType
 
-from onnx_aa.core.context import Context
+from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array, DType, HostArray
 from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels._kernel import kernel
-from onnx_aa.kernels._lookup import Finder, finder
 from onnx_aa.kernels._shape_checks import check_shape
+from onnx_aa.kernels.ml.encoders import Finder, finder
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,11 @@ def tf_idf_vectorizer(
     pool_strings: tuple[str, ...] = (),
     weights: tuple[float, ...] = (),
 ) -> Array:
+    """For each row and each n-gram of the pool: how often it occurs (TF), its weight if it occurs
+    (IDF), or the product of the two (TFIDF).
+
+    The words of an n-gram lie at equal distances, with up to `max_skip_count` words between them.
+    """
     check_choice("mode", mode, ("TF", "IDF", "TFIDF"))
     check_shape("X", x, ["rows", "words"], ["words"])
     if not 1 <= min_gram_length <= max_gram_length or max_skip_count < 0:
@@ -59,15 +64,12 @@ def tf_idf_vectorizer(
             f"{max_skip_count}. Give rising lengths from 1, and a skip count from 0."
         )
 
-    def build() -> _Pool:
-        grams = _split_pool(_pool_words(ctx, pool_int64s, pool_strings), ngram_counts)
-        scales = () if mode == "TF" else weights
-        return _index_pool(ctx, grams, ngram_indexes, scales, max_gram_length, x.dtype)
-
-    xp, pool = ctx.xp, ctx.once("pool", build)
+    xp, scales = ctx.xp, () if mode == "TF" else weights
+    pool = ctx.primitives.read_pool(
+        x.dtype, pool_int64s, pool_strings, ngram_counts, ngram_indexes, scales, max_gram_length
+    )
     words = pool.find_word(x if x.ndim == 2 else x[None, :])
     count, stride = words.shape[0], pool.width + 1
-    ctx.reserve((count, stride), ctx.dtype(DataType.FLOAT))
     totals = xp.zeros(count * stride, dtype=ctx.dtype(DataType.FLOAT), device=ctx.device)
     starts = xp.arange(count, dtype=ctx.index_dtype, device=ctx.device)[:, None] * stride
 
@@ -123,14 +125,19 @@ def _split_pool(words: HostArray, starts: tuple[int, ...]) -> list[HostArray]:
     return [words[start:end].reshape(-1, length) for length, (start, end) in spans]
 
 
-def _index_pool(
+@primitive
+def read_pool(
     ctx: Context,
-    grams: list[HostArray],
+    dtype: DType,
+    numbers: tuple[int, ...],
+    texts: tuple[str, ...],
+    starts: tuple[int, ...],
     indexes: tuple[int, ...],
     weights: tuple[float, ...],
     longest: int,
-    dtype: DType,
 ) -> _Pool:
+    """The n-grams to be counted, as a trie with one level for each length."""
+    grams = _split_pool(_pool_words(ctx, numbers, texts), starts)
     lengths = np.repeat(np.arange(1, len(grams) + 1), [len(rows) for rows in grams])
     if not indexes or min(indexes) < 0 or {len(indexes), len(weights or indexes)} != {len(lengths)}:
         raise InvalidArgumentError(

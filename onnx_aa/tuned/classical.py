@@ -1,70 +1,103 @@
-"""Walks all trees for all rows together, one level at a time.
-
-A walk stands on an edge. The tables hold, for each edge, the test of the node that it leads to and
-that node's first edge; the outcome of the test counts on from there. An edge into a leaf leads to
-itself, so the number of steps is fixed and no value has to be read.
-"""
+"""Decision trees as tables, support vectors in blocks of rows, and the tables that nodes keep."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from onnx_aa.core.context import Context
-from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.symbols import is_zero
+from onnx_aa.core.overrides import tuned
+from onnx_aa.core.symbols import is_symbol, is_zero, larger
 from onnx_aa.core.value_types import Array, DType, HostArray
-from onnx_aa.kernels.ml._scores import in_blocks
-from onnx_aa.kernels.ml._trees import EQUAL, GREATER, LESS, MISSING, Trees, check_range
+from onnx_aa.kernels.ml import _common, encoders, features, linear
+from onnx_aa.kernels.ml.trees import (
+    EQUAL,
+    GREATER,
+    LESS,
+    MISSING,
+    REDUCTIONS,
+    Trees,
+    read_classifier,
+    read_regressor,
+    read_trees,
+    tree_votes,
+)
+from onnx_aa.kernels.text import ngrams, strings
+from onnx_aa.tuned.tables import keep
 
-AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")
-"""In the order in which TreeEnsemble numbers them."""
-
+_BLOCK = 2**22
+"""How many elements an intermediate array of one block of rows may have."""
 _SPARSE = 8
 """Adding one vote by its target costs as much as adding a row of so many."""
-_REDUCTIONS = {
-    "AVERAGE": ("add", np.add, 0.0),
-    "SUM": ("add", np.add, 0.0),
-    "MIN": ("min", np.minimum, np.inf),
-    "MAX": ("max", np.maximum, -np.inf),
-}
+
+keep(_common.float_table, _common.class_labels, features.integer_table)
+keep(read_trees, read_regressor, read_classifier)
+keep(linear.pair_weights, linear.pair_places, linear.centered_vectors)
+keep(encoders.category_mapping, encoders.label_mapping, encoders.category_finder)
+keep(ngrams.read_pool, strings.compile_patterns, strings.folded_words)
 
 
-class Forest:
-    """Trees as tables on the device, for features of one dtype."""
+@tuned(linear.svm_margins)
+def _margins_in_blocks(ctx: Context, rows: Array, weights: Array, *rest: Any) -> Array:
+    return _in_blocks(
+        ctx, lambda x: linear.svm_margins(ctx, x, weights, *rest), rows, weights.shape[0]
+    )
 
-    def __init__(self, ctx: Context, trees: Trees, targets: int, aggregate: str, dtype: DType):
-        if targets < 1:
-            raise InvalidArgumentError(f'"n_targets" is {targets}. Give 1 or more.')
-        check_range("the list of classes or targets", trees.vote_targets, targets, "of those")
-        check_range("nodes_featureids", trees.features, 2**31, "features at most")
-        self._ctx, self._targets, self._aggregate, self._dtype = ctx, targets, aggregate, dtype
-        self._feature_count = int(trees.features.max(initial=0)) + 1
 
-        depths = _depths(trees)
-        if not trees.roots.size:
-            raise InvalidArgumentError("it has no trees. Give at least one root.")
-        roots = trees.roots[np.argsort(-depths[trees.roots], kind="stable")]
-        self._active = _trees_by_level(depths[roots])
-        ends = self._lay_out_edges(trees, roots)
+@tuned(linear.couple)
+def _couple_until_settled(ctx: Context, chances: Array, classes: int) -> Array:
+    """Stop as soon as the remaining sweeps would change nothing."""
 
+    def couple(block: Array) -> Array:
+        if not ctx.may_read(block):
+            return linear.couple(ctx, block, classes)
+        q, p, identity = linear.coupling_problem(ctx, block, classes)
+        for _ in range(linear.MOST_SWEEPS):
+            p, is_open = linear.coupling_sweep(ctx, q, p, identity)
+            if not ctx.to_host(is_open).any():
+                break
+        return p
+
+    return _in_blocks(ctx, couple, chances, classes**2)
+
+
+@tuned(tree_votes)
+def _votes_from_tables(ctx: Context, rows: Array, trees: Trees, aggregate: str) -> Array:
+    forest = ctx.once((trees, rows.dtype), lambda: _Forest(ctx, trees, aggregate, rows.dtype))
+    return _in_blocks(ctx, forest.votes, rows, max(forest.row_size, rows.shape[1]))
+
+
+def _in_blocks(ctx: Context, score: Callable[[Array], Array], rows: Array, width: int) -> Array:
+    """`score(rows)` in bounded memory, where each row takes `width` intermediate elements."""
+    count, step = rows.shape[0], larger(_BLOCK // larger(width, 1), 1)
+    if is_symbol(count) or count <= step:
+        return score(rows)
+    starts = range(0, count, step)
+    return ctx.xp.concat([score(rows[i : min(i + step, count), :]) for i in starts], axis=0)
+
+
+class _Forest:
+    """Walks all trees for all rows together, one level at a time, for features of one dtype.
+
+    A walk stands on an edge. The tables hold, for each edge, the test of the node that it leads to
+    and that node's first edge; the outcome of the test counts on from there. An edge into a leaf
+    leads to itself, so the number of steps is fixed and no value has to be read.
+    """
+
+    def __init__(self, ctx: Context, trees: Trees, aggregate: str, dtype: DType) -> None:
+        self._ctx, self._targets, self._aggregate, self._dtype = (
+            ctx,
+            trees.targets,
+            aggregate,
+            dtype,
+        )
+        roots = trees.roots[np.argsort(-trees.depths[trees.roots], kind="stable")]
+        self._active = _trees_by_level(trees.depths[roots])
+        self._leaves = ctx.asarray(np.maximum(~self._lay_out_edges(trees, roots), 0))
         self._lay_out_votes(trees)
-        self._leaves = ctx.asarray(np.maximum(~ends, 0))
-
-    def scores(self, rows: Array) -> Array:
-        """The aggregate of the trees' weights, by row and target."""
-        ctx, xp = self._ctx, self._ctx.xp
-        if rows.shape[1] < self._feature_count:
-            raise InvalidArgumentError(
-                f'"X" has {rows.shape[1]} features, but the trees read feature '
-                f"{self._feature_count - 1}. Give it at least {self._feature_count}."
-            )
-        ctx.reserve((rows.shape[0], self._targets), self._dtype)
-        tree_count = self._active[0]
-        width = max(tree_count * max(self._width, 4), rows.shape[1], self._targets)
-        totals = in_blocks(ctx, self._score_block, xp.astype(rows, self._dtype, copy=False), width)
-        if self._aggregate in ("MIN", "MAX"):  # A target without any vote is zero.
-            return xp.where(totals == _REDUCTIONS[self._aggregate][2], 0.0, totals)
-        return xp.divide(totals, tree_count) if self._aggregate == "AVERAGE" else totals
+        self.row_size = max(len(roots) * max(self._width, 4), trees.targets)
 
     def _lay_out_edges(self, trees: Trees, roots: HostArray) -> HostArray:
         """Make the tables, and return the node at the end of each edge."""
@@ -88,7 +121,7 @@ class Forest:
 
         A leaf of a boosted tree, or of one that is grown out, votes for a single target.
         """
-        ctx, (_, combine, neutral) = self._ctx, _REDUCTIONS[self._aggregate]
+        ctx, (_, combine, neutral) = self._ctx, REDUCTIONS[self._aggregate]
         counts = trees.vote_weights != neutral
         leaves, targets = trees.vote_leaves[counts], trees.vote_targets[counts]
         pairs, pair_of_vote = np.unique(leaves * self._targets + targets, return_inverse=True)
@@ -108,11 +141,11 @@ class Forest:
             table[places] = columns
             self._leaf_targets = ctx.asarray(table.reshape(-1, self._width))
 
-    def _score_block(self, rows: Array) -> Array:
+    def votes(self, rows: Array) -> Array:
         ctx, xp = self._ctx, self._ctx.xp
         leaves = ctx.primitives.take(self._leaves, self._walk(rows), axis=0)
         votes = ctx.primitives.take(self._weights, leaves, axis=0)
-        reduction, _, neutral = _REDUCTIONS[self._aggregate]
+        reduction, _, neutral = REDUCTIONS[self._aggregate]
         if self._leaf_targets is not None:
             count, width = rows.shape[0], self._targets
             starts = xp.arange(count, dtype=ctx.index_dtype, device=ctx.device) * width
@@ -154,24 +187,6 @@ class Forest:
                 return xp.astype(values < thresholds, xp.int8)
         at_most = xp.astype(values <= thresholds, xp.int8)
         return at_most + 2 * xp.astype(values >= thresholds, xp.int8)
-
-
-def _depths(trees: Trees) -> HostArray:
-    """By node: the longest way to a leaf."""
-    depths = np.zeros(len(trees.children) + trees.leaf_count, np.int64)
-    pending, depth = np.arange(len(trees.children)), 0
-    depths[pending] = -1
-    while pending.size:
-        depth += 1
-        is_ready = (depths[trees.children[pending]] >= 0).all(axis=1)
-        if not is_ready.any():
-            raise InvalidArgumentError(
-                f"its trees have a cycle: {pending.size} branches lead into it, and a row that "
-                "enters may never reach a leaf. Export the model again."
-            )
-        ready, pending = pending[is_ready], pending[~is_ready]
-        depths[ready] = depth
-    return depths
 
 
 def _trees_by_level(depths: HostArray) -> list[int]:

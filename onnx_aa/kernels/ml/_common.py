@@ -1,27 +1,57 @@
-"""What the models share: rows of features in, transformed scores and labels out."""
+"""What the `ai.onnx.ml` operators share: lists of attributes in, scores and labels out."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from math import pi
+from typing import Any, TypeAlias
 
+import numpy as np
 from onnx_ir import DataType
 
-from onnx_aa.core.context import Context
+from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.symbols import (
-    is_symbol,
-    larger,
-)
-from onnx_aa.core.value_types import Array, DType, HostArray
+from onnx_aa.core.value_types import Array, DType, HostArray, Type
 from onnx_aa.kernels._choices import check_choice
-from onnx_aa.kernels.ml._attributes import Attributes, one_list
+
+Attributes: TypeAlias = Mapping[str, Any]
+
+_DTYPES = {"strings": object, "ints": np.int64, "int64s": np.int64, "floats": np.float32}
+
+
+def floats(values: Sequence[float] | float) -> HostArray:
+    """A float attribute as a model stores it, even if an eager call gave more digits."""
+    return np.asarray(values, dtype=np.float32)
+
+
+def one_list(attributes: Attributes, stem: str) -> HostArray:
+    """The one list that is given among `<stem>_strings`, `<stem>_tensor` and their like."""
+    given = [name for name in attributes if name.startswith(f"{stem}_")]
+    names = [name for name in given if len(np.atleast_1d(attributes[name]))] or given[:1]
+    if len(names) != 1:
+        raise InvalidArgumentError(
+            f'it needs exactly one of the "{stem}_*" attributes, but has '
+            f"{' and '.join(names) or 'none'}. Give one."
+        )
+    return np.ravel(np.asarray(attributes[names[0]], _DTYPES.get(names[0].rpartition("_")[2])))
+
+
+def list_type(values: HostArray) -> DataType:
+    return DataType.STRING if values.dtype == object else DataType.from_numpy(values.dtype)
+
+
+def label_type(attributes: Attributes, input_types: Sequence[Type]) -> Type:
+    return list_type(one_list(attributes, "classlabels"))
+
+
+def check_length(name: str, values: Sequence[Any] | HostArray, *lengths: int, why: str) -> None:
+    if len(values) not in lengths:
+        wanted = " or ".join(map(str, dict.fromkeys(lengths)))
+        raise InvalidArgumentError(f'"{name}" has {len(values)} values. Give it {wanted}: {why}.')
+
 
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 """In the order in which TreeEnsemble numbers them."""
-
-_BLOCK = 2**22
-"""How many elements an intermediate array of one block of rows may have."""
 
 
 def as_rows(ctx: Context, x: Array) -> Array:
@@ -39,30 +69,20 @@ def as_float(ctx: Context, x: Array) -> Array:
     return x if is_float else ctx.xp.astype(x, ctx.dtype(DataType.FLOAT))
 
 
-def in_blocks(ctx: Context, score: Callable[[Array], Array], rows: Array, width: int) -> Array:
-    """`score(rows)` in bounded memory, where each row takes `width` intermediate elements."""
-    count, step = rows.shape[0], larger(_BLOCK // larger(width, 1), 1)
-    if is_symbol(count) or count <= step:
-        return score(rows)
-    starts = range(0, count, step)
-    return ctx.xp.concat([score(rows[i : min(i + step, count), :]) for i in starts], axis=0)
+@primitive
+def float_table(ctx: Context, values: Sequence[float], dtype: DType, *shape: int) -> Array:
+    """A list of floats as an array of this shape. Without a shape, a single one is a scalar."""
+    table = floats(values)
+    return ctx.asarray(table.reshape(shape) if shape else table.squeeze(), dtype)
 
 
-def table(ctx: Context, name: str, build: Callable[[], HostArray], dtype: DType) -> Array:
-    """An array that is made from attributes, and kept on the device."""
-    return ctx.once((name, dtype), lambda: ctx.asarray(build(), dtype))
-
-
-def class_labels(ctx: Context, attributes: Attributes) -> Array:
-    def upload() -> Array:
-        labels = one_list(attributes, "classlabels")
-        if not labels.size:
-            raise InvalidArgumentError(
-                "its list of class labels is empty. Give one for each class."
-            )
-        return ctx.to_device(labels)
-
-    return ctx.once("labels", upload)
+@primitive
+def class_labels(ctx: Context, **attributes: Any) -> Array:
+    """The one list of class labels among the attributes."""
+    labels = one_list(attributes, "classlabels")
+    if not labels.size:
+        raise InvalidArgumentError("its list of class labels is empty. Give one for each class.")
+    return ctx.to_device(labels)
 
 
 def pick(ctx: Context, labels: Array, classes: Array) -> Array:
@@ -71,6 +91,7 @@ def pick(ctx: Context, labels: Array, classes: Array) -> Array:
 
 
 def transform(ctx: Context, scores: Array, post_transform: str) -> Array:
+    """Apply `post_transform` to each row of scores. SOFTMAX_ZERO leaves zeros out."""
     check_choice("post_transform", post_transform, TRANSFORMS)
     xp = ctx.xp
     match post_transform:
