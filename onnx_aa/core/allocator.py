@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from weakref import WeakKeyDictionary
@@ -18,6 +18,8 @@ OWNER = "onnx_aa.owner"
 
 mapped_files: WeakKeyDictionary[mmap.mmap, int] = WeakKeyDictionary()
 """The read-only maps that weights lie in, each with its address."""
+after_release: list[Callable[[], object]] = []
+"""What a library needs called before it lets go of the NumPy arrays that it has shared."""
 
 
 def release_pages(address: int, size: int) -> None:
@@ -58,6 +60,8 @@ class TensorOwner:
             for slot in ("_raw", "_func", "_tensor"):  # onnx_ir has no public way to do this.
                 if hasattr(tensor, slot):
                     delattr(tensor, slot)
+        for let_go in after_release:
+            let_go()
 
 
 def constant_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:

@@ -89,6 +89,7 @@ class Program:
     def __del__(self) -> None:
         """Let go of the weights now. What lowering leaves in cycles refers to these caches."""
         if hasattr(self, "_folder"):
+            self.clear_cache()
             self._constants.clear()
             self._owner.tensors += self._folder.made.values()
 

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
 from threading import RLock
 from typing import Any, TypeAlias, TypeVar
 from weakref import finalize, ref
@@ -16,6 +18,8 @@ from weakref import finalize, ref
 import jax
 from jax._src import pjit
 from jax._src.interpreters import pxla
+
+from onnx_aa.core.allocator import after_release
 
 T = TypeVar("T")
 
@@ -98,3 +102,8 @@ def _evict(keys: _Keys) -> None:
     calls = _signatures.cache_keys()
     for function in {call[0]() for call in calls if call[2][0].fun_sourceinfo in sources} - {None}:
         jax.jit(function)._clear_cache()  # type: ignore[attr-defined]
+
+
+# jaxlib keeps the NumPy memory of a dropped array until its next call, or until this hook runs.
+with suppress(ImportError, AttributeError):
+    after_release.append(import_module("jax._src.lib")._xla_gc_callback)
