@@ -11,7 +11,7 @@ from benchmarks import engines
 from benchmarks.engines import BASELINE, Engine
 from benchmarks.models import VARIANTS
 from benchmarks.tables import print_header, print_row
-from onnx_aa.research.timing import interleave
+from onnx_aa.research.profile import interleave
 
 MODEL = VARIANTS["distilgpt2_kv"]
 TOKENS = 64

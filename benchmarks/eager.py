@@ -8,7 +8,7 @@ import onnxruntime
 
 from benchmarks.tables import print_header, print_row
 from onnx_aa import ops
-from onnx_aa.research.timing import ROUNDS, interleave
+from onnx_aa.research.profile import ROUNDS, interleave
 
 CALLS = 1000
 MODEL = """

@@ -10,7 +10,7 @@ import onnx.parser
 import onnx_aa as aa
 from benchmarks.models import MODELS
 from benchmarks.tables import print_header, print_row
-from onnx_aa.research.timing import interleave
+from onnx_aa.research.profile import interleave
 
 HEADER = '<ir_version: 10, opset_import: ["" : 21]>'
 X = {"x0": np.ones(16, dtype=np.float32)}

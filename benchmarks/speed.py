@@ -11,7 +11,7 @@ from benchmarks import engines
 from benchmarks.engines import BASELINE
 from benchmarks.models import MODELS, OTHERS, VARIANTS, Model, relative_error
 from benchmarks.tables import print_header, print_row
-from onnx_aa.research.timing import ROUNDS, interleave
+from onnx_aa.research.profile import ROUNDS, interleave
 
 KNOWN = MODELS | VARIANTS | OTHERS
 FIRST_FOUR = ["minilm", "resnet50", "distilgpt2", "whisper_encoder"]

@@ -15,7 +15,7 @@ from benchmarks.models import MODELS, Model, inputs, relative_error
 from benchmarks.models.inputs import Feeds
 from benchmarks.models.zoo import ZOO, Tiny
 from benchmarks.tables import print_header, print_row
-from onnx_aa.research.timing import interleave
+from onnx_aa.research.profile import interleave
 
 
 def sentences(count: int, batch: int) -> list[Feeds]:

@@ -11,7 +11,7 @@ from benchmarks.engines import BASELINE
 from benchmarks.models import MODELS, Model, relative_error
 from benchmarks.models.tool_files import TOOL_FILES
 from benchmarks.tables import print_header, print_row
-from onnx_aa.research.timing import interleave
+from onnx_aa.research.profile import interleave
 
 FLOAT_FORMS = {"smollm2": TOOL_FILES["smollm2_fp32"], **MODELS}
 FLOAT_ON_NUMPY = "its float form on numpy"

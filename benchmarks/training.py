@@ -12,7 +12,7 @@ import torch
 import onnx_aa as aa
 from benchmarks.models import MODELS, relative_error, sources
 from benchmarks.tables import print_header, print_row
-from onnx_aa.research.timing import ROUNDS, interleave
+from onnx_aa.research.profile import ROUNDS, interleave
 
 ORIGINALS = {"minilm": sources.minilm_module, "resnet50": sources.resnet50_module}
 

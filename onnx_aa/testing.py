@@ -1,7 +1,6 @@
 """`aa.testing`: the portable kernels as the oracle of your own test suite."""
 
-from onnx_aa.research.conformance import assert_conforms
 from onnx_aa.research.generation.cases import Case, cases
-from onnx_aa.research.operator_check import check_operator
+from onnx_aa.research.operator_check import assert_conforms, check_operator
 
 __all__ = ["Case", "assert_conforms", "cases", "check_operator"]

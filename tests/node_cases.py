@@ -10,7 +10,7 @@ import onnx
 from onnx.backend.test.loader import load_model_tests
 
 import onnx_aa as aa
-from onnx_aa.core.files import replacing
+from onnx_aa.core.output import replacing
 from tests.support import CACHE, assert_matches
 
 

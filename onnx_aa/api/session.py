@@ -25,7 +25,7 @@ from onnx_aa.core.libraries import (
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.run import Draws, running
 from onnx_aa.core.value_types import Value
-from onnx_aa.dispatch.failures import Fallback
+from onnx_aa.dispatch.fallback import Fallback
 from onnx_aa.dispatch.operator import did_you_mean
 from onnx_aa.dispatch.registry import Kernels
 from onnx_aa.load import ModelSource, naming_file, record_versions

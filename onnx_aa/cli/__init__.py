@@ -1,4 +1,4 @@
-"""The `onnx-aa` command. Each subcommand is a module with `add_arguments` and `main`."""
+"""The `onnx-aa` command."""
 
 from __future__ import annotations
 
@@ -7,25 +7,13 @@ import io
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import import_module
 
 from onnx_aa import __version__
-from onnx_aa.cli._text import plain
+from onnx_aa.cli import bench, reports, running, testing  # noqa: F401  (They register commands.)
+from onnx_aa.cli.arguments import COMMANDS
 from onnx_aa.core.errors import Error
+from onnx_aa.core.output import plain
 
-COMMANDS = (
-    "demo",
-    "run",
-    "check",
-    "backends",
-    "bench",
-    "compare",
-    "diff",
-    "shrink",
-    "precision",
-    "explain",
-    "cases",
-)
 FAILED = 2
 """The exit status after an error. 1 is left to a command's own finding, such as a divergence."""
 INTERRUPTED = 130
@@ -37,12 +25,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name in COMMANDS:
-        module = import_module(f"{__name__}.{name}")
-        summary = str(module.__doc__).partition("\n")[0]
-        command = commands.add_parser(name, help=summary, description=module.__doc__)
-        module.add_arguments(command)
-        command.set_defaults(command=module.main)
+    for name, (run, add_arguments) in sorted(COMMANDS.items()):
+        summary = str(run.__doc__).partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=run.__doc__)
+        add_arguments(command)
+        command.set_defaults(command=run)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name need not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = parser.parse_args(argv)

@@ -1,9 +1,4 @@
-"""Time a model on each backend and on onnxruntime, and list time by operator.
-
-The engines take turns in one process. A run's time is the median over the rounds of the best in a
-short burst, with the feeds already on the device. The first result includes loading the model and
-compiling it, but not importing the library.
-"""
+"""The subcommand that times a model."""
 
 from __future__ import annotations
 
@@ -15,17 +10,14 @@ from pathlib import Path
 from time import perf_counter
 
 from onnx_aa.api.session import Session
-from onnx_aa.cli._inputs import add_inputs, feeds_from
-from onnx_aa.cli._options import add_model
-from onnx_aa.cli._text import plain, print_table
+from onnx_aa.cli.arguments import add_inputs, add_model, command, feeds_from
 from onnx_aa.core import transfer
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import DeviceInitError, DispatchError, Error, InvalidArgumentError
-from onnx_aa.core.files import replacing
 from onnx_aa.core.libraries import available_backends, get_backend
+from onnx_aa.core.output import plain, print_table, replacing
 from onnx_aa.core.value_types import HostArray, Value
-from onnx_aa.research.profile import Cost, chrome_trace, profile
-from onnx_aa.research.timing import ROUNDS, interleave
+from onnx_aa.research.profile import ROUNDS, Cost, chrome_trace, interleave, profile
 from onnx_aa.runtime.plan import RUN_LOOP
 
 _ONNXRUNTIME = "onnxruntime"
@@ -34,7 +26,7 @@ Feeds = Mapping[str, HostArray]
 Run = Callable[[], object]
 
 
-def add_arguments(parser: ArgumentParser) -> None:
+def _bench_arguments(parser: ArgumentParser) -> None:
     add_model(parser)
     add_inputs(parser)
     parser.add_argument(
@@ -54,7 +46,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--rounds", type=int, default=ROUNDS, help=f"(default: {ROUNDS})")
 
 
-def main(arguments: Namespace) -> int:
+@command("bench", _bench_arguments)
+def bench_command(arguments: Namespace) -> int:
+    """Time a model on each backend and on onnxruntime, and list time by operator.
+
+    The engines take turns in one process. A run's time is the median over the rounds of the best
+    in a short burst, with the feeds already on the device. The first result includes loading the
+    model and compiling it, but not importing the library.
+    """
     if arguments.rounds < 1:
         raise InvalidArgumentError(f"--rounds is {arguments.rounds}. Give 1 or more.")
     if arguments.trace and arguments.trace.suffix != ".json":

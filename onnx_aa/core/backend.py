@@ -13,7 +13,7 @@ import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.core.errors import Error
-from onnx_aa.core.sums import with_steady_sums
+from onnx_aa.core.namespaces import with_steady_sums
 from onnx_aa.core.value_types import NUMPY_DTYPES, WIDER, Array, DType, HostArray, Value
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import prod
@@ -38,6 +38,7 @@ from onnx_aa.dispatch.gradients import with_gradient_rule
 from onnx_aa.dispatch.limits import bounded_broadcast, bounded_namespace, most_elements
 from onnx_aa.dispatch.operator import Operator
 from onnx_aa.dispatch.parameters import Parameter, Role
+from onnx_aa.dispatch.signature import freeze, is_long
 
 Convert = Callable[[Any], Any]
 _PRODUCTS = {
@@ -369,3 +370,28 @@ def _finished(
         ]
 
     return run
+
+
+class Bindings:
+    def __init__(self) -> None:
+        self._bound: dict[Hashable, Bound] = {}
+
+    def bind(self, call: Call, backend: Backend, limits: Limits) -> Bound:
+        if not _is_shareable(call):
+            return bind(call, backend, limits)
+        key = (
+            (call.operator, backend, limits, call.num_outputs, call.omitted_outputs),
+            tuple(call.input_types),
+            freeze(call.attributes),
+            freeze(call.constants),
+        )
+        if key not in self._bound:
+            self._bound[key] = bind(call, backend, limits)
+        return self._bound[key]
+
+
+def _is_shareable(call: Call) -> bool:
+    """A user's kernel may keep state in its context, and a random one does."""
+    if call.bodies or not call.operator.is_built_in or call.operator.kernel.random:
+        return False
+    return not any(map(is_long, [*call.attributes.values(), *call.constants.values()]))

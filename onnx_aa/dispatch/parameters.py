@@ -19,7 +19,7 @@ from onnx_aa.core.symbols import (
     through_floats,
 )
 from onnx_aa.core.value_types import HOST_ARRAYS, Array, FloatOfSize, HostArray, Symbolic
-from onnx_aa.dispatch.attributes import to_data_type
+from onnx_aa.dispatch.signature import to_data_type
 from onnx_aa.kernels._kernel import Anywhere, Body, Condition, Shaped
 
 

@@ -13,13 +13,12 @@ from onnx_aa.core.errors import Error, InvalidModelError
 from onnx_aa.core.libraries import host
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.value_types import UNKNOWN, Type, declared_type, element_type
-from onnx_aa.dispatch import function_body, registry
-from onnx_aa.dispatch.attributes import from_ir_attribute
-from onnx_aa.dispatch.binder import Bound, Call
-from onnx_aa.dispatch.bindings import Bindings
-from onnx_aa.dispatch.failures import explain
-from onnx_aa.dispatch.operator import Operator
+from onnx_aa.dispatch import registry
+from onnx_aa.dispatch.binder import Bindings, Bound, Call
+from onnx_aa.dispatch.fallback import explain
+from onnx_aa.dispatch.operator import Operator, expand_function_body
 from onnx_aa.dispatch.parameters import Role
+from onnx_aa.dispatch.signature import from_ir_attribute
 from onnx_aa.load import nodes
 from onnx_aa.passes.constants import Constants
 
@@ -146,7 +145,7 @@ class Survey:
         is_variadic = operator.signature.outputs[-1].variadic
         count = len(node.outputs) if is_variadic else nodes.wanted_outputs(node)
         if operator.from_function_body:
-            graph = function_body.expand(operator, types, attributes, count)
+            graph = expand_function_body(operator, types, attributes, count)
             bodies = {"body": Subgraph(replace(self, opsets=graph.opset_imports), graph)}
         omitted = frozenset(index for index, value in enumerate(node.outputs) if not value.name)
         return Call(operator, types, attributes, count, constants, bodies, omitted)

@@ -2,33 +2,188 @@
 
 from __future__ import annotations
 
+import dis
 import inspect
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
+from functools import cache, partial
+from itertools import pairwise
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
+import numpy as np
 import onnx
 from onnx_ir import DataType
 
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import InvalidArgumentError, NoKernelError
+from onnx_aa.core.overrides import PRIMITIVES
 from onnx_aa.core.value_types import MapOf, element_type, type_name
 from onnx_aa.dispatch import registry
 from onnx_aa.dispatch.operator import Operator, qualified_name
 from onnx_aa.dispatch.parameters import Role
-from onnx_aa.dispatch.signature import Signature
+from onnx_aa.dispatch.signature import Attribute, Formal, Signature
 from onnx_aa.kernels._kernel import KERNELS
-from onnx_aa.research import versions
 from onnx_aa.research.atlas import BASES, probes
-from onnx_aa.research.call_graph import primitives_of, reachable
+
+_FOLLOWED = ("onnx_aa.kernels.", "onnx_aa.primitives.")
+
+
+def reachable(function: Callable[..., Any]) -> list[FunctionType]:
+    """The function itself, then the kernels' and primitives' code that it leads to."""
+    found = list(_functions_in(function))
+    for caller in found:  # The list grows as it is walked.
+        for callee in (f for value in _mentioned(caller) for f in _functions_in(value)):
+            if callee not in found and callee.__module__.startswith(_FOLLOWED):
+                found.append(callee)
+    return found
+
+
+def primitives_of(function: Callable[..., Any]) -> list[str]:
+    """The primitives that it may ask the backend for, through other primitives too."""
+    return sorted({name for caller in reachable(function) for name in _primitive_names(caller)})
+
+
+def _mentioned(function: FunctionType) -> Iterator[object]:
+    names = [name for code in _codes(function.__code__) for name in code.co_names]
+    yield from (cell.cell_contents for cell in function.__closure__ or ())
+    for value in map(function.__globals__.get, names):
+        yield value
+        if isinstance(value, ModuleType) and value.__name__.startswith(_FOLLOWED):
+            yield from map(vars(value).get, names)
+    yield from (PRIMITIVES[name] for name in _primitive_names(function))
+
+
+@cache
+def _primitive_names(function: FunctionType) -> list[str]:
+    """Each `name` in an expression such as `ctx.primitives.name`."""
+    codes = (code for code in _codes(function.__code__) if "primitives" in code.co_names)
+    steps = (step for code in codes for step in dis.get_instructions(code))
+    words = (step.argval for step in steps if step.opcode in dis.hasname)
+    return [name for owner, name in pairwise(words) if owner == "primitives" and name in PRIMITIVES]
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)
+
+
+def _functions_in(value: object) -> Iterator[FunctionType]:
+    """The Python functions that a value is, wraps or holds."""
+    if isinstance(value, partial):
+        held = [value.func, *value.args]
+    elif isinstance(value, dict):
+        held = list(value.values())
+    elif isinstance(value, type):
+        held = list(filter(inspect.isfunction, vars(value).values()))
+    else:
+        held = []
+        if callable(value) and isinstance(inner := inspect.unwrap(value), FunctionType):
+            yield inner
+    for item in held:
+        yield from _functions_in(item)
+
+
+@cache
+def all_schemas() -> Mapping[tuple[str, str], Sequence[onnx.defs.OpSchema]]:
+    """Every version of every schema, oldest first, by domain and operator."""
+    found: dict[tuple[str, str], list[onnx.defs.OpSchema]] = {}
+    for schema in sorted(onnx.defs.get_all_schemas_with_history(), key=lambda s: s.since_version):
+        found.setdefault((schema.domain, schema.name), []).append(schema)
+    return found
+
+
+def spell_formal(formal: Formal) -> str:
+    return formal.name + "?" * formal.optional + "..." * formal.variadic
+
+
+def allowed_types(schema: onnx.defs.OpSchema) -> dict[str, set[str]]:
+    """By input and output. Unlike a `Signature`, it tells an optional from what it holds."""
+    return {formal.name: set(formal.types) for formal in (*schema.inputs, *schema.outputs)}
+
+
+def spell_types(types: Iterable[str]) -> str:
+    """Types as ONNX writes them, with tensors by element type alone, grouped by container."""
+    groups: dict[str, list[str]] = {}
+    for text in types:
+        outer, tensor, element = text.rpartition("tensor(")
+        if not tensor or "map(" in outer:
+            groups[text] = []
+        else:
+            groups.setdefault(outer, []).append(element.rstrip(")"))
+    return "; ".join(
+        outer + ", ".join(sorted(names)) + ")" * (outer.count("(") - outer.count(")"))
+        for outer, names in sorted(groups.items())
+    )
+
+
+def spell_attribute(attribute: Attribute) -> str:
+    kind = [] if attribute.type is None else [attribute.type.name.lower()]
+    if attribute.default is None:
+        return ", ".join([*kind, "required" if attribute.required else "optional"])
+    return ", ".join([*kind, f"default {_spell_default(attribute.default)}"])
+
+
+def _spell_default(value: object) -> str:
+    if isinstance(value, float):  # ONNX keeps floats in single precision.
+        return str(np.float32(value))
+    return repr(value.tolist() if isinstance(value, np.ndarray) else value)
+
+
+def changes(old: onnx.defs.OpSchema, new: onnx.defs.OpSchema) -> list[str]:
+    """What differs between two versions of a schema, apart from the prose."""
+    before, after = Signature.from_schema(old), Signature.from_schema(new)
+    return [
+        *(["deprecated"] if new.deprecated and not old.deprecated else []),
+        *_formal_changes("inputs", before.inputs, after.inputs),
+        *_formal_changes("outputs", before.outputs, after.outputs),
+        *_attribute_changes(before.attributes, after.attributes),
+        *_type_changes(old, new),
+    ]
+
+
+def _formal_changes(kind: str, old: Sequence[Formal], new: Sequence[Formal]) -> Iterator[str]:
+    before, after = (", ".join(map(spell_formal, formals)) for formals in (old, new))
+    if before != after:
+        yield f"the {kind} ({before}) become ({after})"
+
+
+def _attribute_changes(old: Mapping[str, Attribute], new: Mapping[str, Attribute]) -> Iterator[str]:
+    for name in sorted({*old, *new}):
+        if name not in new:
+            yield f"the attribute {name} goes"
+        elif name not in old:
+            yield f"new attribute {name} ({spell_attribute(new[name])})"
+        elif (before := spell_attribute(old[name])) != (after := spell_attribute(new[name])):
+            yield f"the attribute {name} ({before}) becomes ({after})"
+
+
+def _type_changes(old: onnx.defs.OpSchema, new: onnx.defs.OpSchema) -> Iterator[str]:
+    earlier, later = allowed_types(old), allowed_types(new)
+    for olds, news in ((old.inputs, new.inputs), (old.outputs, new.outputs)):
+        for was, now in zip(olds, news, strict=False):
+            if was.name not in later:  # It is renamed.
+                earlier.setdefault(now.name, earlier[was.name])
+    names: dict[tuple[str, str], list[str]] = {}
+    for name, after in later.items():
+        before = earlier.get(name, after)
+        for verb, types in (("now", after - before), ("no longer", before - after)):
+            if types:
+                names.setdefault((verb, spell_types(types)), []).append(name)
+    for (verb, spelt), formals in names.items():
+        yield f"{', '.join(formals)} may {verb} be {spelt}"
+
 
 _WIDTH = 100
 
 
 def known_operators() -> list[tuple[str, str]]:
     """The domain and name of all that have a schema or a kernel, the default domain first."""
-    return sorted({*versions.schemas(), *KERNELS})
+    return sorted({*all_schemas(), *KERNELS})
 
 
 def find_operator(name: str) -> tuple[str, str]:
@@ -67,7 +222,7 @@ def describe(
         qualified_name(d, n) for d, n in known_operators() if n == op_type and d != domain
     ]:
         title += f" (see also {', '.join(namesakes)})"
-    schemas = [s for s in versions.schemas().get((domain, op_type), ()) if s.since_version <= opset]
+    schemas = [s for s in all_schemas().get((domain, op_type), ()) if s.since_version <= opset]
     history = _history(domain, op_type, opset)
     try:
         operator = registry.resolve(op_type, domain, opset)
@@ -94,7 +249,7 @@ def _wrap(text: str, label: str = "") -> list[str]:
 
 
 def _schema_signature(schema: onnx.defs.OpSchema) -> Iterator[str]:
-    return _signature(schema.name, Signature.from_schema(schema), versions.allowed_types(schema))
+    return _signature(schema.name, Signature.from_schema(schema), allowed_types(schema))
 
 
 def _declared_signature(operator: Operator) -> Iterator[str]:
@@ -110,21 +265,21 @@ def _declared_signature(operator: Operator) -> Iterator[str]:
 def _signature(
     op_type: str, signature: Signature, allowed: Mapping[str, set[str]]
 ) -> Iterator[str]:
-    inputs = ", ".join(map(versions.spell_formal, signature.inputs))
-    outputs = ", ".join(map(versions.spell_formal, signature.outputs))
+    inputs = ", ".join(map(spell_formal, signature.inputs))
+    outputs = ", ".join(map(spell_formal, signature.outputs))
     yield from _wrap(f"{inputs}) -> {outputs}", f"{op_type}(")
     alike: dict[tuple[str, str], list[str]] = {}
     for formal in (*signature.inputs, *signature.outputs):
-        types = versions.spell_types(allowed[formal.name]) or "any type"
+        types = spell_types(allowed[formal.name]) or "any type"
         alike.setdefault((formal.variable, types), []).append(formal.name)
     for (_, types), names in alike.items():
         yield from _wrap(f"{', '.join(names)}: {types}", "- ")
     for name, attribute in sorted(signature.attributes.items()):
-        yield from _wrap(f"attribute {name}: {versions.spell_attribute(attribute)}", "- ")
+        yield from _wrap(f"attribute {name}: {spell_attribute(attribute)}", "- ")
 
 
 def _history(domain: str, op_type: str, opset: int) -> Iterator[str]:
-    schemas = versions.schemas().get((domain, op_type), ())
+    schemas = all_schemas().get((domain, op_type), ())
     if not schemas:
         yield "ONNX has no schema for it. Its kernel declares the signature."
     kernels = KERNELS.get((domain, op_type), {})
@@ -133,7 +288,7 @@ def _history(domain: str, op_type: str, opset: int) -> Iterator[str]:
         if old is None:
             notes = ["first version"]
         else:
-            notes = versions.changes(old, new)
+            notes = changes(old, new)
             if any(old.since_version < since <= new.since_version for since in kernels):
                 notes.insert(0, "the meaning changes, and a new kernel begins")
         label = f"{'>' if new.since_version == current else ' '}{new.since_version:>3}  "
@@ -198,7 +353,7 @@ def _placement(operator: Operator, backend: Backend) -> Iterator[str]:
 
 
 def _spell(types: Iterable[DataType]) -> str:
-    return versions.spell_types(map(type_name, types))
+    return spell_types(map(type_name, types))
 
 
 def _choices(domain: str, op_type: str) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Tests one operator across backends, against its function body and against shape inference."""
+"""Tests an engine against the oracle, and an operator across backends and against its schema."""
 
 from __future__ import annotations
 
@@ -16,17 +16,22 @@ from onnx_aa.api.session import Session
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import Error
 from onnx_aa.core.libraries import available_backends, get_backend
+from onnx_aa.core.output import plain
 from onnx_aa.core.transfer import to_numpy, type_of
 from onnx_aa.core.value_types import NUMPY_DTYPES, HostArray, Value, element_type
+from onnx_aa.load import ModelSource
+from onnx_aa.research.comparison import compare
 from onnx_aa.research.generation.cases import (
     TOLERANCES,
     Case,
     case_from,
     cases,
     find_operator,
+    function_body,
+    inferred_types,
     run_portable,
 )
-from onnx_aa.research.generation.models import function_body, inferred_types
+from onnx_aa.research.oracle import oracle
 
 BODY = "the function body"
 INFERENCE = "shape inference"
@@ -234,3 +239,17 @@ def _fits(type_: onnx.TypeProto, value: Value) -> bool:
                 and all(size in (None, n) for size, n in zip(sizes, value.shape, strict=True))
             )
     return True
+
+
+def assert_conforms(
+    engine: Any, model: ModelSource, feeds: Mapping[str, Value] | None = None
+) -> None:
+    """Check any engine of `aa.compare` against the portable kernels, computed in float64.
+
+    Raises:
+        AssertionError: It names the first node that the engine gets wrong or cannot run.
+    """
+    __tracebackhide__ = True
+    report = compare(model, feeds, [oracle, engine], progress=False)
+    if report.first_divergence is not None:
+        raise AssertionError(f"{plain(report.first_divergence)}\n\n{report}")

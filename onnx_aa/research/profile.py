@@ -1,10 +1,11 @@
-"""Where an interpreted run spends its time, by operator and by node."""
+"""Times functions in turn, so that noise slows them alike, and a run by operator and by node."""
 
 from __future__ import annotations
 
 import json
+import time
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -71,3 +72,31 @@ def _own_seconds(spans: Sequence[Span]) -> dict[str, float]:
             seconds[span.operator] -= outermost.pop().seconds
         outermost.append(span)
     return seconds
+
+
+ROUNDS = 7
+_BURST_SECONDS = 0.25
+_PAUSE_SECONDS = 0.15
+"""Idle worker threads spin for a while, and would take cores from the next library."""
+
+
+def interleave(functions: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Seconds for each call: the median over the rounds of the best in a short burst of calls."""
+    for function in functions.values():
+        function()
+        function()
+    times: dict[str, list[float]] = {name: [] for name in functions}
+    for _ in range(rounds):
+        for name, function in functions.items():
+            time.sleep(_PAUSE_SECONDS)
+            times[name].append(_burst(function))
+    return {name: median(samples) for name, samples in times.items()}
+
+
+def _burst(function: Callable[[], object]) -> float:
+    samples: list[float] = []
+    end = time.perf_counter() + _BURST_SECONDS
+    while (start := time.perf_counter()) < end or not samples:
+        function()
+        samples.append(time.perf_counter() - start)
+    return min(samples)

@@ -13,7 +13,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from onnx_aa.core.errors import Error, InvalidArgumentError
-from onnx_aa.core.files import replacing
+from onnx_aa.core.output import replacing
 from onnx_aa.core.transfer import to_numpy
 from onnx_aa.core.value_types import Value
 from onnx_aa.load import parse

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from time import monotonic
 
 import numpy as np
 import onnx_ir as ir
 
 from onnx_aa.api.session import Session
 from onnx_aa.core.backend import Backend
+from onnx_aa.core.libraries import host
 from onnx_aa.core.sequences import plain
 from onnx_aa.core.value_types import NUMPY_DTYPES, SequenceOf, Type, Value, element_type, read_only
 from onnx_aa.load import nodes
@@ -178,3 +181,52 @@ class Watcher:
         for value in last_used:
             self._live.pop(value, None)
             self.released(value)
+
+
+QUIET_SECONDS = 2.0
+"""A run that is over sooner shows nothing."""
+
+
+class Progress:
+    """A terminal gets one line that is rewritten, and a log a new line every few seconds."""
+
+    def __init__(self, is_wanted: bool, task: str = "Comparing") -> None:
+        self._due = monotonic() + QUIET_SECONDS if is_wanted else float("inf")
+        self._task, self._width = task, 0
+
+    def __call__(self, state: str) -> None:
+        if monotonic() < self._due:
+            return
+        line = f"{self._task}: {state}"
+        if sys.stderr.isatty():
+            self._rewrite(line)
+            self._due = monotonic() + 0.1
+        else:
+            print(line, file=sys.stderr, flush=True)
+            self._due = monotonic() + 5
+
+    def close(self) -> None:
+        if self._width:
+            self._rewrite("")
+
+    def _rewrite(self, line: str) -> None:
+        print(f"{line:{self._width}}", end="\r", file=sys.stderr, flush=True)
+        self._width = len(line)
+
+
+class Recording(Watcher):
+    """One run on NumPy, as written."""
+
+    def __init__(
+        self, session: Session, feeds: Mapping[str, Value], progress: Callable[[str], None]
+    ) -> None:
+        super().__init__(session, host())
+        self._progress = progress
+        self.values: dict[ir.Value, Value] = {}
+        """What each node of the main graph gave, in the order of the run."""
+        self.outputs = self.run(feeds)
+
+    def computed(self, step: Step, node: ir.Node, outputs: Sequence[ir.Value]) -> None:
+        if not self.path:
+            self._progress(f"value {len(self.values) + 1:,} of a run of {self.total:,} nodes")
+            self.values.update({value: self.shared(value) for value in outputs})

@@ -21,8 +21,7 @@ from onnx_aa.core.run import current_run, running
 from onnx_aa.core.symbols import has_symbols
 from onnx_aa.core.value_types import UNKNOWN, Array, Type, Value, element_type
 from onnx_aa.dispatch.binder import Call, bind
-from onnx_aa.dispatch.failures import explain
-from onnx_aa.dispatch.fallback import Fallbacks, Rescue, check_gradients, cuts_gradients
+from onnx_aa.dispatch.fallback import Fallbacks, Rescue, check_gradients, cuts_gradients, explain
 from onnx_aa.dispatch.operator import Operator
 from onnx_aa.primitives.indexing import join
 from onnx_aa.runtime.widths import call_needs_64_bits

@@ -15,8 +15,7 @@ from onnx_aa.core.errors import Error
 from onnx_aa.core.libraries import host
 from onnx_aa.core.value_types import Symbolic, Type, Value
 from onnx_aa.dispatch.binder import Bound, Call, host_for
-from onnx_aa.dispatch.failures import ExplainedError
-from onnx_aa.dispatch.fallback import Fallbacks, Rescue, cuts_gradients
+from onnx_aa.dispatch.fallback import ExplainedError, Fallbacks, Rescue, cuts_gradients
 from onnx_aa.dispatch.parameters import Role
 from onnx_aa.load import nodes
 from onnx_aa.load.nodes import node_name

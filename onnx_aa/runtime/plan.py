@@ -17,7 +17,7 @@ from onnx_aa.core.backend import Backend
 from onnx_aa.core.run import current_run, running
 from onnx_aa.core.value_types import Type, Value
 from onnx_aa.dispatch.binder import Bound
-from onnx_aa.dispatch.failures import explain
+from onnx_aa.dispatch.fallback import explain
 
 NOTHING = 0
 """The slot that always holds None, for omitted inputs."""

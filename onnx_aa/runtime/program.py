@@ -21,8 +21,7 @@ from onnx_aa.core.limits import Limits
 from onnx_aa.core.run import current_run
 from onnx_aa.core.value_types import Type, Value, declared_type
 from onnx_aa.dispatch import registry
-from onnx_aa.dispatch.failures import Fallback
-from onnx_aa.dispatch.fallback import Fallbacks
+from onnx_aa.dispatch.fallback import Fallback, Fallbacks
 from onnx_aa.dispatch.operator import did_you_mean
 from onnx_aa.kernels._kernel import KERNELS
 from onnx_aa.load import ModelSource, load, record_versions

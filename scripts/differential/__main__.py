@@ -15,7 +15,7 @@ import onnx_aa as aa
 from onnx_aa.dispatch import registry
 from onnx_aa.dispatch.operator import qualified_name
 from onnx_aa.kernels._kernel import KERNELS
-from onnx_aa.research.generation.models import function_body
+from onnx_aa.research.generation.cases import function_body
 from onnx_aa.research.operator_check import BODY, Disagreement, difference, disagreements
 from scripts.differential.findings import explanation
 from scripts.differential.outside import ENGINES, CrashError, Outside, RefusalError

@@ -12,7 +12,7 @@ import onnxruntime
 import pytest
 
 import onnx_aa as aa
-from onnx_aa.api.dask import shipping
+from onnx_aa.api.dask import batches
 from tests.support import assert_matches, parse
 
 pytestmark = pytest.mark.libraries
@@ -154,13 +154,11 @@ def slowly(images):
 def test_each_worker_receives_and_loads_the_model_once(client, da, expected, tmp_path):
     def count():
         def counted(event, function):
-            return lambda *args, **kwargs: (
-                shipping.events.append(event) or function(*args, **kwargs)
-            )
+            return lambda *args, **kwargs: batches.events.append(event) or function(*args, **kwargs)
 
-        shipping.events = []
-        shipping.Session = counted("load", shipping.Session)
-        shipping.Shipment.__setstate__ = counted("receive", lambda self, s: vars(self).update(s))
+        batches.events = []
+        batches.Session = counted("load", batches.Session)
+        batches.Shipment.__setstate__ = counted("receive", lambda self, s: vars(self).update(s))
 
     client.run(count)
     path = tmp_path / "model" / "digits.onnx"
@@ -171,9 +169,9 @@ def test_each_worker_receives_and_loads_the_model_once(client, da, expected, tmp
     shutil.rmtree(path.parent)  # So no worker can have read the files.
 
     assert_matches(client.compute(lazy).result(), expected, atol=1e-5)
-    assert list(client.run(lambda: shipping.events).values()) == [["receive", "load"]] * 2
+    assert list(client.run(lambda: batches.events).values()) == [["receive", "load"]] * 2
     assert_matches(client.compute(lazy[:70]).result(), expected[:70], atol=1e-5)
-    assert [e.count("load") for e in client.run(lambda: shipping.events).values()] == [1, 1]
+    assert [e.count("load") for e in client.run(lambda: batches.events).values()] == [1, 1]
 
 
 def test_killing_a_worker_midway_loses_no_rows(client, da, expected):

@@ -3,14 +3,14 @@
 import numpy as np
 
 import onnx_aa as aa
-from onnx_aa.dispatch import bindings
+from onnx_aa.dispatch import binder
 from tests.oracles import run_onnxruntime
 from tests.support import assert_matches, parse
 
 
 def test_equal_nodes_are_bound_once(monkeypatch):
-    bound, bind = [], bindings.bind
-    monkeypatch.setattr(bindings, "bind", lambda *args: bound.append(args) or bind(*args))
+    bound, bind = [], binder.bind
+    monkeypatch.setattr(binder, "bind", lambda *args: bound.append(args) or bind(*args))
     nodes = " ".join(f"x{i + 1} = Sin(x{i})" for i in range(50))
     aa.Session(parse(f"g (float[2] x0) => (float[2] x50) {{ {nodes} }}"))
     assert len(bound) == 1

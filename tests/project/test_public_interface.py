@@ -46,7 +46,7 @@ def describe(name, value):
 def test_public_interface_is_as_recorded(capsys, monkeypatch):
     monkeypatch.setenv("COLUMNS", "10000")  # Help is wrapped at hyphens too.
     lines = [*describe("aa", aa), *describe("onnx_backend", onnx_backend)]
-    for command in COMMANDS:
+    for command in sorted(COMMANDS):
         with pytest.raises(SystemExit):
             main([command, "--help"])
         flags = sorted(set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", capsys.readouterr().out)))

@@ -10,7 +10,7 @@ import pytest
 
 import onnx_aa as aa
 from onnx_aa.cli import main
-from onnx_aa.research import profile, timing
+from onnx_aa.research import profile
 from onnx_aa.runtime import plan
 from tests.support import parse
 
@@ -25,8 +25,8 @@ LOOP = """g (float[2] x) => (float[2] y) <int64 trips = {3}> {
 
 @pytest.fixture(autouse=True)
 def short_bursts(monkeypatch, tmp_path):
-    monkeypatch.setattr(timing, "_BURST_SECONDS", 0)
-    monkeypatch.setattr(timing, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(profile, "_BURST_SECONDS", 0)
+    monkeypatch.setattr(profile, "_PAUSE_SECONDS", 0)
     monkeypatch.chdir(tmp_path)
 
 
@@ -95,5 +95,5 @@ def test_time_in_a_subgraph_is_counted_once_and_includes_waiting(monkeypatch):
 
 def test_engines_take_turns():
     order = []
-    timing.interleave({name: lambda name=name: order.append(name) for name in "ab"}, rounds=2)
+    profile.interleave({name: lambda name=name: order.append(name) for name in "ab"}, rounds=2)
     assert "".join(order) == "aabb" + "abab"

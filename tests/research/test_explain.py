@@ -8,9 +8,7 @@ import onnx_aa as aa
 from onnx_aa.cli import main
 from onnx_aa.dispatch.operator import qualified_name
 from onnx_aa.dispatch.registry import resolve
-from onnx_aa.research.call_graph import primitives_of
-from onnx_aa.research.explain import explain, known_operators
-from onnx_aa.research.versions import schemas
+from onnx_aa.research.explain import explain, known_operators, primitives_of
 
 
 def section(text, name):
@@ -72,7 +70,7 @@ def test_every_operator_is_explained_at_its_first_and_newest_opset():
     backends = [aa.get_backend("numpy")]
     for domain, op_type in known_operators():
         name = qualified_name(domain, op_type)
-        firsts = [schema.since_version for schema in schemas().get((domain, op_type), ())[:1]]
+        firsts = [schema.since_version for schema in all_schemas().get((domain, op_type), ())[:1]]
         for opset in [None, *firsts]:
             text = explain(name, opset, backends)
             assert text.startswith(f"{name} at opset")

@@ -9,7 +9,7 @@ import pytest
 
 import onnx_aa as aa
 from onnx_aa.cli import main
-from onnx_aa.research.comparison import progress
+from onnx_aa.research import watch
 from tests.research.planted import LAYERS, X, altered, faulty, operators, read_case
 from tests.support import parse
 
@@ -124,7 +124,7 @@ def test_error_exits_with_2(command, line, message):
 
 
 def test_long_run_shows_progress_on_stderr(command, monkeypatch):
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(watch, "QUIET_SECONDS", 0)
     _, out, err = command("m.onnx x.npy")
     assert err.startswith("Comparing: node 1 of 4\n")
     assert "Comparing" not in out

@@ -7,7 +7,7 @@ from typing import Any
 import array_api_compat.numpy as compat
 import numpy as np
 
-from onnx_aa.core.sums import with_steady_sums
+from onnx_aa.core.namespaces import with_steady_sums
 from onnx_aa.core.value_types import Array, DType
 
 

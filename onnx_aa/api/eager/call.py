@@ -21,11 +21,10 @@ from onnx_aa.core.libraries import backend_of, get_backend, host, library_of
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.sequences import plain
 from onnx_aa.core.value_types import FLOATS, HALVES, UNKNOWN, SequenceOf, Type, Value, element_type
-from onnx_aa.dispatch import function_body, registry
+from onnx_aa.dispatch import registry
 from onnx_aa.dispatch.binder import Call
-from onnx_aa.dispatch.failures import explain
-from onnx_aa.dispatch.fallback import Fallbacks
-from onnx_aa.dispatch.operator import Operator
+from onnx_aa.dispatch.fallback import Fallbacks, explain
+from onnx_aa.dispatch.operator import Operator, expand_function_body
 from onnx_aa.dispatch.parameters import Role
 from onnx_aa.dispatch.registry import canonical_domain
 from onnx_aa.passes.survey import Subgraph
@@ -266,7 +265,7 @@ class EagerCall:
         opsets = {**dict(eager_defaults().opsets), operator.domain: operator.opset}
         if operator.from_function_body:
             count = outputs or operator.signature.default_output_count or 1
-            graph = function_body.expand(operator, types, attributes, count)
+            graph = expand_function_body(operator, types, attributes, count)
             return {"body": lower(graph, graph.opset_imports)}
         bodies: dict[str, Any] = {}
         for name, value in list(attributes.items()):

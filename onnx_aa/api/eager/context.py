@@ -24,10 +24,9 @@ from onnx_aa.core.libraries import library_of
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.value_types import Value
 from onnx_aa.dispatch import registry
-from onnx_aa.dispatch.attributes import freeze
-from onnx_aa.dispatch.failures import Fallback
-from onnx_aa.dispatch.fallback import Fallbacks
+from onnx_aa.dispatch.fallback import Fallback, Fallbacks
 from onnx_aa.dispatch.operator import Operator
+from onnx_aa.dispatch.signature import freeze
 
 
 @dataclass(frozen=True)

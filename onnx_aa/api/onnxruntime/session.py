@@ -28,7 +28,6 @@ from onnx_aa.api.session import Session, with_declared_types
 from onnx_aa.api.training.save import save
 from onnx_aa.core import transfer
 from onnx_aa.core.errors import DeviceInitError, InvalidArgumentError
-from onnx_aa.core.files import replacing
 from onnx_aa.core.libraries import (
     CPU_PROVIDER,
     EXECUTION_PROVIDERS,
@@ -37,8 +36,9 @@ from onnx_aa.core.libraries import (
     get_backend,
 )
 from onnx_aa.core.limits import Limits
+from onnx_aa.core.output import replacing
 from onnx_aa.core.value_types import Value, tensor_to_numpy
-from onnx_aa.dispatch.failures import Fallback
+from onnx_aa.dispatch.fallback import Fallback
 from onnx_aa.load import InFolder, ModelSource, record_versions
 from onnx_aa.load.copying import copy_model
 from onnx_aa.runtime.feeds import ValueInfo

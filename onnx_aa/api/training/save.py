@@ -26,8 +26,8 @@ from onnx_aa.api.training.layers.sites import is_copy
 from onnx_aa.api.training.split import Holder, holders_by_key, split_weights
 from onnx_aa.core import transfer
 from onnx_aa.core.errors import Error, InvalidArgumentError
-from onnx_aa.core.files import replacing
 from onnx_aa.core.libraries import library_of
+from onnx_aa.core.output import replacing
 from onnx_aa.core.value_types import FLOATS, HostArray
 from onnx_aa.dispatch.operator import did_you_mean
 from onnx_aa.load import ModelSource

@@ -12,10 +12,9 @@ from onnx_ir import DataType
 from onnx_aa.core.errors import Error
 from onnx_aa.core.value_types import HALVES, UNKNOWN, SequenceOf, Type, from_ir_type, to_ir_type
 from onnx_aa.dispatch import registry
-from onnx_aa.dispatch.attributes import from_ir_attribute
 from onnx_aa.dispatch.binder import Call, infer_output_types
 from onnx_aa.dispatch.operator import Operator
-from onnx_aa.dispatch.signature import Formal
+from onnx_aa.dispatch.signature import Formal, from_ir_attribute
 from onnx_aa.load import nodes
 from onnx_aa.passes.floats.formats import Fit, convert_floats
 from onnx_aa.passes.floats.uses import ROUNDS_NOTHING

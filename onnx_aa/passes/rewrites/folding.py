@@ -15,8 +15,8 @@ from onnx_aa.core.backend import Backend
 from onnx_aa.core.context import Context
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.value_types import NUMPY_DTYPES, HostArray
-from onnx_aa.dispatch.attributes import freeze, is_long
 from onnx_aa.dispatch.binder import bind
+from onnx_aa.dispatch.signature import freeze, is_long
 from onnx_aa.passes.constants import Constants
 from onnx_aa.passes.rewrites.draft import Node, Value
 

@@ -1,7 +1,7 @@
 """`aa.compare`: runs one model on several engines, and finds where they part.
 
 `replay` has the `engines` run each node, as an `excerpt`, and `whole` the whole model. The `judge`
-tells rounding from divergence, by `distance` and by `shaking` the inputs. `shrinking` cuts a
+tells rounding from divergence, by `distance` and by a `perturbation` of the inputs. `shrinking` cuts a
 fault down to the nodes that show it.
 """
 
@@ -26,11 +26,10 @@ from onnx_aa.dispatch.registry import Kernels
 from onnx_aa.kernels._kernel import KERNELS
 from onnx_aa.load import ModelSource, load, nodes
 from onnx_aa.research.comparison.engines import Feeds, Subject, make_engines, named_feeds
-from onnx_aa.research.comparison.progress import Progress
 from onnx_aa.research.comparison.replay import Replayer
 from onnx_aa.research.comparison.whole import WholeRuns
 from onnx_aa.research.report import FarApart, Report
-from onnx_aa.research.watch import program_of
+from onnx_aa.research.watch import Progress, program_of
 from onnx_aa.runtime.feeds import check_feed
 
 _FAR = 0.01

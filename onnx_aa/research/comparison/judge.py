@@ -7,10 +7,10 @@ So cancellation and near-ties get the room that they need, and no other element 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -21,12 +21,19 @@ from onnx_aa.core.errors import Error
 from onnx_aa.core.libraries import host
 from onnx_aa.core.value_types import NUMPY_DTYPES, DType, HostArray, Value
 from onnx_aa.load import ModelSource
-from onnx_aa.load.nodes import all_nodes
+from onnx_aa.load.nodes import all_nodes, node_name
 from onnx_aa.research.comparison import distance
-from onnx_aa.research.comparison.distance import FLOAT_DTYPES, form, tensors
+from onnx_aa.research.comparison.distance import (
+    FLOAT_DTYPES,
+    form,
+    largest_difference,
+    relative_error,
+    tensors,
+)
 from onnx_aa.research.comparison.engines import Engine, Feeds
-from onnx_aa.research.comparison.shaking import PRECISIONS, Rigged, Shaken, small_and_large
-from onnx_aa.research.report import Verdict
+from onnx_aa.research.comparison.excerpt import Excerpt
+from onnx_aa.research.comparison.perturbation import PRECISIONS, Perturbed, Rigged, small_and_large
+from onnx_aa.research.report import VERDICTS, Case, Divergence, DivergenceKind, Verdict
 from onnx_aa.research.watch import program_of
 
 TRIALS = 16
@@ -148,14 +155,14 @@ class Judge:
         return {i for i, (y, *rest) in columns if any(distance.relative_error(y, x) for x in rest)}
 
     def _runs(self, dtype: DType | None) -> Iterator[Sequence[Value]]:
-        """The float64 run, a plain one, and then shaken ones."""
+        """The float64 run, a plain one, and then perturbed ones."""
         if self.truth is not None:
             yield self.truth
         with suppress(Error):
             yield self._session(dtype).run(None, self._feeds)
         for trial in range(self._most_trials):
             with suppress(Error):  # Noise may take an index or a size out of range.
-                yield Shaken(self._session(dtype), trial).run(self._feeds)
+                yield Perturbed(self._session(dtype), trial).run(self._feeds)
 
     def _explained(
         self,
@@ -221,3 +228,72 @@ def _tolerance(x: HostArray, y: HostArray, lowered: DType | None) -> tuple[float
     small, large = small_and_large(y)
     floor = precision.relative * small + precision.eps * min(large, _OUTLIER * small)
     return precision.relative, floor + precision.smallest, precision.margin
+
+
+_LONGEST_MESSAGE = 600
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return max(verdicts, key=VERDICTS.index, default="same")
+
+
+def error_between(a: Sequence[Value], b: Sequence[Value]) -> float:
+    """The largest relative error among a node's outputs."""
+    return max(map(relative_error, a, b), default=0.0)
+
+
+def describe_error(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:_LONGEST_MESSAGE]
+
+
+def describe_difference(name: str | None, index: int, one: Side, other: Side) -> str:
+    at, a, b = largest_difference(one.outputs[index], other.outputs[index])
+    return f'"{name}"{at} is {a:.200} on {one.engine.name} and {b:.200} on {other.engine.name}'
+
+
+def _case(excerpt: Excerpt, outputs: Sequence[Value]) -> Case:
+    part = excerpt.faithful()
+    return part.model, part.feeds(excerpt.inputs), outputs
+
+
+def divergence(
+    kind: DivergenceKind,
+    excerpt: Excerpt,
+    one: Side,
+    other: Side,
+    index: int,
+    truth: Sequence[Value] | None,
+) -> Divergence:
+    """The record for the last node of an excerpt, where two sides differ in one output."""
+    node, sides = excerpt.nodes[-1], (other, one)
+    errors = {s.engine.name: relative_error(s.outputs[index], truth[index]) for s in sides if truth}
+    is_decided = len(set(errors.values())) > 1
+    nearer = min(sides, key=lambda side: errors[side.engine.name]) if is_decided else None
+    # A side with another float type does not give the types that the saved model declares.
+    is_fit = nearer is not None and nearer.engine.float_dtype is None
+    expected = nearer.outputs if nearer and is_fit else list(excerpt.outputs.values())
+    return Divergence(
+        kind=kind,
+        node=node_name(node),
+        op_type=node.op_type,
+        engine=one.engine.name,
+        baseline=other.engine.name,
+        error=relative_error(one.outputs[index], other.outputs[index]),
+        detail=describe_difference(list(excerpt.outputs)[index].name, index, one, other),
+        float64_errors=errors,
+        nearer=nearer.engine.name if nearer else None,
+        _case=partial(_case, excerpt, expected),
+    )
+
+
+def failure(kind: DivergenceKind, excerpt: Excerpt, engine: str, message: str) -> Divergence:
+    """The record for an engine that raised on an excerpt."""
+    node = excerpt.nodes[-1] if excerpt.nodes else None
+    return Divergence(
+        kind=kind,
+        node=node_name(node) if node else "",
+        op_type=node.op_type if node else "",
+        engine=engine,
+        detail=message,
+        _case=partial(_case, excerpt, list(excerpt.outputs.values())),
+    )

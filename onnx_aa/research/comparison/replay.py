@@ -19,12 +19,19 @@ from onnx_aa.api.session import Session
 from onnx_aa.core.libraries import host
 from onnx_aa.core.value_types import NUMPY_DTYPES, Value
 from onnx_aa.load import nodes
-from onnx_aa.research.comparison import findings
 from onnx_aa.research.comparison.distance import form, is_identical
 from onnx_aa.research.comparison.engines import Engine
 from onnx_aa.research.comparison.excerpt import Excerpt
-from onnx_aa.research.comparison.judge import Judge, Side
-from onnx_aa.research.comparison.shaking import PRECISIONS
+from onnx_aa.research.comparison.judge import (
+    Judge,
+    Side,
+    describe_error,
+    divergence,
+    error_between,
+    failure,
+    worst,
+)
+from onnx_aa.research.comparison.perturbation import PRECISIONS
 from onnx_aa.research.report import Amplifier, Divergence, NodeResult, Result
 from onnx_aa.research.watch import Watcher
 from onnx_aa.runtime.plan import Kind, Step
@@ -84,8 +91,8 @@ class Replayer(Watcher):
         """The record for a node at which the watched run itself failed."""
         inputs = {value: self.shared(value) for value in nodes.reads(node)}
         excerpt = Excerpt(self.program.model, self.lowering, [node], inputs, {})
-        message = findings.describe_error(error)
-        return self._located(findings.failure("failure", excerpt, "onnx_aa", message))
+        message = describe_error(error)
+        return self._located(failure("failure", excerpt, "onnx_aa", message))
 
     def compute(self, step: Step, *inputs: Value) -> Sequence[Value]:
         if step.node is not None and nodes.subgraphs(step.node):
@@ -117,8 +124,8 @@ class Replayer(Watcher):
             try:
                 attempt = self._attempt(track, excerpt, is_shape_arithmetic)
             except Exception as error:
-                message = findings.describe_error(error)
-                found = findings.failure("failure", excerpt, track.engine.name, message)
+                message = describe_error(error)
+                found = failure("failure", excerpt, track.engine.name, message)
                 self.failures.setdefault(track.engine.name, self._located(found))
                 self._note(node, track, Result("failed", detail=message))
                 continue
@@ -156,19 +163,17 @@ class Replayer(Watcher):
         earlier = self.results[node].results.get(name) if node in self.results else None
         is_known = is_wrong_inside or (earlier is not None and earlier.verdict == "diverged")
         verdicts = judge.verdicts(one.replayed, other.replayed, investigate=not is_known)
-        verdict = findings.worst(verdicts)
+        verdict = worst(verdicts)
         if verdict == "random":
             return Result(verdict)
-        error = drift = findings.error_between(one.replayed.outputs, other.replayed.outputs)
+        error = drift = error_between(one.replayed.outputs, other.replayed.outputs)
         if any(attempt.drifted is not attempt.replayed.outputs for attempt in (one, other)):
-            drift = findings.error_between(one.drifted, other.drifted)
+            drift = error_between(one.drifted, other.drifted)
         self._follow_drift(track, excerpt, drift)
 
         if verdict == "diverged" and not is_wrong_inside:
             index = verdicts.index(verdict)
-            found = findings.divergence(
-                "node", excerpt, one.replayed, other.replayed, index, judge.truth
-            )
+            found = divergence("node", excerpt, one.replayed, other.replayed, index, judge.truth)
             self.divergences.setdefault(name, self._located(found))
             track.divergences += 1
             track.spoilt.update(excerpt.outputs)

@@ -2,27 +2,161 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from copy import deepcopy
-from dataclasses import replace
-from typing import TypeAlias
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx_ir import DataType
 
 from onnx_aa import load
-from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.api.session import Session
+from onnx_aa.core import transfer
+from onnx_aa.core.errors import Error, InvalidArgumentError
 from onnx_aa.core.libraries import host
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.transfer import admit, publish, to_numpy
-from onnx_aa.core.value_types import HostArray, Value, tensor_to_numpy
+from onnx_aa.core.value_types import (
+    NUMPY_DTYPES,
+    UNKNOWN,
+    HostArray,
+    Type,
+    Value,
+    declared_type,
+    element_type,
+    tensor_to_numpy,
+)
+from onnx_aa.load import nodes
 from onnx_aa.research.comparison.engines import Feeds, Subject, named_feeds
-from onnx_aa.research.comparison.minimising import minimise
-from onnx_aa.research.comparison.progress import Progress
-from onnx_aa.research.comparison.specimen import Specimen
+from onnx_aa.research.comparison.excerpt import Excerpt
+from onnx_aa.research.watch import Progress
 from onnx_aa.runtime.feeds import check_feed
+
+T = TypeVar("T")
+
+
+def minimise(items: Sequence[T], holds: Callable[[list[T]], bool]) -> list[T]:
+    """Leave out ever shorter stretches, the last first, until no one item can go."""
+    kept, length = list(items), len(items)
+    while kept:
+        length = (min(length, len(kept)) + 1) // 2
+        before = len(kept)
+        for start in reversed(range(0, before, length)):
+            if holds(fewer := kept[:start] + kept[start + length :]):
+                kept = fewer
+        if length == 1 and len(kept) == before:
+            break
+    return kept
+
+
+@dataclass
+class Submodels:
+    source: ir.Model
+    limits: Limits
+    contents: dict[ir.Value, Value]
+    constants: set[ir.Value]
+    """The weights, and what is computed from weights alone."""
+    stuck: set[ir.Node] = field(default_factory=set)
+    """The nodes that we could not run. Their results are made up, or missing."""
+
+    def type_of(self, value: ir.Value) -> Type:
+        declared = declared_type(value)
+        is_known = element_type(declared) != UNKNOWN
+        return declared if is_known else transfer.type_of(self.contents[value])
+
+    def constant(self, value: ir.Value) -> object | None:
+        return self.contents[value] if value in self.constants else None
+
+    def run(self, part: Sequence[ir.Node]) -> None:
+        """Compute what some nodes give, each by itself, so that none can stop the others."""
+        start = lru_cache(partial(Session, backend=host(), optimize=False, limits=self.limits))
+        for node in part:
+            made = [value for value in node.outputs if value.name]
+            for value in made:
+                self.contents.pop(value, None)
+            if (inputs := self.inputs_of([node])) is None:
+                self.stuck.add(node)
+                continue
+            excerpt = Excerpt(self.source, self, [node], inputs, {})
+            try:
+                alone = excerpt.generic
+                results = start(alone.serialized).run(None, alone.feeds(inputs))
+            except Error:
+                self.stuck.add(node)
+                self.contents.update(_made_up(excerpt, made, self.limits))
+                continue
+            self.contents.update(zip(made, results, strict=True))
+            if self.constants.issuperset(inputs):
+                tensors = (v for v in made if isinstance(self.contents[v], np.ndarray))
+                self.constants.update(tensors)
+
+    def inputs_of(self, part: Sequence[ir.Node]) -> dict[ir.Value, Value] | None:
+        """What some nodes read from outside. None if part of that is not to be had."""
+        made = {value for node in part for value in node.outputs}
+        read = [value for node in part for value in nodes.reads(node) if value not in made]
+        is_whole = all(value in self.contents for value in read)
+        return {value: self.contents[value] for value in read} if is_whole else None
+
+    def as_model(self, part: Sequence[ir.Node]) -> tuple[onnx.ModelProto, dict[str, Value]] | None:
+        """Some nodes as a model, with its feeds. It returns whatever none of them reads."""
+        if not part or (inputs := self.inputs_of(part)) is None:
+            return None
+        read = {value for node in part for value in nodes.reads(node)}
+        ends = [value for node in part for value in _ends(node, read)]
+        known = {v: self.contents[v] for v in ends if v.producer() not in self.stuck}
+        runnable = Excerpt(self.source, self, part, inputs, known).faithful()
+        graph = runnable.model.graph
+        declared = {info.name: info for info in graph.output if known}
+        outputs = [declared.get(str(value.name)) or _without_sizes(value) for value in ends]
+        del graph.output[:]
+        graph.output.extend(outputs)
+        return runnable.model, runnable.feeds(inputs)
+
+
+def _ends(node: ir.Node, read: Collection[ir.Value]) -> list[ir.Value]:
+    named = [value for value in node.outputs if value.name]
+    wanted = [value for value in named if value.uses() or value.is_graph_output()] or named
+    return [value for value in wanted if value not in read or value.is_graph_output()]
+
+
+def _without_sizes(value: ir.Value) -> onnx.ValueInfoProto:
+    info = ir.serde.serialize_value(value)
+    for dimension in info.type.tensor_type.shape.dim:
+        dimension.Clear()
+    return info
+
+
+def _made_up(
+    excerpt: Excerpt, made: Sequence[ir.Value], limits: Limits
+) -> Mapping[ir.Value, Value]:
+    """Seeded tensors, as ONNX infers them, or else as declared, or else like the first input."""
+    inferred: dict[str | None, ir.Value] = {}
+    with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        outputs = onnx.shape_inference.infer_shapes(excerpt.faithful().model).graph.output
+        inferred = {i.name: ir.serde.deserialize_value_info_proto(i, None) for i in outputs}
+    like = next((x for x in excerpt.inputs.values() if isinstance(x, np.ndarray)), np.float32(0))
+    contents = {}
+    for value in made:
+        hints = [inferred.get(value.name, value), value]
+        types = (declared_type(hint) for hint in hints)
+        type_ = next((t for t in types if t != UNKNOWN), transfer.type_of(np.asarray(like)))
+        sizes = next((hint.shape for hint in hints if hint.shape is not None), like.shape)
+        shape = [
+            size if isinstance(size, int) and size >= 0 else dict(enumerate(like.shape)).get(i, 1)
+            for i, size in enumerate(sizes)
+        ]
+        fits = np.prod(shape, dtype=float) * 8 <= limits.max_tensor_bytes
+        if isinstance(type_, DataType) and type_ != DataType.STRING and fits:
+            draws = np.random.default_rng(0).standard_normal(shape)
+            numbers = draws if type_.is_floating_point() else draws > 0
+            contents[value] = np.asarray(numbers).astype(NUMPY_DTYPES[type_])
+    return contents
+
 
 Fails: TypeAlias = Callable[[onnx.ModelProto, dict[str, Value]], object]
 _Tensors: TypeAlias = Mapping[ir.Value, HostArray]
@@ -63,9 +197,9 @@ def shrink(
         for value in source.graph.initializers.values()
         if value.const_value is not None and value not in fed
     }
-    specimen = Specimen(source, limits, weights | fed, set(weights))
+    submodels = Submodels(source, limits, weights | fed, set(weights))
     with closing(Progress(progress, "Shrinking")) as show, np.errstate(all="ignore"):
-        search = _Search(specimen, fails, show)
+        search = _Search(submodels, fails, show)
         search.run()
     return search.best or (whole.proto(), named)
 
@@ -86,40 +220,40 @@ def _fed(graph: ir.Graph, feeds: Feeds) -> dict[ir.Value, Value]:
 
 
 class _Search:
-    def __init__(self, specimen: Specimen, fails: Fails, show: Callable[[str], None]) -> None:
-        self._specimen, self._fails, self._show = specimen, fails, show
-        self._part = list(specimen.source.graph)
+    def __init__(self, submodels: Submodels, fails: Fails, show: Callable[[str], None]) -> None:
+        self._submodels, self._fails, self._show = submodels, fails, show
+        self._part = list(submodels.source.graph)
         self._trials = 0
         self.best: tuple[onnx.ModelProto, dict[str, Value]] | None = None
 
     def run(self) -> None:
         self._show(f"running {len(self._part):,} nodes")
-        self._specimen.run(self._part)
+        self._submodels.run(self._part)
         self._drop_nodes()
         while any(map(self._takes, _smaller(self._tensors()))):
             self._drop_nodes()
 
     def _drop_nodes(self) -> None:
-        minimise(self._part, lambda part: self._still_fails(self._specimen, part))
+        minimise(self._part, lambda part: self._still_fails(self._submodels, part))
 
     def _tensors(self) -> _Tensors:
-        inputs = self._specimen.inputs_of(self._part) or {}
+        inputs = self._submodels.inputs_of(self._part) or {}
         return {value: x for value, x in inputs.items() if isinstance(x, np.ndarray)}
 
     def _takes(self, changes: _Tensors) -> bool:
         """Try other inputs. Those that a node refuses would be another fault."""
-        old = self._specimen
+        old = self._submodels
         new = replace(old, contents={**old.contents, **changes}, stuck=set())
         new.run(self._part)
         return new.stuck <= old.stuck and self._still_fails(new, self._part)
 
-    def _still_fails(self, specimen: Specimen, part: Sequence[ir.Node]) -> bool:
+    def _still_fails(self, submodels: Submodels, part: Sequence[ir.Node]) -> bool:
         self._trials += 1
         self._show(f"{len(self._part):,} nodes left, trial {self._trials:,}")
-        if (candidate := specimen.as_model(part)) is not None:
+        if (candidate := submodels.as_model(part)) is not None:
             with suppress(Exception):
                 if self._fails(*deepcopy(candidate)):
-                    self._specimen, self._part, self.best = specimen, list(part), candidate
+                    self._submodels, self._part, self.best = submodels, list(part), candidate
                     return True
         return False
 

@@ -16,11 +16,17 @@ from onnx_aa.api.session import Session
 from onnx_aa.core.libraries import host
 from onnx_aa.core.value_types import Value
 from onnx_aa.load import nodes
-from onnx_aa.research.comparison import findings
 from onnx_aa.research.comparison.distance import relative_error
 from onnx_aa.research.comparison.engines import Engine, Feeds, Subject
 from onnx_aa.research.comparison.excerpt import Excerpt
-from onnx_aa.research.comparison.judge import Judge, Side
+from onnx_aa.research.comparison.judge import (
+    Judge,
+    Side,
+    describe_difference,
+    describe_error,
+    divergence,
+    failure,
+)
 from onnx_aa.research.comparison.replay import Replayer
 from onnx_aa.research.comparison.shrinking import Fails, shrink
 from onnx_aa.research.report import Case, Divergence, OutputResult, Result
@@ -69,12 +75,12 @@ class WholeRuns:
                 self.outputs[index] = replace(output, float64_errors={})
 
     def _fail(self, engine: Engine, error: Exception) -> None:
-        message = findings.describe_error(error)
+        message = describe_error(error)
         for output in self.outputs:
             output.results[engine.name] = Result("failed", detail=message)
         if engine.name not in self._replayer.failures:
             excerpt = self._excerpt(self._values)
-            found = findings.failure("whole-model failure", excerpt, engine.name, message)
+            found = failure("whole-model failure", excerpt, engine.name, message)
             fails = partial(self._raises, engine, type(error))
             self.failures.append(replace(found, _case=partial(self._shrunk, found, fails, None)))
 
@@ -86,7 +92,7 @@ class WholeRuns:
             error = relative_error(one.outputs[index], other.outputs[index])
             result = Result(verdict, None if verdict == "random" else error)
             if verdict == "diverged":
-                detail = findings.describe_difference(output.name, index, one, other)
+                detail = describe_difference(output.name, index, one, other)
                 result = Result("inherited" if is_known else verdict, error, detail=detail)
             output.results[name] = result
         if "diverged" in verdicts and not is_known:
@@ -97,7 +103,7 @@ class WholeRuns:
         value, truth = self._values[index], self._judge.truth
         sides = [Side(side.engine, [side.outputs[index]]) for side in (one, other)]
         excerpt = self._excerpt([value])
-        record = partial(findings.divergence, "whole model")
+        record = partial(divergence, "whole model")
         found = record(excerpt, sides[0], sides[1], 0, truth and [truth[index]])
         suspects, cleared = list(excerpt.nodes[:-1]), set[ir.Node]()
         while suspects:
@@ -163,7 +169,7 @@ class WholeRuns:
             judge = Judge(part.model, feeds, self._options, trials=_TRIALS_IN_SEARCH)
             if "diverged" in (verdicts := judge.verdicts(one, other)):
                 index = verdicts.index("diverged")
-                return findings.divergence("whole model", excerpt, one, other, index, judge.truth)
+                return divergence("whole model", excerpt, one, other, index, judge.truth)
         return None
 
     def _excerpt(self, outputs: Sequence[ir.Value]) -> Excerpt:

@@ -1,35 +1,7 @@
 """Generated test cases. `draw` is the toolbox, `cases` the driver, and the rest are recipes."""
 
-from onnx_aa.research.generation import (
-    attention,
-    classical,
-    conversion,
-    early,
-    elementwise,
-    experts,
-    indexing,
-    layers,
-    quantized,
-    reductions,
-    resampling,
-    shapes,
-    structures,
-    windows,
-)
+from importlib import import_module
+from pkgutil import iter_modules
 
-__all__ = [
-    "attention",
-    "classical",
-    "conversion",
-    "early",
-    "elementwise",
-    "experts",
-    "indexing",
-    "layers",
-    "quantized",
-    "reductions",
-    "resampling",
-    "shapes",
-    "structures",
-    "windows",
-]
+for _module in iter_modules(__path__, f"{__name__}."):
+    import_module(_module.name)

@@ -1,4 +1,4 @@
-"""Recipes for operators that work element by element."""
+"""Recipes for operators that work element by element, or along axes."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ import numpy as np
 
 from onnx_aa.core.value_types import HostArray
 from onnx_aa.kernels._kernel import MICROSOFT
-from onnx_aa.research.generation.draw import Draw, has_nan, is_finite, recipe
-from onnx_aa.research.generation.generic import vary_attributes
+from onnx_aa.research.generation.draw import Draw, has_nan, is_finite, recipe, vary_attributes
 
 _ON_INTEGERS = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul}
 
@@ -174,3 +173,107 @@ def random(d: Draw) -> None:
     d.set(**arguments, low=centre, high=centre + spread, seed=float(d.integer(0, 99)))
     d.set(dtype=d.output_type(), sample_size=d.integer(1, 3))
     d.mark("random draws", not is_certain)
+
+
+@recipe("Affine Scale ScaledTanh ParametricSoftplus")
+def scaling(d: Draw) -> None:
+    d.tensor(0, d.shape())
+    d.maybe(alpha=d.pick(0.5, -2.0), beta=d.pick(1.5, -0.25), scale=0.25)
+
+
+@recipe("ImageScaler")
+def image_scaler(d: Draw) -> None:
+    x = d.tensor(0, d.shape(4, 4, empty=False))
+    d.set(bias=d.floats(x.shape[1]))
+    d.maybe(scale=0.25)
+
+
+@recipe("Crop", exact=True)
+def crop(d: Draw) -> None:
+    d.tensor(0, [*d.shape(2, 2), *d.integers(2, 4, 6)], special=True)
+    d.maybe(border=d.integers(4, 0, 2), scale=d.integers(2, 1, 2))
+
+
+_ROUNDING = ("ReduceMean", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
+
+
+@recipe("ReduceMax ReduceMin", exact=True)
+@recipe("ReduceSum ReduceSumSquare ReduceProd ReduceMean ReduceL1 ReduceL2")
+@recipe("ReduceLogSum ReduceLogSumExp")
+def reduce(d: Draw) -> None:
+    type_, shape = d.type(0), d.shape(0, 3)
+    is_extreme = d.op_type in ("ReduceMax", "ReduceMin")
+    bounds = {"ReduceLogSum": (0.5, 3), "ReduceProd": (-1.5, 1.5)}.get(d.op_type, ())
+    x = d.tensor(0, shape, *bounds, special=is_extreme or not type_.is_integer())
+    d.maybe(axes=d.axes(x.ndim) or None)
+    d.flags("keepdims noop_with_empty_axes")
+    d.slack = 4
+    d.mark("NaN in a maximum or minimum", is_extreme and has_nan(x))
+    d.mark("rounding to an integer type", type_.is_integer() and d.op_type in _ROUNDING)
+    d.mark("the mean of nothing", d.op_type == "ReduceMean" and not x.size)
+    d.mark("NaN or infinity in a sum of exponentials", "Exp" in d.op_type and not is_finite(x))
+
+
+@recipe("ArgMax ArgMin", exact=True)
+def arg_extreme(d: Draw) -> None:
+    shape = d.shape(1)
+    d.maybe(axis=d.axis(len(shape)))
+    d.flags("keepdims select_last_index")
+    shape[d.get("axis")] = d.integer(1, 5)
+    d.mark("NaN in a maximum or minimum", has_nan(d.tensor(0, shape, special=True)))
+
+
+@recipe("TopK", exact=True)
+def top_k(d: Draw) -> None:
+    shape = d.shape(1)
+    d.maybe(axis=d.axis(len(shape)))
+    d.flags("largest")
+    size = shape[d.get("axis")] = d.integer(1, 6)
+    k = d.integer(1, size)
+    d.set(k=k, K=[k], sorted=int(d.chance(0.9)))
+    d.mark("NaN in a maximum or minimum", has_nan(d.tensor(0, shape, special=True)))
+    d.mark("the order of unsorted results", d.get("sorted") == 0)
+
+
+@recipe("CumSum CumProd LogCumSumExp")
+def cumulative(d: Draw) -> None:
+    x = d.tensor(0, d.shape(1))
+    d.set(axis=d.axis(x.ndim))
+    d.flags("exclusive reverse")
+
+
+@recipe("Softmax LogSoftmax Hardmax LpNormalization")
+def along_an_axis(d: Draw) -> None:
+    x = d.tensor(0, d.shape(1), special=d.op_type != "LpNormalization")
+    if x.ndim == 1 or d.chance(0.7):
+        d.set(axis=d.axis(x.ndim))
+    d.maybe(p=d.integer(1, 2))
+    d.mark("NaN or infinity in a normalised row", not is_finite(x))
+
+
+@recipe("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss")
+def loss(d: Draw) -> None:
+    batch, classes, *rest = d.shape(2, 4, empty=False)
+    d.tensor(0, [batch, classes, *rest])
+    labels = d.tensor(1, [batch, *rest], 0, classes - 1)
+    d.tensors(0.5, 2, weight=[classes], weights=[classes])
+    d.maybe(reduction=d.pick("none", "sum", "mean"), ignore_index=d.pick(-100, 0, classes))
+    if d.get("ignore_index") is not None:
+        labels[d.rng.uniform(size=labels.shape) < 0.2] = d.get("ignore_index")
+    d.some_outputs()
+    d.slack = 4
+    is_all_ignored = np.all(labels == d.get("ignore_index"))
+    d.mark("the mean of nothing", d.get("reduction") == "mean" and is_all_ignored)
+
+
+@recipe("Unique", exact=True)
+def unique(d: Draw) -> None:
+    shape = d.shape(1, 3)
+    pool = d.values(d.type(0), [3], special=True)
+    x = d.inputs[0] = pool[d.rng.randint(3, size=shape)]
+    d.maybe(axis=d.axis(x.ndim))
+    d.flags("sorted")
+    d.some_outputs()
+    d.mark("whether NaN equals NaN", has_nan(x))
+    d.mark("the order of complex numbers", x.dtype.kind == "c" and d.get("sorted"))
+    d.mark("whether empty slices are equal", not x.size and d.get("axis") is not None)

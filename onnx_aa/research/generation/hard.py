@@ -13,8 +13,7 @@ import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.core.value_types import HALVES, NUMPY_DTYPES, HostArray
-from onnx_aa.research.generation.draw import Draw, Recipe
-from onnx_aa.research.generation.generic import vary_attributes
+from onnx_aa.research.generation.draw import Draw, Recipe, vary_attributes
 from onnx_aa.research.generation.windows import convolution_shapes
 
 HARD_RECIPES: dict[str, Recipe] = {}

@@ -1,4 +1,4 @@
-"""Recipes for the operators that onnxruntime's quantisers write."""
+"""Recipes for casts, quantisation, packing and quantised layers."""
 
 from __future__ import annotations
 
@@ -7,11 +7,184 @@ from math import ceil
 import numpy as np
 from onnx_ir import DataType
 
+from onnx_aa.core.value_types import FLOATS, INTEGERS, SMALL_FLOATS, HostArray
 from onnx_aa.kernels._kernel import MICROSOFT
-from onnx_aa.research.generation.conversion import draw_scales
-from onnx_aa.research.generation.draw import Draw, recipe
-from onnx_aa.research.generation.layers import recurrent
-from onnx_aa.research.generation.windows import pool
+from onnx_aa.kernels.quantized.gguf._blocks import FORMATS
+from onnx_aa.research.generation.draw import Draw, has_nan, recipe, types_of
+from onnx_aa.research.generation.layers import product_shapes, recurrent
+from onnx_aa.research.generation.windows import convolution_shapes, pool
+
+_E8M0 = DataType.FLOAT8E8M0
+
+
+@recipe("Cast CastLike", exact=True)
+def cast(d: Draw) -> None:
+    source, target = d.type(0), d.output_type()
+    if source == DataType.STRING:
+        numbers = d.values(DataType.INT8, d.shape(), 0, 1 if target.name[-1] == "2" else 7)
+        d.set(input=(numbers / 4 if target in FLOATS else numbers).astype(str))
+        d.mark("strings to this type", target not in FLOATS | INTEGERS | {source})
+    else:
+        is_unsigned = target == _E8M0 or target.name.startswith("U")
+        x = d.tensor(0, d.shape(), 0 if is_unsigned else -5, 5, special=True)
+        _mark_open_casts(d, x.astype(np.float64), source, target)
+    d.set(to=target.name if d.version == 1 else target)
+    d.tensors(target_type=d.shape(0, 1))
+    if target in SMALL_FLOATS:
+        d.maybe(saturate=d.integer(0, 1), round_mode=d.pick("up", "down", "nearest"))
+
+
+def _mark_open_casts(d: Draw, x: HostArray, source: DataType, target: DataType) -> None:
+    d.mark("how numbers are spelt", target == DataType.STRING)
+    if target.is_integer() and source.is_floating_point():
+        fits = np.all((x >= target.min) & (x <= target.max))
+        d.mark("a float that is out of the integer type's range", not fits)
+        d.mark("rounding to an integer of under 8 bits", target.bitwidth < 8 and np.any(x % 1))
+    if target in SMALL_FLOATS:
+        d.mark("NaN in a type that has none", target.bitwidth < 8 and has_nan(x))
+        d.mark("zero or less in float8e8m0", target == _E8M0 and np.any(x <= 0))
+
+
+@recipe("BitCast", exact=True)
+def bit_cast(d: Draw) -> None:
+    source = d.type(0)
+    x = d.tensor(0, d.shape())
+    as_wide = [t for t in types_of(d.signature.outputs[0]) if t.bitwidth == source.bitwidth]
+    target = d.output_type(as_wide)
+    d.set(to=target)
+    d.mark("bytes above 1 as bool", target == DataType.BOOL and np.any(x.view(np.uint8) > 1))
+
+
+def draw_scales(d: Draw, name: str, shape: list[int], smallest: int = -3) -> None:
+    """Powers of two, by which every precision multiplies and divides exactly."""
+    exponents = d.rng.randint(smallest, smallest + 3, shape)
+    d.set(**{name: 2.0 ** (exponents - smallest * d.type(name).is_integer())})
+
+
+@recipe("QuantizeLinear", exact=True)
+@recipe("QuantizeLinear", domain=MICROSOFT, exact=True)
+@recipe("DequantizeLinear")
+@recipe("DequantizeLinear", domain=MICROSOFT)
+def quantize(d: Draw) -> None:
+    is_forward = d.op_type == "QuantizeLinear"
+    scale, zero = (formal.name for formal in d.signature.inputs[1:])
+    x = d.tensor(0, d.shape(1, 3), -40, 40)
+    quantised, shape = d.type(zero), []
+    if d.has("axis") and d.chance(0.6):
+        axis = d.axis(x.ndim)
+        d.set(axis=axis)
+        shape = [x.shape[axis]]
+        if d.has("block_size") and d.chance():
+            d.set(block_size=2)
+            shape = list(x.shape)
+            shape[axis] = ceil(shape[axis] / 2)
+    draw_scales(d, scale, shape)
+    if d.chance(0.7) or (is_forward and not d.has("output_dtype")):
+        is_offset = quantised.is_integer() and quantised != DataType.INT32
+        d.tensor(zero, shape, *(() if is_offset else (0, 0)))
+    elif is_forward:
+        d.set(output_dtype=quantised)
+    if not is_forward and d.type(scale) == _E8M0:
+        d.set(output_dtype=d.output_type())
+    if quantised in SMALL_FLOATS:
+        d.flags("saturate")
+    is_mixed = is_forward and (d.type(0) != d.type(scale) or d.type(0).is_integer())
+    d.mark("the precision of the division", is_mixed and d.type(scale) != DataType.FLOAT)
+
+
+@recipe("DynamicQuantizeLinear")
+def dynamic_quantize(d: Draw) -> None:
+    d.set(x=_with_exact_range(d, d.shape(1)))
+    d.mark("the range of fewer than two values", d.inputs[0].size < 2)
+
+
+def _with_exact_range(d: Draw, shape: list[int]) -> HostArray:
+    """Values that span 255 sixteenths, so that the scale and the ties are exact."""
+    low = d.integer(-255, 0)
+    x = np.asarray(d.rng.randint(2 * low, 2 * (low + 255), shape) / 32)
+    x.flat[:2] = low / 16, (low + 255) / 16
+    return x
+
+
+@recipe("MatMulInteger QLinearMatMul ConvInteger QLinearConv", exact=True)
+@recipe("QLinearConv", domain=MICROSOFT, exact=True)
+def quantized_product(d: Draw) -> None:
+    is_conv = "Conv" in d.op_type
+    if d.operator.domain and d.type("y_zero_point", [d.type("x")]) == DataType.INT8:
+        d.type("w", [DataType.INT8])  # onnxruntime's own form has kernels for no other mix.
+    shapes = convolution_shapes(d) if is_conv else product_shapes(d, 2)
+    names = [name for name in ("A", "a", "b", "x", "w") if d.has(name)]
+    for name, shape in zip([*names, "B"], shapes, strict=False):
+        d.tensor(name, shape, -20, 20)
+    channels = d.pick([], [shapes[1][0 if is_conv else -1]] if len(shapes[1]) != 3 else [])
+    per_tensor = {"a": [], "x": [], "y": [], "b": channels, "w": channels}
+    for name, shape in per_tensor.items():
+        zero = f"{name}_zero_point"
+        if d.has(zero):
+            d.tensors(*((-5, 5) if d.type(zero).is_integer() else (0, 0)), **{zero: shape})
+        if d.has(f"{name}_scale"):
+            draw_scales(d, f"{name}_scale", shape, -2 if name == "y" else -3)
+    if is_conv:
+        d.tensors(B=shapes[1][:1])
+    if d.has("channels_last") and d.chance():
+        d.set(channels_last=1, x=np.moveaxis(d.get("x"), 1, -1))
+    if d.op_type == "QLinearConv":
+        d.mark("whether ties round before the zero point is added", d.get("y_zero_point") % 2)
+    if d.op_type == "QLinearMatMul":
+        types = {d.type(name) for name in ("a", "b", "y_zero_point", "a_scale")}
+        d.mark("the precision of the product", types - INTEGERS - {DataType.FLOAT})
+
+
+@recipe("DynamicQuantizeMatMul MatMulIntegerToFloat", domain=MICROSOFT)
+def product_to_float(d: Draw) -> None:
+    rows, inner, columns = d.integers(3, 2, 4)
+    d.tensors(A=[rows, inner], B=[inner, columns], bias=[columns], a_zero_point=[])
+    if d.has("a_scale"):
+        draw_scales(d, "a_scale", [])
+    else:
+        d.set(A=_with_exact_range(d, [rows, inner]))
+    channels = d.pick([], [columns])
+    draw_scales(d, "b_scale", channels)
+    d.tensors(b_zero_point=channels)
+
+
+@recipe("MatMulNBits", domain=MICROSOFT)
+def matmul_nbits(d: Draw) -> None:
+    bits, block = d.pick(2, 4, 4, 8), d.pick(16, 32)
+    inner, columns = d.pick(16, 32, 40), d.integer(1, 4)
+    blocks = ceil(inner / block)
+    d.attributes.update(K=inner, N=columns, bits=bits, block_size=block)
+    d.tensors(A=[*d.shape(1, 2, empty=False), inner], bias=[columns])
+    draw_scales(d, "scales", [columns, blocks], -bits - 2)
+    d.type("zero_points", [DataType.UINT8])
+    d.tensors(0, 255, B=[columns, blocks, block * bits // 8])
+    d.tensors(0, 255, zero_points=[columns, ceil(blocks * bits / 8)])
+    d.slack = 4
+
+
+@recipe("Pack Unpack", exact=True)
+def packing(d: Draw) -> None:
+    shape, count = d.shape(1, 3), d.integer(0, 9)
+    d.maybe(axis=d.axis(len(shape)))
+    axis, bits = d.get("axis"), d.integer(1, 8)
+    if d.op_type == "Unpack":
+        shape[axis] = ceil(count * bits / d.type(0).bitwidth)
+        d.set(X=d.rng.randint(0, d.type(0).max + 1, shape, np.int64), bits=bits, count=count)
+        return
+    shape[axis] = count
+    radix = d.pick(None, d.integer(2, 11))
+    d.tensor(0, shape, 0, (radix or 2**bits) - 1)
+    d.set(**({"radix": radix, "group_size": d.integer(1, 5)} if radix else {"bits": bits}))
+    d.maybe(output_type=d.output_type())
+
+
+@recipe("DequantizePacked")
+def dequantize_packed(d: Draw) -> None:
+    name, rows = d.pick(*sorted(FORMATS)), d.integer(1, 2)
+    elements, size, _ = FORMATS[name]
+    # With no byte above 63, a scale of any float type is finite and below 2.
+    d.tensor(0, [rows * size], 32, 63)
+    d.set(format=name, shape=[rows, elements], output_dtype=d.output_type())
 
 
 def _per_tensor(d: Draw, smallest: int = -3) -> None:

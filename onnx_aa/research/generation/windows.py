@@ -1,4 +1,4 @@
-"""Recipes for convolutions and pools."""
+"""Recipes for convolutions, pools, resizing, sampling, regions and signals."""
 
 from __future__ import annotations
 
@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from math import prod
 
 import numpy as np
+from onnx_ir import DataType
 
-from onnx_aa.core.value_types import HostArray
+from onnx_aa.core.value_types import FLOATS, HALVES, HostArray
 from onnx_aa.kernels._kernel import MICROSOFT
 from onnx_aa.research.generation.draw import Draw, has_nan, recipe
 
@@ -150,3 +151,146 @@ def col2im(d: Draw) -> None:
     x = d.tensor(0, [d.integer(1, 2), rows, prod(window.counts)])
     d.set(image_shape=window.image, block_shape=window.kernel)
     d.mark("the sum of bools or strings", x.dtype.kind in "bO")
+
+
+_COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
+_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+
+
+@recipe("Resize")
+def resize(d: Draw) -> None:
+    """The scales are powers of two, or the mode is smooth, so that no rounding picks a pixel."""
+    type_ = d.type(0)
+    modes = ["nearest", "linear", "cubic"][: 2 + (d.version > 10)]
+    mode = d.pick(*modes) if type_ in FLOATS or d.chance(0.2) else "nearest"
+    mode = "nearest" if type_ == DataType.STRING else mode
+    x = d.tensor(0, [*d.integers(2, 1, 2), d.pick(2, 4, 6), d.pick(2, 4, 6)])
+    options = (0.5, 1, 2, 4) if mode == "nearest" else (0.5, 1, 1.5, 2, 2.5)
+    scales = np.array([1, 1, d.pick(*options), d.pick(*options)])
+    sizes = (scales * x.shape).astype(int)
+    axes = d.sample([2, 3], 2) if d.has("axes") and d.chance(0.3) else None
+    kept = axes or slice(None)
+    d.set(mode=mode, axes=axes)
+    if d.has("sizes") and d.chance():
+        d.set(sizes=sizes[kept], scales=[] if d.version == 11 else None)
+    else:
+        d.set(scales=scales[kept])
+    d.maybe(coordinate_transformation_mode=d.pick(*_COORDINATES), roi=[])
+    coordinates = d.get("coordinate_transformation_mode")
+    if mode == "nearest":
+        d.maybe(nearest_mode=d.pick(*_ROUNDINGS))
+        d.mark("a position that rounding moves past a pixel", coordinates == "align_corners")
+    else:
+        d.flags("antialias")
+    if mode == "cubic":
+        d.maybe(cubic_coeff_a=-0.5, exclude_outside=1)
+    d.mark("a single pixel between the corners", coordinates == "align_corners" and 1 in sizes[2:])
+    d.mark("interpolating what is not a float", mode != "nearest" and type_ not in FLOATS)
+    d.mark("the coordinates before opset 11", d.version == 10 and not _repeats(mode, scales))
+    d.precision = DataType.FLOAT
+
+
+def _repeats(mode: str, scales: object) -> bool:
+    """Whether each pixel is just repeated, as it is under any reading of the coordinates."""
+    return mode == "nearest" and not np.any(np.mod(np.asarray(scales), 1))
+
+
+@recipe("Upsample")
+def upsample(d: Draw) -> None:
+    x = d.tensor(0, d.shape(4, 4, empty=False))
+    is_smooth = x.dtype.kind == "f" and d.chance(0.3)
+    mode = ("bilinear" if d.version == 1 else "linear") if is_smooth else "nearest"
+    height, width = (d.pick(1.0, 1.5, 2.0, 3.0, 4.0) for _ in range(2))
+    d.set(mode=mode, scales=[1.0, 1.0, height, width], height_scale=height, width_scale=width)
+    d.mark("the coordinates before opset 11", not _repeats(mode, [height, width]))
+
+
+@recipe("GridSample")
+@recipe("GridSample", domain=MICROSOFT)
+def grid_sample(d: Draw) -> None:
+    rank = d.pick(2, 2, 3) if d.version >= 20 else 2
+    mode = d.pick(*["nearest", "linear", "cubic"][: 5 - rank])
+    x = d.tensor(0, [*d.integers(2, 1, 2), *d.integers(rank, 2, 4)])
+    mode = "nearest" if x.dtype == object else mode
+    grid = d.tensor(1, [x.shape[0], *d.integers(rank, 1, 3), rank], -1.4, 1.4)
+    d.set(mode=mode if d.version >= 20 or mode == "nearest" else f"bi{mode}")
+    d.maybe(padding_mode=d.pick("zeros", "border", "reflection"), align_corners=d.integer(0, 1))
+    d.mark("interpolating what is not a float", mode != "nearest" and d.type(0) not in FLOATS)
+    is_coarse = {d.type(0), d.type(1)} & HALVES or np.any(grid.astype(float) % 0.5 == 0)
+    d.mark("a position that rounding moves past a pixel", mode == "nearest" and is_coarse)
+    d.mark("where cubic taps are clamped", mode == "cubic" and d.get("padding_mode") != "zeros")
+    d.slack = 4
+
+
+@recipe("AffineGrid")
+def affine_grid(d: Draw) -> None:
+    rank, batch = d.integer(2, 3), d.integer(1, 2)
+    d.tensor(0, [batch, rank, rank + 1])
+    sizes = d.integers(rank, 1, 4)
+    d.maybe(size=[batch, 1, *sizes], align_corners=d.integer(0, 1))
+    d.mark("a single pixel between the corners", d.get("align_corners") and 1 in sizes)
+    d.precision = DataType.FLOAT
+
+
+@recipe("RoiAlign MaxRoiPool")
+def regions(d: Draw) -> None:
+    batch, count = d.integer(1, 2), d.integer(1, 3)
+    d.tensor(0, [batch, d.integer(1, 2), 8, 8])
+    starts = d.rng.randint(0, 4, (count, 2))
+    boxes = np.hstack([starts, starts + d.rng.randint(2, 5, (count, 2))])
+    images = d.integers(count, 0, batch - 1)
+    if d.op_type == "MaxRoiPool":
+        d.set(rois=np.column_stack([images, boxes]), pooled_shape=d.integers(2, 1, 2))
+        return
+    d.set(rois=boxes - 0.25 * (boxes > 0), batch_indices=images)
+    d.maybe(output_height=2, output_width=d.integer(1, 3), sampling_ratio=d.integer(0, 2))
+    d.maybe(mode=d.pick("avg", "avg", "max"), spatial_scale=0.5)
+    d.maybe(coordinate_transformation_mode=d.pick("half_pixel", "output_half_pixel"))
+    d.mark("what RoiAlign takes the maximum of", d.get("mode") == "max")
+    d.slack = 4
+
+
+@recipe("NonMaxSuppression", exact=True)
+def non_max_suppression(d: Draw) -> None:
+    batch, classes, count = *d.integers(2, 1, 2), d.integer(1, 6)
+    d.set(boxes=d.rng.uniform(0, 2, (batch, count, 4)))
+    d.set(scores=d.rng.uniform(0, 1, (batch, classes, count)))
+    d.set(max_output_boxes_per_class=[d.integer(0, 5)])
+    d.maybe(iou_threshold=[0.25], score_threshold=[0.3], center_point_box=d.integer(0, 1))
+
+
+@recipe("DFT")
+def dft(d: Draw) -> None:
+    shape = d.shape(2, 3, empty=False)
+    d.maybe(axis=d.integer(1, len(shape) - 1), dft_length=d.integer(1, 6))
+    form = d.pick("forward", "inverse", "onesided")
+    d.set(**{form: 1})
+    d.tensor(0, [*shape, 1 if form == "onesided" else d.integer(1, 2)])
+
+
+@recipe("STFT")
+def stft(d: Draw) -> None:
+    length = d.integer(2, 5)
+    d.flags("onesided")
+    parts = 1 if d.get("onesided") else d.integer(1, 2)
+    d.tensor(0, [d.integer(1, 2), length + d.integer(0, 6), parts])
+    d.tensors(window=[length])
+    d.set(frame_step=d.integer(1, 3), frame_length=length)
+
+
+@recipe("BlackmanWindow HammingWindow HannWindow MelWeightMatrix")
+def table(d: Draw) -> None:
+    d.maybe(size=d.integer(2, 9), periodic=d.integer(0, 1), output_datatype=d.output_type())
+    d.set(num_mel_bins=d.integer(1, 4), dft_length=d.pick(16, 32), sample_rate=8000)
+    d.set(lower_edge_hertz=d.pick(16, 128), upper_edge_hertz=d.pick(2048, 3584))
+    d.mark("rounding to an integer type", DataType(d.get("output_datatype")).is_integer())
+    d.precision = DataType.FLOAT
+
+
+@recipe("ImageDecoder", exact=True)
+def image_decoder(d: Draw) -> None:
+    height, width = d.integers(2, 1, 4)
+    portable_pixmap = f"P6\n{width} {height}\n255\n".encode() + d.rng.bytes(height * width * 3)
+    d.set(encoded_stream=list(portable_pixmap))
+    d.maybe(pixel_format=d.pick("RGB", "BGR", "Grayscale"))
+    d.mark("the weights of the colours in grey", d.get("pixel_format") == "Grayscale")

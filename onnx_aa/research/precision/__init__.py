@@ -24,10 +24,9 @@ from onnx_ir import DataType
 from onnx_aa.api.session import Session
 from onnx_aa.api.training.save import refuse_data_file
 from onnx_aa.core.errors import Error, InvalidArgumentError, LimitError
-from onnx_aa.core.files import replacing
 from onnx_aa.core.libraries import host
 from onnx_aa.core.limits import Limits
-from onnx_aa.core.text import table_lines
+from onnx_aa.core.output import replacing, table_lines
 from onnx_aa.core.value_types import HALVES, NUMPY_DTYPES, Value
 from onnx_aa.load import ModelSource
 from onnx_aa.load.nodes import node_name
@@ -36,13 +35,11 @@ from onnx_aa.research.comparison import as_declared, title_of
 from onnx_aa.research.comparison.distance import relative_error
 from onnx_aa.research.comparison.engines import Feeds, named_feeds
 from onnx_aa.research.comparison.excerpt import whole_proto
-from onnx_aa.research.comparison.findings import error_between
-from onnx_aa.research.comparison.minimising import minimise
-from onnx_aa.research.comparison.progress import Progress
-from onnx_aa.research.precision.mixing import Mixer
-from onnx_aa.research.precision.rounding import OwnErrors, Rounded
+from onnx_aa.research.comparison.judge import error_between
+from onnx_aa.research.comparison.shrinking import minimise
+from onnx_aa.research.precision.mixing import Mixer, OwnErrors, Rounded
 from onnx_aa.research.report import BaseReport, NodeResult, OutputResult, Result
-from onnx_aa.research.watch import program_of
+from onnx_aa.research.watch import Progress, program_of
 
 MAX_TRIALS = 160
 _ROWS = 20

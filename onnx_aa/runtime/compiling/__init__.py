@@ -1,9 +1,173 @@
 """`compile=True`: hands the static parts of a plan to the library's compiler.
 
-`phases` orders the steps, `recording` runs one phase under the compiler's trace, `versions`
-keeps what has been compiled, by signature, and `stages` runs it.
+`phases` orders the steps and says what their code is specific to. `recording` runs one phase under
+the compiler's trace, and keeps what has been compiled. The stages here run it.
 """
 
-from onnx_aa.runtime.compiling.stages import Compilation, require_compiler
+from __future__ import annotations
 
-__all__ = ["Compilation", "require_compiler"]
+import warnings
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import replace
+from functools import partial
+from threading import Lock
+
+from onnx_aa.core import transfer
+from onnx_aa.core.backend import Backend
+from onnx_aa.core.errors import FallbackWarning, InvalidArgumentError
+from onnx_aa.core.run import current_run
+from onnx_aa.core.sequences import LISTS
+from onnx_aa.core.transfer import device_arrays
+from onnx_aa.core.value_types import HOST_ARRAYS, Value
+from onnx_aa.runtime.compiling.phases import (
+    Phase,
+    content_of,
+    has_bodies,
+    is_long_sequence,
+    phases,
+    shape_of,
+)
+from onnx_aa.runtime.compiling.recording import (
+    UntraceableError,
+    Versions,
+    failure,
+)
+from onnx_aa.runtime.plan import Kind, Plan, Stage, Step, step_by_step
+
+_LEAST_STEPS = 4
+"""Fewer kernels than this gain too little from compiling."""
+
+
+def require_compiler(backend: Backend) -> None:
+    if backend.compiler is None:
+        raise InvalidArgumentError(
+            f"compile=True needs a library with a compiler, and {backend.name} has no compiler. "
+            'Pass backend="torch" (2.6 or later) or backend="jax", or leave out `compile`.'
+        )
+
+
+class Compilation:
+    """The schedules of one compiled session."""
+
+    def __init__(self) -> None:
+        self._warned = Lock()
+
+    def main_graph(self, plan: Plan) -> Sequence[Stage]:
+        """A model that is static throughout is compiled however small it is."""
+        found = phases(plan)
+        is_whole = sum(_kernels(phase) > 0 for phase in found) == 1
+        return self._stages(plan, found, 1 if is_whole else _LEAST_STEPS)
+
+    def subgraph(self, plan: Plan) -> Sequence[Stage]:
+        return [partial(_run_body, plan, self._stages(plan, phases(plan), _LEAST_STEPS))]
+
+    def without(self, plan: Plan, step: Step, known: Collection[int]) -> Sequence[Stage]:
+        return self._stages(plan, phases(plan, {step}, known), _LEAST_STEPS)
+
+    def warn_once(self, message: str) -> None:
+        if self._warned.acquire(blocking=False):
+            warnings.warn(message, FallbackWarning, stacklevel=2)
+
+    def _stages(self, plan: Plan, found: Sequence[Phase], least: int) -> Sequence[Stage]:
+        stages: list[Stage] = []
+        for phase in found:
+            part = replace(plan, steps=phase.steps)
+            if phase.is_traced and _kernels(phase) >= least:
+                stages.append(_CompiledStage(self, part, phase))
+            else:
+                stages += step_by_step(part)
+        return stages
+
+
+def _kernels(phase: Phase) -> int:
+    """A node with subgraphs counts as enough by itself."""
+    steps = [step for step in phase.steps if step.kind is Kind.DEVICE]
+    return sum(_LEAST_STEPS if has_bodies(step) else 1 for step in steps)
+
+
+def _run_body(plan: Plan, stages: Sequence[Stage], slots: list[Value]) -> None:
+    if (recording := current_run().recording) is None:
+        _run_stages(stages, slots)
+    else:
+        recording.run_body(plan, slots)
+
+
+def _run_stages(stages: Sequence[Stage], slots: list[Value]) -> None:
+    for stage in stages:
+        stage(slots)
+
+
+class _CompiledStage:
+    def __init__(self, compilation: Compilation, plan: Plan, phase: Phase) -> None:
+        assert plan.backend.compiler is not None
+        self._compilation = compilation
+        self._compiler = plan.backend.compiler
+        self._plan = plan
+        self._phase = phase
+        self._interpreted = step_by_step(plan)
+        self._versions = Versions(phase, plan.backend, compilation.warn_once)
+        self._parts: Sequence[Stage] | None = None
+        """What stands in for it once one of its steps has failed to trace."""
+
+    def __call__(self, slots: list[Value]) -> None:
+        inputs = self._placed(slots)
+        if inputs is None:
+            return _run_stages(self._interpreted, slots)
+        phase = self._phase
+        tensors = [inputs[slot] for slot in phase.tensors]
+        signature = (
+            *[content_of(inputs[slot]) for slot in phase.by_value],
+            *[shape_of(inputs[slot]) for slot in phase.by_shape],
+            *map(self._describe, tensors),
+        )
+        try:
+            found = self._versions.find(signature, inputs, may_compile=self._parts is None)
+        except UntraceableError as error:
+            found = None
+            self._parts = self._compilation.without(self._plan, error.step, phase.by_value)
+        if found is None:
+            return _run_stages(self._parts or self._interpreted, slots)
+        compiled, dummies = found
+        try:
+            results = compiled([*device_arrays(tensors), *dummies])
+        except Exception as error:
+            # Where the model is at fault, as with a loop past its limit, this names the node.
+            _run_stages(self._interpreted, slots)
+            raise failure(phase, self._plan.backend, "run the code compiled for", error) from error
+        if results is None:  # The interpreter names the index, or rescues the range.
+            return _run_stages(self._interpreted, slots)
+        for slot, value in zip(phase.outputs, results, strict=True):
+            slots[slot] = value
+        for slot in phase.frees:
+            slots[slot] = None
+        return None
+
+    def _placed(self, slots: Sequence[Value]) -> list[Value] | None:
+        """The slots as a trace needs them, or None within the caller's own trace."""
+        backend, phase, inputs = self._plan.backend, self._phase, list(slots)
+        if current_run().defer_draw is not None:  # The caller's trace decides what a draw is.
+            return None
+        if any(is_long_sequence(slots[slot]) for slot in phase.inputs):
+            return None
+        if any(map(backend.is_traced, device_arrays([slots[slot] for slot in phase.by_value]))):
+            return None
+        for slot, type_ in phase.by_value.items():
+            inputs[slot] = transfer.to_host(backend, slots[slot], type_)
+        for slot in phase.tensors:
+            inputs[slot] = _upload(backend, slots[slot])
+        arrays = device_arrays(inputs[slot] for slot in phase.tensors)
+        return inputs if self._compiler.accepts(arrays) else None
+
+    def _describe(self, value: Value) -> Hashable:
+        if isinstance(value, LISTS):
+            return list, *map(self._describe, value)
+        # What the device cannot hold, such as strings, is baked into the trace.
+        return content_of(value) if transfer.is_on_host(value) else self._compiler.describe(value)
+
+
+def _upload(backend: Backend, value: Value) -> Value:
+    if isinstance(value, LISTS):
+        return [_upload(backend, item) for item in value]
+    if not isinstance(value, HOST_ARRAYS):
+        return value
+    return transfer.to_device(backend, value, transfer.type_of(value))

@@ -1,10 +1,11 @@
-"""A model's feeds from the command line: .npy and .npz files, or seeded random values."""
+"""What the subcommands share: their registry, options, and feeds from files or a seed."""
 
 from __future__ import annotations
 
+import sys
 import zipfile
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from pathlib import Path
 
@@ -13,8 +14,31 @@ from onnx_ir import DataType
 
 from onnx_aa.core.errors import InvalidArgumentError, LimitError
 from onnx_aa.core.limits import Limits
-from onnx_aa.core.value_types import HostArray, parse_type
+from onnx_aa.core.output import replacing
+from onnx_aa.core.transfer import type_of
+from onnx_aa.core.value_types import NUMPY_DTYPES, WIDER, HostArray, element_type, parse_type
+from onnx_aa.load import read
 from onnx_aa.runtime.feeds import ValueInfo
+
+Main = Callable[[Namespace], int]
+
+COMMANDS: dict[str, tuple[Main, Callable[[ArgumentParser], object]]] = {}
+
+
+def command(
+    name: str, add_arguments: Callable[[ArgumentParser], object] = lambda parser: None
+) -> Callable[[Main], Main]:
+    """Register a function as a subcommand. Its docstring is the help."""
+    return lambda main: COMMANDS.setdefault(name, (main, add_arguments))[0]
+
+
+def add_model(parser: ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="MODEL", help="an ONNX file")
+
+
+def add_backend(parser: ArgumentParser) -> None:
+    parser.add_argument("--backend", default="numpy", help="numpy (the default), torch, jax, ...")
+    parser.add_argument("--device", help='the device of that backend, such as "cuda"')
 
 
 def add_inputs(parser: ArgumentParser) -> None:
@@ -133,3 +157,43 @@ def _restore_type(array: HostArray, type_: DataType | None) -> HostArray:
     is_whole = array.dtype.kind in "iu" and type_.is_integer()
     fits = is_whole and np.all((array >= type_.min) & (array <= type_.max))
     return array.astype(type_.numpy()) if fits else array
+
+
+def storable(x: HostArray) -> HostArray:
+    """.npy cannot name bfloat16, float8 or int4, and would pickle an array of objects."""
+    if x.dtype == object:
+        return x.astype(str)
+    if x.dtype.isbuiltin != 2:
+        return x
+    wide = WIDER.get(element_type(type_of(x)))
+    return x.astype(np.float32 if wide is None else NUMPY_DTYPES[wide])
+
+
+def write_arrays(path: Path, arrays: Mapping[str, HostArray]) -> None:
+    if path.suffix == ".npy" and len(arrays) != 1:
+        raise InvalidArgumentError(
+            f"there are {len(arrays)} results, and an .npy file holds one. Write an .npz file, or "
+            "choose one with --value."
+        )
+    with replacing(path) as scratch:
+        if path.suffix == ".npy":
+            np.save(scratch, storable(*arrays.values()))
+            return
+        # `np.savez` takes names as keywords, and so cannot write an output called "file".
+        with zipfile.ZipFile(scratch, "w") as archive:
+            for name, x in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, storable(x))
+
+
+def feeds_for(model: Path, arguments: Namespace) -> dict[str, HostArray]:
+    """The feeds of a model, which we need not be able to run."""
+    inputs = [value for value in read(model, Limits()).graph.inputs if not value.is_initializer()]
+    return announced_feeds(arguments, list(map(ValueInfo.of, inputs)))
+
+
+def announced_feeds(arguments: Namespace, inputs: Sequence[ValueInfo]) -> dict[str, HostArray]:
+    feeds = feeds_from(arguments, inputs)
+    if feeds and not arguments.inputs:
+        print(f"Inputs are random, with seed {arguments.seed}.", file=sys.stderr)
+    return feeds

@@ -49,8 +49,8 @@ class Precision:
     """The absolute difference that never counts. Many engines flush subnormal numbers."""
     relative: float
     """The relative difference that never counts."""
-    shake: float
-    """The relative noise that a shaken run puts on inputs."""
+    noise: float
+    """The relative noise that a perturbed run puts on inputs."""
     near_one: float
     """The absolute noise that it puts on the results of formulas that pass through 1."""
     margin: float
@@ -62,10 +62,10 @@ class Precision:
         eps = float(info.eps)
         if info.bits == 16:  # Halves are summed in float32, and 1% is only a few steps of theirs.
             flushed = max(4 * float(info.smallest_subnormal), 2e-37)
-            return cls(eps, flushed, relative=2 * eps, shake=eps, near_one=eps / 4, margin=2)
+            return cls(eps, flushed, relative=2 * eps, noise=eps, near_one=eps / 4, margin=2)
         # Attributes are float32 even where the tensors are float64.
         relative = 1e-4 if info.bits == 32 else 1e-6
-        return cls(eps, 16 * float(info.tiny), relative, shake=4 * eps, near_one=4 * eps, margin=16)
+        return cls(eps, 16 * float(info.tiny), relative, noise=4 * eps, near_one=4 * eps, margin=16)
 
 
 PRECISIONS = {dtype: Precision.of(dtype) for dtype in FLOAT_DTYPES}
@@ -90,7 +90,7 @@ def _holds_counts(x: HostArray) -> bool:
     return all(((part == np.rint(part)) & (np.abs(part) <= limit)).all() for part in parts)
 
 
-class Shaken(Watcher):
+class Perturbed(Watcher):
     """Adds noise of the size of rounding at each node. Odd trials mirror the one before."""
 
     def __init__(self, session: Session, trial: int) -> None:
@@ -107,21 +107,21 @@ class Shaken(Watcher):
             return step.run(*inputs)
         floats = list(filter(_is_float, inputs))
         is_exact = operator.op_type in _EXACT or all(map(_holds_counts, floats))
-        results = step.run(*inputs) if is_exact else self._run_shaken(step, bound.roles, inputs)
+        results = step.run(*inputs) if is_exact else self._run_perturbed(step, bound.roles, inputs)
         terms = 0 if is_exact else max((x.size for x in floats), default=0)
         return [
             self._blur(y, operator.op_type, terms) if _is_float(y) and y.size else y
             for y in results
         ]
 
-    def _run_shaken(
+    def _run_perturbed(
         self, step: Step, roles: Sequence[Role], inputs: Sequence[Value]
     ) -> Sequence[Value]:
-        shaken = [
-            self._shake(x) if _is_float(x) and role is not Role.HOST else x
+        perturbed = [
+            self._perturb(x) if _is_float(x) and role is not Role.HOST else x
             for x, role in zip(inputs, roles, strict=False)
         ]
-        results = step.run(*shaken, *inputs[len(shaken) :])
+        results = step.run(*perturbed, *inputs[len(perturbed) :])
         if not any(_is_float(y) and np.isnan(y).any() for y in results):
             return results
         # Noise may leave an operator's domain, as with the 2 in (-3) ** 2, or the 1 in acos(1).
@@ -136,9 +136,9 @@ class Shaken(Watcher):
         noisy = np.asarray(x + unit * (self._sign * scale), x.dtype)
         return noisy if np.isfinite(noisy).all() else np.where(np.isfinite(noisy), noisy, x)
 
-    def _shake(self, x: HostArray) -> HostArray:
+    def _perturb(self, x: HostArray) -> HostArray:
         wide = x if x.itemsize > 2 else x.astype(np.float32)
-        return self._noise(x, wide * PRECISIONS[x.dtype].shake)
+        return self._noise(x, wide * PRECISIONS[x.dtype].noise)
 
     def _blur(self, y: HostArray, op_type: str, input_size: int) -> HostArray:
         """Add the errors that arise inside a node, which no noise on its inputs would show."""
@@ -148,7 +148,7 @@ class Shaken(Watcher):
         # Adding one term after another loses accuracy in proportion to their number.
         terms = input_size if op_type == "CumSum" else input_size // y.size
         loss = min(terms * min(precision.eps, 2**-23) / 4, _LONGEST_SUM_ERROR) / precision.margin
-        if loss > precision.shake:
+        if loss > precision.noise:
             y = self._noise(y, loss * np.maximum(np.abs(y), small_and_large(y)[0]))
         return y
 
