@@ -8,7 +8,7 @@ import onnx_aa as aa
 from onnx_aa.cli import main
 from onnx_aa.dispatch.operator import qualified_name
 from onnx_aa.dispatch.registry import resolve
-from onnx_aa.research.explain import explain, known_operators, primitives_of
+from onnx_aa.research.explain import all_schemas, explain, known_operators, primitives_of
 
 
 def section(text, name):

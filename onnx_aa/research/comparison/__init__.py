@@ -1,8 +1,8 @@
 """`aa.compare`: runs one model on several engines, and finds where they part.
 
 `replay` has the `engines` run each node, as an `excerpt`, and `whole` the whole model. The `judge`
-tells rounding from divergence, by `distance` and by a `perturbation` of the inputs. `shrinking` cuts a
-fault down to the nodes that show it.
+tells rounding from divergence, by `distance` and by a `perturbation` of the inputs. `shrinking`
+cuts a fault down to the nodes that show it.
 """
 
 from __future__ import annotations

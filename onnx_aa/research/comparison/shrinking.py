@@ -56,6 +56,8 @@ def minimise(items: Sequence[T], holds: Callable[[list[T]], bool]) -> list[T]:
 
 @dataclass
 class Submodels:
+    """Makes models of some nodes, from the contents of their values, even if we cannot run them."""
+
     source: ir.Model
     limits: Limits
     contents: dict[ir.Value, Value]
