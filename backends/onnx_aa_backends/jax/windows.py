@@ -26,6 +26,7 @@ from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.pooling import find_maxima, lowest, max_pool, suits_taps, sum_pool
 from onnx_aa.primitives.windows import Windows
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.jax.gradients import differentiate_as
 from onnx_aa_backends.jax.precision import precision
 
 _MOST_UNROLLED_TAPS = 49
@@ -184,7 +185,9 @@ def jax_max_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
     # JAX has no gradient for dilated windows.
     if max(windows.dilations) > 1 or not suits_taps(x, windows):
         return _as_one_call(ctx, max_pool, x, windows)
-    return _max_pool(x, lowest(ctx, x), _hashable(windows))
+    y = _max_pool(x, lowest(ctx, x), _hashable(windows))
+    # In forward mode, JAX's own rule does not give a tie to the first maximum.
+    return differentiate_as(lambda y, x: _as_one_call(ctx, max_pool, x, windows), y, [x])
 
 
 @partial(jax.jit, static_argnames=("least", "windows"), inline=True)

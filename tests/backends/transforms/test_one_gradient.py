@@ -21,7 +21,11 @@ VALUES = {
     "whole numbers": [-3, -2, -1, 0, 0, 1, 2, 3],
     "halves": [-2.5, -1.5, -0.5, 0, 0.5, 1.5, 2.5],
 }
-SAMPLE = {"test_det_nd", "test_l1normalization_axis_0", "test_gridsample_reflection_padding"}
+SAMPLE = {
+    "test_maxpool_2d_same_upper",
+    "test_l1normalization_axis_0",
+    "test_gridsample_reflection_padding",
+}
 
 
 def points(check):
