@@ -22,6 +22,8 @@ from onnx_aa.core.namespaces import amended
 from onnx_aa.core.overrides import F, Function, guard
 from onnx_aa.core.value_types import NUMPY_DTYPES, Array, DType, Value
 from onnx_aa.kernels.ml import linear, trees
+from onnx_aa.primitives import matmul as products
+from onnx_aa.primitives.indexing import pad, take
 
 Size: TypeAlias = tuple[Sequence[int], DType]
 
@@ -111,6 +113,27 @@ def size_of(*definitions: Function) -> Callable[[F], F]:
 
 
 # Tensors, products and signals
+
+
+@size_of(take)
+def _taken(ctx: Context, x: Array, indices: Array, *, axis: int) -> Size | None:
+    if not indices.ndim:
+        return None
+    shape = list(x.shape)
+    shape[axis : axis + 1 or None] = indices.shape
+    return shape, x.dtype
+
+
+@size_of(products.matmul, products.linear)
+def _product(ctx: Context, a: Array, b: Array, *bias: Array, **_: Any) -> Size:
+    left, right = a.shape, b.shape
+    batch = broadcast_shape((left[:-2], right[:-2])) if len(right) > 2 else left[:-2]
+    return (*batch, *left[-2:-1], *right[1:][-1:]), a.dtype
+
+
+@size_of(pad)
+def _padded(ctx: Context, x: Array, pads: Sequence[tuple[int, int]], **_: Any) -> Size:
+    return [size + sum(pair) for size, pair in zip(x.shape, pads, strict=False)], x.dtype
 
 
 # Windows, networks and images
