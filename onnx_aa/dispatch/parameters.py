@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property, lru_cache, partial
 from types import NoneType, UnionType
-from typing import Any, Union, get_args, get_origin, get_type_hints
+from typing import Any, Union, Unpack, get_args, get_origin, get_type_hints
 
 import numpy as np
 from onnx_ir import DataType
@@ -144,10 +144,14 @@ def parameters_of(function: Callable[..., Any]) -> Parameters:
             by_name[parameter.name] = Parameter(
                 parameter.name, kind, _role(kind), default, variadic
             )
+    is_open = len(by_name) < len(declared)
+    if is_open and get_origin(rest := hints.get(declared[-1].name)) is Unpack:
+        is_open, shared = False, get_type_hints(get_args(rest)[0])
+        by_name |= {name: Parameter(name, kind, _role(kind), None) for name, kind in shared.items()}
     is_named = not any(p.kind in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL) for p in declared)
     by_keyword = (lambda function: function) if is_named else partial(_by_keyword, declared)
     positional = (p.name for p in declared if is_named and p.kind < p.KEYWORD_ONLY)
-    return Parameters(by_name, by_keyword, len(by_name) < len(declared), tuple(positional))
+    return Parameters(by_name, by_keyword, is_open, tuple(positional))
 
 
 def _without_none(annotation: Any) -> Any:

@@ -211,7 +211,7 @@ def recurrent(d):
     rows = {"rnn": 1, "gru": 3, "lstm": 4}[d.name] * hidden
     w, r = (d.weight(d.floats((rows, n), dtype, n**-0.5 / 2)) for n in (inputs, hidden))
     state = [d.floats((batch, hidden), dtype) for _ in range(1 + (d.name == "lstm"))]
-    options = {"mask": d.rng.random((steps, batch, 1)) < 0.8} if d.chance(0.2) else {}
+    options = {"mask": d.rng.random((steps, batch, 1)) < d.pick(0.8, 1)} if d.chance(0.4) else {}
     if d.name == "gru":
         options["linear_before_reset"] = d.chance(0.8)
     if d.name == "lstm" and d.chance(0.2):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import TypeAlias
+from typing import TypeAlias, TypedDict
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
@@ -25,6 +25,16 @@ Ints: TypeAlias = tuple[int, ...]
 
 SAME = ("SAME_UPPER", "SAME_LOWER")
 _AUTO_PADS = ("NOTSET", "VALID", *SAME)
+
+
+class WindowAttributes(TypedDict, total=False):
+    """The attributes that place the windows of a convolution or a pool. Kernels hand them on."""
+
+    auto_pad: str
+    dilations: Ints
+    kernel_shape: Ints
+    pads: Ints
+    strides: Ints
 
 
 def spatial_sizes(x: Array) -> Ints:
@@ -193,12 +203,12 @@ def _cut_negative_pads(x: Array, windows: Windows) -> tuple[Array, Windows]:
 def pool_windows(
     ctx: Context,
     x: Array,
-    kernel_shape: Ints,
-    auto_pad: str,
     ceil_mode: bool,
-    dilations: Ints | None,
-    pads: Ints | None,
-    strides: Ints | None,
+    kernel_shape: Ints = (),
+    auto_pad: str = "NOTSET",
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
 ) -> tuple[Windows, Windows]:
     """A pool's windows, with and without the end padding that the last one overhangs."""
     sizes = spatial_sizes(x)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import chain
 from math import inf, nan, prod
+from typing import Unpack
 
 import numpy as np
 
@@ -20,7 +21,13 @@ from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import check_shape
-from onnx_aa.kernels.nn._windows import Ints, place_windows, pool_windows, spatial_sizes
+from onnx_aa.kernels.nn._windows import (
+    Ints,
+    WindowAttributes,
+    place_windows,
+    pool_windows,
+    spatial_sizes,
+)
 from onnx_aa.primitives.windows import Windows
 
 
@@ -28,19 +35,21 @@ from onnx_aa.primitives.windows import Windows
 def max_pool(
     ctx: Context,
     x: Array,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
     ceil_mode: bool = False,
-    dilations: Ints | None = None,
-    pads: Ints | None = None,
     storage_order: int = 0,
-    strides: Ints | None = None,
+    **window: Unpack[WindowAttributes],
 ) -> Array | tuple[Array, Array]:
+    """The maximum of each window, and optionally its index in the flattened input.
+
+    Padding takes no part. NaN wins, and of equal maxima the first. A window that holds only padding
+    gives the lowest value of the type, and the index -1. With `storage_order=1`, an index counts
+    the spatial axes in column-major order.
+    """
     if storage_order not in (0, 1):
         raise InvalidArgumentError(
             f'"storage_order" is {storage_order}. Choose 0 (row major) or 1 (column major).'
         )
-    windows, _ = pool_windows(ctx, x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
+    windows, _ = pool_windows(ctx, x, ceil_mode, **window)
     if ctx.num_outputs < 2:
         return ctx.primitives.max_pool(x, windows=windows)
     return _max_pool_with_indices(ctx, x, windows, storage_order)
@@ -65,42 +74,41 @@ def _max_pool_with_indices(
     return maxima, xp.where(is_padding, -1, found)
 
 
-@kernel("AveragePool")
-def average_pool_1(
-    ctx: Context,
-    x: Array,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: bool = False,
-    count_include_pad: bool = False,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
-) -> Array:
-    windows, declared = pool_windows(ctx, x, kernel_shape, auto_pad, ceil_mode, None, pads, strides)
-    # Before opset 19, onnxruntime takes an overhang for padding unless `ceil_mode` made it.
-    counted = declared if ceil_mode else windows
-    return ctx.primitives.average_pool(x, windows, counted.pads if count_include_pad else None)
-
-
 @kernel("AveragePool", since=19)
 def average_pool_19(
     ctx: Context,
     x: Array,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
     ceil_mode: bool = False,
     count_include_pad: bool = False,
-    dilations: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    **window: Unpack[WindowAttributes],
 ) -> Array:
-    windows, declared = pool_windows(
-        ctx, x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides
-    )
-    # ONNX's conformance suite counts the overhang of `ceil_mode` in a dilated pool. Exported
-    # models, whose pools are not dilated, need onnxruntime's rule, which leaves it out.
-    counted = windows if ceil_mode and max(windows.dilations) > 1 else declared
-    return ctx.primitives.average_pool(x, windows, counted.pads if count_include_pad else None)
+    """sum(window) / count(window), for each window.
+
+    The count is of the elements on the input, and with `count_include_pad` of the padding too. With
+    `ceil_mode` the last window may overhang the padding. As in onnxruntime, that part does not
+    count, except in a dilated pool, where ONNX's conformance suite takes it for padding.
+    """
+    windows, declared = pool_windows(ctx, x, ceil_mode, **window)
+    padding = windows.pads if ceil_mode and max(windows.dilations) > 1 else declared.pads
+    return ctx.primitives.average_pool(x, windows, padding if count_include_pad else None)
+
+
+@kernel("AveragePool")
+def average_pool_1(
+    ctx: Context,
+    x: Array,
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    **window: Unpack[WindowAttributes],
+) -> Array:
+    """sum(window) / count(window), for each window.
+
+    Before opset 19, as in onnxruntime, the overhang of a window that is longer than the padded
+    input counts as padding, unless `ceil_mode` is set.
+    """
+    windows, declared = pool_windows(ctx, x, ceil_mode, **window)
+    padding = declared.pads if ceil_mode else windows.pads
+    return ctx.primitives.average_pool(x, windows, padding if count_include_pad else None)
 
 
 @primitive
@@ -135,15 +143,12 @@ def _counted_taps(
 def lp_pool(
     ctx: Context,
     x: Array,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
     ceil_mode: bool = False,
-    dilations: Ints | None = None,
     p: float = 2,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    **window: Unpack[WindowAttributes],
 ) -> Array:
-    windows, _ = pool_windows(ctx, x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides)
+    """sum(|x| ** p) ** (1 / p) over each window."""
+    windows, _ = pool_windows(ctx, x, ceil_mode, **window)
     _check_order(p)
     return ctx.primitives.norm_pool(x, windows, p)
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TypeAlias
+from typing import TypeAlias, TypedDict, Unpack
 
-from onnx_aa.core.context import Context
+from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._indices import checked_range
@@ -26,6 +26,17 @@ _RUNS_BACKWARD = {
 }
 
 
+class RecurrentAttributes(TypedDict, total=False):
+    """The attributes that all recurrent layers have. Kernels hand them on."""
+
+    activation_alpha: tuple[float, ...]
+    activation_beta: tuple[float, ...]
+    activations: tuple[str, ...]
+    clip: float
+    direction: str
+    hidden_size: int
+
+
 @kernel("RNN")
 def rnn(
     ctx: Context,
@@ -35,21 +46,18 @@ def rnn(
     b: Array | None = None,
     sequence_lens: Array | None = None,
     initial_h: Array | None = None,
-    activation_alpha: tuple[float, ...] = (),
-    activation_beta: tuple[float, ...] = (),
-    activations: tuple[str, ...] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
     layout: int = 0,
     output_sequence: int = 0,
+    **attributes: Unpack[RecurrentAttributes],
 ) -> tuple[Array, ...]:
-    count = _check_weights(w, r, b, direction, hidden_size, gates=1)
-    if len(activations) == 2:  # The schema's default names two, whatever the direction.
-        activations = activations[:count]
-    chosen = _choose(ctx, ("Tanh",), count, activations, activation_alpha, activation_beta, clip)
+    """H = f(X Wᵀ + H Rᵀ + Wb + Rb) at each step, in one or both directions. f is Tanh by default.
+
+    The results are H at every step, and the last H. `clip` bounds what f takes. Past its length
+    in `sequence_lens` a sequence gives zeros, and backward it starts from its own end.
+    """
+    backward, chosen = _directions(ctx, w, r, b, 1, ("Tanh",), **attributes)
     layers = [partial(ctx.primitives.rnn, activations=functions) for functions in chosen]
-    return _run(ctx, layers, x, w, r, b, sequence_lens, {"initial_h": initial_h}, direction, layout)
+    return _run(ctx, layers, x, w, r, b, sequence_lens, {"initial_h": initial_h}, backward, layout)
 
 
 @kernel("GRU")
@@ -61,24 +69,27 @@ def gru(
     b: Array | None = None,
     sequence_lens: Array | None = None,
     initial_h: Array | None = None,
-    activation_alpha: tuple[float, ...] = (),
-    activation_beta: tuple[float, ...] = (),
-    activations: tuple[str, ...] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
     layout: int = 0,
     linear_before_reset: bool = False,
     output_sequence: int = 0,
+    **attributes: Unpack[RecurrentAttributes],
 ) -> tuple[Array, ...]:
-    count = _check_weights(w, r, b, direction, hidden_size, gates=3)
-    usual = ("Sigmoid", "Tanh")
-    chosen = _choose(ctx, usual, count, activations, activation_alpha, activation_beta, clip)
+    """A gated recurrent unit. At each step, with f = Sigmoid and g = Tanh by default:
+
+        z = f(X Wzᵀ + H Rzᵀ + Wbz + Rbz)
+        r = f(X Wrᵀ + H Rrᵀ + Wbr + Rbr)
+        h = g(X Whᵀ + (r * H) Rhᵀ + Rbh + Wbh)
+        H = (1 - z) * h + z * H
+
+    With `linear_before_reset`, h takes r * (H Rhᵀ + Rbh) instead. Directions, `clip` and
+    `sequence_lens` are as in RNN.
+    """
+    backward, chosen = _directions(ctx, w, r, b, 3, ("Sigmoid", "Tanh"), **attributes)
     layers = [
         partial(ctx.primitives.gru, activations=functions, linear_before_reset=linear_before_reset)
         for functions in chosen
     ]
-    return _run(ctx, layers, x, w, r, b, sequence_lens, {"initial_h": initial_h}, direction, layout)
+    return _run(ctx, layers, x, w, r, b, sequence_lens, {"initial_h": initial_h}, backward, layout)
 
 
 @kernel("LSTM")
@@ -92,20 +103,24 @@ def lstm(
     initial_h: Array | None = None,
     initial_c: Array | None = None,
     p: Array | None = None,
-    activation_alpha: tuple[float, ...] = (),
-    activation_beta: tuple[float, ...] = (),
-    activations: tuple[str, ...] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
     input_forget: bool = False,
     layout: int = 0,
     output_sequence: int = 0,
+    **attributes: Unpack[RecurrentAttributes],
 ) -> tuple[Array, ...]:
-    count = _check_weights(w, r, b, direction, hidden_size, gates=4)
-    check_shape("P", p, (count, 3 * r.shape[2]))
-    usual = ("Sigmoid", "Tanh", "Tanh")
-    chosen = _choose(ctx, usual, count, activations, activation_alpha, activation_beta, clip)
+    """A long short-term memory. At each step, with f = Sigmoid and g = h = Tanh by default:
+
+        i = f(X Wiᵀ + H Riᵀ + Pi * C + Wbi + Rbi)
+        k = f(X Wfᵀ + H Rfᵀ + Pf * C + Wbf + Rbf), or 1 - i with `input_forget`
+        C = k * C + i * g(X Wcᵀ + H Rcᵀ + Wbc + Rbc)
+        o = f(X Woᵀ + H Roᵀ + Po * C + Wbo + Rbo)
+        H = o * h(C)
+
+    As in onnxruntime, `clip` bounds what f and g take, but not C. Directions and `sequence_lens`
+    are as in RNN.
+    """
+    backward, chosen = _directions(ctx, w, r, b, 4, ("Sigmoid", "Tanh", "Tanh"), **attributes)
+    check_shape("P", p, (len(backward), 3 * r.shape[2]))
     layers = [
         partial(
             ctx.primitives.lstm,
@@ -116,13 +131,24 @@ def lstm(
         for index, functions in enumerate(chosen)
     ]
     initial = {"initial_h": initial_h, "initial_c": initial_c}
-    return _run(ctx, layers, x, w, r, b, sequence_lens, initial, direction, layout)
+    return _run(ctx, layers, x, w, r, b, sequence_lens, initial, backward, layout)
 
 
-def _check_weights(
-    w: Array, r: Array, b: Array | None, direction: str, hidden_size: int | None, gates: int
-) -> int:
-    """Returns the number of directions."""
+def _directions(
+    ctx: Context,
+    w: Array,
+    r: Array,
+    b: Array | None,
+    gates: int,
+    usual: tuple[str, ...],
+    activation_alpha: tuple[float, ...] = (),
+    activation_beta: tuple[float, ...] = (),
+    activations: tuple[str, ...] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+) -> tuple[Sequence[bool], Sequence[Sequence[Activation] | None]]:
+    """For each direction: whether it runs backward, and its activations, or None for the usual."""
     if direction not in _RUNS_BACKWARD:
         raise InvalidArgumentError(
             f'"direction" is "{direction}". Choose from: forward, reverse, bidirectional.'
@@ -133,44 +159,34 @@ def _check_weights(
     check_shape("R", r, (count, gates * size, size))
     check_shape("W", w, (count, gates * size, "input_size"))
     check_shape("B", b, (count, 2 * gates * size))
-    return count
-
-
-def _choose(
-    ctx: Context,
-    usual: Sequence[str],
-    count: int,
-    names: Sequence[str],
-    alphas: Sequence[float],
-    betas: Sequence[float],
-    clip: float | None,
-) -> list[Sequence[Activation] | None]:
-    """The activations of each direction, or None where they are the usual ones."""
-    each, names = len(usual), names or [*usual] * count
+    each, names = len(usual), activations or usual * count
+    if gates == 1 and len(names) == 2:  # RNN's default names two, whatever the direction.
+        names = names[:count]
     if len(names) != each * count:
         raise InvalidArgumentError(
             f'"activations" is {list(names)}. Name {each} per direction: {each * count} in all.'
         )
-    if clip is None and list(names) == [*usual] * count:
-        return [None] * count
-    # The same functions on every run let a backend keep what it compiles from them.
-    return ctx.once("activations", partial(_make, ctx, each, names, alphas, betas, clip))
+    if clip is None and names == usual * count:
+        return _RUNS_BACKWARD[direction], [None] * count
+    chosen = ctx.primitives.gate_activations(each, names, activation_alpha, activation_beta, clip)
+    return _RUNS_BACKWARD[direction], chosen
 
 
-def _make(
+@primitive
+def gate_activations(
     ctx: Context,
     each: int,
     names: Sequence[str],
     alphas: Sequence[float],
     betas: Sequence[float],
     clip: float | None,
-) -> list[Sequence[Activation] | None]:
+) -> list[Sequence[Activation]]:
+    """The functions that a recurrent layer names, `each` for one direction."""
     functions = recurrent_activations(ctx, names, alphas, betas)
     if clip is not None:
         if not clip > 0:
             raise InvalidArgumentError(f'"clip" is {clip:g}. Make it positive, or leave it out.')
-        # As in onnxruntime, the gates are clipped, but not the cell state that LSTM's third takes.
-        functions = [
+        functions = [  # LSTM's third takes the cell state.
             function if index % each == 2 else _clipped(ctx, function, clip)
             for index, function in enumerate(functions)
         ]
@@ -190,7 +206,7 @@ def _run(
     b: Array | None,
     sequence_lens: Array | None,
     initial: Mapping[str, Array | None],
-    direction: str,
+    runs_backward: Sequence[bool],
     layout: int,
 ) -> tuple[Array, ...]:
     """Run each direction's layer. Returns Y and the last states."""
@@ -215,7 +231,7 @@ def _run(
 
     if steps:
         runs = []
-        for index, backward in enumerate(_RUNS_BACKWARD[direction]):
+        for index, backward in enumerate(runs_backward):
             weights = [array[index, ...] for array in (w, r, b)]
             state = [array[index, ...] for array in first]
             runs.append(_run_direction(ctx, layers[index], x, weights, state, mask, backward))
@@ -251,20 +267,10 @@ def _run_direction(
 
 
 def _step_mask(ctx: Context, sequence_lens: Array | None, steps: int, batch: int) -> Array | None:
-    """Whether [step, batch, 1] lies within its sequence; None if all are known to."""
+    """Whether [step, batch, 1] lies within its sequence, or None without lengths."""
     if sequence_lens is None:
         return None
     check_shape("sequence_lens", sequence_lens, (batch,))
-    if ctx.may_check(sequence_lens):
-        lengths = ctx.to_host(sequence_lens)
-        if (wrong := lengths[(lengths < 0) | (lengths > steps)]).size:
-            raise InvalidArgumentError(
-                f'"sequence_lens" holds {wrong[0]}, but "X" has {steps} steps. Give lengths from 0 '
-                f"to {steps}."
-            )
-        if (lengths == steps).all():
-            return None
-    else:
-        sequence_lens = checked_range(ctx, "sequence_lens", sequence_lens, 0, steps)
+    sequence_lens = checked_range(ctx, "sequence_lens", sequence_lens, 0, steps)
     numbers = ctx.xp.arange(steps, dtype=sequence_lens.dtype, device=ctx.device)
     return numbers[:, None, None] < sequence_lens[:, None]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Unpack
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._kernel import FUSED, kernel
 from onnx_aa.kernels._shape_checks import check_shape
-from onnx_aa.kernels.nn._windows import Ints, conv_windows
+from onnx_aa.kernels.nn._windows import WindowAttributes, conv_windows
 from onnx_aa.kernels.quantized.matmul import in_steps
 from onnx_aa.kernels.quantized.quantization import SINGLE, per_tensor, to_quantized
 from onnx_aa.primitives.quantization import integer_conv
@@ -21,17 +21,13 @@ def conv_integer(
     w: Array,
     x_zero_point: Array | None = None,
     w_zero_point: Array | None = None,
-    auto_pad: str = "NOTSET",
-    dilations: Ints | None = None,
     group: int = 1,
-    kernel_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    **window: Unpack[WindowAttributes],
 ) -> Array:
-    x, placement = _placement(ctx, x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
+    x, windows = conv_windows(ctx, x, w, group=group, **window)
     x_zero_point = per_tensor(ctx, "x_zero_point", x_zero_point)
     w_zero_point = _for_maps(ctx, "w_zero_point", w_zero_point, w)
-    return integer_conv(ctx, x, w, x_zero_point, w_zero_point, **placement)
+    return integer_conv(ctx, x, w, x_zero_point, w_zero_point, group=group, **windows.placement)
 
 
 @kernel("QLinearConv", since=10)
@@ -46,21 +42,17 @@ def qlinear_conv(
     y_scale: Array,
     y_zero_point: Array,
     b: Array | None = None,
-    auto_pad: str = "NOTSET",
-    dilations: Ints | None = None,
     group: int = 1,
-    kernel_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    **window: Unpack[WindowAttributes],
 ) -> Array:
-    x, placement = _placement(ctx, x, w, auto_pad, dilations, group, kernel_shape, pads, strides)
+    x, windows = conv_windows(ctx, x, w, group=group, **window)
     x_zero_point = per_tensor(ctx, "x_zero_point", x_zero_point)
     w_zero_point = _for_maps(ctx, "w_zero_point", w_zero_point, w)
     check_shape("B", b, w.shape[:1])
     scale = per_tensor(ctx, "x_scale", x_scale) * _for_maps(ctx, "w_scale", w_scale, w)
     factor = in_steps(ctx, scale, y_scale)
     steps = ctx.primitives.quantized_conv(
-        x, w, x_zero_point, w_zero_point, b, factor, None, **placement
+        x, w, x_zero_point, w_zero_point, b, factor, None, group=group, **windows.placement
     )
     return to_quantized(ctx, steps, per_tensor(ctx, "y_zero_point", y_zero_point))
 
@@ -82,45 +74,19 @@ def fused_quantized_conv(
     *,
     per_map: bool = False,
     group: int = 1,
-    **attributes: Any,
+    **window: Unpack[WindowAttributes],
 ) -> Array:
     """What a rewrite makes of a convolution of bytes whose result becomes floats.
 
     Without `per_map`, the scale is the operand of a Mul, which would not spread it by channel.
     """
-    x, windows = conv_windows(ctx, x, w, bias, group=group, **attributes)
+    x, windows = conv_windows(ctx, x, w, bias, group=group, **window)
     check_shape("scale", scale, (), w.shape[:1] if per_map else ())
     x_zero_point = per_tensor(ctx, "x_zero_point", x_zero_point)
     w_zero_point = _for_maps(ctx, "w_zero_point", w_zero_point, w)
     return ctx.primitives.quantized_conv(
         x, w, x_zero_point, w_zero_point, None, scale, bias, group=group, **windows.placement
     )
-
-
-def _placement(
-    ctx: Context,
-    x: Array,
-    w: Array,
-    auto_pad: str,
-    dilations: Ints | None,
-    group: int,
-    kernel_shape: Ints | None,
-    pads: Ints | None,
-    strides: Ints | None,
-) -> tuple[Array, dict[str, Any]]:
-    x, windows = conv_windows(
-        ctx,
-        x,
-        w,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
-    ctx.reserve((x.shape[0], w.shape[0], *windows.counts(x.shape[2:])), ctx.xp.int32)
-    return x, {"group": group, **windows.placement}
 
 
 def _for_maps(ctx: Context, name: str, values: Array | None, w: Array) -> Array:

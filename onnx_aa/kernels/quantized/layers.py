@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Unpack
+
 from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
@@ -11,7 +13,7 @@ from onnx_aa.kernels._kernel import FUSED, MICROSOFT, kernel
 from onnx_aa.kernels._shape_checks import check_shape, check_together
 from onnx_aa.kernels.attention._heads import positions, refuse_options
 from onnx_aa.kernels.attention.multi_head import self_attention
-from onnx_aa.kernels.nn.recurrent import lstm
+from onnx_aa.kernels.nn.recurrent import RecurrentAttributes, lstm
 from onnx_aa.kernels.quantized.matmul import matmul_integer_to_float
 from onnx_aa.kernels.quantized.quantization import BYTES, dequantized, per_tensor
 from onnx_aa.primitives.quantization import centered
@@ -138,21 +140,15 @@ def dynamic_quantize_lstm(
     w_zero_point: Array,
     r_scale: Array,
     r_zero_point: Array,
-    activation_alpha: tuple[float, ...] = (),
-    activation_beta: tuple[float, ...] = (),
-    activations: tuple[str, ...] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
     input_forget: bool = False,
+    **attributes: Unpack[RecurrentAttributes],
 ) -> tuple[Array, ...]:
     # The activations stay floats. onnxruntime rounds them to bytes, in groups of rows that depend
     # on its number of threads.
     w = lstm_weight(ctx, "W", w, w_scale, w_zero_point)
     r = lstm_weight(ctx, "R", r, r_scale, r_zero_point)
     inputs = (x, w, r, b, sequence_lens, initial_h, initial_c, p)
-    gates = (activation_alpha, activation_beta, activations, clip)
-    return lstm(ctx, *inputs, *gates, direction, hidden_size, input_forget)
+    return lstm(ctx, *inputs, input_forget, **attributes)
 
 
 # What a rewrite makes of it, with the weights as floats.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from operator import add, mul
-from typing import Any
+from typing import Any, Unpack
 
 from onnx_ir import DataType
 
@@ -14,7 +14,7 @@ from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._axes import move_axis
 from onnx_aa.kernels._kernel import MICROSOFT, F, kernel
 from onnx_aa.kernels._shape_checks import check_rank
-from onnx_aa.kernels.nn._windows import Ints
+from onnx_aa.kernels.nn._windows import WindowAttributes
 from onnx_aa.kernels.nn.pooling import average_pool_1, global_average_pool, max_pool
 from onnx_aa.kernels.nn.softmax import softmax, softmax_1
 from onnx_aa.kernels.quantized.conv import qlinear_conv
@@ -144,17 +144,13 @@ def qlinear_average_pool(
     x_zero_point: Array | None,
     y_scale: Array,
     y_zero_point: Array | None,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
     ceil_mode: bool = False,
     count_include_pad: bool = False,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
     channels_last: bool = False,
+    **window: Unpack[WindowAttributes],
 ) -> Array:
     def pool(x: Array) -> Array:
-        attributes = (kernel_shape, auto_pad, ceil_mode, count_include_pad, pads, strides)
-        return average_pool_1(ctx, x, *attributes)
+        return average_pool_1(ctx, x, ceil_mode, count_include_pad, **window)
 
     y = _by_channel(ctx, pool, dequantized(ctx, "x", x, x_scale, x_zero_point), channels_last)
     return _quantized(ctx, "y", y, y_scale, y_zero_point, shift_first=True)
@@ -177,19 +173,9 @@ def qlinear_global_average_pool(
 
 @_qlinear("NhwcMaxPool", "x: T -> y: T")
 def nhwc_max_pool(
-    ctx: Context,
-    x: Array,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: bool = False,
-    dilations: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    ctx: Context, x: Array, ceil_mode: bool = False, **window: Unpack[WindowAttributes]
 ) -> Array:
-    def pool(x: Array) -> Array:
-        return max_pool(ctx, x, kernel_shape, auto_pad, ceil_mode, dilations, pads, strides=strides)
-
-    return _by_channel(ctx, pool, x, channels_last=True)
+    return _by_channel(ctx, lambda x: max_pool(ctx, x, ceil_mode, **window), x, channels_last=True)
 
 
 @_qlinear(
@@ -208,17 +194,14 @@ def microsoft_qlinear_conv(
     y_scale: Array,
     y_zero_point: Array,
     b: Array | None,
-    auto_pad: str = "NOTSET",
-    dilations: Ints | None = None,
     group: int = 1,
-    kernel_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
     channels_last: bool = False,
+    **window: Unpack[WindowAttributes],
 ) -> Array:
     others = (x_scale, x_zero_point, w, w_scale, w_zero_point, y_scale, y_zero_point, b)
-    attributes = (auto_pad, dilations, group, kernel_shape, pads, strides)
-    return _by_channel(ctx, lambda x: qlinear_conv(ctx, x, *others, *attributes), x, channels_last)
+    return _by_channel(
+        ctx, lambda x: qlinear_conv(ctx, x, *others, group, **window), x, channels_last
+    )
 
 
 def _quantized(
