@@ -21,6 +21,7 @@ from onnx_aa.core.limits import Limits, check_tensor_size
 from onnx_aa.core.namespaces import amended
 from onnx_aa.core.overrides import F, Function, guard
 from onnx_aa.core.value_types import NUMPY_DTYPES, Array, DType, Value
+from onnx_aa.kernels.attention import group_query
 from onnx_aa.kernels.ml import linear, trees
 from onnx_aa.primitives import matmul as products
 from onnx_aa.primitives.indexing import pad, take
@@ -153,3 +154,8 @@ def _pair_weights(ctx: Context, coefficients: object, counts: Sequence[int]) -> 
 
 
 # Attention and quantised weights
+
+
+@size_of(group_query.append_to_cache)
+def _cache(ctx: Context, pasts: object, news: Sequence[Array], *span_and_total: Any) -> Size:
+    return (*news[0].shape[:2], span_and_total[-1], news[0].shape[3]), news[0].dtype

@@ -29,7 +29,7 @@ def attention(
     scores = scores_of(ctx, q, k, scale)
     mask = both_masks(ctx, mask, causal_mask(ctx, q, k)) if is_causal else mask
     bias = None if mask is None else as_bias(ctx, mask, scores)
-    weights = masked_softmax(ctx, scores if bias is None else scores + bias, bias)
+    weights = ctx.primitives.masked_softmax(scores if bias is None else scores + bias, bias)
     return ctx.xp.astype(grouped_matmul(ctx, weights, widen(ctx, v)), q.dtype, copy=False)
 
 
@@ -45,12 +45,11 @@ def extend_cache(ctx: Context, past: Array, new: Array) -> Array:
 
 def scores_of(ctx: Context, q: Array, k: Array, scale: float) -> Array:
     """`scale * q @ k.mT`, in float32 for halves."""
-    q = widen(ctx, q) * scale
-    ctx.reserve((*q.shape[:3], k.shape[2]), q.dtype)
-    return grouped_matmul(ctx, q, ctx.xp.matrix_transpose(widen(ctx, k)))
+    return grouped_matmul(ctx, widen(ctx, q) * scale, ctx.xp.matrix_transpose(widen(ctx, k)))
 
 
 def causal_mask(ctx: Context, q: Array, k: Array) -> Array:
+    """Whether each query sees each key, where query i sees keys 0 to i."""
     queries, keys = (ctx.xp.arange(x.shape[2], device=ctx.device) for x in (q, k))
     return keys <= queries[:, None]
 
@@ -80,14 +79,16 @@ def as_bias(ctx: Context, mask: Array, scores: Array) -> Array:
     return xp.where(mask, xp.zeros((), dtype=scores.dtype, device=ctx.device), -inf)
 
 
+def sees_nothing(ctx: Context, bias: Array) -> Array:
+    """For each query, whether an additive mask hides every key. The keys' axis is kept."""
+    return ctx.xp.all(bias == -inf, axis=-1 if bias.ndim else None, keepdims=True)
+
+
+@primitive
 def masked_softmax(ctx: Context, scores: Array, bias: Array | None) -> Array:
     """The softmax of scores that include `bias`; zeros where the bias hides every key."""
     if bias is None:
         return ctx.primitives.softmax(scores, axis=-1)
-    xp = ctx.xp
-    is_blind = xp.all(bias == -inf, axis=-1 if bias.ndim else None, keepdims=True)
-    if ctx.may_check(is_blind) and not ctx.to_host(is_blind).any():
-        return ctx.primitives.softmax(scores, axis=-1)
-    # Such rows are cleared first: a NaN in them would reach the gradient.
-    weights = ctx.primitives.softmax(xp.where(is_blind, 0.0, scores), axis=-1)
-    return xp.where(is_blind, 0.0, weights)
+    is_empty = sees_nothing(ctx, bias)
+    weights = ctx.primitives.softmax(ctx.xp.where(is_empty, 0.0, scores), axis=-1)
+    return ctx.xp.where(is_empty, 0.0, weights)

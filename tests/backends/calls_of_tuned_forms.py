@@ -96,3 +96,29 @@ def couple(d):
 
 
 # Attention and quantised weights
+
+
+@sweep("masked_softmax")
+def masked_softmax(d):
+    scores = d.floats((2, d.size(9), d.size(9)), d.pick(*WIDE))
+    bias = np.where(d.rng.random(scores.shape[1:]) < 0.8, 0, -np.inf).astype(scores.dtype)
+    return call(scores + bias, bias)
+
+
+@sweep("com.microsoft.GroupQueryAttention")
+def group_query_attention(d):
+    """Mostly a full cache, which may be long enough to grow in place, and sometimes padding."""
+    batch, queries, stored = d.size(2), d.pick(1, 1, 3), d.pick(0, 5, 1100)
+    total, floats = stored + queries, lambda *shape: d.floats(shape, np.float32)
+    qkv = [floats(batch, queries, heads * 16) for heads in (4, 2, 2)]
+    qkv = d.pick(qkv, [np.concatenate(qkv, axis=-1), None, None])
+    pasts = [floats(batch, 2, stored, 16) for _ in "kv"] if stored or d.chance() else [None] * 2
+    lengths = np.int32([total - 1] * (batch - 1) + [max(total - d.pick(1, 1, 1, 2), 0)])
+    angles = floats(total + d.integer(0, 2), d.pick(4, 8))
+    extras = d.maybe(floats(batch, 1, queries, total + 1)), d.maybe(floats(4)), None, None
+    norms = d.pick([None, None], [floats(16) / 2, floats(16) / 2])
+    inputs = (*qkv, *pasts, lengths, np.array(total, np.int32), np.cos(angles), np.sin(angles))
+    options = {name: d.integer(0, 1) for name in ("do_rotary", "rotary_interleaved")}
+    options |= {"local_window_size": d.pick(-1, 4), "softcap": d.pick(0.0, 0.0, 2.0)}
+    options |= {"smooth_softmax": d.pick(-1, -1, 1), "scale": d.pick(0.0, 0.2), "outputs": 3}
+    return call(*inputs, None, *extras, *norms, num_heads=4, kv_num_heads=2, **options)

@@ -12,9 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from onnx_aa.core.context import Context
-from onnx_aa.core.symbols import (
-    is_at_least,
-)
+from onnx_aa.core.symbols import is_at_least
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.attention import attention
 from onnx_aa_backends._overrides import override
@@ -81,5 +79,11 @@ def jax_attention(
         return NotImplemented
     scores = (*q.shape[:3], k.shape[2])
     ctx.reserve(scores, accumulator(q))
-    is_large = ctx.on_cpu and is_at_least(prod(scores), _MOST_SCORES_AT_ONCE + 1)
-    return (_attention_by_head if is_large else _attention)(q, k, v, mask, scale, is_causal)
+    whole, by_head = (
+        partial(form, scale=scale, is_causal=is_causal) for form in (_attention, _attention_by_head)
+    )
+    if not (ctx.on_cpu and is_at_least(prod(scores), _MOST_SCORES_AT_ONCE + 1)):
+        return whole(q, k, v, mask)
+    if ctx.is_in_users_trace(q):
+        return jax.lax.platform_dependent(q, k, v, mask, cpu=by_head, default=whole)
+    return by_head(q, k, v, mask)

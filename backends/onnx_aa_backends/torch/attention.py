@@ -9,9 +9,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from onnx_aa.core.context import Context
-from onnx_aa.core.symbols import (
-    is_at_least,
-)
+from onnx_aa.core.symbols import is_at_least
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.attention import attention, both_masks, causal_mask
 from onnx_aa_backends._overrides import override

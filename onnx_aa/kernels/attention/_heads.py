@@ -8,19 +8,10 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.symbols import (
-    as_numbers,
-    is_at_least,
-)
+from onnx_aa.core.symbols import as_numbers, is_at_least
 from onnx_aa.core.value_types import FLOATS, Array
 from onnx_aa.kernels._shape_checks import check_shape, check_together
-from onnx_aa.primitives.attention import (
-    as_bias,
-    both_masks,
-    grouped_matmul,
-    masked_softmax,
-    scores_of,
-)
+from onnx_aa.primitives.attention import as_bias, both_masks, grouped_matmul, scores_of
 from onnx_aa.primitives.matmul import widen
 
 
@@ -45,11 +36,13 @@ def head_size(name: str, x: Array, heads: int | None) -> int:
 
 
 def split_heads(ctx: Context, name: str, x: Array, heads: int | None) -> Array:
+    """[batch, length, heads * size] as [batch, heads, length, size]."""
     size = head_size(name, x, heads)
     return ctx.xp.permute_dims(ctx.xp.reshape(x, (*x.shape[:2], heads, size)), (0, 2, 1, 3))
 
 
 def merge_heads(ctx: Context, x: Array) -> Array:
+    """[batch, heads, length, size] as [batch, length, heads * size]."""
     batch, heads, length, size = x.shape
     return ctx.xp.reshape(ctx.xp.permute_dims(x, (0, 2, 1, 3)), (batch, length, heads * size))
 
@@ -71,7 +64,7 @@ def check_past(past_key: Array | None, past_value: Array | None, k: Array, v: Ar
         check_shape("past_value", past_value, (*past_key.shape[:3], v.shape[3]))
 
 
-def after_past(
+def append_to_past(
     ctx: Context, past_key: Array | None, past_value: Array | None, k: Array, v: Array
 ) -> tuple[Array, Array, int]:
     """All the keys, all the values, and how many of them are past."""
@@ -83,6 +76,7 @@ def after_past(
 
 
 def refuse_options(**is_set: bool) -> None:
+    """Raise for the first of these unsupported options that is set."""
     for name, value in is_set.items():
         if value:
             raise InvalidArgumentError(
@@ -111,14 +105,15 @@ def window(
         right = -1 if is_at_least(offset + right, keys - 1) else right
     if left < 0 and right < 0:
         return None
-    ctx.reserve((queries, keys), ctx.index_dtype)
-    ahead = positions(ctx, keys) - (positions(ctx, queries)[:, None] + offset)
+    columns = ctx.xp.broadcast_to(positions(ctx, keys), (queries, keys))
+    ahead = columns - (positions(ctx, queries)[:, None] + offset)
     farthest = 2**31 - 1  # What every index type holds.
     not_too_early = None if left < 0 else ahead >= -min(left, farthest)
     return both_masks(ctx, not_too_early, None if right < 0 else ahead <= min(right, farthest))
 
 
 def scale_or_default(scale: float | None, q: Array) -> float:
+    """The scale that is given, or else 1 / sqrt(head size)."""
     if scale is not None:
         return scale
     return float(max(*as_numbers(q.shape[-1:], "for the size of a head"), 1) ** -0.5)
@@ -136,6 +131,7 @@ def in_precision(ctx: Context, scores: Array, precision: DataType | None) -> Arr
 
 
 def weighted_values(ctx: Context, weights: Array, v: Array) -> Array:
+    """`weights @ v`, in the wider of their types and at least float32."""
     weights, v = widen(ctx, weights), widen(ctx, v)
     dtype = ctx.xp.result_type(weights, v)
     return grouped_matmul(ctx, *(ctx.xp.astype(x, dtype, copy=False) for x in (weights, v)))
@@ -155,10 +151,11 @@ def attend(
     precision: DataType | None = None,
     stage: Stage | None = None,
 ) -> tuple[Array, Array | None]:
-    """The attention of checked heads, and the scores at `stage`.
+    """`softmax(cap(scale * q @ k.mT) + mask) @ v`, and the scores at `stage`.
 
-    With `causal_offset`, query i sees no key after key i + offset. `sink` is one more score for
-    each head, which takes its share of the softmax and has no value.
+    cap(s) is `softcap * tanh(s / softcap)`, if that is positive. With `causal_offset`, query i sees
+    no key after key i + offset. `sink` is one more score for each head, which takes its share of
+    the softmax and has no value.
     """
     xp, scale = ctx.xp, scale_or_default(scale, q)
     queries, keys = q.shape[2], k.shape[2]
@@ -178,7 +175,7 @@ def attend(
     masked = capped if bias is None else capped + bias
     scores = widen(ctx, in_precision(ctx, masked, precision))
     if sink is None:
-        weights = masked_softmax(ctx, scores, bias)
+        weights = ctx.primitives.masked_softmax(scores, bias)
     else:
         sinks = xp.broadcast_to(xp.reshape(widen(ctx, sink), (-1, 1, 1)), (*q.shape[:3], 1))
         weights = ctx.primitives.softmax(xp.concat([scores, sinks], axis=-1), axis=-1)[..., :keys]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnx_aa.core.context import Context
+from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, Array
 from onnx_aa.kernels._indices import checked_indices
@@ -20,11 +20,11 @@ from onnx_aa.kernels.attention._heads import (
     split_heads,
     window,
 )
-from onnx_aa.kernels.attention._key_value_cache import evicted, shifted, write_cache
 from onnx_aa.kernels.attention.rotary import angles_at, rotate
 from onnx_aa.primitives.attention import both_masks
 
 _STAGES = {0: None, 1: Stage.MASKED, 2: Stage.WEIGHTS}
+"""By `qk_output`."""
 
 
 @kernel(
@@ -75,85 +75,103 @@ def group_query_attention(
     v_quant_type: str = "NONE",
     kv_cache_bit_width: int = 0,
 ) -> tuple[Array | None, ...]:
-    refuse_options(
-        k_quant_type=k_quant_type != "NONE",
-        v_quant_type=v_quant_type != "NONE",
-        kv_cache_bit_width=kv_cache_bit_width != 0,
-        k_scale=k_scale is not None,
-        v_scale=v_scale is not None,
-    )
-    _check_attributes(ctx, causal, local_window_size, qk_output)
-    xp, keys = ctx.xp, total_sequence_length
-    q, k, v = _unpack(ctx, query, key, value, num_heads, kv_num_heads)
-    check_past(past_key, past_value, k, v)
-    _check_cache(past_key, past_value, k, keys, query_seqlens is not None or sliding_window_cache)
-    capacity = 0 if past_key is None else past_key.shape[2]
-    if sliding_window_cache:
-        _check_sliding(ctx, capacity, local_window_size, k)
-    queries = q.shape[2]
-    is_plain = query_seqlens is None and position_ids is None and not sliding_window_cache
-    appends = is_plain and _all_append(ctx, seqlens_k, k, capacity, queries, keys)
-    starts, ends = (capacity, keys) if appends else _spans(ctx, seqlens_k, query_seqlens, q, keys)
+    """Attention of new tokens to a key-value cache, in which each item has its own length.
 
-    check_together(q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight)
-    q = _normalized(ctx, "q_norm_weight", q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
-    k = _normalized(ctx, "k_norm_weight", k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
-    if do_rotary and appends:
-        # Queries and keys turn alike, and for one token each call counts.
-        cos, sin = _angles(ctx, cos_cache, sin_cache, slice(starts, ends), q)
-        both = rotate(ctx, xp.concat([q, k], axis=1), cos, sin, rotary_interleaved)
-        q, k = both[:, :num_heads, ...], both[:, num_heads:, ...]
-    elif do_rotary:
-        if position_ids is None:  # Padding stays at the last real position, within the caches.
-            position_ids = xp.minimum(starts + positions(ctx, queries), ends - 1)[:, 0, 0, :]
-        elif keys == queries and query_seqlens is None:  # A first prompt uses only the first.
-            first = xp.astype(xp.reshape(position_ids, (-1,))[:1], ctx.index_dtype)
-            position_ids = first + positions(ctx, queries)[None, :]
+    The new keys and values are written into the cache so that they end at row `seqlens_k`. Each
+    head is then softmax(scale * Q @ Kᵀ + attention_bias) @ V, over the rows up to the query's own,
+    or the last `local_window_size` of them. Adjacent query heads share a head of K and V.
+
+    Before that, Q and K may be RMS-normalised, and turned as by RotaryEmbedding. `softcap` bounds
+    the scores as in Attention. `head_sink` is one more score in each softmax, with no value;
+    `smooth_softmax` makes it 0. A `sliding_window_cache` keeps its length by dropping old rows.
+    """
+    _refuse_quantized_cache(k_scale, v_scale, k_quant_type, v_quant_type, kv_cache_bit_width)
+    _check_attributes(ctx, causal, local_window_size, qk_output)
+
+    # Split the heads, and find the positions at which each item's new tokens start and end.
+    q, k, v = split_qkv(ctx, query, key, value, num_heads, kv_num_heads)
+    queries, keys = q.shape[2], total_sequence_length
+    check_cache(past_key, past_value, k, v, keys, query_seqlens is not None or sliding_window_cache)
+    starts, ends = _spans(ctx, seqlens_k, query_seqlens, q, keys)
+    bias = bias_for(attention_bias, q, keys)
+
+    # Normalise and rotate.
+    epsilons = q_norm_epsilon or qk_norm_epsilon, k_norm_epsilon or qk_norm_epsilon
+    q, k = normalize_qk(ctx, q, k, q_norm_weight, k_norm_weight, *epsilons)
+    if do_rotary:
+        is_prompt = keys == queries and query_seqlens is None
+        position_ids = _token_positions(ctx, position_ids, starts, ends, queries, is_prompt)
         cos, sin = _angles(ctx, cos_cache, sin_cache, position_ids, q)
         q = rotate(ctx, q, cos, sin, rotary_interleaved)
         k = rotate(ctx, k, cos, sin, rotary_interleaved) if k.shape[2] else k
-    if attention_bias is not None and attention_bias.ndim and attention_bias.shape[-1] > keys:
-        attention_bias = attention_bias[..., :keys]
-    check_broadcasts("attention_bias", attention_bias, (*q.shape[:3], keys))
 
-    to_drop = None
-    if sliding_window_cache and keys > capacity:
-        # From here on, positions count from the cache's row 0. It shrinks again after this step.
-        first = evicted(ctx, starts, capacity, local_window_size)
-        to_drop = evicted(ctx, ends, capacity, local_window_size) - first
+    # Append to the cache. Once one has slid, positions count from its row 0.
+    capacity = _sliding_rows(ctx, past_key, local_window_size, k) if sliding_window_cache else keys
+    if slides := keys > capacity:
+        first, next_first = (_evicted(ctx, n, capacity, local_window_size) for n in (starts, ends))
         starts, ends, keys = starts - first, ends - first, capacity + queries
-        if attention_bias is not None:
-            attention_bias = attention_bias[(*(None,) * (4 - attention_bias.ndim), ...)]
-            attention_bias = shifted(ctx, attention_bias, first, keys, axis=3)
-    if appends and capacity:
-        k, v = ctx.primitives.extend_cache(past_key, k), ctx.primitives.extend_cache(past_value, v)
-    elif not appends:  # Without new keys, the queries read a cache that another layer has filled.
-        k, v = write_cache(
-            ctx, (past_key, past_value), (k, v), starts if k.shape[2] else ends, keys
-        )
+        bias = None if bias is None else _slices_from(ctx, bias, first, keys, axis=3)
+    k, v = ctx.primitives.append_to_cache((past_key, past_value), (k, v), starts, ends, keys)
 
-    check_shape("head_sink", head_sink, (num_heads,))
-    if head_sink is None and smooth_softmax == 1:
-        head_sink = xp.zeros((1,), dtype=q.dtype, device=ctx.device)
-    reach = max(local_window_size - 1, -1)  # The window includes the query's own position.
-    near = window(ctx, queries, keys, starts, left=reach, right=0 if causal else -1)
-    seen = near if appends else both_masks(ctx, positions(ctx, keys) < ends, near)
+    # Attend.
+    near = local_window(ctx, queries, keys, starts, local_window_size, causal)
+    seen = both_masks(ctx, positions(ctx, keys) < ends, near)
     y, scores = attend(
         ctx,
         q,
-        k if appends else k[:, :, :keys, :],
-        v if appends else v[:, :, :keys, :],
-        both_masks(ctx, attention_bias, seen),
+        k[:, :, :keys, :],
+        v[:, :, :keys, :],
+        both_masks(ctx, bias, seen),
         scale=scale or None,
         softcap=softcap,
-        sink=head_sink,
+        sink=sink_for(ctx, head_sink, smooth_softmax, q),
         stage=_STAGES[qk_output] if ctx.wants(3) else None,
     )
-    if to_drop is not None:
-        k, v = (shifted(ctx, x, to_drop, capacity, axis=2) for x in (k, v))
-    if scores is not None and seen is not None:
-        scores = xp.where(seen, scores, 0.0)
-    return merge_heads(ctx, y), k, v, scores
+    if slides:
+        k, v = (_slices_from(ctx, x, next_first - first, capacity, axis=2) for x in (k, v))
+    return merge_heads(ctx, y), k, v, None if scores is None else ctx.xp.where(seen, scores, 0.0)
+
+
+@primitive
+def append_to_cache(
+    ctx: Context,
+    pasts: tuple[Array | None, Array | None],
+    news: tuple[Array, Array],
+    starts: Array,
+    ends: Array,
+    total: int,
+) -> list[Array]:
+    """For keys and for values: each item's past rows up to its start, its new rows, and zeros.
+
+    The result has at least `total` rows. Without new rows, the queries read a cache that another
+    layer has filled up to `ends`.
+    """
+    xp, (batch, heads, count, _) = ctx.xp, news[0].shape
+    stored = 0 if pasts[0] is None else pasts[0].shape[2]
+    if stored == 0 and total == count:
+        return list(news)
+    starts = checked_indices(ctx, starts if count else ends, stored + 1, negative=False)[..., 0]
+
+    # Each row of the result is a row of: past, new, and one of zeros.
+    position, length = positions(ctx, max(stored, total)), stored + count + 1
+    later = xp.where(position < starts + count, position - starts + stored, length - 1)
+    first_rows = xp.reshape(positions(ctx, batch * heads) * length, (batch, heads, 1))
+    rows = first_rows + xp.where(position < starts, position, later)
+    caches = []
+    for past, new in zip(pasts, news, strict=True):
+        blank = xp.zeros((batch, heads, 1, new.shape[3]), dtype=new.dtype, device=ctx.device)
+        joined = xp.concat([x for x in (past, new, blank) if x is not None], axis=2)
+        joined = xp.reshape(joined, (batch * heads * length, new.shape[3]))
+        caches.append(ctx.primitives.take(joined, rows, axis=0))
+    return caches
+
+
+def _refuse_quantized_cache(
+    k_scale: Array | None, v_scale: Array | None, k_type: str, v_type: str, bits: int
+) -> None:
+    refuse_options(k_quant_type=k_type != "NONE", v_quant_type=v_type != "NONE")
+    refuse_options(kv_cache_bit_width=bits != 0)
+    refuse_options(k_scale=k_scale is not None, v_scale=v_scale is not None)
 
 
 def _check_attributes(ctx: Context, causal: bool, local_window_size: int, qk_output: int) -> None:
@@ -169,9 +187,10 @@ def _check_attributes(ctx: Context, causal: bool, local_window_size: int, qk_out
         )
 
 
-def _unpack(
+def split_qkv(
     ctx: Context, query: Array, key: Array | None, value: Array | None, heads: int, groups: int
 ) -> tuple[Array, Array, Array]:
+    """Query, key and value as heads. Without "key" and "value", "query" holds all three."""
     check_together(key=key, value=value)
     if min(heads, groups) < 1:
         raise InvalidArgumentError(
@@ -188,9 +207,11 @@ def _unpack(
     return q, k, v
 
 
-def _check_cache(
-    past_key: Array | None, past_value: Array | None, k: Array, total: int, may_exceed: bool
+def check_cache(
+    past_key: Array | None, past_value: Array | None, k: Array, v: Array, total: int, is_open: bool
 ) -> None:
+    """The past must fit the new rows, and unless `is_open`, both together must reach `total`."""
+    check_past(past_key, past_value, k, v)
     if any(x is not None and x.dtype != k.dtype for x in (past_key, past_value)):
         raise InvalidArgumentError(
             '"past_key" and "past_value" must have the type of "query": a quantised cache is not '
@@ -198,14 +219,16 @@ def _check_cache(
         )
     fewest = max(k.shape[2], 1)
     most = k.shape[2] + (0 if past_key is None else past_key.shape[2])
-    if total < fewest or (total > most and past_key is not None and not may_exceed):
+    if total < fewest or (total > most and past_key is not None and not is_open):
         raise InvalidArgumentError(
             f"total_sequence_length is {total}. Count the past and the new tokens: from {fewest} "
             f"to {most} here."
         )
 
 
-def _check_sliding(ctx: Context, capacity: int, size: int, k: Array) -> None:
+def _sliding_rows(ctx: Context, past_key: Array | None, size: int, k: Array) -> int:
+    """The fixed length of a sliding cache, which must hold a window of this size."""
+    capacity = 0 if past_key is None else past_key.shape[2]
     if not 0 < size <= capacity:
         raise InvalidArgumentError(
             f'sliding_window_cache is set, local_window_size is {size}, and "past_key" has '
@@ -217,23 +240,32 @@ def _check_sliding(ctx: Context, capacity: int, size: int, k: Array) -> None:
             'sliding_window_cache needs new keys, and gives no "output_qk". Give "key" some rows, '
             "and omit that output."
         )
+    return capacity
 
 
-def _all_append(
-    ctx: Context, seqlens_k: Array, k: Array, stored: int, queries: int, total: int
-) -> bool:
-    """Whether every item's new tokens are known to follow a full cache, with no padding."""
-    if not ctx.on_cpu or ctx.is_traced(seqlens_k) or ctx.is_traced(k):
-        return False
-    if seqlens_k.shape != k.shape[:1] or not 0 < k.shape[2] == queries == total - stored:
-        return False
-    return all(last == total - 1 for last in ctx.to_host(seqlens_k).tolist())
+def _evicted(ctx: Context, tokens: Array, capacity: int, size: int) -> Array:
+    """How many of so many tokens a sliding cache has dropped, and so the position of its row 0.
+
+    When it is full, it drops all that lies before the window at once.
+    """
+    step = capacity - size + 1
+    return ctx.xp.where(tokens > capacity, (tokens - size) // step * step, 0)
+
+
+def _slices_from(ctx: Context, x: Array, first: Array, count: int, axis: int) -> Array:
+    """For each item, `count` slices from `first` on. Past the end, the last one repeats."""
+    xp, shape = ctx.xp, [first.shape[0], *(1, 1, 1, *x.shape)[-3:]]
+    along = first + xp.reshape(positions(ctx, count), (count, *(1,) * (3 - axis)))
+    x, size = xp.broadcast_to(x, tuple(shape)), shape[axis]
+    shape[axis] = count
+    along = xp.broadcast_to(xp.where(along < size, along, size - 1), tuple(shape))
+    return ctx.primitives.take_along_axis(x, along, axis=axis)
 
 
 def _spans(
     ctx: Context, seqlens_k: Array, query_seqlens: Array | None, q: Array, total: int
 ) -> tuple[Array, Array]:
-    """For each item, the positions at which its new tokens start and end."""
+    """For each item, where its new tokens start and end. Both are [batch, 1, 1, 1]."""
     batch, _, queries, _ = q.shape
     check_shape("seqlens_k", seqlens_k, (batch,), (batch, 1), () if batch == 1 else (batch,))
     seqlens_k = checked_indices(ctx, seqlens_k, total, negative=False)
@@ -243,21 +275,36 @@ def _spans(
     check_shape("query_seqlens", query_seqlens, (batch,))
     query_seqlens = checked_indices(ctx, query_seqlens, queries + 1, negative=False)
     starts = ends - per_item(ctx, query_seqlens)
-    starts = checked_indices(ctx, starts, total + 1, negative=False)
-    return starts, ends
+    return checked_indices(ctx, starts, total + 1, negative=False), ends
 
 
-def _normalized(ctx: Context, name: str, x: Array, weight: Array | None, epsilon: float) -> Array:
-    check_shape(name, weight, x.shape[-1:])
-    return x if weight is None else ctx.primitives.rms_norm(x, weight, axis=-1, epsilon=epsilon)
+def normalize_qk(
+    ctx: Context, q: Array, k: Array, q_weight: Array | None, k_weight: Array | None, *eps: float
+) -> tuple[Array, Array]:
+    """The RMS normalisation of each head of queries and keys, if they have weights for it."""
+    check_together(q_norm_weight=q_weight, k_norm_weight=k_weight)
+    if q_weight is None:
+        return q, k
+    check_shape("q_norm_weight", q_weight, q.shape[-1:])
+    check_shape("k_norm_weight", k_weight, k.shape[-1:])
+    norm = ctx.primitives.rms_norm
+    return norm(q, q_weight, axis=-1, epsilon=eps[0]), norm(k, k_weight, axis=-1, epsilon=eps[1])
+
+
+def _token_positions(
+    ctx: Context, given: Array | None, starts: Array, ends: Array, count: int, is_prompt: bool
+) -> Array:
+    """The position by which each token turns. A first prompt counts on from the first one given."""
+    xp = ctx.xp
+    if given is None:  # Padding stays at the last real position, within the caches.
+        return xp.minimum(starts + positions(ctx, count), ends - 1)[:, 0, 0, :]
+    if not is_prompt:
+        return given
+    return xp.astype(xp.reshape(given, (-1,))[:1], ctx.index_dtype) + positions(ctx, count)[None, :]
 
 
 def _angles(
-    ctx: Context,
-    cos_cache: Array | None,
-    sin_cache: Array | None,
-    position_ids: Array | slice,
-    q: Array,
+    ctx: Context, cos_cache: Array | None, sin_cache: Array | None, position_ids: Array, q: Array
 ) -> tuple[Array, Array]:
     batch, _, queries, size = q.shape
     if cos_cache is None or sin_cache is None or cos_cache.shape[-1] > size // 2:
@@ -266,9 +313,28 @@ def _angles(
             "columns."
         )
     check_shape("cos_cache", cos_cache, ("positions", "pairs"))
-    if isinstance(position_ids, slice):
-        if position_ids.stop <= cos_cache.shape[0] and sin_cache.shape == cos_cache.shape:
-            return cos_cache[None, position_ids, :], sin_cache[None, position_ids, :]
-        position_ids = (positions(ctx, queries) + position_ids.start)[None, :]
     check_shape("position_ids", position_ids, (batch, queries), (1, queries))
     return angles_at(ctx, cos_cache, sin_cache, position_ids)
+
+
+def local_window(
+    ctx: Context, queries: int, keys: int, starts: int | Array, size: int, causal: bool
+) -> Array | None:
+    """Whether each query may see each key. A window's size includes the query's own position."""
+    return window(ctx, queries, keys, starts, left=max(size - 1, -1), right=0 if causal else -1)
+
+
+def bias_for(bias: Array | None, q: Array, keys: int) -> Array | None:
+    """An attention bias without its columns past the last key."""
+    if bias is not None and bias.ndim and bias.shape[-1] > keys:
+        bias = bias[..., :keys]
+    check_broadcasts("attention_bias", bias, (*q.shape[:3], keys))
+    return bias
+
+
+def sink_for(ctx: Context, head_sink: Array | None, smooth_softmax: int, q: Array) -> Array | None:
+    """Each head's extra score in the softmax, if there is one."""
+    check_shape("head_sink", head_sink, q.shape[1:2])
+    if head_sink is None and smooth_softmax == 1:
+        return ctx.xp.zeros((1,), dtype=q.dtype, device=ctx.device)
+    return head_sink

@@ -1,26 +1,22 @@
-"""Attention as a recurrence, whose state is a matrix for each head."""
+"""Attention as a recurrence, whose state is a matrix for each head, and the gates around it."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.value_types import Array, Type
-from onnx_aa.kernels._kernel import kernel
-from onnx_aa.kernels._shape_checks import check_shape
+from onnx_aa.core.value_types import Array
+from onnx_aa.kernels._choices import check_choice
+from onnx_aa.kernels._kernel import MICROSOFT, kernel
+from onnx_aa.kernels._shape_checks import check_rank, check_shape
 from onnx_aa.kernels.attention._heads import head_size, scale_or_default
+from onnx_aa.kernels.nn.activations import softplus
+from onnx_aa.kernels.quantized.matmul_nbits import NARROW_FLOATS
 
 _NEEDS = {"linear": (), "gated": ("decay",), "delta": ("beta",), "gated_delta": ("decay", "beta")}
 _SWAP_FIRST_TWO = (1, 0, 2, 3, 4)
 
 
-def _state_type(attributes: Mapping[str, Any], input_types: Sequence[Type]) -> Type:
-    return input_types[0]
-
-
-@kernel("LinearAttention", since=27, output_types=_state_type)
+@kernel("LinearAttention", since=27, output_types=lambda attributes, input_types: input_types[0])
 def linear_attention(
     ctx: Context,
     query: Array,
@@ -36,6 +32,12 @@ def linear_attention(
     chunk_size: int,  # A hint that never changes the result.
     v_num_heads: int = 0,
 ) -> tuple[Array | None, ...]:
+    """For each token and head: S = exp(decay) * S + kᵀ @ u, and the output is scale * q @ S.
+
+    The state S is [key size, value size], and starts as `past_state` or zeros. u is the value v,
+    or in the "delta" rules beta * (v - k @ S) of the decayed S. Only the "gated" rules decay.
+    A `scale` of 0 stands for 1 / sqrt(key size).
+    """
     xp, heads = ctx.xp, v_num_heads or kv_num_heads
     _check_rule(update_rule, decay=decay, beta=beta)
     key_size, value_size = head_size("key", key, kv_num_heads), head_size("value", value, heads)
@@ -47,8 +49,6 @@ def linear_attention(
     check_shape("past_state", past_state, state_shape)
     check_shape("decay", decay, (batch, length, heads), (batch, length, heads * key_size))
     check_shape("beta", beta, (batch, length, heads), (batch, length, 1))
-    history_shape = (batch, length, *state_shape[1:])
-    ctx.reserve(history_shape if ctx.wants(2) else state_shape, key.dtype)
 
     def by_step(x: Array, count: int, rows: int = 1) -> Array:
         """[batch, length, hidden] as [length, batch, count, rows, size]."""
@@ -78,7 +78,7 @@ def linear_attention(
     state = zeros(state_shape) if past_state is None else past_state
     output_shape = (batch, length, heads * readers * value_size)
     if length == 0:
-        return zeros(output_shape), state, zeros(history_shape)
+        return zeros(output_shape), state, zeros((batch, length, *state_shape[1:]))
     (state,), stacked = ctx.primitives.scan(step, [state], list(steps.values()))
     y, *history = (xp.permute_dims(x, _SWAP_FIRST_TWO) for x in stacked)
     return xp.reshape(y, output_shape), state, *history
@@ -112,3 +112,68 @@ def _check_head_counts(queries: int, keys: int, values: int) -> None:
             f"q_num_heads is {queries}, kv_num_heads {keys} and v_num_heads {values}. Make the "
             "first a multiple of the second; or make them equal, and the third a multiple."
         )
+
+
+@kernel(
+    "GatedAdd",
+    domain=MICROSOFT,
+    signature="X: T, Y: T, gate: T -> output: T",
+    constraints={"T": NARROW_FLOATS},
+)
+def gated_add(ctx: Context, x: Array, y: Array, gate: Array) -> Array:
+    """X + Y * gate, where the gate has one value for each row."""
+    check_rank("X", x, 1)
+    check_shape("Y", y, x.shape)
+    check_shape("gate", gate, (*x.shape[:-1], 1))
+    return x + y * gate
+
+
+@kernel(
+    "GatedRMSNorm",
+    domain=MICROSOFT,
+    signature="X: T, scale: T, gate: T -> Y: T",
+    constraints={"T": NARROW_FLOATS},
+)
+def gated_rms_norm(
+    ctx: Context,
+    x: Array,
+    scale: Array,
+    gate: Array,
+    activation: str = "silu",
+    epsilon: float = 1e-5,
+) -> Array:
+    """x / sqrt(mean(x²) + epsilon) * scale * activation(gate).
+
+    The mean is over each head: a run of the last axis that is as long as `scale`.
+    """
+    check_choice("activation", activation, ("silu", "swish", "sigmoid"))
+    check_rank("X", x, 1)
+    check_shape("scale", scale, ("size",))
+    check_shape("gate", gate, x.shape)
+    width, size = x.shape[-1], scale.shape[0]
+    if not size or width % size:
+        raise InvalidArgumentError(
+            f'"scale" has {size} elements, and the last axis of "X" has {width}. Give a divisor.'
+        )
+    heads = ctx.xp.reshape(x, (*x.shape[:-1], width // size, size))
+    y = ctx.xp.reshape(ctx.primitives.rms_norm(heads, scale, axis=-1, epsilon=epsilon), x.shape)
+    y = y * ctx.primitives.sigmoid(gate)
+    return y if activation == "sigmoid" else y * gate
+
+
+@kernel(
+    "LinearAttentionGate",
+    domain=MICROSOFT,
+    signature="a: T, dt_bias: float, decay_scale: float, b?: T -> decay: T, beta?: T",
+    constraints={"T": NARROW_FLOATS},
+)
+def linear_attention_gate(
+    ctx: Context, a: Array, dt_bias: Array, decay_scale: Array, b: Array | None
+) -> Array | tuple[Array, Array]:
+    """LinearAttention's gates: decay = decay_scale * softplus(a + dt_bias), beta = sigmoid(b)."""
+    check_rank("a", a, 1)
+    check_shape("dt_bias", dt_bias, a.shape[-1:])
+    check_shape("decay_scale", decay_scale, a.shape[-1:])
+    check_shape("b", b, a.shape)
+    decay = decay_scale * softplus(ctx, a + dt_bias)
+    return decay if b is None else (decay, ctx.primitives.sigmoid(b))

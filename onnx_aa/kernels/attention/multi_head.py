@@ -11,7 +11,7 @@ from onnx_aa.kernels._kernel import MICROSOFT, kernel
 from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape
 from onnx_aa.kernels.attention._heads import (
     Stage,
-    after_past,
+    append_to_past,
     attend,
     check_heads,
     merge_heads,
@@ -49,6 +49,12 @@ def attention(
     rotary_embedding_dim: int = 0,  # It has a meaning only with do_rotary.
     past_present_share_buffer: bool = False,
 ) -> tuple[Array, Array | None]:
+    """Self-attention, with query, key and value side by side in `input @ weights + bias`.
+
+    Each head is softmax(scale * Q @ Kᵀ + attention_bias + padding) @ V. The padding is
+    `mask_filter_value` for the keys that `mask_index` hides. `past` and `present` stack the keys
+    on the values. With `unidirectional`, a query sees no later key.
+    """
     refuse_options(
         do_rotary=do_rotary,
         past_present_share_buffer=past_present_share_buffer,
@@ -74,7 +80,7 @@ def self_attention(
     scale: float,
     mask_filter_value: float,
 ) -> tuple[Array, Array | None]:
-    """The rest of Attention, given query, key and value side by side."""
+    """The output and the cache of Attention, given query, key and value side by side."""
     batch, _, columns = projected.shape
     check_shape("past", past, (2, batch, num_heads, "length", "size"))
     sizes = qkv_hidden_sizes or (columns // 3,) * 3
@@ -87,10 +93,9 @@ def self_attention(
     q, k, v = (split_heads(ctx, name, projected[..., i:j], num_heads) for name, (i, j) in spans)
     check_heads(q, k, v)
     past_key, past_value = (None, None) if past is None else (past[0, ...], past[1, ...])
-    k, v, offset = after_past(ctx, past_key, past_value, k, v)
+    k, v, offset = append_to_past(ctx, past_key, past_value, k, v)
 
-    seen = None if mask_index is None else _seen_keys(ctx, "mask_index", mask_index, q, k)
-    mask = _additive_mask(ctx, seen, mask_filter_value, attention_bias, q, k)
+    mask = _additive_mask(ctx, "mask_index", mask_index, mask_filter_value, attention_bias, q, k)
     causal_offset = offset if unidirectional else None
     y, _ = attend(ctx, q, k, v, mask, scale=scale or None, causal_offset=causal_offset)
     return merge_heads(ctx, y), ctx.xp.stack([k, v]) if ctx.wants(1) else None
@@ -122,6 +127,12 @@ def multi_head_attention(
     scale: float = 0.0,
     mask_filter_value: float = -10000.0,
 ) -> tuple[Array | None, ...]:
+    """softmax(scale * Q @ Kᵀ + attention_bias + padding) @ V for each head.
+
+    `bias` is added to Q, K and V, which may come packed into one input or two. K and V are then
+    appended to the past ones. The padding is `mask_filter_value` for the keys that
+    `key_padding_mask` hides. With `unidirectional`, a query sees no later key.
+    """
     refuse_options(
         past_sequence_length=past_sequence_length is not None,
         cache_indirection=cache_indirection is not None,
@@ -136,20 +147,13 @@ def multi_head_attention(
         q = q + q_bias
         if key is None or key.ndim != 4:  # Cached keys and values have theirs already.
             k, v = k + k_bias, v + v_bias
-    k, v, offset = after_past(ctx, past_key, past_value, k, v)
+    k, v, offset = append_to_past(ctx, past_key, past_value, k, v)
 
-    mask = key_padding_mask
-    seen = None if mask is None else _seen_keys(ctx, "key_padding_mask", mask, q, k)
-    y, scores = attend(
-        ctx,
-        q,
-        k,
-        v,
-        _additive_mask(ctx, seen, mask_filter_value, attention_bias, q, k),
-        scale=scale or None,
-        causal_offset=_causal_offset(ctx, offset, q, k) if unidirectional else None,
-        stage=Stage.MASKED if ctx.wants(3) else None,
-    )
+    padding = ("key_padding_mask", key_padding_mask, mask_filter_value)
+    mask = _additive_mask(ctx, *padding, attention_bias, q, k)
+    lead = _causal_offset(ctx, offset, q, k) if unidirectional else None
+    stage = Stage.MASKED if ctx.wants(3) else None
+    y, scores = attend(ctx, q, k, v, mask, scale=scale or None, causal_offset=lead, stage=stage)
     return merge_heads(ctx, y), k, v, scores
 
 
@@ -201,13 +205,19 @@ def _seen_keys(ctx: Context, name: str, mask: Array, q: Array, k: Array) -> Arra
 
 
 def _additive_mask(
-    ctx: Context, seen: Array | None, penalty: float, bias: Array | None, q: Array, k: Array
+    ctx: Context,
+    name: str,
+    mask: Array | None,
+    penalty: float,
+    bias: Array | None,
+    q: Array,
+    k: Array,
 ) -> Array | None:
     """The bias plus a finite penalty for padding, so a query that sees only padding still sees."""
     check_broadcasts("attention_bias", bias, (*q.shape[:3], k.shape[2]))
-    if seen is None:
+    if mask is None:
         return bias
-    xp = ctx.xp
+    xp, seen = ctx.xp, _seen_keys(ctx, name, mask, q, k)
     dtype = xp.float32 if ctx.type_of(q) in HALVES else q.dtype
     padding = xp.where(seen, xp.zeros((), dtype=dtype, device=ctx.device), penalty)
     return padding if bias is None else padding + widen(ctx, bias)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, Array
@@ -26,6 +24,12 @@ def rotary_embedding(
     rotary_embedding_dim: int,
     num_heads: int | None = None,
 ) -> Array:
+    """Turn each pair (a, b) of a head into (a cos - b sin, a sin + b cos).
+
+    The pairs are the first `rotary_embedding_dim` elements, or all: neighbours if `interleaved`,
+    and else one from each half. A token takes row `position_ids` of the caches, or without those
+    its own row of [batch, length, pairs].
+    """
     check_shape("X", x, ("batch", "length", "hidden"), ("batch", "heads", "length", "size"))
     heads = split_heads(ctx, "X", x, num_heads) if x.ndim == 3 else x
     batch, _, length, size = heads.shape
@@ -66,15 +70,17 @@ def microsoft_rotary_embedding(
     scale: float = 1.0,  # The caches come scaled already, so onnxruntime ignores it too.
     is_packed_batching: bool = False,  # It only allows more tokens than the caches have rows.
 ) -> Array:
-    check_shape("input", input, ("batch", "length", "hidden"), ("batch", "heads", "length", "size"))
-    check_shape("cos_cache", cos_cache, ("positions", "pairs"))
+    """Turn each pair (a, b) of a head into (a cos - b sin, a sin + b cos), as ONNX's does.
+
+    A single position is that of the first token. Without `num_heads`, a head has two elements for
+    each column of the caches.
+    """
+    heads = _head_count(input, cos_cache, num_heads, rotary_embedding_dim)
     if tuple(position_ids.shape) in ((), (1,)):  # The position of the first token.
         steps = positions(ctx, input.shape[-2])[None, :]
         position_ids = ctx.xp.astype(position_ids, ctx.index_dtype) + steps
-    if not num_heads and not rotary_embedding_dim:
-        num_heads = input.shape[-1] // max(2 * cos_cache.shape[1], 1)
     return rotary_embedding(
-        ctx, input, cos_cache, sin_cache, position_ids, interleaved, rotary_embedding_dim, num_heads
+        ctx, input, cos_cache, sin_cache, position_ids, interleaved, rotary_embedding_dim, heads
     )
 
 
@@ -99,36 +105,45 @@ def multimodal_rotary_embedding(
     scale: float = 1.0,
     is_packed_batching: bool = False,
 ) -> Array:
-    """A token has a time, a row and a column. Each pair turns by one of the three."""
+    """RotaryEmbedding where a token has three positions: a time, a row and a column.
+
+    `mrope_section` counts the pairs that turn by each. They come in that order, or with
+    `mrope_layout` 1 they take turns, and time has the rest. `scale` multiplies cos and sin.
+    """
     check_choice("mrope_layout", mrope_layout, (0, 1))
-    check_shape("input", input, ("batch", "length", "hidden"), ("batch", "heads", "length", "size"))
     check_shape("position_ids", position_ids, (3, "batch", "length"))
-    check_shape("cos_cache", cos_cache, ("positions", "pairs"))
+    heads = _head_count(input, cos_cache, num_heads, rotary_embedding_dim)
     xp, pairs = ctx.xp, cos_cache.shape[1]
     if len(mrope_section) != 3 or min(mrope_section) < 0 or sum(mrope_section) != pairs:
         raise InvalidArgumentError(
             f'"mrope_section" is {list(mrope_section)}. Give three counts whose sum is {pairs}.'
         )
+    pair, (times, rows, columns) = positions(ctx, pairs), mrope_section
     if mrope_layout == 0:
-        streams = np.repeat(range(3), mrope_section)
+        by_row, by_column = pair >= times, pair >= times + rows
     else:
-        turns, streams = np.divmod(np.arange(pairs), 3)
-        streams = np.where(turns < np.take(mrope_section, streams), streams, 0)
-    own = ctx.once(pairs, lambda: ctx.asarray(streams))
+        by_row = (pair % 3 == 1) & (pair < 3 * rows)
+        by_column = (pair % 3 == 2) & (pair < 3 * columns)
     cos, sin = (
-        scale * widen(ctx, xp.where(own == 0, x[0, ...], xp.where(own == 1, x[1, ...], x[2, ...])))
+        scale * widen(ctx, xp.where(by_column, x[2, ...], xp.where(by_row, x[1, ...], x[0, ...])))
         for x in angles_at(ctx, cos_cache, sin_cache, position_ids)
     )
-    if not num_heads and not rotary_embedding_dim:
-        num_heads = input.shape[-1] // max(2 * pairs, 1)
-    return rotary_embedding(
-        ctx, input, cos, sin, None, interleaved, rotary_embedding_dim, num_heads
-    )
+    return rotary_embedding(ctx, input, cos, sin, None, interleaved, rotary_embedding_dim, heads)
+
+
+def _head_count(input: Array, cos_cache: Array, num_heads: int, rotary_embedding_dim: int) -> int:
+    """`num_heads`, or the number of heads that the caches would turn whole."""
+    check_shape("input", input, ("batch", "length", "hidden"), ("batch", "heads", "length", "size"))
+    check_shape("cos_cache", cos_cache, ("positions", "pairs"))
+    if num_heads or rotary_embedding_dim:
+        return num_heads
+    return input.shape[-1] // max(2 * cos_cache.shape[1], 1)  # type: ignore[no-any-return]
 
 
 def angles_at(
     ctx: Context, cos_cache: Array, sin_cache: Array, position_ids: Array
 ) -> tuple[Array, Array]:
+    """The rows of both caches at these positions."""
     check_shape("sin_cache", sin_cache, cos_cache.shape)
     position_ids = checked_indices(ctx, position_ids, cos_cache.shape[0], negative=False)
     take = ctx.primitives.take

@@ -16,7 +16,7 @@ from onnx_aa.kernels._kernel import Body, kernel
 from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape
 from onnx_aa.kernels.attention._heads import (
     Stage,
-    after_past,
+    append_to_past,
     attend,
     check_heads,
     in_precision,
@@ -43,7 +43,10 @@ def attention_23(
     softmax_precision: DataType | None = None,
     **attributes: Any,
 ) -> tuple[Array | None, ...]:
-    # At this opset a mask that is too short broadcasts. Later it is padded.
+    """softmax(scale * Q @ Kᵀ + attn_mask) @ V for each head, as at opset 24.
+
+    Before that opset, a mask whose last axis is 1 broadcasts along the keys, and is not padded.
+    """
     if attn_mask is not None:
         keys = sum(x.shape[-2] for x in (past_key, k) if x is not None and x.ndim > 1)
         shape = (*attn_mask.shape[:-1], keys)
@@ -74,9 +77,20 @@ def attention(
     left_window_size: int = -1,
     right_window_size: int = -1,
 ) -> tuple[Array | None, ...]:
+    """softmax(scale * Q @ Kᵀ + attn_mask) @ V for each head.
+
+    The inputs are [batch, heads, length, size], or [batch, length, heads * size]. Adjacent query
+    heads share a head of K and V where those have fewer. K and V are appended to the past ones,
+    and returned. `scale` defaults to 1 / sqrt(size). A positive `softcap` turns each score s into
+    softcap * tanh(s / softcap) before the mask is added.
+
+    A key is hidden where a boolean mask is false, past the mask's end, from `nonpad_kv_seqlen` on,
+    outside the window about the query, and with `is_causal` after the query. The queries follow
+    the past, or end at `nonpad_kv_seqlen`. A query that sees no key gives zeros.
+    """
     if qk_matmul_output_mode not in tuple(Stage):
         raise InvalidArgumentError(
-            f"qk_matmul_output_mode is {qk_matmul_output_mode}. Choose 0, 1, 2 or 3."
+            f"qk_matmul_output_mode is {qk_matmul_output_mode}. Choose 0 to 3."
         )
     if min(left_window_size, right_window_size) < -1:
         raise InvalidArgumentError(
@@ -89,7 +103,7 @@ def attention(
     v = _as_heads(ctx, "V", v, kv_num_heads, is_merged)
     check_heads(q, k, v)
     offset: int | Array
-    k, v, offset = after_past(ctx, past_key, past_value, k, v)
+    k, v, offset = append_to_past(ctx, past_key, past_value, k, v)
     queries, keys = q.shape[2], k.shape[2]
     mask = None if attn_mask is None else _padded_mask(ctx, attn_mask, keys)
     check_broadcasts("attn_mask", mask, (*q.shape[:3], keys))
@@ -161,6 +175,12 @@ def flex_attention(
     score_mod: Body | None = None,
     prob_mod: Body | None = None,
 ) -> Array:
+    """prob_mod(softmax(score_mod(scale * Q @ Kᵀ))) @ V for each head.
+
+    Each of the two subgraphs maps all of [batch, heads, queries, keys] to that shape, and may be
+    absent. `scale` defaults to 1 / sqrt(size).
+    """
+
     def modified(name: str, body: Body | None, x: Array) -> Array:
         if body is None:
             return x

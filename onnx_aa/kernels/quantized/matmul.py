@@ -10,7 +10,7 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array, Type
-from onnx_aa.kernels._kernel import MICROSOFT, kernel
+from onnx_aa.kernels._kernel import FUSED, MICROSOFT, kernel
 from onnx_aa.kernels._shape_checks import (
     check_broadcasts,
     check_shape,
@@ -149,6 +149,30 @@ def quantized_gemm(
         return ctx.xp.astype(sums, scale.dtype) * scale
     steps = ctx.xp.astype(sums, scale.dtype) * in_steps(ctx, scale, y_scale)
     return to_quantized(ctx, steps, per_tensor(ctx, "y_zero_point", y_zero_point))
+
+
+@kernel(
+    "QuantizedLinear",
+    domain=FUSED,
+    signature="A: T1, B: T2, a_zero_point?: T1, b_zero_point?: T2, scale: float, bias?: float "
+    "-> Y: float",
+)
+def fused_quantized_linear(
+    ctx: Context,
+    a: Array,
+    b: Array,
+    a_zero_point: Array | None,
+    b_zero_point: Array | None,
+    scale: Array,
+    bias: Array | None = None,
+    *,
+    matrix_only: bool = False,
+) -> Array:
+    """(A - a_zero_point) @ (B - b_zero_point) * scale + bias. Rewrites make it."""
+    if not is_layer(ctx, a, b, a_zero_point, b_zero_point, scale) or (matrix_only and a.ndim != 2):
+        raise InvalidArgumentError("its inputs do not fit the fused kernel.")
+    check_shape("bias", bias, b.shape[1:])
+    return layer(ctx, a, b, a_zero_point, b_zero_point, scale, bias)
 
 
 def in_steps(ctx: Context, scale: Array, y_scale: Array) -> Array:
