@@ -1,6 +1,7 @@
 """The core knows neither torch nor JAX, and its imports point one way."""
 
 import ast
+import re
 import subprocess
 import sys
 from graphlib import TopologicalSorter
@@ -102,3 +103,15 @@ onnx_aa.ops.Relu(numpy.ones(2))
 print(sorted({"torch", "jax", "array_api_strict", "onnxruntime", "dask"} & sys.modules.keys()))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
+
+
+def test_private_names_of_torch_and_jax_stand_in_one_file_each():
+    def dotted_names(file):
+        yield from imports_of(file)
+        tree = ast.parse(file.read_text(encoding="utf-8"))
+        yield from (ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+
+    private = re.compile(r"(torch|jax|jaxlib)(\.\w+)*\._[^_]")
+    files = (ROOT / "backends").rglob("*.py")
+    found = {f.relative_to(f.parents[1]) for f in files if any(map(private.match, dotted_names(f)))}
+    assert found == {Path("torch/_private.py"), Path("jax/_private.py")}

@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from onnx_aa_backends.torch import _private
+
 _KEY = "PrivateUse1"
 
 
@@ -114,6 +116,6 @@ def register() -> Any:
     """They last as long as the result does."""
     library: Any = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
     for name, function in SUBSTITUTES.items():
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", _KEY):
+        if not _private.has_kernel(f"aten::{name}", _KEY):
             library.impl(name, function, _KEY)
     return library

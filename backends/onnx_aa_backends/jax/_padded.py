@@ -20,6 +20,7 @@ from jax.export import is_symbolic_dim
 from jax.extend.core import Literal
 
 from onnx_aa.core.value_types import Array
+from onnx_aa_backends.jax._private import evaluate_size
 
 _ELEMENTWISE = {
     *("abs", "acos", "acosh", "add", "add_any", "and", "asin", "asinh", "atan", "atan2", "atanh"),
@@ -48,7 +49,7 @@ _CALLS = {"jit": "jaxpr", "pjit": "jaxpr", "custom_jvp_call": "call_jaxpr"}
 
 def size_at(size: Any, sizes: dict[str, Any]) -> Any:
     """A dimension's value, from those of its symbols. JAX has no public name for this."""
-    return size._evaluate(sizes) if is_symbolic_dim(size) else size
+    return evaluate_size(size, sizes) if is_symbolic_dim(size) else size
 
 
 def resized(x: Array, shape: Sequence[int]) -> Array:

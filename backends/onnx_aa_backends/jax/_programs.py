@@ -9,28 +9,18 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
-from importlib import import_module
 from threading import RLock
 from typing import Any, TypeAlias, TypeVar
 from weakref import finalize, ref
 
-import jax
-from jax._src import pjit
-from jax._src.interpreters import pxla
-
 from onnx_aa.core.allocator import after_release
+from onnx_aa_backends.jax import _private
 
 T = TypeVar("T")
 
 KEPT_RUNS, KEPT_PROGRAMS = 8, 32
 """A plan keeps what its latest compiling runs added, or its latest programs if that is more.
 Of all the plans that are gone, the latest programs stay, which the next plan may need again."""
-
-_signatures: Any = pjit._infer_params_cached
-_lowerings: Any = pjit._pjit_lower
-_CACHES: list[Any] = [_lowerings, pxla._cached_lowering_to_hlo, pxla._cached_compilation]
-"""Each has an entry for each program, under a weak key: a jaxpr, or a module of MLIR."""
 
 _Keys: TypeAlias = set[tuple[Any, ref[Any]]]
 """What one run has added to those caches."""
@@ -70,10 +60,10 @@ def with_bounded_programs(plan: object, run: Callable[[], T]) -> T:
 def _new_keys() -> _Keys:
     """The keys of the programs that JAX has compiled since the last call."""
     global _known, _misses
-    if (misses := _lowerings.cache_info().misses) == _misses:
+    if (misses := _private.lowerings.cache_info().misses) == _misses:
         return set()
     before, _misses = _known, misses
-    _known = {(cache, key[0]) for cache in _CACHES for key in cache.cache_keys()}
+    _known = {(cache, key[0]) for cache in _private.PROGRAM_CACHES for key in cache.cache_keys()}
     return _known - before
 
 
@@ -84,7 +74,9 @@ def _orphan(plan_id: int) -> None:
 
 
 def _trim(runs: deque[_Keys], kept_runs: int) -> None:
-    while len(runs) > kept_runs and sum(map(len, list(runs))) > KEPT_PROGRAMS * len(_CACHES):
+    while len(runs) > kept_runs and sum(map(len, list(runs))) > KEPT_PROGRAMS * len(
+        _private.PROGRAM_CACHES
+    ):
         _evict(runs.popleft())
 
 
@@ -95,15 +87,14 @@ def _evict(keys: _Keys) -> None:
         if owner is None:
             continue
         cache.evict_weakref(owner)
-        if cache is _lowerings:
-            pjit._get_jaxpr_as_fun.evict_weakref(owner)  # Eager `grad` and `vmap` call through it.
+        if cache is _private.lowerings:
+            _private.jaxpr_functions.evict_weakref(owner)  # Eager `grad` and `vmap` call these.
             sources.add(owner.debug_info.func_src_info)
     # A function's table in C++ can only be emptied whole. The caches above refill it at once.
-    calls = _signatures.cache_keys()
+    calls = _private.signatures.cache_keys()
     for function in {call[0]() for call in calls if call[2][0].fun_sourceinfo in sources} - {None}:
-        jax.jit(function)._clear_cache()  # type: ignore[attr-defined]
+        _private.clear_calls(function)
 
 
-# jaxlib keeps the NumPy memory of a dropped array until its next call, or until this hook runs.
-with suppress(ImportError, AttributeError):
-    after_release.append(import_module("jax._src.lib")._xla_gc_callback)
+if _private.release_buffers:
+    after_release.append(_private.release_buffers)

@@ -16,13 +16,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax._src import checkify  # A primitive's rule for `checkify` has no public name.
 from jax.extend.core import Primitive, get_opaque_trace_state
 from jax.interpreters import batching, mlir
 
 from onnx_aa.core.errors import Error, InvalidArgumentError
 from onnx_aa.core.sequences import SharedList
 from onnx_aa.core.value_types import Array
+from onnx_aa_backends.jax._private import checkify, define_checkify
 
 
 class _Refusal(NamedTuple):
@@ -131,12 +131,12 @@ def _lower_check(ctx: Any, operand: Any, *, refusal: _Refusal) -> Any:
     return mlir.lower_fun(check, multiple_results=False)(ctx, operand)
 
 
-def _checkify(error: Any, enabled: Any, is_faulty: Array, *, refusal: _Refusal) -> Any:
+def _checkify(first: Any, error: Any, enabled: Any, is_faulty: Array, *, refusal: _Refusal) -> Any:
     if not enabled & (checkify.user_checks | checkify.index_checks):
         return error, _check.bind(is_faulty, refusal=refusal)
     message = refusal.message.replace("{", "{{").replace("}", "}}")
-    failure = checkify.FailedCheckError(checkify.get_traceback(), message)  # type: ignore[no-untyped-call]
-    return checkify.assert_func(error, is_faulty.any(), failure), is_faulty
+    failure = checkify.FailedCheckError(checkify.get_traceback(), message)
+    return checkify.assert_func(*first, error, is_faulty.any(), failure), is_faulty
 
 
 def _lower_is_exported(ctx: Any) -> Any:
@@ -146,7 +146,7 @@ def _lower_is_exported(ctx: Any) -> Any:
 _check.def_impl(_raise_if_any)
 _check.def_abstract_eval(lambda is_faulty, refusal: is_faulty)
 batching.defvectorized(_check)  # type: ignore[no-untyped-call]
-checkify.error_checks[_check] = _checkify
+define_checkify(_check, _checkify)
 mlir.register_lowering(_check, _lower_check, cacheable=False)
 
 _is_exported.def_impl(lambda: jnp.bool(False))

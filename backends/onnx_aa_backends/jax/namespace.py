@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax._src import checkify  # A primitive's rule for `checkify` has no public name.
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -19,6 +18,7 @@ from jax.interpreters import batching, mlir
 
 from onnx_aa.core.namespaces import amended
 from onnx_aa.core.value_types import Array
+from onnx_aa_backends.jax._private import checkify, define_checkify
 from onnx_aa_backends.jax.gradients import absolute, clip, moving, tangent_of
 
 
@@ -67,8 +67,8 @@ def _batch(arrays: Sequence[Array], axes: Sequence[int | None]) -> tuple[Array, 
     return _quotient(*(x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs)), 0
 
 
-def _checkify(error: Any, enabled: Any, x: Array, y: Array) -> Any:
-    return checkify.error_checks[lax.div_p](error, enabled, x, y)[0], _divide.bind(x, y)
+def _checkify(first: Any, error: Any, enabled: Any, x: Array, y: Array) -> Any:
+    return checkify.error_checks[lax.div_p](*first, error, enabled, x, y)[0], _divide.bind(x, y)
 
 
 # Only a primitive's lowering sees the shape that `vmap` gives, and knows the platform.
@@ -76,7 +76,7 @@ _divide: Any = Primitive("rounded_div")
 _divide.def_impl(jax.disable_jit(False)(jax.jit(_divide.bind)))
 _divide.def_abstract_eval(lambda x, y: x)
 batching.primitive_batchers[_divide] = _batch
-checkify.error_checks[_divide] = _checkify
+define_checkify(_divide, _checkify)
 mlir.register_lowering(_divide, _lower)
 # XLA's float32 division for CUDA is `div.full`, which is off by up to 2 ULP.
 mlir.register_lowering(_divide, partial(_lower, through_float64=True), platform="cuda")

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from onnx_aa.core.backend import Symbols
+from onnx_aa_backends.jax._private import shape_assertion
 
 
 def _is_natural(size: Any) -> bool:
@@ -18,9 +19,6 @@ def _is_natural(size: Any) -> bool:
 
 
 def _expect_natural(size: Any, problem: str) -> None:
-    # This is how JAX checks the constraints of a symbolic shape. It has no public name.
-    from jax._src.export.shape_poly import shape_assertion
-
     shape_assertion(jnp.asarray(size) >= 0, error_message=problem.replace("{", "("))
 
 

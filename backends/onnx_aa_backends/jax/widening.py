@@ -14,7 +14,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src import checkify  # A primitive's rule for `checkify` has no public name.
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
@@ -23,6 +22,7 @@ from jax.interpreters import ad, batching, mlir
 from onnx_aa.core.backend import Widening
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array, Value
+from onnx_aa_backends.jax._private import checkify, define_checkify
 from onnx_aa_backends.jax._refusals import refuse_later
 from onnx_aa_backends.jax._staging import is_staging
 
@@ -137,13 +137,13 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, body: _Body) -> Any:
     return [found.get(index) for index in range(len(operands))]
 
 
-def _checkify(error: Any, enabled: Any, *operands: Array, body: _Body) -> Any:
+def _checkify(first: Any, error: Any, enabled: Any, *operands: Array, body: _Body) -> Any:
     structure: Any = None
 
     def check() -> Any:
         nonlocal structure
         jaxpr = jax.make_jaxpr(body)(*operands)
-        found, results = checkify.checkify_jaxpr(jaxpr, enabled, error, *operands)
+        found, results = checkify.checkify_jaxpr(*first, jaxpr, enabled, error, *operands)
         leaves, structure = jax.tree.flatten(found)
         return [x.astype(_NARROW.get(x.dtype, x.dtype)) for x in map(jnp.asarray, leaves)], results
 
@@ -162,7 +162,7 @@ mlir.register_lowering(_wide, _lower, cacheable=False)
 batching.primitive_batchers[_wide] = _batch
 ad.primitive_jvps[_wide] = _jvp
 ad.primitive_transposes[_wide] = _transpose
-checkify.error_checks[_wide] = _checkify
+define_checkify(_wide, _checkify)
 
 
 def _take_out(

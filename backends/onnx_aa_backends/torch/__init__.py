@@ -12,15 +12,14 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from onnx_ir import DataType
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import Error
 from onnx_aa.core.libraries import get_backend
 from onnx_aa.core.value_types import NUMPY_DTYPES, SMALL_FLOATS, HostArray, writable
 from onnx_aa_backends._overrides import overrides_in
-from onnx_aa_backends.torch import autocast
+from onnx_aa_backends.torch import _private, autocast
+from onnx_aa_backends.torch._private import FakeTensor, base_or_self
 from onnx_aa_backends.torch.compiler import compiler_for
 from onnx_aa_backends.torch.gradients import (
     detach,
@@ -118,15 +117,14 @@ def _needs_gradient(x: torch.Tensor) -> bool:
 
 
 def is_traced(x: torch.Tensor) -> bool:
-    functorch = torch._C._functorch
-    while functorch.is_gradtrackingtensor(x):  # `torch.func.grad` hides no values.
-        x = functorch.get_unwrapped(x)
-    return functorch.is_batchedtensor(x) or isinstance(x, FakeTensor) or x.is_meta or is_recording()
+    while _private.is_grad_tracking(x):  # `torch.func.grad` hides no values.
+        x = _private.unwrap_once(x)
+    return _private.is_batched(x) or isinstance(x, FakeTensor) or x.is_meta or is_recording()
 
 
 def is_constant(x: torch.Tensor) -> bool:
     """Whether a tensor is a model's constant, or a view of one."""
-    return hasattr(x if x._base is None else x._base, _CONSTANT)
+    return hasattr(base_or_self(x), _CONSTANT)
 
 
 def _from_numpy(array: HostArray) -> torch.Tensor:
@@ -141,15 +139,15 @@ def _constant(array: HostArray, device: torch.device) -> torch.Tensor:
     order: Literal["C", "F"] = "F" if array.ndim == 2 and array.flags.fnc else "C"
     # Sharing is safe: no kernel writes to an input, and `_release` copies what users get.
     tensor = _from_numpy(writable(np.require(array, requirements=[order, "A"]))).to(device)
-    for owner in (tensor if tensor._base is None else tensor._base, _owner(tensor)):
+    for owner in (base_or_self(tensor), _owner(tensor)):
         setattr(owner, _CONSTANT, True)
     return tensor
 
 
 def _download(x: torch.Tensor) -> HostArray:
-    with torch._C._DisableFuncTorch():
-        while torch._C._functorch.is_gradtrackingtensor(x):
-            x = torch._C._functorch.get_unwrapped(x)
+    with _private.without_transforms():
+        while _private.is_grad_tracking(x):
+            x = _private.unwrap_once(x)
         if x.dtype in _FROM_BITS:
             bits = x.detach().view(torch.int16 if x.element_size() == 2 else torch.int8)
             return bits.numpy(force=True).view(_FROM_BITS[x.dtype])
@@ -159,8 +157,8 @@ def _download(x: torch.Tensor) -> HostArray:
 @contextmanager
 def _untraced() -> Iterator[None]:
     with (
-        _disable_current_modes(),
-        torch._C._DisableFuncTorch(),
+        _private.without_dispatch_modes(),
+        _private.without_transforms(),
         torch.inference_mode(False),
     ):
         yield
@@ -168,17 +166,17 @@ def _untraced() -> Iterator[None]:
 
 def _unwrapped(x: torch.Tensor) -> torch.Tensor:
     """The tensor behind those of `vmap` and `torch.func.grad`."""
-    while torch._C._functorch.is_functorch_wrapped_tensor(x):
-        x = torch._C._functorch.get_unwrapped(x)
+    while _private.is_wrapped(x):
+        x = _private.unwrap_once(x)
     return x
 
 
 def _owner(x: torch.Tensor) -> Any:
     """What all views of a tensor have in common. Not every view knows its base."""
-    x = _unwrapped(x) if torch._C._functorch.is_functorch_wrapped_tensor(x) else x
-    if torch._C._has_storage(x):
+    x = _unwrapped(x) if _private.is_wrapped(x) else x
+    if _private.has_storage(x):
         return x.untyped_storage()
-    return x if x._base is None else x._base
+    return base_or_self(x)
 
 
 def _release(x: torch.Tensor, borrowed: Sequence[Any]) -> torch.Tensor:
@@ -188,9 +186,9 @@ def _release(x: torch.Tensor, borrowed: Sequence[Any]) -> torch.Tensor:
 
 def _refuse_later(x: torch.Tensor, is_faulty: torch.Tensor, error: Error) -> torch.Tensor:
     is_faulty = _unwrapped(is_faulty)
-    with torch._C._DisableFuncTorch():
+    with _private.without_transforms():
         if is_traced(is_faulty):
-            torch._assert_async(~is_faulty.any(), str(error))
+            _private.assert_tensor(~is_faulty.any(), str(error))
         elif is_faulty.any():  # `vmap` only hides its values.
             raise error
     return x

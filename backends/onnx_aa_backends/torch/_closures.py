@@ -6,16 +6,22 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_innermost_proxy_mode
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.transfer import device_arrays
 from onnx_aa.core.value_types import Array, Value
 from onnx_aa.primitives.control_flow import Values, repeatable
-from onnx_aa_backends.torch.modes import is_faking
+from onnx_aa_backends.torch import _private
+from onnx_aa_backends.torch._private import (
+    base_of,
+    is_fake,
+    is_faking,
+    materialize_as_graph,
+    tree_leaves,
+    tree_map_only,
+)
 
 
 class _Watch(TorchFunctionMode):
@@ -33,7 +39,7 @@ class _Watch(TorchFunctionMode):
         args, kwargs = tree_map_only(torch.Tensor, self._read, (args, kwargs))
         results = func(*args, **(kwargs or {}))
         # The base of a view is looked up, and not made.
-        if getattr(func, "__self__", None) is not torch.Tensor._base:
+        if getattr(func, "__self__", None) is not _private.BASE:
             self._made.update((id(y), y) for y in tree_leaves(results) if torch.is_tensor(y))
         return results
 
@@ -61,12 +67,10 @@ class Captures:
     def operands(self) -> tuple[Array, ...]:
         """No two may share memory, and none may be a real tensor."""
         found = self._found.values()
-        return tuple(x if x._base is None and is_fake(x) else x.clone() for x in found)
+        return tuple(x if base_of(x) is None and is_fake(x) else x.clone() for x in found)
 
     def graph(self, body: Callable[..., Any], inputs: Sequence[Array]) -> Any:
         """A body that has been tried out. `inputs` are its own, and then the `operands`."""
-        from torch._higher_order_ops.utils import materialize_as_graph
-
         count = len(inputs) - len(self._found)
 
         def closed(*arrays: Array) -> Any:

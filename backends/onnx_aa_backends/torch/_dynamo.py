@@ -10,13 +10,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from onnx_aa.core.errors import Error
 from onnx_aa.core.value_types import Value
-from onnx_aa_backends.torch.modes import MODULES, is_faking
+from onnx_aa_backends.torch._private import is_fake, is_faking, tree_leaves, tree_map_only
+from onnx_aa_backends.torch.modes import MODULES
 
 _outside_dynamo: Callable[[Callable[..., Any]], Any] = torch.compiler.disable
 _as_leaf: Callable[[Callable[..., Any]], Any] = torch.compiler.allow_in_graph

@@ -27,6 +27,7 @@ from onnx_aa.primitives.activations import (
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.normalization import softmax
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch.gradients import may_differentiate
 from onnx_aa_backends.torch.modes import is_recorded_on_cpu
 from onnx_aa_backends.torch.substitutes import drifts
@@ -124,8 +125,6 @@ def _as_number(ctx: Context, x: Array | float) -> Any:
     if not isinstance(x, torch.Tensor) or not x.is_cpu or x.numel() != 1:
         return x
     is_differentiated = (
-        x.requires_grad
-        or torch._C._functorch.is_functorch_wrapped_tensor(x)
-        or forward_ad.unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
+        x.requires_grad or _private.is_wrapped(x) or forward_ad.unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
     )
     return x if is_differentiated or ctx.is_traced(x) else x.item()

@@ -13,9 +13,10 @@ from onnx_aa.core.symbols import is_at_least
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.attention import attention, both_masks, causal_mask
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.torch import _private
+from onnx_aa_backends.torch._private import is_forward_mode
 from onnx_aa_backends.torch.gradients import may_differentiate
 from onnx_aa_backends.torch.matmul import multiplies_natively
-from onnx_aa_backends.torch.modes import is_forward_mode
 
 _IS_RECENT = torch.__version__ >= "2.5"
 """Since then query heads can share keys, and a query that sees no key gives zeros on a CPU."""
@@ -78,6 +79,6 @@ def _can_fuse(q: Array, k: Array, v: Array, mask: Array | None) -> bool:
         return False
     # The fused kernels have no rule for `vmap`, forward derivatives or second derivatives. On an
     # accelerator, the memory that they save in training is worth the last of these.
-    if torch._C._functorch.peek_interpreter_stack() is not None or is_forward_mode():
+    if _private.innermost_transform() is not None or is_forward_mode():
         return False
     return not (q.is_cpu and any(may_differentiate(x) for x in (q, k, v, mask) if x is not None))

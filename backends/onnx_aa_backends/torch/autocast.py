@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from onnx_aa_backends.torch import _private
 
-is_enabled = torch._C._is_any_autocast_enabled
+is_enabled = _private.is_autocast_enabled
 
 
 def unmixed(run: Callable[..., Any]) -> Callable[..., Any]:
     def run_unmixed(*inputs: Any) -> Any:
         if not is_enabled():
             return run(*inputs)
-        with torch._C._DisableAutocast():
+        with _private.without_autocast():
             return run(*inputs)
 
     return run_unmixed

@@ -9,6 +9,7 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.bits import bitcast
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.torch import _private
 
 _BATCHES_VIEWS = torch.__version__ >= "2.13"
 """torch 2.4 cannot view another dtype under `vmap`. The versions between are untested."""
@@ -16,6 +17,6 @@ _BATCHES_VIEWS = torch.__version__ >= "2.13"
 
 @override(bitcast)
 def torch_bitcast(ctx: Context, x: Array, *, to: DataType) -> Array:
-    if not _BATCHES_VIEWS and torch._C._functorch.is_functorch_wrapped_tensor(x):
+    if not _BATCHES_VIEWS and _private.is_wrapped(x):
         return NotImplemented
     return x.detach().resolve_conj().resolve_neg().view(ctx.dtype(to))

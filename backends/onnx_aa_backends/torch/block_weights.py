@@ -13,6 +13,7 @@ from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.block_weights import block_linear, split_fields, zero_points_of
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends._tiles import Tiles
+from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch.modes import is_plain_inference
 from onnx_aa_backends.torch.onednn import is_whole_constant, packed_once
 
@@ -21,8 +22,6 @@ _MOST_ROWS = 128
 """torch's own product unpacks the weight again for every four rows."""
 _PACKED_TOGETHER = 2**12
 """A multiple of the 64 outputs that torch's layout interleaves."""
-
-aten: Any = torch.ops.aten
 
 
 @override(block_linear)
@@ -61,7 +60,7 @@ def torch_block_linear(
     if not is_native:
         return packed.linear(ctx, x, bias)
     rows = x.reshape(-1, depth).bfloat16().contiguous()
-    y = torch._weight_int4pack_mm_for_cpu(rows, packed[0], 2 * length, packed[1]).float()
+    y = _private.int4_product(rows, packed[0], 2 * length, packed[1]).float()
     return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], width)
 
 
@@ -74,7 +73,7 @@ def _pack_4_bits(
         codes.split(_PACKED_TOGETHER), weight.split(_PACKED_TOGETHER), strict=True
     ):
         fields = split_fields(ctx, part, 4).flatten(1).int().contiguous()
-        packed.copy_(aten._convert_weight_to_int4pack_for_cpu(fields, 1))
+        packed.copy_(_private.pack_int4(fields, 1))
     shifts = (8 - zero_points_of(ctx, zero_points, scales, 4)) * scales
     return weight, torch.stack([scales.T.bfloat16(), shifts.T.bfloat16()], -1).contiguous()
 
@@ -83,4 +82,4 @@ def _pack_4_bits(
 def _has_4_bit_products() -> bool:
     """Other processors get a plain loop."""
     is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return is_x86 and hasattr(torch, "_weight_int4pack_mm_for_cpu")
+    return is_x86 and _private.int4_product is not None

@@ -22,6 +22,8 @@ from onnx_aa.primitives.fused import quantized_linear
 from onnx_aa.primitives.quantization import centered, per_map, quantized_conv, quantized_matmul
 from onnx_aa.primitives.windows import Windows
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.torch import _private
+from onnx_aa_backends.torch._private import has_vnni, onednn
 from onnx_aa_backends.torch.conv_shapes import is_sound, may_miss_input
 from onnx_aa_backends.torch.modes import is_plain_inference
 from onnx_aa_backends.torch.onednn import is_whole_constant, packed_once
@@ -30,8 +32,6 @@ from onnx_aa_backends.torch.quantization import is_transformed
 _EXACT = 2**24
 """float32, which oneDNN's sums come as, holds every integer up to this."""
 _POINTWISE = ((1, 1), (0, 0), (1, 1), 1)
-
-onednn: Any = torch.ops.onednn
 
 
 @dataclass(frozen=True)
@@ -270,7 +270,11 @@ def _unit() -> tuple[Array, Array]:
 def _has_operators() -> bool:
     is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     names = ("qconv_prepack", "qconv2d_pointwise", "qlinear_prepack", "qlinear_pointwise")
-    return is_x86 and torch._C._has_mkldnn and all(hasattr(onednn, name) for name in names)
+    return (
+        is_x86
+        and torch.backends.mkldnn.is_available()
+        and all(hasattr(onednn, name) for name in names)
+    )
 
 
 @override(quantized_matmul)
@@ -294,7 +298,7 @@ def torch_quantized_matmul(
     b, q = _signed(b, b_zero_point)
     # A row of ones yields the column sums without another pass over the weights.
     rows = torch.cat([a.reshape(-1, depth), a.new_ones(1, depth)])
-    product = torch._int_mm(rows.contiguous(), b.contiguous())
+    product = _private.int8_product(rows.contiguous(), b.contiguous())
     y = product[:-1].view(*a.shape[:-1], columns)
     if p is not None:
         y.sub_(p * product[-1])
@@ -317,6 +321,5 @@ def _signed(x: Array, zero_point: Array | None) -> tuple[Array, Array | None]:
 def _has_byte_products() -> bool:
     # Without AVX-512 VNNI, `_int_mm` overflows or is a plain loop:
     # https://github.com/pytorch/pytorch/pull/136942
-    has_vnni = getattr(torch.cpu, "_is_vnni_supported", lambda: False)
     is_capped = any(os.environ.get(f"{name}_MAX_CPU_ISA") for name in ("ONEDNN", "DNNL"))
-    return bool(torch._C._has_mkldnn and has_vnni() and not is_capped)
+    return bool(torch.backends.mkldnn.is_available() and has_vnni() and not is_capped)

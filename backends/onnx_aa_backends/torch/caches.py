@@ -18,6 +18,8 @@ from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.attention import extend_cache
 from onnx_aa_backends._caches import LEAST_BYTES, with_room
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.torch import _private
+from onnx_aa_backends.torch._private import data_address, is_lazy_copy
 from onnx_aa_backends.torch.modes import is_plain_inference
 
 
@@ -28,7 +30,6 @@ class _Buffer(NamedTuple):
     length: int
 
 
-_is_lazy: Any = getattr(torch._C, "_is_cow_tensor", None)
 _buffers: WeakKeyDictionary[Any, _Buffer] = WeakKeyDictionary()
 """By each cache's storage. The first continuation takes the entry, so no two share a spare."""
 _spares: WeakKeyDictionary[Any, tuple[_Buffer, ref[Any]]] = WeakKeyDictionary()
@@ -38,14 +39,14 @@ _spares: WeakKeyDictionary[Any, tuple[_Buffer, ref[Any]]] = WeakKeyDictionary()
 @override(extend_cache)
 def torch_extend_cache(ctx: Context, past: Array, new: Array) -> Array:
     if not (
-        _is_lazy and past.is_cpu and past.dtype is new.dtype and is_plain_inference([past, new])
+        is_lazy_copy and past.is_cpu and past.dtype is new.dtype and is_plain_inference([past, new])
     ):
         return NotImplemented
     if past.nbytes < LEAST_BYTES:
         return NotImplemented
     middle, length = past.shape[2], past.shape[2] + new.shape[2]
     storage = past.untyped_storage()
-    own = _buffers.pop(storage, None) if _is_lazy(past) else None
+    own = _buffers.pop(storage, None) if is_lazy_copy(past) else None
     own = own if own and _is_whole(past, own) else None
     spare, shown_by = _spares.pop(storage, (None, lambda: None))
     with torch.inference_mode(False), torch.no_grad():
@@ -54,7 +55,7 @@ def torch_extend_cache(ctx: Context, past: Array, new: Array) -> Array:
             spare = _Buffer(tensor, from_dlpack(tensor), 0)
         spare.alias[:, :, spare.length : middle] = past[:, :, spare.length :]
         spare.alias[:, :, middle:length] = new
-        cache = spare.tensor._lazy_clone()[:, :, :length]
+        cache = _private.lazy_copy(spare.tensor)[:, :, :length]
     _buffers[cache.untyped_storage()] = spare._replace(length=length)
     if own:
         _spares[cache.untyped_storage()] = own, ref(storage)
@@ -65,5 +66,4 @@ def _is_whole(past: Array, buffer: _Buffer) -> bool:
     """Whether it is a view of all the buffer's filled rows, to which nothing was written."""
     rows = buffer.alias[:, :, : buffer.length]
     is_alike = (past.dtype, past.shape, past.stride()) == (rows.dtype, rows.shape, rows.stride())
-    address = torch._C._data_address  # type: ignore[attr-defined]
-    return bool(is_alike and not past.storage_offset() and address(past) == address(rows))
+    return bool(is_alike and not past.storage_offset() and data_address(past) == data_address(rows))

@@ -13,12 +13,12 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from onnx_aa.core.backend import Changes, Code, Compiler, FlexibleCode
 from onnx_aa.core.value_types import Array
-from onnx_aa_backends.torch import graph_passes
+from onnx_aa_backends.torch import _private, graph_passes
+from onnx_aa_backends.torch._private import FakeTensorMode, is_fake
 from onnx_aa_backends.torch.modes import is_plain_inference
 from onnx_aa_backends.torch.substitutes import SUBSTITUTES
 
@@ -79,10 +79,6 @@ def _through_inductor(
     arguments: Sequence[Array],
     to_trace: Callable[[Sequence[Array]], Sequence[Array]],
 ) -> Code:
-    # Importing Inductor takes seconds.
-    from torch._inductor import compile as inductor_compile
-    from torch._inductor.codecache import PyCodeCache
-
     with torch.inference_mode(False), torch.no_grad():
         # Copies, because one tensor that is fed twice would be recorded as one input.
         examples = [
@@ -97,10 +93,10 @@ def _through_inductor(
         )
         module = record(*traced)
         graph_passes.prepare(module)
-        modules: list[ModuleType] = getattr(PyCodeCache, "modules", [])
+        modules: list[ModuleType] = _private.inductor_modules()
         before = len(modules)
         try:
-            code = inductor_compile(module, traced, graph_passes.inductor_options(module))
+            code = _private.inductor_compile(module, traced, graph_passes.inductor_options(module))
         finally:
             _disown(modules, before)
         shared = _shared_results(code, examples)

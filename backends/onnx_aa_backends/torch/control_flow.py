@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -32,20 +31,17 @@ from onnx_aa.primitives.control_flow import (
     unsteady_state,
 )
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._closures import Captures
-from onnx_aa_backends.torch.modes import is_faking
+from onnx_aa_backends.torch._private import is_faking
 
 _HAS_GRADIENTS = torch.__version__ >= "2.9"
 """Since then all three operators can be differentiated."""
 
 
 def _may_trace() -> bool:
-    is_transformed = torch._C._functorch.peek_interpreter_stack() is not None
+    is_transformed = _private.innermost_transform() is not None
     return _HAS_GRADIENTS and is_faking() and not current_run().is_compiling and not is_transformed
-
-
-def _operator(name: str) -> Any:
-    return getattr(import_module(f"torch._higher_order_ops.{name}"), f"{name}_op")
 
 
 @override(cond)
@@ -65,7 +61,7 @@ def torch_cond(
     # Sizes decide it. torch keeps the example's branch, for the sizes that take it.
     flag = condition.items.item()
     is_taken = bool(flag == 1)
-    torch.ops.aten._assert_scalar(flag == int(is_taken), "an If takes its other branch here.")
+    _private.assert_scalar(flag == int(is_taken), "an If takes its other branch here.")
     return if_true() if is_taken else if_false()
 
 
@@ -88,7 +84,9 @@ def _branch(ctx: Context, condition: Array, *branches: Callable[[], Values]) -> 
 
     operands = captures.operands()
     graphs = [captures.graph(chosen(branch), operands) for branch in branches]
-    taken = _operator("cond")(ctx.to_device(condition).reshape(()), *graphs, operands)
+    taken = _private.control_flow_operator("cond")(
+        ctx.to_device(condition).reshape(()), *graphs, operands
+    )
     for index, y in zip(differing, taken, strict=True):
         results[index] = y
     return results
@@ -136,8 +134,8 @@ def _while_loop(run: LoopRun) -> Values:
     _check_steady(run.state, results)
     operands = captures.operands()
     graphs = [captures.graph(part, carried + operands) for part in (goes_on, take_trip)]
-    trip, going, *last = _operator("while_loop")(*graphs, carried, operands)
-    torch._assert_async(~(going & (trip < most)), str(too_many_trips(limit)))
+    trip, going, *last = _private.control_flow_operator("while_loop")(*graphs, carried, operands)
+    _private.assert_tensor(~(going & (trip < most)), str(too_many_trips(limit)))
     # Without a trip, torch's gradient is that of one.
     return [torch.where(trip > carried[0], *pair) for pair in zip(last, carried[2:], strict=True)]
 
@@ -154,7 +152,9 @@ def torch_scan(
     own = (*state, *(x[0].clone() for x in inputs))
     _check_steady(state, captures.try_out(body, *own))
     operands = captures.operands()
-    results = _operator("scan")(captures.graph(body, own + operands), state, inputs, operands)
+    results = _private.control_flow_operator("scan")(
+        captures.graph(body, own + operands), state, inputs, operands
+    )
     return results[: len(state)], results[len(state) :]
 
 

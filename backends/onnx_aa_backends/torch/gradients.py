@@ -7,10 +7,11 @@ from itertools import compress
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from onnx_aa.core.value_types import Array
-from onnx_aa_backends.torch.modes import is_forward_mode, is_recording
+from onnx_aa_backends.torch import _private
+from onnx_aa_backends.torch._private import FakeTensor, is_forward_mode
+from onnx_aa_backends.torch.modes import is_recording
 
 Function = Callable[..., Array]
 
@@ -30,15 +31,13 @@ def may_differentiate(x: Array) -> bool:
 
 def _is_only_exported() -> bool:
     """Whether this call goes into a program that holds no gradient, though weights require one."""
-    is_exported = _is_exporting() or torch._C._is_tracing()
-    return is_exported and torch._C._functorch.peek_interpreter_stack() is None
+    is_exported = _is_exporting() or torch.jit.is_tracing()
+    return is_exported and _private.innermost_transform() is None
 
 
 def _is_forward_mode_nested() -> bool:
     """There, torch takes the outer derivative of a Function's `jvp` for 0."""
-    functorch = torch._C._functorch
-    kinds = [layer.key() for layer in functorch.get_interpreter_stack() or ()]
-    return kinds.count(functorch.TransformType.Jvp) > 1
+    return _private.count_jvp_levels() > 1
 
 
 def differentiate_as(surrogate: Function, y: Array, arrays: Sequence[Array]) -> Array:
@@ -150,7 +149,6 @@ def detach(x: Array) -> Array:
 
 
 def _needs_gradient(x: torch.Tensor) -> bool:
-    functorch = torch._C._functorch
-    while not x.requires_grad and functorch.is_functorch_wrapped_tensor(x):
-        x = functorch.get_unwrapped(x)
+    while not x.requires_grad and _private.is_wrapped(x):
+        x = _private.unwrap_once(x)
     return x.requires_grad

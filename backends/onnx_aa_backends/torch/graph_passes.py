@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.utils._python_dispatch import _disable_current_modes
 
 from onnx_aa.core.symbols import is_symbol
+from onnx_aa_backends.torch import _private
+from onnx_aa_backends.torch._private import mkldnn
 
 aten = torch.ops.aten
 
@@ -123,13 +124,13 @@ def _keep_from_filters(graph: Graph) -> None:
 
 def _multiply_in_onednn(graph: Graph) -> None:
     """Freezing packs float32 weights for MKL, which is up to three times slower on AMD's CPUs."""
-    module, mkldnn = graph.owning_module, torch.ops.mkldnn
+    module = graph.owning_module
     assert module is not None
     for node in list(graph.nodes):
         if not str(node.target).startswith("mkl._mkl_linear"):
             continue
         x, packed, weight, bias, rows = node.args
-        with _disable_current_modes():
+        with _private.without_dispatch_modes():
             dense = attrgetter(weight.target)(module).contiguous()
             setattr(module, packed.target, mkldnn._reorder_linear_weight(dense, rows))
         packed.meta["val"] = node.meta["val"].fake_mode.from_tensor(getattr(module, packed.target))

@@ -10,7 +10,6 @@ from functools import reduce
 from typing import Any
 
 import torch
-from torch.nn.utils.stateless import _reparametrize_module
 
 from onnx_aa.api.training.function import ModelFunction
 from onnx_aa.api.training.layers.calls import calling_layers
@@ -18,6 +17,7 @@ from onnx_aa.api.training.layers.layout import Layer, Layout
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Value
+from onnx_aa_backends.torch._private import with_tensors
 from onnx_aa_backends.torch.conv_shapes import SoundConvolutions
 from onnx_aa_backends.torch.module import (
     STAYS_IN_EVAL,
@@ -191,7 +191,7 @@ class LayeredModule(OnnxModule):
     def _run_on(self, arguments: Any, feeds: Mapping[str, Value], seed: Any) -> tuple[Value, ...]:
         count = len(self._function.weights)
         tensors = dict(zip(self._layer_tensors(), arguments[count:], strict=True))
-        with _reparametrize_module(self, tensors):
+        with with_tensors(self, tensors):
             return super()._run_on(arguments[:count], feeds, seed)
 
     def _find_device(self, feeds: Mapping[str, Value]) -> torch.device:
@@ -285,7 +285,7 @@ def _call_in_widest_type(layer: torch.nn.Module, x: torch.Tensor) -> Any:
         return layer(x)
     dtype = reduce(torch.promote_types, dtypes)
     wide = {name: y.to(dtype) for name, y in tensors.items() if y.dtype != dtype}
-    with _reparametrize_module(layer, wide):
+    with with_tensors(layer, wide):
         result = layer(x.to(dtype) if x.is_floating_point() else x)
     for name, buffer in layer.named_buffers():
         if name in wide and name.startswith("running_") and layer.training:

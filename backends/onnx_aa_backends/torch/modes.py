@@ -7,17 +7,13 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
+
+from onnx_aa_backends.torch import _private
+from onnx_aa_backends.torch._private import is_faking, is_forward_mode
 
 MODULES: WeakValueDictionary[int, Any] = WeakValueDictionary()
 """Every module of `to_torch` by its `id`, which is how a graph that Dynamo records names it."""
-_FAKE = torch._C._TorchDispatchModeKey.FAKE
-
-
-def is_faking() -> bool:
-    """Whether operations give tensors that have shapes but no values."""
-    return torch._C._get_dispatch_mode(_FAKE) is not None
 
 
 def is_recording() -> bool:
@@ -25,19 +21,14 @@ def is_recording() -> bool:
     return is_faking() or get_innermost_proxy_mode() is not None
 
 
-def is_forward_mode() -> bool:
-    """Whether tensors may carry tangents, as under `torch.func.jvp` or `forward_ad`."""
-    return forward_ad._current_level >= 0
-
-
 def is_plain_inference(tensors: Iterable[torch.Tensor | None]) -> bool:
     """Whether only the values of a result matter, so that an opaque function may compute them."""
     is_transformed = (
         torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._functorch.peek_interpreter_stack() is not None
-        or torch._C._is_any_autocast_enabled()
+        or torch.jit.is_tracing()
+        or _private.count_dispatch_modes() > 0
+        or _private.innermost_transform() is not None
+        or _private.is_autocast_enabled()
         or torch.is_autocast_enabled("cpu")
         or is_forward_mode()
     )

@@ -10,14 +10,15 @@ import torch
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
-from torch.utils._pytree import tree_leaves
 
 from onnx_aa.api.training.function import ModelFunction
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.transfer import to_numpy
 from onnx_aa.core.value_types import Value
 from onnx_aa.primitives.seeds import Stream
-from onnx_aa_backends.torch.modes import MODULES, is_faking, is_plain_inference
+from onnx_aa_backends.torch import _private
+from onnx_aa_backends.torch._private import is_faking, tree_leaves
+from onnx_aa_backends.torch.modes import MODULES, is_plain_inference
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 STAYS_IN_EVAL = "_exported_for_inference"
@@ -315,7 +316,11 @@ class _WatchedHook:
 
 def _version(x: torch.Tensor) -> object:
     """Return what changes when a tensor is written to. Inference mode keeps no count of that."""
-    return x._version if not x.is_inference() else x.is_meta or repr(x.double().sum().item())
+    return (
+        _private.count_writes(x)
+        if not x.is_inference()
+        else x.is_meta or repr(x.double().sum().item())
+    )
 
 
 def watch_hooks(module: torch.nn.Module) -> None:

@@ -21,7 +21,8 @@ from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.fused import fused_conv, fused_linear
 from onnx_aa.primitives.windows import Windows
 from onnx_aa_backends._overrides import override
-from onnx_aa_backends.torch import is_constant
+from onnx_aa_backends.torch import _private, is_constant
+from onnx_aa_backends.torch._private import base_of, base_or_self, mkldnn
 from onnx_aa_backends.torch.activations import gelu_may_have_overflowed
 from onnx_aa_backends.torch.conv_shapes import is_sound, may_miss_input
 from onnx_aa_backends.torch.modes import is_plain_inference, is_recorded_on_cpu
@@ -35,8 +36,6 @@ _MOST_TO_PACK = 2**24
 _BLOCK_ROWS = 32
 _POST_OPERATIONS = {"gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh"), "silu": ("swish", "")}
 """oneDNN's ReLU is left out, because it turns NaN into 0."""
-
-mkldnn: Any = torch.ops.mkldnn
 
 
 @override(fused_linear)
@@ -170,7 +169,7 @@ def packed_conv_transpose(
 @cache
 def _has_operators() -> bool:
     names = ["_linear_pointwise", "_convolution_pointwise", "_convolution_transpose_pointwise"]
-    return torch._C._has_mkldnn and all(hasattr(mkldnn, name) for name in names)
+    return torch.backends.mkldnn.is_available() and all(hasattr(mkldnn, name) for name in names)
 
 
 def _suits(x: Array, weight: Array, *others: Array | None) -> bool:
@@ -179,7 +178,7 @@ def _suits(x: Array, weight: Array, *others: Array | None) -> bool:
         is_whole_constant(weight)
         and all(t is None or (t.is_cpu and t.dtype is torch.float32) for t in tensors)
         and _has_operators()
-        and torch._C._get_mkldnn_enabled()
+        and _private.is_onednn_enabled()
         and is_plain_inference(tensors)
     )
 
@@ -198,7 +197,9 @@ def is_even(pads: Sequence[tuple[int, int]]) -> bool:
 
 def is_whole_constant(weight: Array) -> bool:
     """Slices of a constant are not packed: there could be any number, and each would be kept."""
-    return is_constant(weight) and (weight._base is None or weight._base.numel() == weight.numel())
+    return is_constant(weight) and (
+        base_of(weight) is None or base_of(weight).numel() == weight.numel()
+    )
 
 
 def packed_once(weight: Array, use: Hashable, pack: Callable[[], Any], shape: object = None) -> Any:
@@ -207,7 +208,7 @@ def packed_once(weight: Array, use: Hashable, pack: Callable[[], Any], shape: ob
     The layout that oneDNN wants can depend on that shape. Handed another packed layout, it converts
     on every call, up to 200 times more slowly than it convolves.
     """
-    owner: torch.Tensor = weight if weight._base is None else weight._base
+    owner: torch.Tensor = base_or_self(weight)
     forms = owner.__dict__.setdefault(_PACKED, {})
     key = (use, weight.shape, weight.stride(), weight.storage_offset())
     kept = forms.get(key)

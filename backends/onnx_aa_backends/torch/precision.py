@@ -12,6 +12,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
 
 from onnx_aa.core.value_types import Array
+from onnx_aa_backends.torch import _private
 
 _cudnn: Any = torch.backends.cudnn
 
@@ -38,7 +39,7 @@ def exact_convolution(
 ) -> Array:
     """cuDNN's convolution with TF32 off for this call alone."""
     deterministic = _cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-    return torch._convolution(
+    return _private.convolution(
         x,
         w,
         bias,
@@ -57,10 +58,7 @@ def exact_convolution(
 
 def is_replayed(*tensors: Array | None) -> bool:
     """Whether a gradient, `vmap` or a compiler will redo the call, by the global setting."""
-    if (
-        get_innermost_proxy_mode() is not None
-        or torch._C._functorch.peek_interpreter_stack() is not None
-    ):
+    if get_innermost_proxy_mode() is not None or _private.innermost_transform() is not None:
         return True
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 

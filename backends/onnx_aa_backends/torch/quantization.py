@@ -17,6 +17,7 @@ from onnx_aa.primitives.quantization import (
     steps_of,
 )
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.torch._private import is_wrapped
 from onnx_aa_backends.torch.modes import is_plain_inference
 from onnx_aa_backends.torch.onednn import is_whole_constant, packed_once
 
@@ -65,7 +66,6 @@ def torch_dynamic_quantize(ctx: Context, x: Array) -> Any:
 
 def is_transformed(*tensors: Array | None) -> bool:
     """Whether `torch.func` is at work, under which writing in place can fail."""
-    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
     return any(x is not None and is_wrapped(x) for x in tensors)
 
 

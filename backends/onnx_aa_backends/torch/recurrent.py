@@ -14,7 +14,7 @@ from onnx_aa.core.symbols import (
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.recurrent import Activation, State, gru, lstm
 from onnx_aa_backends._overrides import override
-from onnx_aa_backends.torch.modes import is_forward_mode
+from onnx_aa_backends.torch._private import is_forward_mode, is_wrapped
 from onnx_aa_backends.torch.precision import cudnn_would_round
 
 _LEAST_STEPS = 4
@@ -71,7 +71,6 @@ def _is_supported(ctx: Context, x: Array, *others: Array) -> bool:
     ):
         return False
     # The fused layers have no rules for `vmap` or for forward derivatives.
-    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
     is_unfit = (0 in t.shape or is_wrapped(t) or ctx.is_traced(t) for t in (x, *others))
     return not (is_forward_mode() or any(is_unfit))
 

@@ -11,7 +11,7 @@ from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.grid_sample import grid_sample
 from onnx_aa.primitives.resize import Method, Stretch, resize
 from onnx_aa_backends._overrides import override
-from onnx_aa_backends.torch.modes import is_forward_mode
+from onnx_aa_backends.torch._private import is_forward_mode
 
 _HALF_PIXEL = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 

@@ -9,6 +9,7 @@ import torch
 from onnx_aa.core.backend import Symbols
 from onnx_aa.core.errors import SymbolicSizeError
 from onnx_aa.core.run import current_run
+from onnx_aa_backends.torch import _private
 
 
 def _simplify(size: Any) -> Any:
@@ -18,17 +19,18 @@ def _simplify(size: Any) -> Any:
 
 def _is_natural(size: Any) -> bool:
     """torch itself takes every size to be 2 or more, and then runs an exported graph on 1."""
-    from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy  # sympy loads slowly.
-
+    bounds = _private.value_ranges()
     expression, known = size.node.expr, size.node.shape_env.var_to_range
     ranges = {symbol: known[symbol] for symbol in expression.free_symbols}
-    widened = {symbol: ValueRanges(1, r.upper) for symbol, r in ranges.items() if r.lower == 2}
-    return bool(bound_sympy(expression, ranges | widened).lower >= 0)
+    widened = {
+        symbol: bounds.ValueRanges(1, r.upper) for symbol, r in ranges.items() if r.lower == 2
+    }
+    return bool(bounds.bound_sympy(expression, ranges | widened).lower >= 0)
 
 
 def _expect_natural(size: Any, problem: str) -> None:
     if not current_run().is_compiling:
-        torch.ops.aten._assert_scalar(size >= 0, problem)
+        _private.assert_scalar(size >= 0, problem)
     elif size < 0:  # This is a guard, so a session compiles anew where it fails.
         raise SymbolicSizeError(problem)
 

@@ -24,8 +24,8 @@ from onnx_aa.primitives.pooling import max_pool, store, suits_taps, sum_pool
 from onnx_aa.primitives.windows import Windows
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import onednn
+from onnx_aa_backends.torch._private import is_faking
 from onnx_aa_backends.torch.conv_shapes import CONV_TRANSPOSES, CONVS, is_sound, may_miss_input
-from onnx_aa_backends.torch.modes import is_faking
 from onnx_aa_backends.torch.precision import cudnn_would_round, exact_convolution, is_replayed
 
 _ByRank: TypeAlias = Mapping[int, Callable[..., Array]]

@@ -1,0 +1,131 @@
+"""Every private name of torch's that this backend uses, with the reason and its source upstream.
+
+When a release of torch breaks the backend, look here first. Some names are looked up only when
+they are used, because their modules load slowly or older releases lack them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch._subclasses import fake_tensor
+from torch.autograd import forward_ad
+from torch.nn.utils import stateless
+from torch.utils import _python_dispatch, _pytree
+
+_C: Any = torch._C
+
+# Nothing public says whether `vmap` or `torch.func.grad` is on, or what lies behind their tensors.
+# https://github.com/pytorch/pytorch/blob/main/torch/_C/_functorch.pyi
+is_wrapped: Callable[[Any], bool] = _C._functorch.is_functorch_wrapped_tensor
+is_batched: Callable[[Any], bool] = _C._functorch.is_batchedtensor
+is_grad_tracking: Callable[[Any], bool] = _C._functorch.is_gradtrackingtensor
+unwrap_once: Callable[[Any], torch.Tensor] = _C._functorch.get_unwrapped
+innermost_transform: Callable[[], object] = _C._functorch.peek_interpreter_stack
+without_transforms: Callable[[], Any] = _C._DisableFuncTorch
+
+
+def count_jvp_levels() -> int:
+    kinds = [layer.key() for layer in _C._functorch.get_interpreter_stack() or ()]
+    return kinds.count(_C._functorch.TransformType.Jvp)
+
+
+# Nor whether forward-mode derivatives are on.
+# https://github.com/pytorch/pytorch/blob/main/torch/autograd/forward_ad.py
+def is_forward_mode() -> bool:
+    """Whether tensors may carry tangents, as under `torch.func.jvp` or `forward_ad`."""
+    return forward_ad._current_level >= 0
+
+
+# A trace runs on fake tensors under dispatch modes, and a constant must be made outside them.
+# https://github.com/pytorch/pytorch/blob/main/torch/_subclasses/fake_tensor.py
+# https://github.com/pytorch/pytorch/blob/main/torch/utils/_python_dispatch.py
+FakeTensor, FakeTensorMode = fake_tensor.FakeTensor, fake_tensor.FakeTensorMode
+is_fake = fake_tensor.is_fake
+without_dispatch_modes = _python_dispatch._disable_current_modes
+count_dispatch_modes: Callable[[], int] = _C._len_torch_dispatch_stack
+_FAKE = _C._TorchDispatchModeKey.FAKE
+
+
+def is_faking() -> bool:
+    """Whether operations give tensors that have shapes but no values."""
+    return _C._get_dispatch_mode(_FAKE) is not None
+
+
+# The public forms of these take one device type each, and cost more than a small kernel does.
+# https://github.com/pytorch/pytorch/blob/main/torch/amp/autocast_mode.py
+is_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+without_autocast: Callable[[], Any] = _C._DisableAutocast
+
+# The arguments of an operation nest as torch's own trees do.
+# https://github.com/pytorch/pytorch/blob/main/torch/utils/_pytree.py
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+
+# `torch.func.functional_call` as a scope, within which a run calls many layers.
+# https://github.com/pytorch/pytorch/blob/main/torch/nn/utils/stateless.py
+with_tensors: Any = stateless._reparametrize_module
+
+# Whose memory a tensor shows, and copies that are made only when someone writes.
+# https://github.com/pytorch/pytorch/blob/main/torch/_tensor.py
+has_storage: Callable[[Any], bool] = _C._has_storage
+is_lazy_copy: Any = getattr(_C, "_is_cow_tensor", None)
+data_address: Any = getattr(_C, "_data_address", None)
+lazy_copy: Any = getattr(torch.Tensor, "_lazy_clone", None)
+BASE: Any = torch.Tensor._base
+base_of: Callable[[torch.Tensor], torch.Tensor | None] = BASE.__get__
+count_writes: Callable[[torch.Tensor], int] = torch.Tensor._version.__get__  # type: ignore[attr-defined]
+
+
+def base_or_self(x: torch.Tensor) -> torch.Tensor:
+    return x if x._base is None else x._base
+
+
+# Checks that a graph keeps; a convolution with TF32 off for one call; products of small integers.
+# https://github.com/pytorch/pytorch/blob/main/aten/src/ATen/native/native_functions.yaml
+assert_tensor, assert_scalar = torch._assert_async, torch.ops.aten._assert_scalar
+convolution = torch._convolution
+int8_product = torch._int_mm
+int4_product: Any = getattr(torch, "_weight_int4pack_mm_for_cpu", None)
+pack_int4: Any = getattr(torch, "_convert_weight_to_int4pack_for_cpu", None)
+has_vnni: Callable[[], bool] = getattr(torch.cpu, "_is_vnni_supported", lambda: False)
+
+# oneDNN's layers with weights that are packed once. Only Inductor is meant to call them.
+# https://github.com/pytorch/pytorch/blob/main/torch/_inductor/fx_passes/mkldnn_fusion.py
+# https://github.com/pytorch/pytorch/blob/main/torch/_inductor/fx_passes/quantization.py
+mkldnn: Any = torch.ops.mkldnn
+onednn: Any = torch.ops.onednn
+is_onednn_enabled: Callable[[], bool] = _C._get_mkldnn_enabled
+
+
+# `torch.cond` and `torch.while_loop` would start Dynamo, which cannot trace the interpreter.
+# https://github.com/pytorch/pytorch/blob/main/torch/_higher_order_ops/utils.py
+def control_flow_operator(name: str) -> Any:
+    return getattr(import_module(f"torch._higher_order_ops.{name}"), f"{name}_op")
+
+
+def materialize_as_graph(function: Callable[..., Any], inputs: tuple[Any, ...]) -> Any:
+    return import_module("torch._higher_order_ops.utils").materialize_as_graph(function, inputs)
+
+
+# A recorded graph goes to Inductor without Dynamo, and must not stay in its list of modules.
+# https://github.com/pytorch/pytorch/blob/main/torch/_inductor/__init__.py
+def inductor_compile(graph: Any, examples: Any, options: dict[str, Any]) -> Any:
+    return import_module("torch._inductor").compile(graph, examples, options)
+
+
+def inductor_modules() -> Any:
+    return getattr(import_module("torch._inductor.codecache").PyCodeCache, "modules", [])
+
+
+# torch itself takes every size to be 2 or more, so bounds from 1 on must be worked out here.
+# https://github.com/pytorch/pytorch/blob/main/torch/utils/_sympy/value_ranges.py
+def value_ranges() -> Any:
+    return import_module("torch.utils._sympy.value_ranges")
+
+
+# DirectML registers its kernels under a dispatch key, which tells what it lacks.
+# https://github.com/pytorch/pytorch/blob/main/torch/library.py
+has_kernel: Callable[[str, str], bool] = _C._dispatch_has_kernel_for_dispatch_key
