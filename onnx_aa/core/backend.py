@@ -96,7 +96,7 @@ class Symbols:
 
 @dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Backend:
-    """An array library on one device: data and a few functions."""
+    """An array library on one device: its types, its transfers, and hooks for what it can do."""
 
     name: str
     xp: Any

@@ -14,8 +14,8 @@ from typing import TypeAlias
 import onnx_ir as ir
 from onnx_ir import AttributeType
 
-from onnx_aa.core.allocator import OWNER
 from onnx_aa.core.errors import InvalidModelError
+from onnx_aa.core.memory import OWNER
 from onnx_aa.dispatch.registry import canonical_domain, newest_opset
 from onnx_aa.load import nodes, structure
 

@@ -19,7 +19,7 @@ from typing import IO
 
 import numpy as np
 
-from onnx_aa.core.allocator import mapped_files
+from onnx_aa.core.memory import mapped_files
 from onnx_aa.core.value_types import HostArray, read_only
 
 _SPARE_BYTES = 2**28

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,11 +12,11 @@ from typing import Any
 import onnx_ir as ir
 
 from onnx_aa.core import transfer
-from onnx_aa.core.allocator import TensorOwner, constant_tensors, keep_freed_memory
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import Error, InvalidArgumentError, NarrowingError
 from onnx_aa.core.libraries import backend_of, host
 from onnx_aa.core.limits import Limits
+from onnx_aa.core.memory import LruCache, TensorOwner, constant_tensors, keep_freed_memory
 from onnx_aa.core.run import current_run
 from onnx_aa.core.value_types import Type, Value, declared_type
 from onnx_aa.dispatch import registry
@@ -81,7 +80,7 @@ class Program:
         self._surveyed: dict[Hashable, tuple[Lowering, Plan]] = {}
         """The latest survey. The first plan mostly starts with the same work, and takes it over."""
         self._compilation = Compilation() if options.compile else None
-        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self._plans = LruCache[Plan](_MAX_PLANS)
         self._lock = RLock()
         registry.caches.add(self)
 
@@ -159,12 +158,8 @@ class Program:
         """The plan from any values, of the given types, to any others."""
         key = (backend, *inputs.items(), *outputs)
         with self._lock:
-            if key not in self._plans:
-                self._plans[key] = self._lower(backend, inputs, outputs)
-                if len(self._plans) > _MAX_PLANS:
-                    self._plans.popitem(last=False)
-            self._plans.move_to_end(key)
-            return self._plans[key]
+            known = self._plans.find(key)
+            return known or self._plans.put(key, self._lower(backend, inputs, outputs))
 
     def survey(self, backend: Backend, problems: list[Error] | None = None) -> Lowering:
         """Bind the model node for node, as it declares itself, without reading its weights."""

@@ -13,7 +13,7 @@ from threading import RLock
 from typing import Any, TypeAlias, TypeVar
 from weakref import finalize, ref
 
-from onnx_aa.core.allocator import after_release
+from onnx_aa.core.memory import after_release
 from onnx_aa_backends.jax import _private
 
 T = TypeVar("T")

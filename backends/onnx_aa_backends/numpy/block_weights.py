@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from onnx_aa.core.allocator import release_pages
 from onnx_aa.core.context import Context
+from onnx_aa.core.memory import release_pages
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.block_weights import block_linear
 from onnx_aa_backends._overrides import override

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from onnx_aa.core.allocator import release_pages
 from onnx_aa.core.context import Context
+from onnx_aa.core.memory import release_pages
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.block_weights import block_linear, split_fields, zero_points_of
 from onnx_aa_backends._overrides import override

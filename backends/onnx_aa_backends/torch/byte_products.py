@@ -15,8 +15,8 @@ from typing import Any
 
 import torch
 
-from onnx_aa.core.allocator import release_pages
 from onnx_aa.core.context import Context
+from onnx_aa.core.memory import release_pages
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.fused import quantized_linear
 from onnx_aa.primitives.quantization import centered, per_map, quantized_conv, quantized_matmul

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from math import isnan
@@ -20,6 +19,7 @@ from onnx_aa.api.dask.row_mixing import find_mixing
 from onnx_aa.api.session import Session, with_declared_types
 from onnx_aa.core.errors import Error, InvalidArgumentError
 from onnx_aa.core.limits import Limits
+from onnx_aa.core.memory import LruCache
 from onnx_aa.core.transfer import to_numpy
 from onnx_aa.core.value_types import (
     NUMPY_DTYPES,
@@ -35,8 +35,7 @@ from onnx_aa.load import ModelSource, read
 from onnx_aa.runtime.feeds import ValueInfo
 from onnx_aa.runtime.program import Options, Program
 
-_MAX_RECENT = 2
-_recent: OrderedDict[str, Session] = OrderedDict()
+_recent = LruCache[Session](2)
 """The latest sessions of this process, so that a model that is sent again is not loaded again."""
 _loading = Lock()
 
@@ -66,11 +65,8 @@ class Shipment:
     def session(self) -> Session:
         with _loading:
             if self._session is None:
-                session = _recent.get(self.token) or Session(self._model, **self._options)
-                self._session = with_declared_types(session)
-                _recent[self.token] = self._session
-                if len(_recent) > _MAX_RECENT:
-                    _recent.popitem(last=False)
+                session = _recent.find(self.token) or Session(self._model, **self._options)
+                self._session = _recent.put(self.token, with_declared_types(session))
             return self._session
 
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from keyword import iskeyword
@@ -22,6 +21,7 @@ from onnx_aa.api.eager.call import (
 from onnx_aa.core.errors import InvalidArgumentError, NoKernelError
 from onnx_aa.core.libraries import library_of
 from onnx_aa.core.limits import Limits
+from onnx_aa.core.memory import LruCache
 from onnx_aa.core.value_types import Value
 from onnx_aa.dispatch import registry
 from onnx_aa.dispatch.fallback import Fallback, Fallbacks
@@ -51,8 +51,7 @@ class EagerContext:
         limits: Limits | None = None,
     ) -> None:
         self._options = Options(native, Fallbacks(fallback), limits or Limits())
-        self._max_entries = max_entries
-        self._calls: OrderedDict[Hashable, EagerCall] = OrderedDict()
+        self._calls = LruCache[EagerCall](max_entries)
         self._lock = Lock()
         self._hits = self._misses = 0
         registry.caches.add(self)
@@ -81,20 +80,14 @@ class EagerContext:
                 by_kind = is_input or is_python_body(value)
                 key += name, describe_value(value) if by_kind else freeze(value)
         frozen = tuple(key)
+        call = self._calls.find(frozen)
         with self._lock:
-            call = self._calls.get(frozen)
-            if call is None:
-                self._misses += 1
-            else:
-                self._hits += 1
-                self._calls.move_to_end(frozen)
+            self._hits += call is not None
+            self._misses += call is None
         if call is None:
             operator = self._operator(op_type, domain, opset)
             call = EagerCall(operator, inputs, keywords, outputs, self._options)
-            with self._lock:
-                self._calls[frozen] = call
-                if len(self._calls) > self._max_entries:
-                    self._calls.popitem(last=False)
+            self._calls.put(frozen, call)
         return call.run(inputs, keywords)
 
     def cache_stats(self) -> CacheStats:

@@ -15,9 +15,9 @@ from onnx_ir import AttributeType
 
 from onnx_aa import load
 from onnx_aa.api.training.modes import STATISTICS, origin, trains
-from onnx_aa.core.allocator import TensorOwner
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.limits import Limits
+from onnx_aa.core.memory import TensorOwner
 from onnx_aa.core.value_types import FLOATS, HostArray, tensor_to_numpy, to_ir_type
 from onnx_aa.dispatch import registry
 from onnx_aa.dispatch.operator import did_you_mean

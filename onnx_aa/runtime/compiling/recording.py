@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 from threading import Lock, RLock
-from typing import TypeAlias, TypeVar
+from typing import TypeAlias
 
 import numpy as np
 from onnx_ir import DataType
@@ -16,6 +16,7 @@ from onnx_ir import DataType
 from onnx_aa.core import transfer
 from onnx_aa.core.backend import Backend, FlexibleCode
 from onnx_aa.core.errors import DispatchError, Error, TracedValueError
+from onnx_aa.core.memory import LruCache
 from onnx_aa.core.run import current_run, running
 from onnx_aa.core.sequences import LISTS, tensors_in
 from onnx_aa.core.transfer import device_arrays
@@ -246,7 +247,6 @@ def _replace_arrays(value: Value, arrays: Iterator[Array]) -> Value:
     return value if transfer.is_on_host(value) else next(arrays)
 
 
-T = TypeVar("T")
 Found: TypeAlias = tuple[Compiled, Sequence[Array]]
 """Code, and the dummies that it takes after the phase's arrays."""
 
@@ -263,10 +263,10 @@ class Versions:
         assert backend.compiler is not None
         self._phase, self._backend, self._warn = phase, backend, warn
         self._compiler = backend.compiler
-        self._exact: OrderedDict[Hashable, Compiled] = OrderedDict()
+        self._exact = LruCache[Compiled](MAX_SIGNATURES)
         self._flexible: list[Compiled] = []
         """The most recently used comes first."""
-        self._histories: OrderedDict[Hashable, History] = OrderedDict()
+        self._histories = LruCache[History](MAX_SIGNATURES)
         self._refused: set[Hashable] = set()
         """The variations that have failed to compile."""
         self._latest: Hashable = None
@@ -277,14 +277,13 @@ class Versions:
         with self._lock:
             self._repeats = self._repeats + 1 if signature == self._latest else 1
             self._latest = signature
-            if (compiled := self._exact.get(signature)) is not None:
-                self._exact.move_to_end(signature)
+            if (compiled := self._exact.find(signature)) is not None:
                 return compiled, ()
             outline = Outline.of(self._phase, inputs)
             is_new = outline.family not in self._histories
             is_passing = is_new and len(self._histories) == MAX_SIGNATURES
-            history = self._histories.pop(outline.family, None) or History(outline)
-            _keep(self._histories, outline.family, history)
+            history = self._histories.find(outline.family) or History(outline)
+            self._histories.put(outline.family, history)
             history.note(outline)
             variation = history.variation(outline)
         is_early = len(self._exact) < _BEFORE_PADDING
@@ -324,10 +323,7 @@ class Versions:
             self._flexible = [compiled, *others][: 2 * MAX_SIGNATURES]
 
     def _for_one(self, signature: Hashable, inputs: Sequence[Value]) -> Found:
-        compiled = compile_phase(self._phase, self._backend, inputs)
-        with self._lock:
-            _keep(self._exact, signature, compiled)
-        return compiled, ()
+        return self._exact.put(signature, compile_phase(self._phase, self._backend, inputs)), ()
 
     def _for_many(
         self, signature: Hashable, inputs: Sequence[Value], variation: Variation
@@ -349,9 +345,3 @@ class Versions:
             return found
         self._put_first(compiled)
         return compiled, variation.dummies(self._backend, variation.example)
-
-
-def _keep(kept: OrderedDict[Hashable, T], key: Hashable, value: T) -> None:
-    kept[key] = value
-    if len(kept) > MAX_SIGNATURES:
-        kept.popitem(last=False)

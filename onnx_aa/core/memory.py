@@ -1,11 +1,14 @@
-"""Gets memory back: that of freed tensors for the next run, and that of dropped models."""
+"""Gets memory back: from caches that fill up, from freed tensors, and from dropped models."""
 
 from __future__ import annotations
 
 import mmap
-from collections.abc import Callable, Iterator
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from functools import cache
+from threading import Lock
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -69,3 +72,27 @@ def constant_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
     for graph in model.graphs():
         values = [*graph.initializers.values(), *(v for node in graph for v in node.outputs)]
         yield from (value.const_value for value in values if value.const_value is not None)
+
+
+T = TypeVar("T")
+
+
+class LruCache(OrderedDict[Hashable, T]):
+    """Keeps the `size` entries that were last found or put. Threads may share it."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self._size, self._lock = size, Lock()
+
+    def find(self, key: Hashable) -> T | None:
+        with self._lock:
+            if (value := self.get(key)) is not None:
+                self.move_to_end(key)
+            return value
+
+    def put(self, key: Hashable, value: T) -> T:
+        with self._lock:
+            self[key] = value
+            if len(self) > self._size:
+                self.popitem(last=False)
+            return value
