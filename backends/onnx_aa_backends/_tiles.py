@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.block_weights import split_fields, zero_points_of
+from onnx_aa.primitives.quantization import split_fields, zero_points_of
 
 _SIZE, _NARROWEST = 2**20, 128
 """A tile has about so many elements, but at least so many outputs."""

@@ -23,6 +23,8 @@ from onnx_aa.core.overrides import F, Function, guard
 from onnx_aa.core.value_types import NUMPY_DTYPES, Array, DType, Value
 from onnx_aa.kernels.attention import group_query
 from onnx_aa.kernels.ml import linear, trees
+from onnx_aa.kernels.quantized import gguf, qlinear
+from onnx_aa.primitives import fused, quantization
 from onnx_aa.primitives import matmul as products
 from onnx_aa.primitives.indexing import pad, take
 
@@ -159,3 +161,24 @@ def _pair_weights(ctx: Context, coefficients: object, counts: Sequence[int]) -> 
 @size_of(group_query.append_to_cache)
 def _cache(ctx: Context, pasts: object, news: Sequence[Array], *span_and_total: Any) -> Size:
     return (*news[0].shape[:2], span_and_total[-1], news[0].shape[3]), news[0].dtype
+
+
+@size_of(quantization.quantized_matmul, fused.quantized_linear)
+def _byte_product(ctx: Context, a: Array, b: Array, *_: Array) -> Size:
+    return _product(ctx, a, b)[0], ctx.xp.int32
+
+
+@size_of(quantization.block_linear)
+def _block_product(ctx: Context, x: Array, codes: Array, *_: Array, **__: Any) -> Size:
+    return (*x.shape[:-1], codes.shape[0]), x.dtype
+
+
+@size_of(qlinear.qlinear_add, qlinear.qlinear_mul, qlinear.qlinear_where)
+def _dequantized_operands(ctx: Context, *inputs: Array, **named: Array) -> Size:
+    shapes = [x.shape for x in (*inputs, *named.values()) if x is not None]
+    return broadcast_shape(shapes), ctx.xp.float32
+
+
+@size_of(gguf.dequantize_packed)
+def _decoded(ctx: Context, x: Array, *, shape: Sequence[int], **_: Any) -> Size:
+    return shape, ctx.xp.float32

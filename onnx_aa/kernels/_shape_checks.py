@@ -29,8 +29,10 @@ def check_shape(name: str, x: Array | None, *shapes: Sequence[int | str]) -> Non
 
 def as_scalar(ctx: Context, name: str, x: Array | None) -> Array | None:
     """A single value, if given, at rank 0. Exporters write rank 1 too, and onnxruntime takes it."""
+    if x is None or not x.ndim:
+        return x
     check_shape(name, x, (), (1,))
-    return x if x is None or not x.ndim else ctx.xp.reshape(x, ())
+    return ctx.xp.reshape(x, ())
 
 
 def check_broadcasts(name: str, x: Array | None, shape: Sequence[int]) -> None:

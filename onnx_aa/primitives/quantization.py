@@ -1,11 +1,9 @@
-"""The steps of quantised inference in which every rounding, and every pass, counts."""
+"""The steps of quantised inference: conversions, products of bytes, and weights in blocks."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
 
-import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.core.context import Context, primitive
@@ -36,30 +34,13 @@ def dequantize(ctx: Context, x: Array, scale: Array, zero_point: Array | None) -
 def dynamic_quantize(ctx: Context, x: Array) -> tuple[Array, Array, Array]:
     """Floats as uint8 that spans their range and zero, with the scale and the zero point."""
     xp, divide, quantize = ctx.xp, ctx.xp.divide, ctx.primitives.quantize
-    zero, levels = ctx.once(
-        (dynamic_quantize, x.dtype),
-        lambda: (ctx.asarray(0, x.dtype), ctx.asarray(255, x.dtype)),
-    )
+    zero, levels = (xp.full((), n, dtype=x.dtype, device=ctx.device) for n in (0, 255))
     values = zero if 0 in x.shape else x
     low = xp.minimum(ctx.primitives.extreme(values, largest=False), zero)
     high = xp.maximum(ctx.primitives.extreme(values, largest=True), zero)
     scale = divide(xp.where(high == low, levels, high - low), levels)
     zero_point = quantize(divide(-low, scale), None, to=DataType.UINT8)
     return quantize(divide(x, scale), zero_point, to=DataType.UINT8), scale, zero_point
-
-
-def dynamic_steps(least: float, most: float) -> tuple[float, int, bool] | None:
-    """For float32 values in this range: the scale, the zero point, and whether any saturates.
-
-    None unless the scale is positive and finite.
-    """
-    low, high = np.float32(min(least, 0)), np.float32(max(most, 0))
-    scale = (high - low) / np.float32(255)
-    if not 0 < scale < np.inf:
-        return None
-    first, last = round(float(low / scale)), round(float(high / scale))
-    zero_point = min(-first, 255)
-    return float(scale), zero_point, first + zero_point < 0 or last + zero_point > 255
 
 
 @primitive
@@ -121,12 +102,6 @@ def integer_conv(
     return ctx.primitives.conv(x, w, None, bound=255, **placement)
 
 
-@cache
-def steps_of(type_: DataType) -> tuple[int, int]:
-    """The least and the greatest value of an integer type."""
-    return int(type_.min), int(type_.max)
-
-
 def per_map(ctx: Context, values: Array | None, later_axes: int) -> Array:
     """One value, or one for each output channel, ready to broadcast over the later axes."""
     if values is None or not values.ndim:
@@ -139,3 +114,56 @@ def centered(ctx: Context, x: Array, zero_point: Array | None, dtype: DType) -> 
     xp = ctx.xp
     x = xp.astype(x, dtype, copy=False)
     return x if zero_point is None else x - xp.astype(zero_point, dtype, copy=False)
+
+
+@primitive
+def block_linear(
+    ctx: Context,
+    x: Array,
+    codes: Array,
+    scales: Array,
+    zero_points: Array | None,
+    bias: Array | None,
+    *,
+    bits: int,
+    may_round: bool,
+) -> Array:
+    """`x @ weight.T + bias` in float32, for the weight that `unpack_blocks` gives.
+
+    `x` is [..., in], where the last block may be partial. With `may_round`, an override may
+    multiply in bfloat16.
+    """
+    weight = unpack_blocks(ctx, codes, scales, zero_points, bits=bits)[:, : x.shape[-1]]
+    y = ctx.primitives.matmul(x, ctx.xp.matrix_transpose(weight))
+    return y if bias is None else y + bias
+
+
+def unpack_blocks(
+    ctx: Context, codes: Array, scales: Array, zero_points: Array | None, *, bits: int
+) -> Array:
+    """[out, in] floats, from uint8 codes [out, blocks, bytes] and scales [out, blocks]."""
+    xp, middles = ctx.xp, zero_points_of(ctx, zero_points, scales, bits)
+    steps = xp.astype(split_fields(ctx, codes, bits), scales.dtype) - middles[..., None]
+    return xp.reshape(steps * scales[..., None], (steps.shape[0], steps.shape[1] * steps.shape[2]))
+
+
+def zero_points_of(ctx: Context, given: Array | None, scales: Array, bits: int) -> Array:
+    """One float for each scale. They come as that, packed by row, or not at all."""
+    if given is None:
+        return ctx.xp.full_like(scales, 2 ** (bits - 1))
+    if ctx.type_of(given) == DataType.UINT8:
+        given = split_fields(ctx, given, bits)[:, : scales.shape[1]]
+    return ctx.xp.astype(given, scales.dtype, copy=False)
+
+
+def split_fields(ctx: Context, words: Array, bits: int, *, run: int = 1, width: int = 8) -> Array:
+    """Cut the low `width` bits of each word along the last axis into fields, lowest first.
+
+    With `run`, that many words give their first fields, then their second fields, and so on.
+    """
+    if bits == width:
+        return words
+    xp, (*rest, size) = ctx.xp, words.shape
+    runs = xp.reshape(words, (*rest, size // run, run))
+    fields = [(runs >> shift) & (2**bits - 1) for shift in range(0, width, bits)]
+    return xp.reshape(xp.stack(fields, axis=-2), (*rest, size * len(fields)))

@@ -1,6 +1,7 @@
 """Random arguments for each form in `onnx_aa.tuned`, at the sizes where it switches on."""
 
 import numpy as np
+from array_api_compat import array_namespace, device
 
 from onnx_aa.kernels.ml.trees import Trees
 from onnx_aa.primitives.windows import Windows
@@ -122,3 +123,15 @@ def group_query_attention(d):
     options |= {"local_window_size": d.pick(-1, 4), "softcap": d.pick(0.0, 0.0, 2.0)}
     options |= {"smooth_softmax": d.pick(-1, -1, 1), "scale": d.pick(0.0, 0.2), "outputs": 3}
     return call(*inputs, None, *extras, *norms, num_heads=4, kv_num_heads=2, **options)
+
+
+@sweep("run_experts")
+def run_experts(d):
+    count, tokens = d.integer(2, 6), d.size(20)
+    factors = d.floats((count, 1, 8), np.float32)
+
+    def expert(pick, x):
+        return x * pick(array_namespace(x).asarray(factors, device=device(x)))
+
+    chosen = np.argsort(d.rng.random((tokens, count)))[:, : d.integer(1, 2)].astype(np.int32)
+    return call(expert, count, d.floats((tokens, 8), np.float32), chosen)

@@ -8,7 +8,8 @@ import jax
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.block_weights import block_linear
+from onnx_aa.primitives.quantization import block_linear
+from onnx_aa.tuned.quantized import block_linear_in_slices
 from onnx_aa_backends._overrides import override
 
 
@@ -24,7 +25,7 @@ def jax_block_linear(
     bits: int,
     may_round: bool,
 ) -> Array:
-    portable = partial(block_linear, ctx, bits=bits, may_round=may_round)
+    portable = partial(block_linear_in_slices, ctx, bits=bits, may_round=may_round)
     return ctx.once((block_linear, bits), lambda: jax.jit(portable))(
         x, codes, scales, zero_points, bias
     )

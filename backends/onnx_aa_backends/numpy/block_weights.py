@@ -9,7 +9,7 @@ import numpy as np
 from onnx_aa.core.context import Context
 from onnx_aa.core.memory import release_pages
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.block_weights import block_linear
+from onnx_aa.primitives.quantization import block_linear
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends._tiles import Tiles
 from onnx_aa_backends.numpy.constants import is_constant, made_once

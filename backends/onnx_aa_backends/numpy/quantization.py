@@ -18,13 +18,12 @@ from onnx_aa.primitives.fused import quantized_linear
 from onnx_aa.primitives.quantization import (
     dequantize,
     dynamic_quantize,
-    dynamic_steps,
     per_map,
     quantize,
     quantized_conv,
     quantized_matmul,
-    steps_of,
 )
+from onnx_aa.tuned.quantized import dynamic_steps, steps_of
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.numpy.constants import is_constant, made_once
 

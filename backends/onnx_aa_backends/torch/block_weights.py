@@ -10,7 +10,7 @@ import torch
 from onnx_aa.core.context import Context
 from onnx_aa.core.memory import release_pages
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.block_weights import block_linear, split_fields, zero_points_of
+from onnx_aa.primitives.quantization import block_linear, split_fields, zero_points_of
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends._tiles import Tiles
 from onnx_aa_backends.torch import _private

@@ -9,13 +9,8 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.quantization import (
-    dequantize,
-    dynamic_quantize,
-    dynamic_steps,
-    quantize,
-    steps_of,
-)
+from onnx_aa.primitives.quantization import dequantize, dynamic_quantize, quantize
+from onnx_aa.tuned.quantized import dynamic_steps, steps_of
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch._private import is_wrapped
 from onnx_aa_backends.torch.modes import is_plain_inference

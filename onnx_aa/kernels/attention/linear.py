@@ -10,7 +10,7 @@ from onnx_aa.kernels._kernel import MICROSOFT, kernel
 from onnx_aa.kernels._shape_checks import check_rank, check_shape
 from onnx_aa.kernels.attention._heads import head_size, scale_or_default
 from onnx_aa.kernels.nn.activations import softplus
-from onnx_aa.kernels.quantized.matmul_nbits import NARROW_FLOATS
+from onnx_aa.kernels.quantized.quantization import NARROW_FLOATS
 
 _NEEDS = {"linear": (), "gated": ("decay",), "delta": ("beta",), "gated_delta": ("decay", "beta")}
 _SWAP_FIRST_TWO = (1, 0, 2, 3, 4)

@@ -12,7 +12,7 @@ from onnx_aa.kernels._shape_checks import check_rank, check_shape
 from onnx_aa.kernels.attention._heads import head_size, refuse_options
 from onnx_aa.kernels.attention.linear import linear_attention
 from onnx_aa.kernels.nn.conv import causal_conv_with_state
-from onnx_aa.kernels.quantized.matmul_nbits import NARROW_FLOATS
+from onnx_aa.kernels.quantized.quantization import NARROW_FLOATS
 from onnx_aa.kernels.tensor.padding import trilu
 from onnx_aa.kernels.vision.grid_sample import grid_sample_16
 

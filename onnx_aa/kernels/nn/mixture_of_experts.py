@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from math import inf
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import inf, prod
+from operator import itemgetter
+from typing import TypeAlias
 
-from onnx_aa.core.context import Context
+from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
 from onnx_aa.kernels._shape_checks import check_shape, check_together
 from onnx_aa.kernels.attention._heads import refuse_options
-from onnx_aa.kernels.nn._experts import Activation, Layer, Pick, mix, route
-from onnx_aa.kernels.quantized.matmul_nbits import NARROW_FLOATS, check_blocks
-from onnx_aa.primitives.block_weights import split_fields
+from onnx_aa.kernels.quantized.block_weights import check_blocks
+from onnx_aa.kernels.quantized.quantization import NARROW_FLOATS
 from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.quantization import split_fields
 
 
 @kernel(
@@ -46,11 +50,18 @@ def moe(
     swiglu_limit_after_activation: bool = False,
     use_sparse_mixer: bool = False,
 ) -> Array:
+    """For each token, the sum over its `k` best experts of share * fc2(activation(fc1(x))).
+
+    The shares are the softmax of `router_probs`: over all experts, or with
+    `normalize_routing_weights` over the chosen ones. With fc3, the activation is multiplied by
+    fc3(x). "swiglu" is g * sigmoid(alpha * g) * (u + beta), where u is fc3(x) or half of fc1(x),
+    and both are clipped to `swiglu_limit`, g only from above.
+    """
     refuse_options(
         swiglu_limit_after_activation=swiglu_limit_after_activation,
         use_sparse_mixer=use_sparse_mixer,
     )
-    chosen = route(ctx, router_probs, k)
+    chosen = _route(ctx, router_probs, k)
 
     def layer(name: str, weights: Array, bias: Array | None) -> Layer:
         check_shape(f"{name}_experts_weights", weights, (router_probs.shape[1], "out", "in"))
@@ -66,7 +77,7 @@ def moe(
     activation = Activation(
         activation_type, activation_alpha, activation_beta, swiglu_fusion, swiglu_limit
     )
-    return mix(ctx, input, chosen, shares, layers, activation)
+    return _mix(ctx, input, chosen, shares, layers, activation)
 
 
 @kernel(
@@ -116,6 +127,12 @@ def quantized_moe(
     weights_prepacked: int = -1,
     accuracy_level: int = 0,  # The least that is acceptable. We always give float32's.
 ) -> Array:
+    """MoE, for the weights (codes - zero_points) * scales.
+
+    Bytes pack the codes, lowest bits first. A scale serves an output, or `block_size` of its
+    inputs, and the zero point defaults to 2 ** (bits - 1). The shares are `router_weights` if
+    given, and else the softmax of the chosen experts' `router_probs`.
+    """
     refuse_options(
         swiglu_limit_after_activation=swiglu_limit_after_activation,
         use_sparse_mixer=use_sparse_mixer,
@@ -123,7 +140,7 @@ def quantized_moe(
     )
     check_choice("quant_type", quant_type, ["int"])
     check_together(fc3_experts_weights=fc3_experts_weights, fc3_scales=fc3_scales)
-    chosen = route(ctx, router_probs, k)
+    chosen = _route(ctx, router_probs, k)
 
     def layer(name: str, bits: int, weights: Array, *tables: Array | None) -> Layer:
         check_shape(f"{name}_experts_weights", weights, (router_probs.shape[1], "out", "bytes"))
@@ -146,7 +163,7 @@ def quantized_moe(
     activation = Activation(
         activation_type, activation_alpha, activation_beta, swiglu_fusion, swiglu_limit
     )
-    return mix(ctx, input, chosen, shares, layers, activation)
+    return _mix(ctx, input, chosen, shares, layers, activation)
 
 
 def _softmax_shares(ctx: Context, logits: Array, chosen: Array, normalize: bool) -> Array:
@@ -199,3 +216,124 @@ def _packed_layer(
         return xp.reshape((codes - zero) * widen(ctx, pick(scales))[..., None], (outputs, inputs))
 
     return Layer(name, (count, outputs, inputs), weight, bias)
+
+
+Pick: TypeAlias = Callable[[Array], Array]
+"""Takes one expert's part of a table that has all of theirs."""
+Expert: TypeAlias = Callable[[Pick, Array], Array]
+"""Runs one expert on some rows."""
+
+_ACTIVATIONS: dict[str, Callable[[Context, Array], Array]] = {
+    "relu": lambda ctx, x: ctx.primitives.relu(x),
+    "gelu": lambda ctx, x: ctx.primitives.gelu(x, approximate=True),
+    "silu": lambda ctx, x: x * ctx.primitives.sigmoid(x),
+    "identity": lambda ctx, x: x,
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One linear layer of every expert."""
+
+    name: str
+    shape: tuple[int, int, int]
+    """Experts, outputs and inputs."""
+    weight: Callable[[Pick], Array]
+    """One expert's, as [outputs, inputs] floats."""
+    bias: Array | None
+
+    def __call__(self, ctx: Context, pick: Pick, x: Array) -> Array:
+        bias = None if self.bias is None else widen(ctx, pick(self.bias))
+        return ctx.primitives.linear(x, ctx.xp.matrix_transpose(self.weight(pick)), bias)
+
+
+@dataclass(frozen=True)
+class Activation:
+    """The attributes that say what happens between an expert's layers."""
+
+    type: str
+    alpha: float
+    beta: float
+    fusion: int
+    limit: float
+
+    def __call__(self, ctx: Context, x: Array, up: Array | None) -> Array:
+        if self.type != "swiglu":
+            y = _ACTIVATIONS[self.type](ctx, x)
+            return y if up is None else y * up
+        if up is None:
+            half = x.shape[1] // 2
+            x, up = (x[:, ::2], x[:, 1::2]) if self.fusion == 1 else (x[:, :half], x[:, half:])
+        if self.limit < inf:
+            x = ctx.primitives.clip(x, -inf, self.limit)
+            up = ctx.primitives.clip(up, -self.limit, self.limit)
+        return x * ctx.primitives.sigmoid(self.alpha * x) * (up + self.beta)
+
+
+def _route(ctx: Context, router_probs: Array, k: int) -> Array:
+    """Each token's `k` best experts. As in onnxruntime, the later one wins a tie."""
+    check_shape("router_probs", router_probs, ("tokens", "experts"))
+    count = router_probs.shape[1]
+    if not 1 <= k <= count:
+        raise InvalidArgumentError(f'"k" is {k}, with {count} experts. Choose from 1 to {count}.')
+    best = ctx.primitives.top_k(ctx.xp.flip(widen(ctx, router_probs), axis=1), k, largest=True)
+    return count - 1 - ctx.xp.astype(best, ctx.index_dtype)
+
+
+def _mix(
+    ctx: Context,
+    input: Array,
+    chosen: Array,
+    shares: Array,
+    layers: Sequence[Layer],
+    activation: Activation,
+) -> Array:
+    """The sum of the chosen experts' results, each by its share. `layers` are fc1, fc2 and fc3."""
+    check_shape("input", input, ("tokens", "hidden"), ("batch", "length", "hidden"))
+    xp, tokens, hidden = ctx.xp, chosen.shape[0], input.shape[-1]
+    if prod(input.shape[:-1]) != tokens:
+        raise InvalidArgumentError(
+            f'"input" has the shape {list(input.shape)}, but "router_probs" has {tokens} rows. '
+            "Give one row for each token."
+        )
+    _check_layers(layers, activation, hidden)
+    if 0 in input.shape:
+        return input
+    first, last, *third = layers
+
+    def expert(pick: Pick, x: Array) -> Array:
+        up = third[0](ctx, pick, x) if third else None
+        return last(ctx, pick, activation(ctx, first(ctx, pick, x), up))
+
+    rows = widen(ctx, xp.reshape(input, (tokens, hidden)))
+    y = ctx.primitives.run_experts(expert, first.shape[0], rows, chosen)
+    return xp.reshape(xp.sum(y * shares[..., None], axis=1), input.shape)
+
+
+@primitive
+def run_experts(ctx: Context, expert: Expert, count: int, rows: Array, chosen: Array) -> Array:
+    """[tokens, k, hidden]: what each of a token's `k` chosen experts makes of its row."""
+    y = ctx.xp.zeros((*chosen.shape, rows.shape[1]), dtype=rows.dtype, device=ctx.device)
+    for index in range(count):
+        own = expert(itemgetter((index, ...)), rows)
+        y = ctx.xp.where(chosen[..., None] == index, own[:, None, :], y)
+    return y
+
+
+def _check_layers(layers: Sequence[Layer], activation: Activation, hidden: int) -> None:
+    check_choice("activation_type", activation.type, [*_ACTIVATIONS, "swiglu"])
+    count, _, inner = layers[1].shape
+    is_fused = activation.type == "swiglu" and len(layers) == 2
+    if activation.type == "swiglu" and activation.fusion not in ((1, 2) if is_fused else (0,)):
+        raise InvalidArgumentError(
+            f'"swiglu_fusion" is {activation.fusion}. Choose 0 with fc3. Without it, choose 1 if '
+            "fc1's outputs alternate between gate and value, or 2 if the gates come first."
+        )
+    wanted = [(inner * (1 + is_fused), hidden), (hidden, inner), (inner, hidden)]
+    for layer, shape in zip(layers, wanted, strict=False):
+        if layer.shape != (count, *shape):
+            raise InvalidArgumentError(
+                f'"{layer.name}_experts_weights" holds weights of the shape {list(layer.shape)}. '
+                f"Give it [experts, outputs, inputs], which is {[count, *shape]} here."
+            )
+        check_shape(f"{layer.name}_experts_bias", layer.bias, layer.shape[:2])

@@ -10,12 +10,12 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import FUSED, MICROSOFT, kernel
-from onnx_aa.kernels._shape_checks import check_shape, check_together
+from onnx_aa.kernels._shape_checks import as_scalar, check_shape, check_together
 from onnx_aa.kernels.attention._heads import positions, refuse_options
 from onnx_aa.kernels.attention.multi_head import self_attention
 from onnx_aa.kernels.nn.recurrent import RecurrentAttributes, lstm
 from onnx_aa.kernels.quantized.matmul import matmul_integer_to_float
-from onnx_aa.kernels.quantized.quantization import BYTES, dequantized, per_tensor
+from onnx_aa.kernels.quantized.quantization import BYTES, dequantized
 from onnx_aa.primitives.quantization import centered
 
 
@@ -26,6 +26,7 @@ from onnx_aa.primitives.quantization import centered
     "mask_index?: int32, input_zero_point?: T1, weight_zero_point?: T2, past?: T3 "
     "-> output: T3, present?: T3",
     constraints={"T1": BYTES, "T2": BYTES, "T3": (DataType.FLOAT, DataType.FLOAT16)},
+    exact_types=True,
 )
 def quantized_attention(
     ctx: Context,
@@ -45,11 +46,12 @@ def quantized_attention(
     do_rotary: bool = False,
     past_present_share_buffer: bool = False,
 ) -> tuple[Array, Array | None]:
+    """onnxruntime's Attention, whose projection is MatMulIntegerToFloat of `input` and `weight`."""
     refuse_options(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     check_shape("input", input, ("batch", "length", "hidden"))
     check_shape("weight", weight, (input.shape[2], "hidden"))
-    scales = per_tensor(ctx, "input_scale", input_scale), weight_scale
-    zero_points = per_tensor(ctx, "input_zero_point", input_zero_point), weight_zero_point
+    scales = as_scalar(ctx, "input_scale", input_scale), weight_scale
+    zero_points = as_scalar(ctx, "input_zero_point", input_zero_point), weight_zero_point
     projected = matmul_integer_to_float(ctx, input, weight, *scales, *zero_points, bias)
     options = (num_heads, (), unidirectional, scale, mask_filter_value)
     return self_attention(ctx, projected, mask_index, past, None, *options)
@@ -66,6 +68,7 @@ def quantized_attention(
     "segment_embedding_zero_point?: T, gamma_zero_point: T, beta_zero_point: T "
     "-> layernorm_out: float, mask_index_out?: int32",
     constraints={"T": BYTES},
+    exact_types=True,
 )
 def quantized_embed_layer_normalization(
     ctx: Context,
@@ -90,6 +93,11 @@ def quantized_embed_layer_normalization(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,  # The quantiser copies it from EmbedLayerNormalization.
 ) -> tuple[Array, Array]:
+    """LayerNormalization of the sum of each token's word, position and segment embeddings.
+
+    The tables, gamma and beta are dequantised first. The second output counts the ones in each
+    row of `mask`.
+    """
     xp = ctx.xp
     check_shape("input_ids", input_ids, ("batch", "length"))
     check_shape("segment_ids", segment_ids, input_ids.shape)
@@ -125,6 +133,7 @@ def quantized_embed_layer_normalization(
     "initial_c?: float, P?: float, W_scale: float, W_zero_point: T, R_scale: float, "
     "R_zero_point: T -> Y?: float, Y_h?: float, Y_c?: float",
     constraints={"T": BYTES},
+    exact_types=True,
 )
 def dynamic_quantize_lstm(
     ctx: Context,
@@ -143,8 +152,11 @@ def dynamic_quantize_lstm(
     input_forget: bool = False,
     **attributes: Unpack[RecurrentAttributes],
 ) -> tuple[Array, ...]:
-    # The activations stay floats. onnxruntime rounds them to bytes, in groups of rows that depend
-    # on its number of threads.
+    """LSTM with the dequantised W and R, which come transposed.
+
+    The activations stay floats. onnxruntime rounds them to bytes, in groups of rows that depend on
+    its number of threads.
+    """
     w = lstm_weight(ctx, "W", w, w_scale, w_zero_point)
     r = lstm_weight(ctx, "R", r, r_scale, r_zero_point)
     inputs = (x, w, r, b, sequence_lens, initial_h, initial_c, p)
@@ -161,7 +173,7 @@ kernel(
 
 
 def lstm_weight(ctx: Context, name: str, x: Array, scale: Array, zero_point: Array) -> Array:
-    """It comes transposed, with a scale for each direction, or for each of its gates' units."""
+    """A weight as floats. It has a scale for each direction, or for each unit of its gates."""
     check_shape(name, x, ("directions", "inputs", "4 * hidden_size"))
     count, _, units = x.shape
     for suffix, values in (("scale", scale), ("zero_point", zero_point)):

@@ -11,11 +11,10 @@ from typing import NamedTuple
 
 from onnx_ir import DataType
 
-from onnx_aa.core.context import Context
+from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array, DType
 from onnx_aa.kernels._axes import move_axis, normalize_axis
-from onnx_aa.kernels._indices import checked_range
 from onnx_aa.kernels._kernel import kernel, type_from
 
 
@@ -30,7 +29,7 @@ class _Groups(NamedTuple):
     """One that holds an index."""
 
 
-@kernel("Pack", since=29, output_types=type_from("output_type"))
+@kernel("Pack", since=29, output_types=type_from("output_type"), exact_types=True)
 def pack(
     ctx: Context,
     x: Array,
@@ -40,14 +39,18 @@ def pack(
     radix: int | None = None,
     group_size: int | None = None,
 ) -> Array:
+    """Write the codes along `axis` as a stream of bits, lowest first, cut into words.
+
+    A code takes `bits` bits. Or else each `group_size` codes are the digits of one number in base
+    `radix`, lowest first, which takes as few bits as it can. Zeros fill the last group and word.
+    """
     xp, groups = ctx.xp, _groups(ctx, bits, radix, group_size)
     axis = normalize_axis(axis, x.ndim)
-    if ctx.may_check(x) and (largest := int(ctx.to_host(x).max(initial=0))) >= groups.radix:
-        raise InvalidArgumentError(
-            f'"X" holds the code {largest}. Give codes from 0 to {groups.radix - 1}, or allow more.'
+    if (last := groups.radix - 1) < xp.iinfo(x.dtype).max:
+        advice = f"Give codes from 0 to {last}, or allow more."
+        x = ctx.primitives.check_range(
+            x, 0, last, lambda code: f'"X" holds the code {code or f"{last + 1} or more"}. {advice}'
         )
-    if not ctx.may_check(x) and groups.radix <= ctx.xp.iinfo(x.dtype).max:
-        x = checked_range(ctx, "X", x, 0, groups.radix - 1)
     indices = _join(ctx, move_axis(xp, x, axis, -1), groups.radix, groups.size, groups.dtype)
     fields = _split(ctx, indices, 2**groups.field, groups.width // groups.field)
     per_word = output_type.bitwidth // groups.field
@@ -55,7 +58,7 @@ def pack(
     return move_axis(xp, words, -1, axis)
 
 
-@kernel("Unpack", since=29)
+@kernel("Unpack", since=29, exact_types=True)
 def unpack(
     ctx: Context,
     x: Array,
@@ -65,6 +68,7 @@ def unpack(
     radix: int | None = None,
     group_size: int | None = None,
 ) -> Array:
+    """Read `count` codes from the words along `axis`, as Pack wrote them with these attributes."""
     xp, groups = ctx.xp, _groups(ctx, bits, radix, group_size)
     axis, word_bits = normalize_axis(axis, x.ndim), ctx.input_types[0].bitwidth
     if count < 0:
@@ -110,17 +114,18 @@ def _join(ctx: Context, digits: Array, base: int, count: int, dtype: DType) -> A
         zeros = xp.zeros((*rest, missing), dtype=dtype, device=ctx.device)
         digits = xp.concat([digits, zeros], axis=-1)
     digits = xp.reshape(digits, (*rest, (size + missing) // count, count))
-    return xp.sum(digits * _powers(ctx, base, count, dtype), axis=-1, dtype=dtype)
+    return xp.sum(digits * ctx.primitives.place_values(base, count, dtype), axis=-1, dtype=dtype)
 
 
 def _split(ctx: Context, numbers: Array, base: int, count: int) -> Array:
     """The reverse of `_join`."""
     if count == 1:
         return numbers
-    digits = numbers[..., None] // _powers(ctx, base, count, numbers.dtype) % base
+    digits = numbers[..., None] // ctx.primitives.place_values(base, count, numbers.dtype) % base
     return ctx.xp.reshape(digits, (*numbers.shape[:-1], numbers.shape[-1] * count))
 
 
-def _powers(ctx: Context, base: int, count: int, dtype: DType) -> Array:
-    key = (_powers, base, count, dtype)
-    return ctx.once(key, lambda: ctx.asarray([base**place for place in range(count)], dtype))
+@primitive
+def place_values(ctx: Context, base: int, count: int, dtype: DType) -> Array:
+    """1, base, base², and so on, for `count` digits."""
+    return ctx.asarray([base**place for place in range(count)], dtype)

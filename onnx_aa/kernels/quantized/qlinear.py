@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from operator import add, mul
-from typing import Any, Unpack
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypedDict, Unpack
 
 from onnx_ir import DataType
 
@@ -13,12 +12,12 @@ from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._axes import move_axis
 from onnx_aa.kernels._kernel import MICROSOFT, F, kernel
-from onnx_aa.kernels._shape_checks import check_rank
+from onnx_aa.kernels._shape_checks import as_scalar, check_rank
 from onnx_aa.kernels.nn._windows import WindowAttributes
 from onnx_aa.kernels.nn.pooling import average_pool_1, global_average_pool, max_pool
 from onnx_aa.kernels.nn.softmax import softmax, softmax_1
 from onnx_aa.kernels.quantized.conv import qlinear_conv
-from onnx_aa.kernels.quantized.quantization import BYTES, dequantized, per_tensor, to_quantized
+from onnx_aa.kernels.quantized.quantization import BYTES, dequantized, to_quantized
 from onnx_aa.kernels.tensor.slicing import concat
 
 _BINARY = (
@@ -28,32 +27,41 @@ _BINARY = (
 _UNARY = "X: T, x_scale: float, x_zero_point?: T, y_scale: float, y_zero_point?: T -> Y: T"
 
 
-def _qlinear(op_type: str, signature: str, **facts: Any) -> Callable[[F], F]:
-    constraints = {"T": BYTES, "T1": BYTES, "T2": BYTES}
-    return kernel(op_type, domain=MICROSOFT, signature=signature, constraints=constraints, **facts)
+class _UnaryScales(TypedDict, total=False):
+    x_scale: Array
+    x_zero_point: Array
+    y_scale: Array
+    y_zero_point: Array
 
 
-def _register_binary(op_type: str, combine: Callable[[Array, Array], Array]) -> None:
-    @_qlinear(op_type, _BINARY)
-    def binary(
-        ctx: Context,
-        a: Array,
-        a_scale: Array,
-        a_zero_point: Array | None,
-        b: Array,
-        b_scale: Array,
-        b_zero_point: Array | None,
-        c_scale: Array,
-        c_zero_point: Array | None,
-    ) -> Array:
-        _reserve_broadcast(ctx, a, b)
-        a = dequantized(ctx, "A", a, a_scale, a_zero_point)
-        b = dequantized(ctx, "B", b, b_scale, b_zero_point)
-        return _quantized(ctx, "C", combine(a, b), c_scale, c_zero_point, shift_first=True)
+class _BinaryScales(TypedDict, total=False):
+    a_scale: Array
+    a_zero_point: Array
+    b_scale: Array
+    b_zero_point: Array
+    c_scale: Array
+    c_zero_point: Array
 
 
-_register_binary("QLinearAdd", add)
-_register_binary("QLinearMul", mul)
+def _qlinear(op_type: str, signature: str) -> Callable[[F], F]:
+    types = dict.fromkeys(("T", "T1", "T2"), BYTES)
+    return kernel(
+        op_type, domain=MICROSOFT, signature=signature, constraints=types, exact_types=True
+    )
+
+
+@_qlinear("QLinearAdd", _BINARY)
+def qlinear_add(ctx: Context, a: Array, b: Array, **scales: Unpack[_BinaryScales]) -> Array:
+    """quantize(dequantize(A) + dequantize(B)). The zero point is added before rounding."""
+    c = _real(ctx, "A", a, scales) + _real(ctx, "B", b, scales)
+    return _quantized(ctx, "C", c, scales, shift_first=True)
+
+
+@_qlinear("QLinearMul", _BINARY)
+def qlinear_mul(ctx: Context, a: Array, b: Array, **scales: Unpack[_BinaryScales]) -> Array:
+    """quantize(dequantize(A) * dequantize(B)). The zero point is added before rounding."""
+    c = _real(ctx, "A", a, scales) * _real(ctx, "B", b, scales)
+    return _quantized(ctx, "C", c, scales, shift_first=True)
 
 
 @_qlinear(
@@ -65,24 +73,21 @@ def qlinear_where(
     ctx: Context,
     condition: Array,
     x: Array,
-    x_scale: Array,
-    x_zero_point: Array,
     y: Array,
-    y_scale: Array,
-    y_zero_point: Array,
     z_scale: Array,
     z_zero_point: Array,
+    **scales: Unpack[_UnaryScales],
 ) -> Array:
-    _reserve_broadcast(ctx, x, y, condition)
-    x = dequantized(ctx, "x", x, x_scale, x_zero_point)
-    y = dequantized(ctx, "y", y, y_scale, y_zero_point)
-    return _quantized(ctx, "z", ctx.xp.where(condition, x, y), z_scale, z_zero_point)
+    """quantize(Where(condition, dequantize(X), dequantize(Y)))."""
+    z = ctx.xp.where(condition, _real(ctx, "x", x, scales), _real(ctx, "y", y, scales))
+    return _quantized(ctx, "z", z, {"z_scale": z_scale, "z_zero_point": z_zero_point})
 
 
 @_qlinear("QLinearConcat", "Y_scale: float, Y_zero_point: T, inputs...: any -> Y: T")
 def qlinear_concat(
     ctx: Context, y_scale: Array, y_zero_point: Array, inputs: Sequence[Array], axis: int
 ) -> Array:
+    """quantize(Concat(dequantize(x) for each x)). Each comes with its scale and zero point."""
     type_, count = ctx.input_types[1], len(inputs) // 3
     if ctx.input_types[2:] != (type_, DataType.FLOAT, type_) * count:
         raise InvalidArgumentError(
@@ -90,50 +95,32 @@ def qlinear_concat(
             f"of a tensor, its float scale and its zero point, with {type_.name.lower()} for both."
         )
     parts = [dequantized(ctx, "inputs", *inputs[3 * i : 3 * i + 3]) for i in range(count)]
-    return _quantized(ctx, "Y", concat(ctx, parts, axis), y_scale, y_zero_point)
+    scales = {"y_scale": y_scale, "y_zero_point": y_zero_point}
+    return _quantized(ctx, "Y", concat(ctx, parts, axis), scales)
 
 
 @_qlinear("QLinearSigmoid", _UNARY)
-def qlinear_sigmoid(
-    ctx: Context,
-    x: Array,
-    x_scale: Array,
-    x_zero_point: Array | None,
-    y_scale: Array,
-    y_zero_point: Array | None,
-) -> Array:
-    y = ctx.primitives.sigmoid(dequantized(ctx, "x", x, x_scale, x_zero_point))
-    return _quantized(ctx, "y", y, y_scale, y_zero_point)
+def qlinear_sigmoid(ctx: Context, x: Array, **scales: Unpack[_UnaryScales]) -> Array:
+    """quantize(Sigmoid(dequantize(X)))."""
+    return _quantized(ctx, "y", ctx.primitives.sigmoid(_real(ctx, "x", x, scales)), scales)
 
 
 @_qlinear("QLinearLeakyRelu", _UNARY)
 def qlinear_leaky_relu(
-    ctx: Context,
-    x: Array,
-    x_scale: Array,
-    x_zero_point: Array | None,
-    y_scale: Array,
-    y_zero_point: Array | None,
-    alpha: float = 0.01,
+    ctx: Context, x: Array, alpha: float = 0.01, **scales: Unpack[_UnaryScales]
 ) -> Array:
-    y = ctx.primitives.leaky_relu(dequantized(ctx, "x", x, x_scale, x_zero_point), alpha)
-    return _quantized(ctx, "y", y, y_scale, y_zero_point)
+    """quantize(LeakyRelu(dequantize(X)))."""
+    y = ctx.primitives.leaky_relu(_real(ctx, "x", x, scales), alpha)
+    return _quantized(ctx, "y", y, scales)
 
 
 @_qlinear("QLinearSoftmax", _UNARY)
 def qlinear_softmax(
-    ctx: Context,
-    x: Array,
-    x_scale: Array,
-    x_zero_point: Array | None,
-    y_scale: Array,
-    y_zero_point: Array | None,
-    axis: int = -1,
-    opset: int = 13,  # That of the Softmax which it stands for.
+    ctx: Context, x: Array, axis: int = -1, opset: int = 13, **scales: Unpack[_UnaryScales]
 ) -> Array:
-    x = dequantized(ctx, "x", x, x_scale, x_zero_point)
-    y = softmax(ctx, x, axis) if opset >= 13 else softmax_1(ctx, x, axis)
-    return _quantized(ctx, "y", y, y_scale, y_zero_point)
+    """quantize(Softmax(dequantize(X))), for the Softmax of that `opset`."""
+    y = (softmax if opset >= 13 else softmax_1)(ctx, _real(ctx, "x", x, scales), axis)
+    return _quantized(ctx, "y", y, scales)
 
 
 @_qlinear("QLinearAveragePool", _UNARY)
@@ -149,32 +136,31 @@ def qlinear_average_pool(
     channels_last: bool = False,
     **window: Unpack[WindowAttributes],
 ) -> Array:
+    """quantize(AveragePool(dequantize(X))). The zero point is added before rounding."""
+
     def pool(x: Array) -> Array:
         return average_pool_1(ctx, x, ceil_mode, count_include_pad, **window)
 
     y = _by_channel(ctx, pool, dequantized(ctx, "x", x, x_scale, x_zero_point), channels_last)
-    return _quantized(ctx, "y", y, y_scale, y_zero_point, shift_first=True)
+    scales = {"y_scale": y_scale, "y_zero_point": y_zero_point}
+    return _quantized(ctx, "y", y, scales, shift_first=True)
 
 
 @_qlinear("QLinearGlobalAveragePool", _UNARY)
 def qlinear_global_average_pool(
-    ctx: Context,
-    x: Array,
-    x_scale: Array,
-    x_zero_point: Array | None,
-    y_scale: Array,
-    y_zero_point: Array | None,
-    channels_last: bool = False,
+    ctx: Context, x: Array, channels_last: bool = False, **scales: Unpack[_UnaryScales]
 ) -> Array:
-    x = dequantized(ctx, "x", x, x_scale, x_zero_point)
+    """quantize(GlobalAveragePool(dequantize(X)))."""
+    x = _real(ctx, "x", x, scales)
     y = _by_channel(ctx, lambda x: global_average_pool(ctx, x), x, channels_last)
-    return _quantized(ctx, "y", y, y_scale, y_zero_point)
+    return _quantized(ctx, "y", y, scales)
 
 
 @_qlinear("NhwcMaxPool", "x: T -> y: T")
 def nhwc_max_pool(
     ctx: Context, x: Array, ceil_mode: bool = False, **window: Unpack[WindowAttributes]
 ) -> Array:
+    """MaxPool of bytes whose channels are on the last axis."""
     return _by_channel(ctx, lambda x: max_pool(ctx, x, ceil_mode, **window), x, channels_last=True)
 
 
@@ -198,24 +184,25 @@ def microsoft_qlinear_conv(
     channels_last: bool = False,
     **window: Unpack[WindowAttributes],
 ) -> Array:
+    """ONNX's QLinearConv, where `channels_last` puts the channels of x and y on the last axis."""
     others = (x_scale, x_zero_point, w, w_scale, w_zero_point, y_scale, y_zero_point, b)
     return _by_channel(
         ctx, lambda x: qlinear_conv(ctx, x, *others, group, **window), x, channels_last
     )
 
 
+def _real(ctx: Context, name: str, x: Array, scales: Mapping[str, Any]) -> Array:
+    """Dequantise an input by the scale and the zero point that are named after it."""
+    key = name.lower()
+    return dequantized(ctx, name, x, scales[f"{key}_scale"], scales.get(f"{key}_zero_point"))
+
+
 def _quantized(
-    ctx: Context,
-    prefix: str,
-    y: Array,
-    scale: Array,
-    zero_point: Array | None,
-    *,
-    shift_first: bool = False,
+    ctx: Context, name: str, y: Array, scales: Mapping[str, Any], *, shift_first: bool = False
 ) -> Array:
-    """`shift_first` adds the zero point before rounding, as onnxruntime does in some operators."""
-    steps = ctx.xp.divide(y, per_tensor(ctx, f"{prefix}_scale", scale))
-    zero_point = per_tensor(ctx, f"{prefix}_zero_point", zero_point)
+    """Quantise an output. `shift_first` adds its zero point before rounding, like onnxruntime."""
+    steps = ctx.xp.divide(y, as_scalar(ctx, f"{name}_scale", scales[f"{name.lower()}_scale"]))
+    zero_point = as_scalar(ctx, f"{name}_zero_point", scales.get(f"{name.lower()}_zero_point"))
     if shift_first and zero_point is not None:
         steps, zero_point = steps + ctx.xp.astype(zero_point, steps.dtype), None
     return to_quantized(ctx, steps, zero_point)
@@ -229,7 +216,3 @@ def _by_channel(
     if not channels_last:
         return function(x)
     return move_axis(ctx.xp, function(move_axis(ctx.xp, x, -1, 1)), 1, -1)
-
-
-def _reserve_broadcast(ctx: Context, *arrays: Array) -> None:
-    ctx.reserve(ctx.xp.broadcast_arrays(*arrays)[0].shape, ctx.xp.float32)

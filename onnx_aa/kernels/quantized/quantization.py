@@ -13,9 +13,10 @@ from onnx_aa.core.value_types import FLOATS, HALVES, Array, Type
 from onnx_aa.kernels._axes import normalize_axis
 from onnx_aa.kernels._conversion import convert
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
-from onnx_aa.kernels._shape_checks import check_shape
+from onnx_aa.kernels._shape_checks import as_scalar, check_shape
 
 BYTES = (DataType.INT8, DataType.UINT8)
+NARROW_FLOATS = (DataType.FLOAT, *HALVES)
 _STEPS = (*BYTES, DataType.INT16, DataType.UINT16, DataType.INT4, DataType.UINT4)
 SINGLE = ((), (1,))
 """The shapes of a scale or zero point that serves a whole tensor."""
@@ -36,7 +37,7 @@ def _dequantized_type(attributes: Mapping[str, Any], input_types: Sequence[Any])
     return DataType(attributes.get("output_dtype") or input_types[1])
 
 
-@kernel("QuantizeLinear", since=23, output_types=_quantized_type)
+@kernel("QuantizeLinear", since=23, output_types=_quantized_type, exact_types=True)
 def quantize_linear(
     ctx: Context,
     x: Array,
@@ -48,6 +49,12 @@ def quantize_linear(
     precision: DataType | None = None,
     saturate: bool = True,
 ) -> Array:
+    """saturate(round(x / y_scale) + y_zero_point), with ties rounded to even.
+
+    The scale and the zero point serve the whole tensor, each slice along `axis`, or each
+    `block_size` slices. The division is in `precision`, or else in the scale's type. To a float8
+    or float4 type, the sum is rounded as by Cast. In an integer type, NaN becomes the minimum.
+    """
     if precision and precision not in FLOATS:
         raise InvalidArgumentError(
             f'"precision" is {precision.name.lower()}. Choose float, double, float16 or bfloat16.'
@@ -57,7 +64,7 @@ def quantize_linear(
     return to_quantized(ctx, steps, zero_point, saturate)
 
 
-@kernel("QuantizeLinear", since=10, output_types=_quantized_type)
+@kernel("QuantizeLinear", since=10, output_types=_quantized_type, exact_types=True)
 def quantize_linear_10(
     ctx: Context,
     x: Array,
@@ -68,14 +75,17 @@ def quantize_linear_10(
     output_dtype: DataType | None = None,
     saturate: bool = True,
 ) -> Array:
-    # Before opset 23 the precision is not specified, and onnxruntime divides halves as float32.
+    """saturate(round(x / y_scale) + y_zero_point), as at opset 23.
+
+    Before that opset the precision is not specified. As in onnxruntime, halves divide as float32.
+    """
     precision = DataType.FLOAT if ctx.input_types[1] in HALVES else None
     return quantize_linear(
         ctx, x, y_scale, y_zero_point, axis, block_size, output_dtype, precision, saturate
     )
 
 
-@kernel("DequantizeLinear", since=10, output_types=_dequantized_type)
+@kernel("DequantizeLinear", since=10, output_types=_dequantized_type, exact_types=True)
 def dequantize_linear(
     ctx: Context,
     x: Array,
@@ -85,6 +95,11 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: DataType | None = None,
 ) -> Array:
+    """(x - x_zero_point) * x_scale.
+
+    The scale and the zero point serve the whole tensor, each slice along `axis`, or each
+    `block_size` slices.
+    """
     scale, zero_point = _spread(ctx, "x", x, x_scale, x_zero_point, axis, block_size)
     return ctx.primitives.dequantize(x, scale, zero_point)
 
@@ -95,10 +110,12 @@ def dequantize_linear(
     signature="x: T1, y_scale: T1, y_zero_point?: T2 -> y: T2",
     constraints={"T1": (DataType.FLOAT, DataType.FLOAT16), "T2": _STEPS},
     output_types=_quantized_type,
+    exact_types=True,
 )
 def microsoft_quantize_linear(
     ctx: Context, x: Array, y_scale: Array, y_zero_point: Array | None, axis: int = 1
 ) -> Array:
+    """saturate(round(x / y_scale) + y_zero_point), for the tensor or each slice along `axis`."""
     return quantize_linear_10(ctx, x, y_scale, y_zero_point, axis)
 
 
@@ -107,15 +124,21 @@ def microsoft_quantize_linear(
     domain=MICROSOFT,
     signature="x: T1, x_scale: T2, x_zero_point?: T1 -> y: T2",
     constraints={"T1": (*_STEPS, DataType.INT32), "T2": (DataType.FLOAT, DataType.FLOAT16)},
+    exact_types=True,
 )
 def microsoft_dequantize_linear(
     ctx: Context, x: Array, x_scale: Array, x_zero_point: Array | None, axis: int = 1
 ) -> Array:
+    """(x - x_zero_point) * x_scale, for the tensor or each slice along `axis`."""
     return dequantize_linear(ctx, x, x_scale, x_zero_point, axis)
 
 
-@kernel("DynamicQuantizeLinear", since=11)
+@kernel("DynamicQuantizeLinear", since=11, exact_types=True)
 def dynamic_quantize_linear(ctx: Context, x: Array) -> tuple[Array, Array, Array]:
+    """QuantizeLinear to uint8, with a scale and zero point that span the range of x and 0.
+
+    y_scale = (max - min) / 255, or 1 if all is 0, and y_zero_point = round(-min / y_scale).
+    """
     return ctx.primitives.dynamic_quantize(x)  # type: ignore[no-any-return]
 
 
@@ -123,8 +146,7 @@ def dequantized(
     ctx: Context, prefix: str, x: Array, scale: Array, zero_point: Array | None
 ) -> Array:
     """As floats, given one scale and zero point, whose names start with `prefix`."""
-    scale, zero_point = _spread(ctx, prefix, x, scale, zero_point, None, 0)
-    return ctx.primitives.dequantize(x, scale, zero_point)
+    return ctx.primitives.dequantize(x, *_spread(ctx, prefix, x, scale, zero_point, None, 0))
 
 
 def to_quantized(
@@ -137,6 +159,14 @@ def to_quantized(
     if zero_point is not None:
         steps = steps + ctx.xp.astype(zero_point, steps.dtype, copy=False)
     return convert(ctx, steps, to, saturate=saturate)
+
+
+def per_channel(ctx: Context, name: str, values: Array | None, *shapes: Sequence[int]) -> Array:
+    """A scale or zero point that has one of these shapes, or else a single one as a scalar."""
+    if values is None or not shapes or tuple(values.shape) in SINGLE:
+        return as_scalar(ctx, name, values)
+    check_shape(name, values, (), *shapes)
+    return values
 
 
 def _divide(ctx: Context, x: Array, scale: Array, precision: DataType) -> Array:
@@ -170,8 +200,8 @@ def _spread(
             f'"block_size" is {block_size}. Give a positive size, or 0 for no blocks.'
         )
     if axis is None or tuple(scale.shape) in SINGLE:
-        scale = per_tensor(ctx, f"{prefix}_scale", scale)
-        return scale, per_tensor(ctx, f"{prefix}_zero_point", zero_point)
+        scale = as_scalar(ctx, f"{prefix}_scale", scale)
+        return scale, as_scalar(ctx, f"{prefix}_zero_point", zero_point)
 
     axis = normalize_axis(axis, x.ndim)
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
@@ -186,11 +216,3 @@ def _spread(
         return ctx.primitives.take(values, blocks, axis=axis)
 
     return spread(scale), None if zero_point is None else spread(zero_point)
-
-
-def per_tensor(ctx: Context, name: str, values: Array | None) -> Array | None:
-    """A scale or zero point that serves a whole tensor, as a scalar."""
-    if values is None or values.ndim == 0:
-        return values
-    check_shape(name, values, *SINGLE)
-    return ctx.xp.reshape(values, ())

@@ -10,7 +10,7 @@ import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.core.value_types import HostArray
-from onnx_aa.kernels.quantized import matmul_bnb4, matmul_nbits
+from onnx_aa.kernels.quantized.block_weights import bnb4_weight, nbits_weight
 from onnx_aa.kernels.quantized.layers import lstm_weight
 from onnx_aa.passes.rewrites.draft import Node, Value, fuse
 from onnx_aa.passes.rewrites.folding import Folder
@@ -60,7 +60,7 @@ def unpack_matmul_nbits(folder: Folder, node: Node) -> None:
     layout = _layout(node, "accuracy_level")
     size = layout["k"] * layout["n"]
     if size < _SMALL or node.input(4) is not None:
-        unpack = partial(matmul_nbits.unpack_weight, folder.context, **layout)
+        unpack = partial(nbits_weight, folder.context, **layout)
         _become_linear(folder, node, 4, unpack, size, node.input(5))
         return
 
@@ -80,7 +80,7 @@ def unpack_matmul_nbits(folder: Folder, node: Node) -> None:
 def unpack_matmul_bnb4(folder: Folder, node: Node) -> None:
     """No library multiplies its codes, and looking them up takes as long as thirty rows do."""
     layout = _layout(node, "training_mode")
-    unpack = partial(matmul_bnb4.unpack_weight, folder.context, **layout)
+    unpack = partial(bnb4_weight, folder.context, **layout)
     _become_linear(folder, node, 2, unpack, layout["k"] * layout["n"], None)
 
 

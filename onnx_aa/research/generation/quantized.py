@@ -9,7 +9,7 @@ from onnx_ir import DataType
 
 from onnx_aa.core.value_types import FLOATS, INTEGERS, SMALL_FLOATS, HostArray
 from onnx_aa.kernels._kernel import MICROSOFT
-from onnx_aa.kernels.quantized.gguf._blocks import FORMATS
+from onnx_aa.kernels.quantized.gguf import FORMATS
 from onnx_aa.research.generation.draw import Draw, has_nan, recipe, types_of
 from onnx_aa.research.generation.layers import product_shapes, recurrent
 from onnx_aa.research.generation.windows import convolution_shapes, pool

@@ -1,1 +1,0 @@
-"""DequantizePacked, and the block formats of GGUF files that it decodes."""
