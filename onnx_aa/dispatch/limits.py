@@ -7,7 +7,7 @@ the rules below foresee.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import zip_longest
 from math import ceil, prod
@@ -21,12 +21,17 @@ from onnx_aa.core.limits import Limits, check_tensor_size
 from onnx_aa.core.namespaces import amended
 from onnx_aa.core.overrides import F, Function, guard
 from onnx_aa.core.value_types import NUMPY_DTYPES, Array, DType, Value
+from onnx_aa.kernels._kernel import versions_of
 from onnx_aa.kernels.attention import group_query
 from onnx_aa.kernels.ml import linear, trees
+from onnx_aa.kernels.nn import conv, pooling
 from onnx_aa.kernels.quantized import gguf, qlinear
-from onnx_aa.primitives import fused, quantization
+from onnx_aa.kernels.vision import detection
+from onnx_aa.primitives import fused, quantization, resampling, windows
 from onnx_aa.primitives import matmul as products
 from onnx_aa.primitives.indexing import pad, take
+from onnx_aa.primitives.resampling import Method, Stretch
+from onnx_aa.primitives.windows import Windows
 
 Size: TypeAlias = tuple[Sequence[int], DType]
 
@@ -140,6 +145,89 @@ def _padded(ctx: Context, x: Array, pads: Sequence[tuple[int, int]], **_: Any) -
 
 
 # Windows, networks and images
+
+
+@size_of(windows.conv, fused.fused_conv, quantization.quantized_conv)
+def _convolved(
+    ctx: Context, x: Array, w: Array, *_: Array, strides: Any, pads: Any, dilations: Any, **__: Any
+) -> Size:
+    counts = Windows(w.shape[2:], strides, dilations, pads).counts(x.shape[2:])
+    is_bytes = ctx.type_of(x).bitwidth <= 8
+    return (x.shape[0], w.shape[0], *counts), ctx.xp.int32 if is_bytes else x.dtype
+
+
+@size_of(windows.conv_transpose)
+def _spread(ctx: Context, x: Array, w: Array, bias: Array, *, group: int, **placement: Any) -> Size:
+    sizes = Windows(w.shape[2:], **placement).covered(x.shape[2:])
+    return (x.shape[0], group * w.shape[1], *sizes), x.dtype
+
+
+@size_of(windows.sum_pool, windows.max_pool)
+def _pooled(ctx: Context, x: Array, *, windows: Windows) -> Size:
+    return (*x.shape[:2], *windows.counts(x.shape[2:])), x.dtype
+
+
+@size_of(windows.find_maxima)
+def _maxima(ctx: Context, x: Array, *, windows: Windows) -> Size:
+    return _pooled(ctx, x, windows=windows)[0], ctx.index_dtype
+
+
+@size_of(pooling.count_taps)
+def _counts(ctx: Context, x: Array, windows: Windows, padding: object) -> Size:
+    return windows.counts(x.shape[2:]), x.dtype
+
+
+@size_of(windows.tap_positions)
+def _tap_positions(ctx: Context, windows: Windows, sizes: Sequence[int]) -> Size:
+    return (*windows.kernel, *windows.counts(sizes)), ctx.index_dtype
+
+
+@size_of(windows.fold)
+def _folded(ctx: Context, columns: Array, *, windows: Windows, sizes: Sequence[int]) -> Size:
+    return (*columns.shape[:2], *sizes), columns.dtype
+
+
+@size_of(conv.read_linearly)
+def _samples(ctx: Context, planes: Array, points: Sequence[Array], sizes: object) -> Size:
+    return (*planes.shape[:-1], points[0].shape[-1]), planes.dtype
+
+
+@size_of(resampling.resize)
+def _resized(ctx: Context, x: Array, stretches: Mapping[int, Stretch], method: Method) -> Size:
+    return [stretches[i].resized if i in stretches else n for i, n in enumerate(x.shape)], x.dtype
+
+
+@size_of(resampling.nearest_indices, resampling.filter_taps)
+def _resize_table(ctx: Context, stretch: Stretch, method: Method, *_: DType) -> Size:
+    taps = 1 if method.mode == "nearest" else 2 * resampling.filter_width(stretch, method)[1]
+    return (taps, stretch.resized), ctx.index_dtype
+
+
+@size_of(*versions_of("AffineGrid"))
+def _grid(ctx: Context, theta: Array, size: Sequence[int], **_: Any) -> Size:
+    return [max(n, 1) for n in (*size[:1], *size[2:], len(size[2:]))], theta.dtype
+
+
+@size_of(*versions_of("RoiAlign"))
+def _aligned(ctx: Context, x: Array, rois: Array, *_: Array, **given: Any) -> Size:
+    return (*rois.shape[:1], *x.shape[1:2], given["output_height"], given["output_width"]), x.dtype
+
+
+@size_of(*versions_of("MaxRoiPool"))
+def _pooled_regions(ctx: Context, x: Array, rois: Array, pooled_shape: Any, **_: Any) -> Size:
+    return (*rois.shape[:1], *x.shape[1:2], *pooled_shape), x.dtype
+
+
+@size_of(detection.align_regions)
+def _taps(
+    ctx: Context, rows: Array, shape: Any, regions: Any, bins: Any, samples: Any, mode: str
+) -> Size:
+    return (regions[0].shape[0], *bins, 4, *samples), ctx.index_dtype
+
+
+@size_of(fused.fused_linear)
+def _layer(ctx: Context, x: Array, weight: Array, *_: Array, **__: Any) -> Size:
+    return (*x.shape[:-1], weight.shape[1]), x.dtype
 
 
 # Classical models

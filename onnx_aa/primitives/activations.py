@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -98,7 +97,7 @@ def erf(ctx: Context, x: Array) -> Array:
 
     # Each branch sees only arguments from its own range, which keeps its gradient finite.
     near = xp.where(is_far, 0.0, wide)
-    near = near + near * _polynomial(_erf_series(ctx.type_of(wide) == DataType.DOUBLE), near * near)
+    near = near + near * _polynomial(_ERF_SERIES[ctx.type_of(wide) == DataType.DOUBLE], near * near)
 
     far = _erfc_of_size(xp, xp.where(is_far, size, 1.0)) - 1.0
     return xp.astype(xp.where(is_far, xp.where(wide < 0, far, -far), near), x.dtype, copy=False)
@@ -119,7 +118,7 @@ def fitted_erfc(xp: Any, x: Array) -> Array:
 def _erfc_of_size(xp: Any, x: Array) -> Array:
     x = xp.where(x > _ERFC_IS_ZERO, _ERFC_IS_ZERO, x)
     inverse = (x + 3.0) ** -1
-    fit = _polynomial(_erfc_fit(x.dtype == xp.float64), (x - 3.0) * inverse)
+    fit = _polynomial(_ERFC_FITS[x.dtype == xp.float64], (x - 3.0) * inverse)
     return xp.exp(-(x * x)) * (fit * inverse)
 
 
@@ -130,7 +129,6 @@ def _polynomial(coefficients: Sequence[float], x: Array) -> Array:
     return y
 
 
-@cache
 def _erf_series(is_double: bool) -> list[float]:
     """Taylor's series of erf(x) / x - 1 in x², with enough terms for an x up to 1."""
     scale, terms = 2 / math.sqrt(math.pi), 19 if is_double else 11
@@ -139,7 +137,6 @@ def _erf_series(is_double: bool) -> list[float]:
     return series
 
 
-@cache
 def _erfc_fit(is_double: bool) -> list[float]:
     """erfc(x) exp(x²) (x + 3) as a polynomial in (x - 3) / (x + 3), until erfc underflows."""
     last, degree = (26, 21) if is_double else (10, 8)
@@ -151,3 +148,7 @@ def _erfc_fit(is_double: bool) -> list[float]:
     fit = np.linalg.lstsq(powers, np.ones_like(values))[0]
     fit += np.linalg.lstsq(powers, 1 - powers @ fit)[0]  # Removes the solver's rounding.
     return fit.tolist()  # type: ignore[no-any-return]
+
+
+_ERF_SERIES = _erf_series(is_double=False), _erf_series(is_double=True)
+_ERFC_FITS = _erfc_fit(is_double=False), _erfc_fit(is_double=True)

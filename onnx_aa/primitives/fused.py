@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import Unpack
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.windows import Placement
 
 
 @primitive
@@ -51,15 +52,11 @@ def fused_conv(
     residual: Array | None = None,
     *,
     activation: str | None,
-    strides: Sequence[int],
-    pads: Sequence[tuple[int, int]],
-    dilations: Sequence[int],
     group: int,
+    **placement: Unpack[Placement],
 ) -> Array:
     """`activate(conv(x, w, bias) + residual)` for floats. `residual` has the result's shape."""
-    y = ctx.primitives.conv(
-        x, w, bias, strides=strides, pads=pads, dilations=dilations, group=group
-    )
+    y = ctx.primitives.conv(x, w, bias, group=group, **placement)
     return ctx.primitives.activate(y if residual is None else y + residual, activation)
 
 

@@ -8,7 +8,7 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.value_types import INTEGERS, Array, DType
-from onnx_aa.primitives.conv import add_bias
+from onnx_aa.primitives.windows import add_bias
 
 
 @primitive

@@ -1,39 +1,37 @@
-"""Sliding windows, as tables of positions. Convolutions are built on these.
-
-One gather serves any kernel size and any number of axes, where slicing takes a call for each tap.
-"""
+"""Sliding windows over any number of spatial axes, and the convolutions and pools made of them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from math import prod
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from math import inf, prod
+from operator import mul
+from typing import Any, NamedTuple, TypedDict, Unpack
 
-import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.core.context import Context, primitive
-from onnx_aa.core.symbols import (
-    as_numbers,
-    has_symbols,
-    is_at_least,
-    is_symbol,
-    is_zero,
-    larger,
-)
-from onnx_aa.core.value_types import Array, HostArray
+from onnx_aa.core.symbols import is_at_least, is_zero, larger
+from onnx_aa.core.value_types import INTEGERS, Array
+from onnx_aa.primitives.matmul import widen
 
-OUTSIDE = -1
-"""In a table, a position in the padding."""
-BLOCK_SIZE = 2**23
-"""How many elements are gathered at a time."""
-_TABLE_COST = 8
-"""While it is made, a table takes the memory of so many channels."""
+_LARGE = 2**23
+"""How many elements a padded copy may have without a second thought."""
+
+
+class Placement(TypedDict):
+    """`Windows` as the keywords of the convolutions, whose weight gives the kernel."""
+
+    strides: Sequence[int]
+    dilations: Sequence[int]
+    pads: Sequence[tuple[int, int]]
 
 
 class Windows(NamedTuple):
-    """Where the windows lie along each spatial axis of a tensor [batch, channels, *sizes]."""
+    """Where the windows lie along each spatial axis of a tensor [batch, channels, *sizes].
+
+    Tap t of window n reads the element n * stride + t * dilation - before, where the pads are
+    (before, after). A negative pad leaves elements out.
+    """
 
     kernel: Sequence[int]
     strides: Sequence[int]
@@ -52,12 +50,9 @@ class Windows(NamedTuple):
         return is_single and all(is_zero(pad) for pair in self.pads for pad in pair)
 
     @property
-    def placement(self) -> dict[str, Any]:
-        """The keywords of the convolution primitives, which take the kernel from the weight."""
+    def placement(self) -> Placement:
+        """The reverse of `Windows(w.shape[2:], **placement)`."""
         return {"strides": self.strides, "pads": self.pads, "dilations": self.dilations}
-
-    def _of(self, axis: int) -> tuple[int, int, int, tuple[int, int]]:
-        return self.kernel[axis], self.strides[axis], self.dilations[axis], self.pads[axis]
 
     def along(self, axis: int) -> Windows:
         """These windows along one axis, and single elements along the others."""
@@ -74,7 +69,7 @@ class Windows(NamedTuple):
         """Whether a padded copy would be large, and dwarf both the tensor and its windows."""
         batch, channels, *sizes = shape
         padded = prod(self.padded(sizes))
-        is_large = is_at_least(batch * channels * padded, BLOCK_SIZE + 1)
+        is_large = is_at_least(batch * channels * padded, _LARGE + 1)
         return is_large and is_at_least(padded - 1, 16 * (prod(sizes) + prod(self.counts(sizes))))
 
     def counts(self, sizes: Sequence[int]) -> tuple[int, ...]:
@@ -89,114 +84,166 @@ class Windows(NamedTuple):
         axes = zip(counts, self.pads, self.spans, self.strides, strict=True)
         return tuple((count - 1) * stride + span - sum(pads) for count, pads, span, stride in axes)
 
-    def runs(self, axis: int, size: int) -> tuple[HostArray, HostArray]:
-        """For each window along an axis: where its first tap on the input is, and how many are."""
-        taps, stride, dilation, (before, after) = self._of(axis)
-        count = (before + size + after - self.spans[axis]) // stride + 1
-        is_vast = before + size + after + stride + dilation >= 2**62
-        origins = np.arange(count, dtype=object if is_vast else np.int64) * stride - before
-        skipped = np.maximum(-(origins // dilation), 0)
-        lengths = np.maximum(np.minimum(-((origins - size) // dilation), taps) - skipped, 0)
-        firsts = np.where(lengths > 0, origins + skipped * dilation, 0)
-        return firsts.astype(np.int64), lengths.astype(np.int64)
 
-    def positions(self, sizes: Sequence[int]) -> list[HostArray]:
-        """For each axis, the position [tap, window]. In the padding it is out of range."""
-        return [
-            np.add.outer(np.arange(taps) * dilation, np.arange(count) * stride - before)
-            for taps, stride, dilation, (before, _), count in zip(
-                *self, self.counts(sizes), strict=True
-            )
-        ]
+@primitive
+def tap_positions(ctx: Context, windows: Windows, sizes: Sequence[int]) -> Array:
+    """[taps, *counts]: the flat position that each tap reads, or prod(sizes) in the padding."""
+    xp, rank, counts = ctx.xp, len(sizes), windows.counts(sizes)
 
-    def table(self, sizes: Sequence[int], axis: int, numbers: HostArray) -> HostArray:
-        """What [tap, window] adds to a flat position, or OUTSIDE, for some windows of an axis."""
-        taps, stride, dilation, (before, _) = self._of(axis)
-        at = np.add.outer(np.arange(taps) * dilation, numbers * stride - before)
-        return np.where((at >= 0) & (at < sizes[axis]), at * prod(sizes[axis + 1 :]), OUTSIDE)
+    def numbers(count: int, axis: int) -> Array:
+        row = xp.arange(count, dtype=ctx.index_dtype, device=ctx.device)
+        return xp.reshape(row, (count, *[1] * (2 * rank - axis - 1)))
+
+    flat: Array = 0
+    is_inside: Array = True
+    for axis, (taps, stride, dilation, (before, _)) in enumerate(zip(*windows, strict=True)):
+        at = numbers(counts[axis], rank + axis) * stride - before + numbers(taps, axis) * dilation
+        flat, is_inside = at + flat * sizes[axis], (at >= 0) & (at < sizes[axis]) & is_inside
+    return xp.reshape(xp.where(is_inside, flat, prod(sizes)), (prod(windows.kernel), *counts))
 
 
-def gather_windows(ctx: Context, x: Array, windows: Windows) -> Iterator[Array]:
-    """Gather [batch, channels, taps, windows] from x, for a run of windows at a time."""
-    if has_symbols(x.shape):
-        return iter([gather_at_once(ctx, x, windows, 0)])
-    sizes = x.shape[2:]
-    table = partial(windows.table, sizes)
-    return _gather(ctx, x, table, prod(windows.kernel), windows.counts(sizes))
-
-
-def gather_at_once(ctx: Context, x: Array, windows: Windows, fill: Array | float) -> Array:
-    """All the windows, by tables that the device makes, as a symbolic size needs."""
-    xp, counts = ctx.xp, windows.counts(x.shape[2:])
-    x = ctx.primitives.pad(x, [(0, 0), (0, 0), *windows.pads], value=fill)
-    for axis in reversed(range(len(counts))):
-        taps, starts = (
-            xp.arange(count, dtype=ctx.index_dtype, device=ctx.device)
-            for count in (windows.kernel[axis], counts[axis])
-        )
-        positions = taps[:, None] * windows.dilations[axis] + starts * windows.strides[axis]
-        x = ctx.primitives.take(x, positions, axis=axis + 2)
-    x = xp.permute_dims(x, (0, 1, *range(2, x.ndim, 2), *range(3, x.ndim, 2)))
-    return xp.reshape(x, (*x.shape[:2], prod(windows.kernel), larger(prod(counts), 0)))
-
-
-def _gather(
-    ctx: Context,
-    x: Array,
-    table: Callable[[int, HostArray], HostArray],
-    taps: int,
-    counts: Sequence[int],
-) -> Iterator[Array]:
-    """`table(axis, numbers)` gives those columns of an axis's table. OUTSIDE reads a zero."""
-    xp, (batch, channels, *sizes) = ctx.xp, x.shape
-    size, total = prod(sizes), prod(counts)
-    zero = "" if ctx.type_of(x) == DataType.STRING else 0
-    filler = xp.full((batch, channels, 1), zero, dtype=x.dtype, device=ctx.device)
-    flat = xp.concat([xp.reshape(x, (batch, channels, size)), filler], axis=2)
-    planes = _TABLE_COST if is_symbol(batch * channels) else max(batch * channels, _TABLE_COST)
-    run = max(BLOCK_SIZE // max(planes * taps, 1), 1)
-    ctx.reserve((batch, channels, taps), x.dtype)
-    for start in range(0, max(total, 1), run):
-        numbers = np.arange(start, min(start + run, total))
-        at = np.zeros((1, len(numbers)), dtype=np.int64)
-        for axis, columns in enumerate(np.unravel_index(numbers, np.maximum(counts, 1))):
-            offsets = table(axis, columns)
-            offsets = np.where(offsets == OUTSIDE, size, offsets)
-            at = (at[:, None] + offsets).reshape(len(at) * len(offsets), len(numbers))
-        block = xp.take(flat, ctx.asarray(np.minimum(at, size).ravel()), axis=2)
-        yield xp.reshape(block, (batch, channels, *at.shape))
-
-
-def join_blocks(ctx: Context, blocks: Sequence[Array], shape: Sequence[int]) -> Array:
-    """Put together what was computed from each block, with the windows on the last axis."""
-    joined = blocks[0] if len(blocks) == 1 else ctx.xp.concat(blocks, axis=-1)
-    return ctx.xp.reshape(joined, tuple(shape))
-
-
-def _fold_tables(windows: Windows, sizes: Sequence[int]) -> list[HostArray]:
-    """The reverse of `Windows.table`: for each position, the taps of windows that lie on it."""
-    source = (*windows.kernel, *windows.counts(sizes))
-    tables = []
-    for axis, at in enumerate(windows.positions(sizes)):
-        tap, window = np.nonzero((at >= 0) & (at < sizes[axis]))
-        offsets = tap * prod(source[axis + 1 :]) + window * prod(source[len(sizes) + axis + 1 :])
-        order = np.argsort(at[tap, window], kind="stable")
-        targets = at[tap, window][order]
-        rows = np.arange(len(targets)) - np.searchsorted(targets, targets)
-        table = np.full((rows.max(initial=0) + 1, sizes[axis]), OUTSIDE)
-        table[rows, targets] = offsets[order]
-        tables.append(table)
-    return tables
+def unfold(ctx: Context, x: Array, windows: Windows, fill: float = 0) -> Array:
+    """[batch, channels, taps, *counts]: what each tap of each window reads. Padding is `fill`."""
+    if windows.is_pointwise:
+        return x[:, :, None, ...]
+    xp, planes, sizes = ctx.xp, x.shape[:2], x.shape[2:]
+    padding = xp.full((*planes, 1), fill, dtype=x.dtype, device=ctx.device)
+    elements = xp.concat([xp.reshape(x, (*planes, prod(sizes))), padding], axis=2)
+    return ctx.primitives.take(elements, ctx.primitives.tap_positions(windows, sizes), axis=2)
 
 
 @primitive
 def fold(ctx: Context, columns: Array, *, windows: Windows, sizes: Sequence[int]) -> Array:
-    """Add up overlapping windows [batch, channels, *kernel, *counts] as [batch, channels, *sizes].
+    """Add each tap of windows [batch, channels, *kernel, *counts] to the element that it lies on.
 
-    A negative pad is a margin of zeros.
+    The result is [batch, channels, *sizes]. Taps in the padding are dropped.
     """
-    tables = _fold_tables(windows, sizes := as_numbers(sizes, "to add up windows"))
-    taps = prod(map(len, tables))
-    blocks = _gather(ctx, columns, lambda axis, numbers: tables[axis][:, numbers], taps, sizes)
-    sums = [ctx.xp.sum(block, axis=2, dtype=columns.dtype) for block in blocks]
-    return join_blocks(ctx, sums, (*columns.shape[:2], *sizes))
+    xp, planes, size = ctx.xp, prod(columns.shape[:2]), prod(sizes)
+    taps = xp.reshape(columns, (planes, prod(columns.shape[2:]))).T
+    positions = xp.reshape(ctx.primitives.tap_positions(windows, sizes), taps.shape[:1])
+    zero = "" if ctx.type_of(columns) == DataType.STRING else 0
+    zeros = xp.full((size + 1, planes), zero, dtype=columns.dtype, device=ctx.device)
+    sums = ctx.primitives.scatter(zeros, positions, taps, reduction="add")
+    return xp.reshape(sums[:size, :].T, (*columns.shape[:2], *sizes))
+
+
+@primitive
+def conv(
+    ctx: Context,
+    x: Array,
+    w: Array,
+    bias: Array | None,
+    *,
+    group: int,
+    bound: int | None = None,
+    **placement: Unpack[Placement],
+) -> Array:
+    """Correlate x [batch, channels, *sizes] with w [maps, channels / group, *kernel].
+
+    That is, in each group, the product of its filters and its unfolded windows. All three arrays
+    have one dtype, which the result keeps. Halves accumulate in float32. Integers are exact, and
+    `bound` is `matmul`'s. The keywords are `strides`, `dilations` and `pads`, as in `Windows`.
+    """
+    xp, batch, maps, depth = ctx.xp, x.shape[0], w.shape[0], prod(w.shape[1:])
+    taps = unfold(ctx, widen(ctx, x), Windows(w.shape[2:], **placement))
+    counts = taps.shape[3:]
+    filters = xp.reshape(widen(ctx, w), (group, maps // group, depth))
+    columns = xp.reshape(taps, (batch, group, depth, prod(counts)))
+    y = xp.reshape(ctx.primitives.matmul(filters, columns, bound=bound), (batch, maps, *counts))
+    return xp.astype(add_bias(ctx, y, bias), x.dtype, copy=False)
+
+
+@primitive
+def conv_transpose(
+    ctx: Context,
+    x: Array,
+    w: Array,
+    bias: Array | None,
+    *,
+    group: int,
+    **placement: Unpack[Placement],
+) -> Array:
+    """Spread each element of x over a window, weighted by w [channels, maps / group, *kernel].
+
+    That is a convolution with the mirrored kernel, of x with stride - 1 zeros between its elements.
+    The pads are cut from the result. A negative one is a margin that holds only the bias.
+    """
+    xp, rank, windows = ctx.xp, x.ndim - 2, Windows(w.shape[2:], **placement)
+    gaps, margins = [(0, 0), (0, 0)], [(0, 0), (0, 0)]
+    axes = zip(windows.strides, windows.spans, windows.pads, strict=True)
+    for stride, span, (before, after) in axes:
+        gaps += [(0, 0), (0, stride - 1)]
+        margins.append((span - 1 - before, span - stride - after))
+    spaced = ctx.primitives.pad(x[(..., *(slice(None), None) * rank)], gaps)
+    spaced = xp.reshape(spaced, (*x.shape[:2], *map(mul, x.shape[2:], windows.strides)))
+    plain = windows._replace(strides=(1,) * rank, pads=((0, 0),) * rank)
+    return ctx.primitives.conv(
+        ctx.primitives.pad(spaced, margins),
+        mirrored(xp, w, group),
+        bias,
+        group=group,
+        **plain.placement,
+    )
+
+
+def mirrored(xp: Any, w: Array, group: int) -> Array:
+    """The weight of a transposed convolution as that of a plain one."""
+    channels, maps, *kernel = w.shape
+    by_group = xp.reshape(w, (group, channels // group, maps, *kernel))
+    swapped = xp.moveaxis(by_group, (1,), (2,))
+    filters = xp.reshape(swapped, (group * maps, channels // group, *kernel))
+    return xp.flip(filters, axis=tuple(range(2, w.ndim)))
+
+
+def add_bias(ctx: Context, y: Array, bias: Array | None) -> Array:
+    """Add a value to each channel of y [batch, channels, *sizes]."""
+    if bias is None:
+        return y
+    return y + ctx.xp.reshape(widen(ctx, bias), (y.shape[1], *[1] * (y.ndim - 2)))
+
+
+@primitive
+def sum_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
+    """The sum of each window of x, which is float32 or float64."""
+    return ctx.xp.sum(unfold(ctx, x, _trimmed(windows, x.shape[2:])), axis=2)
+
+
+@primitive
+def max_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
+    """The maximum of each window: NaN if it holds one, `lowest` if it holds only padding.
+
+    At a tie, the whole gradient goes to the first of the maxima.
+    """
+    taps = unfold(ctx, x, _trimmed(windows, x.shape[2:]), lowest(ctx, x))
+    first = ctx.xp.argmax(taps, axis=2, keepdims=True)
+    return ctx.primitives.take_along_axis(taps, first, axis=2)[:, :, 0, ...]
+
+
+@primitive
+def find_maxima(ctx: Context, x: Array, *, windows: Windows) -> Sequence[Array]:
+    """What `max_pool` gives, and the flat position in its channel of each window's first maximum.
+
+    For a window that holds only padding, that is the position past the last.
+    """
+    xp, sizes = ctx.xp, x.shape[2:]
+    windows = _trimmed(windows, sizes)
+    taps, maxima = unfold(ctx, x, windows, lowest(ctx, x)), max_pool(ctx, x, windows=windows)
+    is_maximum = (taps == maxima[:, :, None, ...]) | (taps != taps)
+    positions = xp.where(is_maximum, ctx.primitives.tap_positions(windows, sizes), prod(sizes))
+    return [maxima, xp.min(positions, axis=2)]
+
+
+def _trimmed(windows: Windows, sizes: Sequence[int]) -> Windows:
+    """The same pool, less the taps that lie past the end of the input in every window."""
+    kernel, pads = [], []
+    for size, taps, _, dilation, (before, after) in zip(sizes, *windows, strict=True):
+        reach = larger((before + size - 1) // dilation + 1, 1)
+        kernel.append(reach if is_at_least(taps, reach) else taps)
+        pads.append((before, after - (taps - kernel[-1]) * dilation))
+    return windows._replace(kernel=kernel, pads=pads)
+
+
+def lowest(ctx: Context, x: Array) -> float:
+    """The value of x's type that no other is below."""
+    type_ = ctx.type_of(x)
+    return int(type_.min) if type_ in INTEGERS else -inf

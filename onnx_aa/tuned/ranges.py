@@ -12,14 +12,15 @@ from typing import Any
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.overrides import Function, rescue
+from onnx_aa.core.symbols import has_symbols
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._kernel import versions_of
-from onnx_aa.kernels.nn import losses, pooling
+from onnx_aa.kernels.nn import pooling, softmax
 from onnx_aa.primitives import reductions
 from onnx_aa.primitives.normalization import Standardized, standardize, unit_norm
-from onnx_aa.primitives.pooling import Parts, reduce_windows
 from onnx_aa.primitives.reductions import Axes, count_along
 from onnx_aa.primitives.windows import Windows
+from onnx_aa.tuned.windows import Parts, reduce_windows
 
 HEADROOM = 2.0**40
 """More than the number of terms in any sum."""
@@ -32,7 +33,7 @@ def margin(mean: Array, variance: Array) -> Array:
     return variance * 2.0**10 - mean * mean
 
 
-@rescue(reductions.total, reductions.mean, pooling.average_pool, losses.weighted_mean)
+@rescue(reductions.total, reductions.mean, pooling.average_pool, softmax.weighted_mean)
 def _linear(ctx: Context, plain: Function, x: Array, *args: Any, **kwargs: Any) -> Array:
     y = plain(x, *args, **kwargs)
     return _with_headroom(ctx, y, lambda unit: plain(x / unit, *args, **kwargs) * unit)
@@ -166,7 +167,7 @@ def _magnitude(ctx: Context, x: Array, axes: Axes, least: float = 0.0) -> Array:
 
 @rescue(pooling.norm_pool)
 def _norm_pool(ctx: Context, plain: Function, x: Array, windows: Windows, p: float) -> Array:
-    if p <= 1 or 0 in x.shape or ctx.is_in_users_trace(x):
+    if p <= 1 or 0 in x.shape or has_symbols(x.shape[2:]) or ctx.is_in_users_trace(x):
         return plain(x, windows, p)
     xp, magnitudes, info = ctx.xp, ctx.xp.abs(x), ctx.xp.finfo(x.dtype)
     low = float(info.smallest_normal) ** (1 / p)

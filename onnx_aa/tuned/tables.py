@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from functools import lru_cache, partial
 from operator import is_
 from typing import Any
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.overrides import Function, tuned
+from onnx_aa.core.symbols import has_symbols
 
 _MOST_KEPT = 16
 """How many sets of arguments a node remembers for one builder."""
@@ -20,6 +22,19 @@ def keep(*builders: Function) -> None:
     """
     for build in builders:
         tuned(build)(_keeping(build))
+
+
+def keep_by_shapes(build: Function, shapes: int) -> None:
+    """Remember what a primitive makes of attributes and of its first arguments, which are shapes.
+
+    It must not use its context, because all nodes share the results.
+    """
+    remembered = lru_cache(maxsize=4096)(partial(build, None))
+
+    @tuned(build)
+    def kept(ctx: Context, *args: Any, **kwargs: Any) -> Any:
+        is_symbolic = any(map(has_symbols, args[:shapes]))
+        return NotImplemented if is_symbolic else remembered(*args, **kwargs)
 
 
 def _keeping(build: Function) -> Function:

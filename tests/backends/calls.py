@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 from onnx_ir import DataType
 
-from onnx_aa.primitives.resize import ROUNDINGS, Method, Stretch
+from onnx_aa.primitives.resampling import ROUNDINGS, Method, Stretch
 from onnx_aa.primitives.windows import Windows
 from tests.backends.sweeps import FLOATS, WIDE, Weight, sweep
 

@@ -4,6 +4,7 @@ import numpy as np
 from array_api_compat import array_namespace, device
 
 from onnx_aa.kernels.ml.trees import Trees
+from onnx_aa.primitives.resampling import ROUNDINGS, TRANSFORMATIONS, Method, Stretch
 from onnx_aa.primitives.windows import Windows
 from tests.backends.calls import call
 from tests.backends.sweeps import WIDE, sweep
@@ -63,6 +64,59 @@ def local_response(d):
 
 
 # Windows, networks and images
+
+
+@sweep("tap_positions", exact=True)
+def tap_positions(d):
+    (x, windows, _), _ = pool(d)
+    return call(windows, x.shape[2:])
+
+
+@sweep("count_taps", exact=True)
+def count_taps(d):
+    """Some padding is left out. Otherwise the count is one number, which the pools' tests cover."""
+    windows = Windows((3, 4), (d.integer(1, 3), 2), (1, d.integer(1, 2)), ((3, 1), (2, 3)))
+    return call(np.ones((1, 2, 9, 8), d.pick(*WIDE)), windows, d.maybe(((3, 0), (2, 1))))
+
+
+@sweep("suppress", exact=True)
+def suppress(d):
+    """Whole coordinates and few scores make ties, and some classes take several blocks."""
+    batch, count = d.integer(1, 2), d.pick(1, 30, 200)
+    low, sides = (d.integers((2, batch, count), np.int64, 0, n).astype(np.float32) for n in (20, 6))
+    boxes = np.concatenate([low, low + sides, sides[:1] * sides[1:]])
+    scores = np.round(d.floats((batch, d.integer(1, 3), count), np.float32, 4, special=True))
+    return call(boxes, scores, d.pick(1, 9, 500), d.pick(0.0, 0.25, 0.5), d.maybe(-2.0))
+
+
+@sweep("pool_samples")
+def pool_samples(d):
+    shape = (d.pick(3, 700), 16)
+    indices, weights = d.integers(shape, np.int32, 0, 49), d.floats(shape, np.float32, 0.3)
+    return call(d.floats((50, 200), np.float32), indices, weights, d.pick("avg", "max"))
+
+
+@sweep("bin_maxima", exact=True)
+def bin_maxima(d):
+    x = d.floats((2, 3, d.size(20), d.size(20)), d.pick(*WIDE), special=True)
+    edges = [
+        np.sort(d.integers((2, 4, d.size(3)), np.int64, 0, n - 1), axis=0) for n in x.shape[2:]
+    ]
+    return call(x, d.integers(4, np.int64, 0, 1), *((first, last + 1) for first, last in edges))
+
+
+class SymbolicStretch(Stretch):
+    """Numbers that take the way of symbols, which the definition could not be given."""
+
+    is_symbolic = True
+
+
+@sweep("resize_axis")
+def resize_axis(d):
+    x, scale = d.floats((2, d.integer(2, 9), 3), d.pick(*WIDE)), d.pick(0.5, 1.5, 2.0, 4.0)
+    stretch = SymbolicStretch(x.shape[1], int(x.shape[1] * scale), (scale, 1))
+    mode, transformation = d.pick("nearest", "linear", "cubic"), d.pick(*TRANSFORMATIONS[:-1])
+    return call(x, 1, stretch, Method(mode, transformation, d.pick(*ROUNDINGS)))
 
 
 # Classical models

@@ -7,10 +7,8 @@ from typing import Any
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.conv import conv, conv_transpose
-from onnx_aa.primitives.pooling import max_pool
-from onnx_aa.primitives.resize import Method, Stretch, resize
-from onnx_aa.primitives.windows import Windows
+from onnx_aa.primitives.resampling import Method, Stretch, resize
+from onnx_aa.primitives.windows import Windows, conv, conv_transpose, max_pool
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch.resampling import torch_resize
 from onnx_aa_backends.torch.windows import torch_conv, torch_conv_transpose, torch_max_pool

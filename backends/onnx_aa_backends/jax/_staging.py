@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -92,3 +93,22 @@ def describe(hidden: Value) -> str:
 def traced_once(function: Callable[..., Any]) -> Any:
     """The function with an `eval_shape`, whose trace a later call uses again."""
     return jax.jit(spoiling(function), inline=True)
+
+
+def by_platform(
+    ctx: Context,
+    on_cpu: Callable[..., Any],
+    elsewhere: Callable[..., Any],
+    *arrays: Any,
+    **fixed: Any,
+) -> Any:
+    """Call one of two jitted functions. In the user's trace, the target of its lowering decides."""
+    if any(x is not None and ctx.is_in_users_trace(x) for x in arrays):
+        return _lowered_by_platform(on_cpu, elsewhere, tuple(fixed.items()), *arrays)
+    return (on_cpu if ctx.on_cpu else elsewhere)(*arrays, **fixed)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
+def _lowered_by_platform(on_cpu: Any, elsewhere: Any, fixed: Any, *arrays: Any) -> Any:
+    cpu, default = (partial(function, **dict(fixed)) for function in (on_cpu, elsewhere))
+    return lax.platform_dependent(*arrays, cpu=cpu, default=default)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,17 +14,21 @@ from onnx_aa.primitives.activations import erf, fitted_erfc, gelu, gelu_logit, p
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.normalization import softmax
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.jax._staging import by_platform
 
 _relu = jax.jit(lambda x: jnp.where(x <= 0, 0, x))
+_maximum: Any = jax.custom_jvp(lambda x: jnp.maximum(x, 0))
+_maximum.defjvps(lambda tangent, y, x: jnp.where(x <= 0, 0, tangent))  # torch's, at 0 and NaN too.
 _tanh_gelu = jax.jit(lambda x: x * jax.lax.logistic(gelu_logit(x)))
-# XLA's own erfc takes twice as long, and its erf leaves few digits of a result far below zero.
+_plain_gelu = jax.jit(lambda x: x * (jax.lax.erfc(x * -(0.5**0.5)) * 0.5))
+# On a CPU, XLA's own erfc takes twice as long. Its erf leaves few digits far below zero.
 _exact_gelu = jax.jit(lambda x: x * (fitted_erfc(jnp, x * -(0.5**0.5)) * 0.5))
 _softmax = jax.jit(jax.nn.softmax, static_argnames="axis")
 
 
 @override(relu)
 def jax_relu(ctx: Context, x: Array) -> Array:
-    return _relu(x)
+    return _maximum(x) if ctx.is_in_users_trace(x) else _relu(x)
 
 
 @override(sigmoid)
@@ -37,7 +43,9 @@ def jax_erf(ctx: Context, x: Array) -> Array:
 
 @override(gelu)
 def jax_gelu(ctx: Context, x: Array, *, approximate: bool) -> Array:
-    return (_tanh_gelu if approximate else _exact_gelu)(widen(ctx, x)).astype(x.dtype)
+    wide = widen(ctx, x)
+    y = _tanh_gelu(wide) if approximate else by_platform(ctx, _exact_gelu, _plain_gelu, wide)
+    return y.astype(x.dtype)
 
 
 @override(softmax)
@@ -47,7 +55,7 @@ def jax_softmax(ctx: Context, x: Array, *, axis: int) -> Array:
 
 @override(power)
 def jax_power(ctx: Context, x: Array, exponent: Array) -> Array:
-    if exponent.size != 1 or exponent.ndim > x.ndim or not ctx.may_check(exponent):
+    if exponent.size != 1 or exponent.ndim > x.ndim or not ctx.may_read(exponent):
         return NotImplemented
     number = np.asarray(exponent).item()
     if number == 0.5:

@@ -8,7 +8,7 @@ import jax
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.boxes import overlaps
+from onnx_aa.tuned.networks import overlaps
 from onnx_aa_backends._overrides import override
 
 

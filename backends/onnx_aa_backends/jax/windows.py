@@ -7,7 +7,7 @@ from functools import partial
 from itertools import chain
 from math import prod
 from operator import floordiv, mod, mul
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +20,23 @@ from onnx_aa.core.symbols import (
     is_at_least,
 )
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.conv import add_bias, conv, conv_transpose
 from onnx_aa.primitives.fused import fused_conv
 from onnx_aa.primitives.matmul import widen
-from onnx_aa.primitives.pooling import find_maxima, lowest, max_pool, suits_taps, sum_pool
-from onnx_aa.primitives.windows import Windows
+from onnx_aa.primitives.windows import (
+    Placement,
+    Windows,
+    add_bias,
+    conv,
+    conv_transpose,
+    find_maxima,
+    lowest,
+    max_pool,
+    mirrored,
+    sum_pool,
+)
+from onnx_aa.tuned.windows import find_maxima_by_axes, max_by_axes, suits_taps, sum_by_axes
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.jax._staging import by_platform
 from onnx_aa_backends.jax.gradients import differentiate_as
 from onnx_aa_backends.jax.precision import precision
 
@@ -41,13 +52,11 @@ def jax_conv(
     w: Array,
     bias: Array | None,
     *,
-    strides: Sequence[int],
-    pads: Sequence[tuple[int, int]],
-    dilations: Sequence[int],
     group: int,
     bound: int | None = None,
+    **placement: Unpack[Placement],
 ) -> Array:
-    windows = _hashable(Windows(w.shape[2:], strides, dilations, pads))
+    windows = _hashable(Windows(w.shape[2:], **placement))
     if not _is_supported(x, w) or 0 in windows.counts(x.shape[2:]):
         return NotImplemented
     if windows.is_mostly_padding(x.shape):
@@ -57,15 +66,16 @@ def jax_conv(
     is_product = taps == 1 or (taps <= _FEW_TAPS and is_at_least(_FEW_WINDOWS, count))
     if has_symbols(x.shape[2:]):  # JAX cannot tell that the taps have one shape.
         is_depthwise = is_product = False
-    if has_symbols(chain(*pads)):  # Its convolution takes only numbers for these.
-        x = ctx.primitives.pad(x, [(0, 0), (0, 0), *pads])
-        windows = windows._replace(pads=((0, 0),) * len(pads))
+    if has_symbols(chain(*windows.pads)):  # Its convolution takes only numbers for these.
+        x = ctx.primitives.pad(x, [(0, 0), (0, 0), *windows.pads])
+        windows = windows._replace(pads=((0, 0),) * len(windows.pads))
+    arrays = widen(ctx, x), widen(ctx, w), bias
     if is_depthwise and taps <= _MOST_UNROLLED_TAPS:
-        y = _depthwise_conv(widen(ctx, x), widen(ctx, w), bias, windows)
-    elif is_product and group == 1 and ctx.on_cpu:
-        y = _conv_as_product(widen(ctx, x), widen(ctx, w), bias, windows)
+        y = by_platform(ctx, _depthwise_conv, _conv, *arrays, windows=windows, group=group)
+    elif is_product and group == 1:
+        y = by_platform(ctx, _conv_as_product, _conv, *arrays, windows=windows, group=group)
     else:
-        y = _conv(widen(ctx, x), widen(ctx, w), bias, windows, group)
+        y = _conv(*arrays, windows, group)
     return y.astype(x.dtype)
 
 
@@ -95,15 +105,22 @@ def jax_conv_transpose(
     w: Array,
     bias: Array | None,
     *,
-    strides: Sequence[int],
-    pads: Sequence[tuple[int, int]],
-    dilations: Sequence[int],
     group: int,
+    **placement: Unpack[Placement],
 ) -> Array:
-    if not _is_supported(x, w) or max(dilations) > 1 or any(map(mod, w.shape[2:], strides)):
+    windows = _hashable(Windows(w.shape[2:], **placement))
+    sizes = windows.covered(x.shape[2:])
+    if not _is_supported(x, w) or 0 in sizes or has_symbols(chain(*windows.pads)):
         return NotImplemented
-    ctx.reserve((x.shape[0], group * w.shape[1], *map(mul, x.shape[2:], strides)), x.dtype)
-    y = _conv_by_phases(widen(ctx, x), widen(ctx, w), tuple(strides), tuple(pads), group)
+    arrays = widen(ctx, x), widen(ctx, w)
+    if max(windows.dilations) > 1 or any(map(mod, windows.kernel, windows.strides)):
+        y = _conv_transpose(*arrays, windows, group)
+    else:
+        shape = (x.shape[0], group * w.shape[1], *map(mul, x.shape[2:], windows.strides))
+        ctx.reserve(shape, x.dtype)
+        y = by_platform(
+            ctx, _conv_by_phases, _conv_transpose, *arrays, windows=windows, group=group
+        )
     return add_bias(ctx, y, bias).astype(x.dtype)
 
 
@@ -111,8 +128,10 @@ def _is_supported(x: Array, w: Array) -> bool:
     return bool(x.ndim <= 5 and jnp.issubdtype(x.dtype, jnp.floating) and x.size and w.size)
 
 
-@partial(jax.jit, static_argnames=("windows", "group"), inline=True)
-def _conv(x: Array, w: Array, bias: Array | None, windows: Windows, group: int) -> Array:
+@partial(jax.jit, static_argnames=("windows", "group", "gaps"), inline=True)
+def _conv(
+    x: Array, w: Array, bias: Array | None, windows: Windows, group: int, gaps: Any = None
+) -> Array:
     # With the channels last, a CPU convolves twice as fast.
     spatial = "DHW"[5 - x.ndim :]
     y = lax.conv_general_dilated(
@@ -120,6 +139,7 @@ def _conv(x: Array, w: Array, bias: Array | None, windows: Windows, group: int) 
         jnp.moveaxis(w, (0, 1), (-1, -2)),
         windows.strides,
         windows.pads,
+        lhs_dilation=gaps,
         rhs_dilation=windows.dilations,
         dimension_numbers=(f"N{spatial}C", f"{spatial}IO", f"N{spatial}C"),
         feature_group_count=group,
@@ -128,8 +148,16 @@ def _conv(x: Array, w: Array, bias: Array | None, windows: Windows, group: int) 
     return jnp.moveaxis(y if bias is None else y + bias, -1, 1)
 
 
-@partial(jax.jit, static_argnames="windows")
-def _depthwise_conv(x: Array, w: Array, bias: Array | None, windows: Windows) -> Array:
+@partial(jax.jit, static_argnames=("windows", "group"), inline=True)
+def _conv_transpose(x: Array, w: Array, windows: Windows, group: int) -> Array:
+    pairs = zip(windows.spans, windows.pads, strict=True)
+    pads = tuple((span - 1 - before, span - 1 - after) for span, (before, after) in pairs)
+    plain = windows._replace(strides=(1,) * len(pads), pads=pads)
+    return _conv(x, mirrored(jnp, w, group), None, plain, group, windows.strides)
+
+
+@partial(jax.jit, static_argnames=("windows", "group"))
+def _depthwise_conv(x: Array, w: Array, bias: Array | None, windows: Windows, group: int) -> Array:
     """A sum over the taps, which XLA fuses. On a CPU, its own version is many times slower."""
     per_channel = (-1, *[1] * (x.ndim - 2))
     padded = jnp.pad(x, ((0, 0), (0, 0), *windows.pads))
@@ -139,8 +167,8 @@ def _depthwise_conv(x: Array, w: Array, bias: Array | None, windows: Windows) ->
     return y
 
 
-@partial(jax.jit, static_argnames="windows", inline=True)
-def _conv_as_product(x: Array, w: Array, bias: Array | None, windows: Windows) -> Array:
+@partial(jax.jit, static_argnames=("windows", "group"), inline=True)
+def _conv_as_product(x: Array, w: Array, bias: Array | None, windows: Windows, group: int) -> Array:
     padded = jnp.pad(jnp.moveaxis(x, 1, -1), ((0, 0), *windows.pads, (0, 0)))
     rows = jnp.concatenate([padded[:, *spans] for _, spans in _taps(windows, x.shape[2:])], -1)
     filters = jnp.moveaxis(w, (0, 1), (-1, -2)).reshape(-1, len(w))
@@ -156,14 +184,13 @@ def _taps(windows: Windows, sizes: Sequence[int]) -> Iterator[tuple[tuple[int, .
         yield tap, [slice(first, first + (n - 1) * step + 1, step) for first, n, step in axes]
 
 
-@partial(jax.jit, static_argnames=("strides", "pads", "group"), inline=True)
-def _conv_by_phases(
-    x: Array, w: Array, strides: Sequence[int], pads: Sequence[tuple[int, int]], group: int
-) -> Array:
+@partial(jax.jit, static_argnames=("windows", "group"), inline=True)
+def _conv_by_phases(x: Array, w: Array, windows: Windows, group: int) -> Array:
     """A transposed convolution, as a plain one with a channel for each position within a stride.
 
     XLA's own version multiplies the zeros that it puts between the elements.
     """
+    _, strides, _, pads = windows
     rank, takes, maps = len(strides), x.shape[1] // group, group * w.shape[1]
     kernel = tuple(map(floordiv, w.shape[2:], strides))
     w = w.reshape(group, takes, -1, *chain(*zip(kernel, strides, strict=True)))
@@ -184,14 +211,24 @@ def _conv_by_phases(
 def jax_max_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
     # JAX has no gradient for dilated windows.
     if max(windows.dilations) > 1 or not suits_taps(x, windows):
-        return _as_one_call(ctx, max_pool, x, windows)
-    y = _max_pool(x, lowest(ctx, x), _hashable(windows))
+        return _as_one_call(ctx, x, windows, max_by_axes)
+    y = by_platform(
+        ctx, _max_pool_on_cpu, _max_pool, x, least=lowest(ctx, x), windows=_hashable(windows)
+    )
     # In forward mode, JAX's own rule does not give a tie to the first maximum.
-    return differentiate_as(lambda y, x: _as_one_call(ctx, max_pool, x, windows), y, [x])
+    portable: Any = (
+        max_pool if has_symbols(x.shape[2:]) else partial(_as_one_call, pool=max_by_axes)
+    )
+    return differentiate_as(lambda y, x: portable(ctx, x, windows=windows), y, [x])
 
 
 @partial(jax.jit, static_argnames=("least", "windows"), inline=True)
 def _max_pool(x: Array, least: float, windows: Windows) -> Array:
+    return jnp.moveaxis(_reduce(jnp.moveaxis(x, 1, -1), least, lax.max, windows), -1, 1)
+
+
+@partial(jax.jit, static_argnames=("least", "windows"), inline=True)
+def _max_pool_on_cpu(x: Array, least: float, windows: Windows) -> Array:
     x = jnp.moveaxis(x, 1, -1)
     y = _reduce(x, least, lax.max, windows)
 
@@ -207,7 +244,7 @@ def _max_pool(x: Array, least: float, windows: Windows) -> Array:
 @override(sum_pool)
 def jax_sum_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
     if not suits_taps(x, windows):
-        return _as_one_call(ctx, sum_pool, x, windows)
+        return _as_one_call(ctx, x, windows, sum_by_axes)
     return _sum_pool(x, _hashable(windows))
 
 
@@ -218,11 +255,13 @@ def _sum_pool(x: Array, windows: Windows) -> Array:
 
 @override(find_maxima)
 def jax_find_maxima(ctx: Context, x: Array, *, windows: Windows) -> Array:
-    return _as_one_call(ctx, find_maxima, x, windows)
+    return _as_one_call(ctx, x, windows, find_maxima_by_axes)
 
 
-def _as_one_call(ctx: Context, pool: Callable[..., Array], x: Array, windows: Windows) -> Array:
+def _as_one_call(ctx: Context, x: Array, windows: Windows, pool: Callable[..., Array]) -> Array:
     """A portable pool under `jit`. Otherwise each of its many steps would be compiled alone."""
+    if has_symbols(x.shape[2:]):
+        return NotImplemented
     compiled = ctx.once(pool, lambda: jax.jit(partial(pool, ctx), static_argnames="windows"))
     return compiled(x, windows=_hashable(windows))
 

@@ -5,16 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from itertools import product
 from math import prod
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.conv import conv
-from onnx_aa.primitives.pooling import lowest, max_pool, suits_taps, sum_pool
-from onnx_aa.primitives.windows import Windows, fold
+from onnx_aa.primitives.indexing import slice_axis
+from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.windows import (
+    Placement,
+    Windows,
+    add_bias,
+    conv,
+    conv_transpose,
+    fold,
+    lowest,
+    max_pool,
+    sum_pool,
+)
+from onnx_aa.tuned.windows import suits_taps
 from onnx_aa_backends._overrides import override
 
 _BLOCK_SIZE = 2**18
@@ -25,6 +36,8 @@ _MOST_COPIED = 2**23
 """A long kernel gets fewer columns than that, so that they fit in so many elements."""
 _MOST_TAPS = 256
 """Beyond this, a call for each tap is slower than a table, unless it has as many elements."""
+_FEW_COLUMNS, _MOST_OVERLAP = 2**21, 16
+"""A transposed convolution spreads this many elements at once, or so many times its result."""
 
 
 @override(conv)
@@ -34,19 +47,17 @@ def numpy_conv(
     w: Array,
     bias: Array | None,
     *,
-    strides: Sequence[int],
-    pads: Sequence[tuple[int, int]],
-    dilations: Sequence[int],
     group: int,
     bound: int | None = None,
+    **placement: Unpack[Placement],
 ) -> Array:
-    windows = Windows(w.shape[2:], strides, dilations, pads)
-    is_padded = any(map(any, pads))
+    windows = Windows(w.shape[2:], **placement)
+    is_padded = any(map(any, windows.pads))
     if not x.size or not w.size or (is_padded and windows.is_mostly_padding(x.shape)):
         return NotImplemented
     is_integer = x.dtype.kind in "iu"
     dtype = x.dtype if is_integer else np.float64 if x.dtype == np.float64 else np.float32
-    view = _window_view(_pad(ctx, x.astype(dtype, copy=False), pads, 0), windows)
+    view = _window_view(_pad(ctx, x.astype(dtype, copy=False), windows.pads, 0), windows)
     batch, maps, depth = len(x), len(w), prod(w.shape[1:])
     filters = w.astype(dtype, copy=False).reshape(group, -1, depth)
     counts = view.shape[x.ndim :]
@@ -97,6 +108,47 @@ def _blocks(batch: int, counts: Sequence[int], run: int) -> Iterator[tuple[slice
                 yield slice(first, first + image_run), spans, (number * rows + row) * row_size
 
 
+@override(conv_transpose)
+def numpy_conv_transpose(
+    ctx: Context,
+    x: Array,
+    w: Array,
+    bias: Array | None,
+    *,
+    group: int,
+    **placement: Unpack[Placement],
+) -> Array:
+    """Each element's window is a product, and `fold` adds them up. No zeros are multiplied."""
+    y = _spread(ctx, widen(ctx, x), widen(ctx, w), Windows(w.shape[2:], **placement), group)
+    return add_bias(ctx, y, bias).astype(x.dtype, copy=False)
+
+
+def _spread(ctx: Context, x: Array, w: Array, windows: Windows, group: int) -> Array:
+    batch, channels, *counts = x.shape
+    maps, sizes = group * w.shape[1], windows.covered(counts)
+    shape = (batch, maps, *windows.kernel, *counts)
+    room = max(_FEW_COLUMNS, _MOST_OVERLAP * batch * maps * prod(sizes))
+    if prod(shape) > room and max(windows.kernel) > 1:
+        first, second = (_spread(ctx, x, *half, group) for half in _halves(w, windows))
+        return first + second
+    ctx.reserve(shape, x.dtype)
+    filters = w.reshape(group, channels // group, prod(w.shape[1:]))
+    rows = x.reshape(batch, group, channels // group, prod(counts))
+    columns = ctx.primitives.matmul(filters.mT, rows).reshape(shape)
+    return ctx.primitives.fold(columns, windows=windows, sizes=sizes)
+
+
+def _halves(w: Array, windows: Windows) -> Iterator[tuple[Array, Windows]]:
+    """Each half of the kernel's longest axis, with a margin where the other half's taps were."""
+    taps = max(windows.kernel)
+    axis, pads = list(windows.kernel).index(taps), list(windows.pads)
+    (before, after), dilation = pads[axis], windows.dilations[axis]
+    for start, stop in ((0, taps // 2), (taps // 2, taps)):
+        half = slice_axis(w, axis + 2, start, stop)
+        pads[axis] = (before - start * dilation, after - (taps - stop) * dilation)
+        yield half, windows._replace(kernel=half.shape[2:], pads=tuple(pads))
+
+
 @override(fold)
 def numpy_fold(ctx: Context, columns: Array, *, windows: Windows, sizes: Sequence[int]) -> Array:
     taps, shape = prod(windows.kernel), (*columns.shape[:2], *sizes)
@@ -127,7 +179,7 @@ def numpy_sum_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
 
 def _pool(ctx: Context, x: Array, windows: Windows, combine: np.ufunc, fill: float) -> Array:
     """Pool along one axis after another, which takes the sum of the kernel's sizes in calls."""
-    if not suits_taps(x, windows, count_taps=max):
+    if not suits_taps(x, windows, steps=max):
         return NotImplemented
     y, counts = _pad(ctx, x, windows.pads, fill), windows.counts(x.shape[2:])
     for axis, (taps, stride, dilation, _, count) in enumerate(zip(*windows, counts, strict=True)):

@@ -29,7 +29,7 @@ from onnx_aa.primitives.normalization import softmax
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch.gradients import may_differentiate
-from onnx_aa_backends.torch.modes import is_recorded_on_cpu
+from onnx_aa_backends.torch.modes import is_compiled_for_cpu, is_recorded_on_cpu
 from onnx_aa_backends.torch.substitutes import drifts
 
 _FUSED_GELU_FROM = 2**12
@@ -43,7 +43,7 @@ _HAS_MKL = torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
 @override(relu)
 def torch_relu(ctx: Context, x: Array) -> Array:
     # Inductor would fuse it into a layer, as oneDNN's ReLU, which turns NaN into 0.
-    return NotImplemented if is_recorded_on_cpu(x) else torch.relu(x)
+    return NotImplemented if is_compiled_for_cpu(ctx, x) else torch.relu(x)
 
 
 @override(leaky_relu)
@@ -60,7 +60,7 @@ def torch_sigmoid(ctx: Context, x: Array) -> Array:
 @override(erf)
 def torch_erf(ctx: Context, x: Array) -> Array:
     is_rough = x.is_cpu and (not _HAS_MKL or is_recorded_on_cpu(x) or x.dtype.itemsize == 2)
-    return NotImplemented if is_rough else torch.erf(x)
+    return NotImplemented if is_rough and not ctx.is_in_users_trace(x) else torch.erf(x)
 
 
 @override(erfc)
@@ -70,6 +70,8 @@ def torch_erfc(ctx: Context, x: Array) -> Array:
 
 @override(gelu)
 def torch_gelu(ctx: Context, x: Array, *, approximate: bool) -> Array:
+    if ctx.is_in_users_trace(x):
+        return torch.nn.functional.gelu(x, approximate="tanh" if approximate else "none")
     if x.is_cpu and ends_in_halves(ctx, x):
         return NotImplemented
     if approximate:
@@ -101,12 +103,15 @@ def torch_softmax(ctx: Context, x: Array, *, axis: int) -> Array:
 
 @override(clip)
 def torch_clip(ctx: Context, x: Array, low: Array | float, high: Array | float) -> Array:
-    if is_recorded_on_cpu(x):  # As with ReLU; and that fusion fails on bounds that are tensors.
+    if is_compiled_for_cpu(ctx, x):  # As with ReLU.
         return NotImplemented
     if may_differentiate(x):  # From torch 2.14 on, `clamp` passes no gradient at its bounds.
         return NotImplemented
     low, high = _as_number(ctx, low), _as_number(ctx, high)
     if isinstance(low, torch.Tensor) or isinstance(high, torch.Tensor):
+        if is_recorded_on_cpu(x):  # Inductor fails to fuse a `clamp` by tensors into a layer.
+            low, high = (torch.as_tensor(bound, dtype=x.dtype) for bound in (low, high))
+            return torch.minimum(torch.maximum(x, low), high)
         return x.clamp(min=low).clamp(max=high)
     return x.clamp(low, high)
 

@@ -9,6 +9,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
 
+from onnx_aa.core.context import Context
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import is_faking, is_forward_mode
 
@@ -41,3 +42,8 @@ def is_plain_inference(tensors: Iterable[torch.Tensor | None]) -> bool:
 def is_recorded_on_cpu(x: torch.Tensor) -> bool:
     """Whether a tensor stands in for one of a graph that Inductor may hand to oneDNN."""
     return is_faking() and x.is_cpu
+
+
+def is_compiled_for_cpu(ctx: Context, x: torch.Tensor) -> bool:
+    """Whether that graph is a session's own. One that the user traces may run anywhere."""
+    return is_recorded_on_cpu(x) and not ctx.is_in_users_trace(x)

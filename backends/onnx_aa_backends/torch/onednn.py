@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 
@@ -19,13 +19,13 @@ from onnx_aa.core.symbols import (
 )
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.fused import fused_conv, fused_linear
-from onnx_aa.primitives.windows import Windows
+from onnx_aa.primitives.windows import Placement, Windows
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import _private, is_constant
 from onnx_aa_backends.torch._private import base_of, base_or_self, mkldnn
 from onnx_aa_backends.torch.activations import gelu_may_have_overflowed
 from onnx_aa_backends.torch.conv_shapes import is_sound, may_miss_input
-from onnx_aa_backends.torch.modes import is_plain_inference, is_recorded_on_cpu
+from onnx_aa_backends.torch.modes import is_compiled_for_cpu, is_plain_inference
 
 _PACKED = "_onnx_aa_packed"
 """A constant's packed forms are kept on it, and go when it does."""
@@ -51,7 +51,9 @@ def packed_linear(
     if is_at_least(_LEAST_PRODUCTS - 1, x.numel() * weight.shape[1]):
         return NotImplemented
     if not _suits(x, weight, bias, residual):
-        may_fuse = activation in _POST_OPERATIONS and residual is None and is_recorded_on_cpu(x)
+        may_fuse = (
+            activation in _POST_OPERATIONS and residual is None and is_compiled_for_cpu(ctx, x)
+        )
         return (
             _linear_for_inductor(ctx, x, weight, bias, activation) if may_fuse else NotImplemented
         )
@@ -93,20 +95,18 @@ def packed_conv(
     residual: Array | None = None,
     *,
     activation: str | None,
-    strides: Sequence[int],
-    pads: Sequence[tuple[int, int]],
-    dilations: Sequence[int],
     group: int,
+    **placement: Unpack[Placement],
 ) -> Array:
-    if not _suits_windows(x, w, pads):
+    if not _suits_windows(x, w, placement["pads"]):
         return NotImplemented
-    windows = Windows(w.shape[2:], strides, dilations, pads)
+    windows = Windows(w.shape[2:], **placement)
     if may_miss_input(x.shape[2:], windows) or not is_sound(x, w, windows):
         return NotImplemented
-    padding, steps, gaps = _placement(pads, strides, dilations)
-    image, placement = _as_image(x), (padding, steps, gaps, group)
+    padding, steps, gaps = _for_two_axes(windows)
+    image, options = _as_image(x), (padding, steps, gaps, group)
     if not _suits(x, w, bias, residual):
-        if x.ndim != 3 or x.dtype is not torch.float32 or not is_recorded_on_cpu(x):
+        if x.ndim != 3 or x.dtype is not torch.float32 or not is_compiled_for_cpu(ctx, x):
             return NotImplemented
         # Inductor packs the weights of two-dimensional convolutions only.
         y = torch.conv2d(image, _as_image(w), bias, steps, padding, gaps, group)
@@ -117,13 +117,13 @@ def packed_conv(
         return _finish(ctx, y, residual, activation)
     packed = packed_once(
         w,
-        ("conv", *placement),
-        lambda: mkldnn._reorder_convolution_weight(_as_image(w), *placement, image.shape),
+        ("conv", *options),
+        lambda: mkldnn._reorder_convolution_weight(_as_image(w), *options, image.shape),
         image.shape,
     )
     name, algorithm, rest = _post_operation(activation, residual)
     convolve = mkldnn._convolution_pointwise.default
-    y = convolve(image, packed, _dense(bias), *placement, name, [], algorithm)
+    y = convolve(image, packed, _dense(bias), *options, name, [], algorithm)
     if (name, algorithm) == _POST_OPERATIONS["gelu"] and gelu_may_have_overflowed(y):
         return NotImplemented
     return _finish(ctx, y if x.ndim == 4 else y.squeeze(2), residual, rest)
@@ -143,26 +143,20 @@ def _short_signal_conv(
 
 
 def packed_conv_transpose(
-    x: Array,
-    w: Array,
-    bias: Array | None,
-    strides: Sequence[int],
-    pads: Sequence[tuple[int, int]],
-    dilations: Sequence[int],
-    group: int,
+    x: Array, w: Array, bias: Array | None, windows: Windows, group: int
 ) -> Array:
-    if group != 1 or not _suits_windows(x, w, pads) or not _suits(x, w, bias):
+    if group != 1 or not _suits_windows(x, w, windows.pads) or not _suits(x, w, bias):
         return NotImplemented
-    padding, *steps = _placement(pads, strides, dilations)
-    image, placement = _as_image(x), (padding, (0, 0), *steps, group)
+    padding, *steps = _for_two_axes(windows)
+    image, options = _as_image(x), (padding, (0, 0), *steps, group)
     packed = packed_once(
         w,
-        ("transpose", *placement),
-        lambda: mkldnn._reorder_convolution_transpose_weight(_as_image(w), *placement, image.shape),
+        ("transpose", *options),
+        lambda: mkldnn._reorder_convolution_transpose_weight(_as_image(w), *options, image.shape),
         image.shape,
     )
     convolve = mkldnn._convolution_transpose_pointwise.default
-    y = convolve(image, packed, _dense(bias), *placement, "none", [], "")
+    y = convolve(image, packed, _dense(bias), *options, "none", [], "")
     return y if x.ndim == 4 else y.squeeze(2)
 
 
@@ -222,10 +216,9 @@ def _as_image(x: Array) -> Array:
     return x if x.ndim == 4 else x.unsqueeze(2)
 
 
-def _placement(
-    pads: Sequence[tuple[int, int]], strides: Sequence[int], dilations: Sequence[int]
-) -> tuple[tuple[int, ...], ...]:
+def _for_two_axes(windows: Windows) -> tuple[tuple[int, ...], ...]:
     """Padding, strides and dilations for two axes. A signal is an image of height 1."""
+    _, strides, dilations, pads = windows
     return (0, *(pad for pad, _ in pads))[-2:], (1, *strides)[-2:], (1, *dilations)[-2:]
 
 

@@ -8,8 +8,7 @@ import torch
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.grid_sample import grid_sample
-from onnx_aa.primitives.resize import Method, Stretch, resize
+from onnx_aa.primitives.resampling import Method, Stretch, grid_sample, resize
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch._private import is_forward_mode
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from math import inf, prod
 from operator import gt
-from typing import TypeAlias
+from typing import TypeAlias, Unpack
 
 import torch
 from torch.nn import functional
@@ -18,10 +18,17 @@ from onnx_aa.core.symbols import (
     larger,
 )
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.conv import add_bias, conv, conv_transpose
 from onnx_aa.primitives.matmul import widen
-from onnx_aa.primitives.pooling import max_pool, store, suits_taps, sum_pool
-from onnx_aa.primitives.windows import Windows
+from onnx_aa.primitives.windows import (
+    Placement,
+    Windows,
+    add_bias,
+    conv,
+    conv_transpose,
+    max_pool,
+    sum_pool,
+)
+from onnx_aa.tuned.windows import store, suits_taps
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import onednn
 from onnx_aa_backends.torch._private import is_faking
@@ -45,37 +52,27 @@ def torch_conv(
     w: Array,
     bias: Array | None,
     *,
-    strides: Sequence[int],
-    pads: Sequence[tuple[int, int]],
-    dilations: Sequence[int],
     group: int,
     bound: int | None = None,
+    **placement: Unpack[Placement],
 ) -> Array:
     would_round = cudnn_would_round(x, "conv")
     if not _is_supported(x) or 0 in w.shape or (would_round and is_replayed(x, w, bias)):
         return NotImplemented
-    windows = Windows(w.shape[2:], strides, dilations, pads)
+    windows = Windows(w.shape[2:], **placement)
+    _, strides, dilations, pads = windows
     is_listed = is_sound(x, w, windows)
     if not is_listed and x.element_size() == 2:  # More shapes are sound in float32.
         x32, w32, bias32 = (None if t is None else widen(ctx, t) for t in (x, w, bias))
-        return ctx.primitives.conv(x32, w32, bias32, group=group, **windows.placement).to(x.dtype)
+        return ctx.primitives.conv(x32, w32, bias32, group=group, **placement).to(x.dtype)
     if not is_listed or _unfolds_too_much(x, w, windows.counts):
         return NotImplemented
     if not onednn.is_even(pads) or may_miss_input(x.shape[2:], windows):
         if windows.is_mostly_padding(x.shape):
             return NotImplemented
         x, pads = _pad(ctx, x, pads, 0), [(0, 0)] * len(pads)
-    y = onednn.packed_conv(
-        ctx,
-        x,
-        w,
-        bias,
-        activation=None,
-        strides=strides,
-        pads=pads,
-        dilations=dilations,
-        group=group,
-    )
+    placement["pads"] = pads
+    y = onednn.packed_conv(ctx, x, w, bias, activation=None, group=group, **placement)
     if y is not NotImplemented:
         return y
     padding = [pad for pad, _ in pads]
@@ -91,13 +88,11 @@ def torch_conv_transpose(
     w: Array,
     bias: Array | None,
     *,
-    strides: Sequence[int],
-    pads: Sequence[tuple[int, int]],
-    dilations: Sequence[int],
     group: int,
+    **placement: Unpack[Placement],
 ) -> Array:
-    windows = Windows(w.shape[2:], strides, dilations, pads)
-    sizes = windows.covered(x.shape[2:])
+    windows = Windows(w.shape[2:], **placement)
+    sizes, (_, strides, dilations, pads) = windows.covered(x.shape[2:]), windows
     if not _is_supported(x) or 0 in w.shape or 0 in sizes:
         return NotImplemented
     dtype = x.dtype
@@ -105,7 +100,7 @@ def torch_conv_transpose(
         x, w, bias = widen(ctx, x), widen(ctx, w), None if bias is None else widen(ctx, bias)
     if not is_sound(x, w, windows, transposed=True) or _unfolds_too_much(x, w, tuple):
         return NotImplemented
-    y = onednn.packed_conv_transpose(x, w, bias, strides, pads, dilations, group)
+    y = onednn.packed_conv_transpose(x, w, bias, windows, group)
     if y is not NotImplemented:
         return y.to(dtype)
     would_round = cudnn_would_round(x, "conv")
@@ -146,7 +141,8 @@ def torch_max_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
         _MAX_POOLS[x.ndim],
         (windows.kernel, windows.strides, padding, windows.dilations),
     )
-    if x.is_cpu and x.ndim == 4 and is_at_least(x.shape[1], _VECTOR_LENGTH) and x.is_contiguous():
+    is_wide = x.ndim == 4 and is_at_least(x.shape[1], _VECTOR_LENGTH)
+    if x.is_cpu and is_wide and not ctx.is_in_users_trace(x) and x.is_contiguous():
         # A CPU pools with vector instructions only across channels that lie side by side.
         return pool(x.movedim(1, -1).contiguous().movedim(-1, 1), *options).contiguous()
     return pool(x, *options)

@@ -14,7 +14,7 @@ from onnx_aa.kernels.attention.linear import linear_attention
 from onnx_aa.kernels.nn.conv import causal_conv_with_state
 from onnx_aa.kernels.quantized.quantization import NARROW_FLOATS
 from onnx_aa.kernels.tensor.padding import trilu
-from onnx_aa.kernels.vision.grid_sample import grid_sample_16
+from onnx_aa.kernels.vision.resampling import grid_sample_16
 
 
 @kernel(

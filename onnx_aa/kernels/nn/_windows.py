@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
-from typing import TypeAlias, TypedDict
+from typing import Any, TypeAlias, TypedDict, Unpack
 
-from onnx_aa.core.context import Context
+from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.symbols import (
     as_numbers,
@@ -37,14 +36,14 @@ class WindowAttributes(TypedDict, total=False):
     strides: Ints
 
 
-def spatial_sizes(x: Array) -> Ints:
+def spatial_sizes(shape: Ints) -> Ints:
     """The sizes after the batch and the channels."""
-    if x.ndim < 3:
+    if len(shape) < 3:
         raise InvalidArgumentError(
-            f'"X" has the shape {list(x.shape)}. Give it a batch axis, a channel axis and at least '
+            f'"X" has the shape {list(shape)}. Give it a batch axis, a channel axis and at least '
             "one spatial axis."
         )
-    return tuple(x.shape[2:])
+    return tuple(shape[2:])
 
 
 def per_axis(name: str, values: Ints | None, count: int, least: int) -> Ints:
@@ -67,14 +66,38 @@ def split_padding(total: int, auto_pad: str) -> tuple[int, int]:
 
 def place_windows(
     sizes: Ints,
-    kernel_shape: Ints,
+    kernel_shape: Ints = (),
     auto_pad: str = "NOTSET",
-    dilations: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+    *,
+    may_crop: bool = False,
 ) -> Windows:
-    """The windows over the given spatial sizes, with defaults and `auto_pad` worked out."""
-    windows = _declared_windows(len(sizes), kernel_shape, auto_pad, dilations, pads, strides)
+    """The windows over the given spatial sizes, with defaults and `auto_pad` worked out.
+
+    SAME pads so that there are ceil(size / stride) windows. `may_crop` admits negative pads, which
+    tf2onnx writes in convolutions.
+    """
+    rank = len(sizes)
+    if auto_pad not in (*_AUTO_PADS, ""):
+        raise InvalidArgumentError(
+            f'"auto_pad" is "{auto_pad}". Choose from: {", ".join(_AUTO_PADS)}.'
+        )
+    if not kernel_shape:
+        raise InvalidArgumentError('"kernel_shape" is missing. Give a size for each spatial axis.')
+    if not (may_crop and len(pads) == 2 * rank):
+        pads = per_axis("pads", pads, 2 * rank, least=0)
+    if any(pads) and auto_pad not in ("NOTSET", ""):
+        raise InvalidArgumentError(
+            f'"pads" is {list(pads)}, but "auto_pad" is "{auto_pad}". Give only one of them.'
+        )
+    windows = Windows(
+        per_axis("kernel_shape", kernel_shape, rank, least=1),
+        per_axis("strides", strides, rank, least=1),
+        per_axis("dilations", dilations, rank, least=1),
+        tuple(zip(pads[:rank], pads[rank:], strict=True)),
+    )
     if auto_pad not in SAME:
         return windows
     axes = zip(sizes, windows.strides, windows.spans, strict=True)
@@ -82,63 +105,19 @@ def place_windows(
     return windows._replace(pads=tuple(split_padding(simplified(n), auto_pad) for n in totals))
 
 
-def place_signed_windows(
-    sizes: Ints,
-    kernel_shape: Ints,
-    auto_pad: str,
-    dilations: Ints | None,
-    pads: Ints | None,
-    strides: Ints | None,
-) -> Windows:
-    """`place_windows` for a convolution, whose pads may be negative, as tf2onnx writes them."""
-    rank = len(sizes)
-    if not pads or min(pads) >= 0 or len(pads) != 2 * rank:
-        return place_windows(sizes, kernel_shape, auto_pad, dilations, pads, strides)
-    windows = place_windows(sizes, kernel_shape, auto_pad, dilations, (*map(abs, pads),), strides)
-    return windows._replace(pads=tuple(zip(pads[:rank], pads[rank:], strict=True)))
-
-
-@lru_cache(maxsize=4096)
-def _declared_windows(
-    rank: int,
-    kernel_shape: Ints,
-    auto_pad: str,
-    dilations: Ints | None,
-    pads: Ints | None,
-    strides: Ints | None,
-) -> Windows:
-    if auto_pad not in (*_AUTO_PADS, ""):
+def place_filter(x_shape: Ints, w_shape: Ints, kernel_shape: Ints = (), **window: Any) -> Windows:
+    """`place_windows` for a weight, which `kernel_shape` must agree with."""
+    sizes, kernel = spatial_sizes(x_shape), as_numbers(w_shape[2:], "for the size of a filter")
+    if len(w_shape) != len(x_shape):
         raise InvalidArgumentError(
-            f'"auto_pad" is "{auto_pad}". Choose from: {", ".join(_AUTO_PADS)}.'
-        )
-    if not kernel_shape:
-        raise InvalidArgumentError('"kernel_shape" is missing. Give a size for each spatial axis.')
-    pads = per_axis("pads", pads, 2 * rank, least=0)
-    if any(pads) and auto_pad not in ("NOTSET", ""):
-        raise InvalidArgumentError(
-            f'"pads" is {list(pads)}, but "auto_pad" is "{auto_pad}". Give only one of them.'
-        )
-    return Windows(
-        per_axis("kernel_shape", kernel_shape, rank, least=1),
-        per_axis("strides", strides, rank, least=1),
-        per_axis("dilations", dilations, rank, least=1),
-        tuple(zip(pads[:rank], pads[rank:], strict=True)),
-    )
-
-
-def filter_shape(x: Array, w: Array, kernel_shape: Ints | None) -> Ints:
-    """The kernel's sizes, which the weight and the attribute must agree on."""
-    kernel = as_numbers(w.shape[2:], "for the size of a filter")
-    if w.ndim != x.ndim:
-        raise InvalidArgumentError(
-            f'"X" has the shape {list(x.shape)} and "W" {list(w.shape)}. Give them the same rank.'
+            f'"X" has the shape {list(x_shape)} and "W" {list(w_shape)}. Give them the same rank.'
         )
     if kernel_shape and kernel_shape != kernel:
         raise InvalidArgumentError(
-            f'"kernel_shape" is {list(kernel_shape)}, but "W" has the shape {list(w.shape)}. '
+            f'"kernel_shape" is {list(kernel_shape)}, but "W" has the shape {list(w_shape)}. '
             f"Make it {list(kernel)}, or leave it out."
         )
-    return kernel
+    return place_windows(sizes, kernel, may_crop=True, **window)
 
 
 def check_groups(name: str, groups: int, *channel_counts: int) -> None:
@@ -150,7 +129,7 @@ def check_groups(name: str, groups: int, *channel_counts: int) -> None:
             )
 
 
-def refuse_small_input(sizes: Sequence[int], windows: Windows) -> InvalidArgumentError:
+def _refuse_small_input(sizes: Sequence[int], windows: Windows) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"a window spans {list(windows.spans)}, which does not fit in the spatial sizes "
         f"{list(sizes)} with the padding {list(windows.pads)}. Use a larger input or more padding."
@@ -162,30 +141,31 @@ def conv_windows(
     x: Array,
     w: Array,
     b: Array | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints | None = None,
     group: int = 1,
-    kernel_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    **window: Unpack[WindowAttributes],
 ) -> tuple[Array, Windows]:
     """Check the arguments of a convolution. Return x less its negative pads, and the windows."""
-    sizes, kernel = spatial_sizes(x), filter_shape(x, w, kernel_shape)
-    (batch, channels), maps = x.shape[:2], w.shape[0]
-    check_groups("group", group, channels, maps)
-    if w.shape[1] * group != channels:
-        raise InvalidArgumentError(
-            f'"X" has {channels} channels, but "W" of shape {list(w.shape)} with group={group} '
-            f"takes {w.shape[1] * group}. Check that the channels are on axis 1 of both."
-        )
-    check_shape("B", b, (maps,))
-    windows = place_signed_windows(sizes, kernel, auto_pad, dilations, pads, strides)
-    counts = windows.counts(sizes)
-    if 0 in counts and 0 not in sizes:
-        raise refuse_small_input(sizes, windows)
-    ctx.reserve((batch, maps, *counts), x.dtype)
+    windows = ctx.primitives.filter_windows(x.shape, w.shape, group, **window)
+    check_shape("B", b, (w.shape[0],))
+    pads = window.get("pads")
     return _cut_negative_pads(x, windows) if pads and min(pads) < 0 else (x, windows)
+
+
+@primitive
+def filter_windows(
+    ctx: Context, x_shape: Ints, w_shape: Ints, group: int, **window: Unpack[WindowAttributes]
+) -> Windows:
+    """The windows of a convolution, whose channels must fit its weight."""
+    windows, channels, sizes = place_filter(x_shape, w_shape, **window), x_shape[1], x_shape[2:]
+    check_groups("group", group, channels, w_shape[0])
+    if w_shape[1] * group != channels:
+        raise InvalidArgumentError(
+            f'"X" has {channels} channels, but "W" of shape {list(w_shape)} with group={group} '
+            f"takes {w_shape[1] * group}. Check that the channels are on axis 1 of both."
+        )
+    if 0 in windows.counts(sizes) and 0 not in sizes:
+        raise _refuse_small_input(sizes, windows)
+    return windows
 
 
 def _cut_negative_pads(x: Array, windows: Windows) -> tuple[Array, Windows]:
@@ -200,21 +180,18 @@ def _cut_negative_pads(x: Array, windows: Windows) -> tuple[Array, Windows]:
     return x, windows._replace(pads=pads)
 
 
+@primitive
 def pool_windows(
-    ctx: Context,
-    x: Array,
-    ceil_mode: bool,
-    kernel_shape: Ints = (),
-    auto_pad: str = "NOTSET",
-    dilations: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    ctx: Context, shape: Ints, ceil_mode: bool, **window: Unpack[WindowAttributes]
 ) -> tuple[Windows, Windows]:
-    """A pool's windows, with and without the end padding that the last one overhangs."""
-    sizes = spatial_sizes(x)
+    """A pool's windows, with and without the end padding that the last one overhangs.
+
+    `ceil_mode` rounds their number up, unless the last would then start in the end padding.
+    """
+    sizes, auto_pad = spatial_sizes(shape), window.get("auto_pad")
     if auto_pad in ("VALID", *SAME):
-        pads = None  # onnxruntime ignores them in a pool, and refuses them in a convolution.
-    declared = place_windows(sizes, kernel_shape, auto_pad, dilations, pads, strides)
+        window["pads"] = ()  # onnxruntime ignores them in a pool, and refuses them in a Conv.
+    declared = place_windows(sizes, **window)
     axes = zip(sizes, declared.pads, declared.spans, declared.strides, strict=True)
     extended = []
     for size, (before, after), span, stride in axes:
@@ -230,11 +207,9 @@ def pool_windows(
         rounds_up = ceil_mode or (room < 0 and size > 0)
         last_start = room + -room % stride if rounds_up else room - room % stride
         if last_start < -stride and size:
-            raise refuse_small_input(sizes, declared)
+            raise _refuse_small_input(sizes, declared)
         if rounds_up:
             last_start -= stride * (last_start >= before + size)
             after = max(last_start + span - before - size, 0)
         extended.append((before, after))
-    windows = declared._replace(pads=tuple(extended))
-    ctx.reserve((*x.shape[:2], *windows.counts(sizes)), x.dtype)
-    return windows, declared
+    return declared._replace(pads=tuple(extended)), declared

@@ -1,4 +1,4 @@
-"""The operators that graph rewrites put in place of several nodes.
+"""The operators that graph rewrites put in place of several nodes, and onnxruntime's FusedGemm.
 
 A rewrite rarely knows ranks and shapes, so each kernel checks that its inputs are the ones that its
 primitive takes. If it raises one of our errors, the nodes that it stands for run in its place: they
@@ -8,14 +8,17 @@ give the general result, or the error in the user's own terms.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Unpack
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.value_types import Array
-from onnx_aa.kernels._kernel import FUSED, F, kernel
+from onnx_aa.core.value_types import FLOATS, Array
+from onnx_aa.kernels._choices import check_choice
+from onnx_aa.kernels._kernel import FUSED, MICROSOFT, F, kernel
 from onnx_aa.kernels._shape_checks import check_broadcasts
-from onnx_aa.kernels.nn._windows import Ints, conv_windows
+from onnx_aa.kernels.math.matmul import gemm_7
+from onnx_aa.kernels.nn._windows import Ints, WindowAttributes, conv_windows
+from onnx_aa.kernels.nn.activations import GEMM_ACTIVATIONS
 from onnx_aa.primitives.matmul import may_drift, widen
 
 
@@ -34,13 +37,17 @@ def _has_shape(x: Array | None, *shapes: tuple[int, ...]) -> bool:
 
 @_fused("Activation", "X: T -> Y: T")
 def activate(ctx: Context, x: Array, *, activation: str, rank: int) -> Array:
-    """Here and below, `rank` is that of the pattern's constants, which broadcast `x` to it."""
+    """The named activation of x.
+
+    Here and below, `rank` is that of the pattern's constants, which broadcast `x` to it.
+    """
     _require(x.ndim >= rank)
     return ctx.primitives.activate(x, activation)
 
 
 @_fused("WholePower", "X: T -> Y: T", halves=False)
 def whole_power(ctx: Context, x: Array, *, exponent: int, rank: int) -> Array:
+    """x ** 2, x ** 3 or x ** 4, by multiplying."""
     _require(x.ndim >= rank)
     square = x * x
     return square if exponent == 2 else square * (x if exponent == 3 else square)
@@ -57,6 +64,7 @@ def layer_norm(
     epsilon: float,
     rank: int,
 ) -> Array:
+    """(x - mean(x)) / sqrt(variance(x) + epsilon) * scale + bias, over the last axes."""
     axis = _first_of_last_axes(x, axes, rank, scale, bias)
     return ctx.primitives.layer_norm(x, scale, bias, axis=axis, epsilon=epsilon)
 
@@ -72,6 +80,7 @@ def rms_norm(
     epsilon: float,
     rank: int,
 ) -> Array:
+    """x / sqrt(mean(x ** 2) + epsilon) * scale + bias, over the last axes."""
     axis = _first_of_last_axes(x, axes, rank, scale, bias)
     if bias is None:
         return ctx.primitives.rms_norm(x, scale, axis=axis, epsilon=epsilon)
@@ -101,6 +110,7 @@ def linear(
     matrix_only: bool = False,
     rank: int = 0,
 ) -> Array:
+    """activation(x @ weight + bias + residual)."""
     _require(weight.ndim == 2 and (x.ndim == 2 if matrix_only else x.ndim) and x.ndim >= rank)
     weight = ctx.xp.matrix_transpose(weight) if transposed else weight
     depth, width = weight.shape
@@ -108,7 +118,6 @@ def linear(
         bias, residual = None, bias
     _require(x.shape[-1] == depth and _has_shape(bias, (width,)))
     _require(_has_shape(residual, (*x.shape[:-1], width)) and not may_drift(ctx, x, weight))
-    ctx.reserve((*x.shape[:-1], width), x.dtype)
     return ctx.primitives.fused_linear(x, weight, bias, residual, activation=activation)
 
 
@@ -123,12 +132,43 @@ def conv(
     activation: str | None = None,
     rank: int = 0,
     group: int = 1,
-    **placement: Any,
+    **window: Unpack[WindowAttributes],
 ) -> Array:
-    x, windows = conv_windows(ctx, x, w, b, group=group, **placement)
+    """activation(Conv(x, w, b) + residual)."""
+    x, windows = conv_windows(ctx, x, w, b, group, **window)
     _require(x.ndim >= rank)
     if residual is not None:
         _require(residual.shape == (x.shape[0], w.shape[0], *windows.counts(x.shape[2:])))
     return ctx.primitives.fused_conv(
         x, w, b, residual, activation=activation, group=group, **windows.placement
     )
+
+
+@kernel(
+    "FusedGemm", domain=MICROSOFT, signature="A: T, B: T, C?: T -> Y: T", constraints={"T": FLOATS}
+)
+def fused_gemm(
+    ctx: Context,
+    a: Array,
+    b: Array,
+    c: Array | None,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transa: bool = False,
+    transb: bool = False,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+) -> Array:
+    """activation(alpha * A' @ B' + beta * C): onnxruntime's fusion of Gemm and what follows it."""
+    y = gemm_7(ctx, a, b, c, alpha, beta, transa, transb)
+    if not activation:
+        return y
+    check_choice("activation", activation, sorted(GEMM_ACTIVATIONS))
+    function, defaults = GEMM_ACTIVATIONS[activation]
+    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    values = {
+        name: usual if given[name] is None else given[name] for name, usual in defaults.items()
+    }
+    return function(ctx, y, **values)

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
-from itertools import chain
+from functools import partial
 from math import inf, nan, prod
 from typing import Unpack
-
-import numpy as np
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.symbols import (
     has_negative,
-    has_symbols,
-    is_symbol,
+    is_at_least,
 )
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._indices import checked_indices
@@ -25,7 +21,6 @@ from onnx_aa.kernels.nn._windows import (
     Ints,
     WindowAttributes,
     place_windows,
-    pool_windows,
     spatial_sizes,
 )
 from onnx_aa.primitives.windows import Windows
@@ -49,7 +44,7 @@ def max_pool(
         raise InvalidArgumentError(
             f'"storage_order" is {storage_order}. Choose 0 (row major) or 1 (column major).'
         )
-    windows, _ = pool_windows(ctx, x, ceil_mode, **window)
+    windows, _ = ctx.primitives.pool_windows(x.shape, ceil_mode, **window)
     if ctx.num_outputs < 2:
         return ctx.primitives.max_pool(x, windows=windows)
     return _max_pool_with_indices(ctx, x, windows, storage_order)
@@ -59,7 +54,6 @@ def _max_pool_with_indices(
     ctx: Context, x: Array, windows: Windows, storage_order: int
 ) -> tuple[Array, Array]:
     xp, (batch, channels, *sizes) = ctx.xp, x.shape
-    ctx.reserve((batch, channels, *windows.counts(sizes)), ctx.index_dtype)
     maxima, found = ctx.primitives.find_maxima(x, windows=windows)
     if 0 in x.shape:
         return maxima, xp.full_like(found, -1)
@@ -88,7 +82,7 @@ def average_pool_19(
     `ceil_mode` the last window may overhang the padding. As in onnxruntime, that part does not
     count, except in a dilated pool, where ONNX's conformance suite takes it for padding.
     """
-    windows, declared = pool_windows(ctx, x, ceil_mode, **window)
+    windows, declared = ctx.primitives.pool_windows(x.shape, ceil_mode, **window)
     padding = windows.pads if ceil_mode and max(windows.dilations) > 1 else declared.pads
     return ctx.primitives.average_pool(x, windows, padding if count_include_pad else None)
 
@@ -106,37 +100,39 @@ def average_pool_1(
     Before opset 19, as in onnxruntime, the overhang of a window that is longer than the padded
     input counts as padding, unless `ceil_mode` is set.
     """
-    windows, declared = pool_windows(ctx, x, ceil_mode, **window)
+    windows, declared = ctx.primitives.pool_windows(x.shape, ceil_mode, **window)
     padding = declared.pads if ceil_mode else windows.pads
     return ctx.primitives.average_pool(x, windows, padding if count_include_pad else None)
 
 
 @primitive
 def average_pool(
-    ctx: Context, x: Array, windows: Windows, counted: Sequence[tuple[int, int]] | None
+    ctx: Context, x: Array, windows: Windows, padding: Sequence[tuple[int, int]] | None
 ) -> Array:
-    """Divide each sum by its taps on the input and on the padding that is `counted`, or by 1."""
-    xp, sums = ctx.xp, ctx.primitives.sum_pool(x, windows=windows)
-    divisor = 1.0 if 0 in sums.shape else _counted_taps(ctx, x, windows, counted)
-    return xp.divide(sums, divisor)
+    """The sum of each window over its count, which includes the `padding` if one is given."""
+    sums = ctx.primitives.sum_pool(x, windows=windows)
+    return ctx.xp.divide(sums, ctx.primitives.count_taps(x, windows, padding))
 
 
-def _counted_taps(
-    ctx: Context, x: Array, windows: Windows, counted: Sequence[tuple[int, int]] | None
+@primitive
+def count_taps(
+    ctx: Context, x: Array, windows: Windows, padding: Sequence[tuple[int, int]] | None
 ) -> Array | float:
-    counted = counted or ((0, 0),) * len(windows.pads)
-    is_fixed = not has_symbols(chain(*windows.pads))
-    if counted is windows.pads or (is_fixed and counted == windows.pads):
-        return float(prod(windows.kernel))
-    # Padding that counts is as good as input.
-    pairs = zip(windows.pads, counted, strict=True)
-    rest = windows._replace(pads=[(pads[0] - own[0], pads[1] - own[1]) for pads, own in pairs])
-    sizes = windows._replace(pads=counted).padded(x.shape[2:])
-    if has_symbols(sizes):
-        ones = ctx.xp.ones((1, 1, *sizes), dtype=x.dtype, device=ctx.device)
-        return ctx.xp.clip(ctx.primitives.sum_pool(ones, windows=rest), 1.0)
-    taps = [np.maximum(rest.runs(axis, size)[1], 1.0) for axis, size in enumerate(sizes)]
-    return ctx.asarray(reduce(np.multiply.outer, taps), x.dtype)
+    """How many taps of each window lie on x or on `padding`, but at least 1. It broadcasts."""
+    sizes, rest = uncounted(x.shape[2:], windows, padding)
+    ones = ctx.xp.ones((1, 1, *sizes), dtype=x.dtype, device=ctx.device)
+    return ctx.xp.clip(ctx.primitives.sum_pool(ones, windows=rest), 1.0)
+
+
+def uncounted(
+    sizes: Ints, windows: Windows, padding: Sequence[tuple[int, int]] | None
+) -> tuple[Ints, Windows]:
+    """The sizes with the padding that counts, and the same windows with the rest of theirs."""
+    if padding is None:
+        return sizes, windows
+    pairs = zip(windows.pads, padding, strict=True)
+    rest = [(pads[0] - own[0], pads[1] - own[1]) for pads, own in pairs]
+    return windows._replace(pads=padding).padded(sizes), windows._replace(pads=rest)
 
 
 @kernel("LpPool")
@@ -148,7 +144,7 @@ def lp_pool(
     **window: Unpack[WindowAttributes],
 ) -> Array:
     """sum(|x| ** p) ** (1 / p) over each window."""
-    windows, _ = pool_windows(ctx, x, ceil_mode, **window)
+    windows, _ = ctx.primitives.pool_windows(x.shape, ceil_mode, **window)
     _check_order(p)
     return ctx.primitives.norm_pool(x, windows, p)
 
@@ -166,17 +162,21 @@ def _check_order(p: float) -> None:
 
 @kernel("GlobalLpPool")
 def global_lp_pool(ctx: Context, x: Array, p: float = 2) -> Array:
+    """sum(|x| ** p) ** (1 / p) over all spatial axes, which are kept with size 1."""
     _check_order(p)
     return _global_pool(ctx, x, partial(ctx.primitives.norm, p=p), of_nothing=0.0)
 
 
 @kernel("GlobalAveragePool")
 def global_average_pool(ctx: Context, x: Array) -> Array:
+    """The mean over all spatial axes, which are kept with size 1. That of no elements is NaN."""
     return _global_pool(ctx, x, ctx.primitives.mean, of_nothing=nan)
 
 
 @kernel("GlobalMaxPool", halves=True)
 def global_max_pool(ctx: Context, x: Array) -> Array:
+    """The maximum over all spatial axes, which are kept with size 1. That of no elements is -inf."""
+
     def peak(x: Array, axes: Ints) -> Array:
         return ctx.primitives.extreme(x, largest=True, axis=axes, keepdims=True)
 
@@ -192,7 +192,7 @@ def _global_pool(ctx: Context, x: Array, pool: Callable[..., Array], of_nothing:
 
 
 def _spatial_axes(x: Array) -> Ints:
-    return tuple(range(2, 2 + len(spatial_sizes(x))))
+    return tuple(range(2, 2 + len(spatial_sizes(x.shape))))
 
 
 @kernel("MaxUnpool", since=9, halves=True)
@@ -200,21 +200,22 @@ def max_unpool(
     ctx: Context,
     x: Array,
     i: Array,
-    kernel_shape: Ints,
-    output_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    output_shape: Ints = (),
+    **window: Unpack[WindowAttributes],
 ) -> Array:
-    xp, counts = ctx.xp, spatial_sizes(x)
+    """Zeros, with each element of X at the flat index that I gives, as MaxPool wrote it.
+
+    The shape is `output_shape`, or else the smallest that the windows could have come from.
+    """
+    xp, counts = ctx.xp, spatial_sizes(x.shape)
     check_shape("I", i, x.shape)
-    windows = place_windows(counts, kernel_shape, pads=pads, strides=strides)
+    windows = place_windows(counts, **window)
     shape = output_shape or (*x.shape[:2], *windows.covered(counts))
     if len(shape) != x.ndim or shape[:2] != x.shape[:2] or has_negative(shape):
         raise InvalidArgumentError(
             f'"X" of shape {list(x.shape)} cannot be unpooled to the shape {list(shape)}. Give an '
             '"output_shape" with the same rank, batch and channels, and no negative size.'
         )
-    ctx.reserve(shape, x.dtype)
     i = checked_indices(ctx, i, prod(shape), negative=False)
     zeros = xp.zeros(prod(shape), dtype=x.dtype, device=ctx.device)
     flat = (prod(x.shape),)
@@ -225,6 +226,10 @@ def max_unpool(
 
 @kernel("LRN")
 def lrn(ctx: Context, x: Array, size: int, alpha: float, beta: float, bias: float) -> Array:
+    """x / (bias + alpha / size * sum(x ** 2)) ** beta, with the sum over neighbouring channels.
+
+    Those of channel c are c - floor((size - 1) / 2) to c + ceil((size - 1) / 2), if they exist.
+    """
     if size < 1:
         raise InvalidArgumentError(f'"size" is {size}. Sum over at least one channel.')
     if x.ndim < 2:
@@ -242,7 +247,7 @@ def local_response(
     xp, (batch, channels, *sizes) = ctx.xp, x.shape
     # A window that reaches further than all the channels only adds zeros.
     before, after = (
-        min(n // 2, size if is_symbol(channels) else channels) for n in (size - 1, size)
+        channels if is_at_least(n // 2, channels) else n // 2 for n in (size - 1, size)
     )
     windows = Windows((before + 1 + after, 1), (1, 1), (1, 1), ((before, after), (0, 0)))
     squares = xp.reshape(x * x, (batch, 1, channels, prod(sizes)))

@@ -12,7 +12,7 @@ from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._indices import checked_range
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import check_shape
-from onnx_aa.kernels.nn._named_activations import recurrent_activations
+from onnx_aa.kernels.nn.activations import recurrent_activations
 from onnx_aa.primitives.recurrent import Activation, State
 
 Layer: TypeAlias = Callable[..., tuple[Array, State]]

@@ -24,6 +24,11 @@ _CHANNELS = {"RGB": 3, "BGR": 3, "Grayscale": 1}
 
 @kernel("ImageDecoder", since=20, host_only="it decodes an image file", data_dependent=True)
 def image_decoder(ctx: Context, encoded_stream: Array, pixel_format: str) -> HostArray:
+    """The bytes of an image file as pixels [height, width, channels], in RGB, BGR or grey.
+
+    The formats are BMP, JPEG, JPEG 2000, TIFF, PNG, WebP and the portable pixmaps. Alpha is
+    dropped, and 16 bits keep their top 8. Bytes that are no image are refused.
+    """
     check_choice("pixel_format", pixel_format, _CHANNELS)
     check_shape("encoded_stream", encoded_stream, ["bytes"])
     try:
@@ -36,8 +41,8 @@ def image_decoder(ctx: Context, encoded_stream: Array, pixel_format: str) -> Hos
     channels = _CHANNELS[pixel_format]
     try:
         with PIL.Image.open(BytesIO(encoded_stream.tobytes()), formats=_FORMATS) as image:
-            ctx.reserve((image.height, image.width, channels), encoded_stream.dtype)
-            pixels = np.array(_to_8_bits(image).convert("L" if channels == 1 else "RGB"))
+            pixels: HostArray = ctx.xp.empty((image.height, image.width, channels), dtype=np.uint8)
+            decoded = np.atleast_3d(_to_8_bits(image).convert("L" if channels == 1 else "RGB"))
     except PIL.Image.DecompressionBombError as error:
         raise LimitError(
             f"{error} If that size is intended, raise `PIL.Image.MAX_IMAGE_PIXELS`."
@@ -50,7 +55,9 @@ def image_decoder(ctx: Context, encoded_stream: Array, pixel_format: str) -> Hos
             f"cannot decode these {encoded_stream.size:,} bytes: {reason}. Feed the whole content "
             "of an image file."
         ) from error
-    return pixels[:, :, ::-1].copy() if pixel_format == "BGR" else np.atleast_3d(pixels)
+    pixels = pixels.reshape(decoded.shape)  # Pillow may turn a TIFF by its orientation.
+    pixels[...] = decoded[:, :, ::-1] if pixel_format == "BGR" else decoded
+    return pixels
 
 
 def _to_8_bits(image: Image) -> Image:

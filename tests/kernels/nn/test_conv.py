@@ -9,7 +9,7 @@ from scipy import signal
 
 import onnx_aa as aa
 from onnx_aa.core.context import Context
-from onnx_aa.primitives import windows as window_tables
+from onnx_aa.tuned import windows as tuned_windows
 from tests.kernels.windows import assert_agrees, noise, row, windows
 from tests.oracles import reference, runtime
 from tests.support import assert_matches
@@ -64,7 +64,7 @@ def test_conv_takes_four_spatial_axes_and_strided_views(backend):
 @pytest.mark.only("numpy", "torch", "strict")
 @pytest.mark.parametrize("shape", [(1, 4, 150, 101), (70, 4, 17, 9)])
 def test_conv_in_several_blocks_equals_the_whole(backend, monkeypatch, shape):
-    monkeypatch.setattr(window_tables, "BLOCK_SIZE", 100_000)
+    monkeypatch.setattr(tuned_windows, "BLOCK_SIZE", 100_000)
     assert_agrees(backend, "Conv", noise(*shape), noise(3, 4, 5, 3), noise(3), pads=[2, 1, 2, 1])
 
 

@@ -1,27 +1,37 @@
-"""Reductions over sliding windows, at a cost that follows the input and the result.
+"""Convolutions and pools at a cost that follows the input and the result, however long a window.
 
-A window is reduced along one axis after another. Along each, neighbours are combined in pairs,
-those in pairs again, and so on. A window is then one such run for each binary digit of its length.
-So padding is never made, sums are pairwise, and an infinity or NaN stays in its own windows.
+A pool is reduced along one axis after another. Along each, neighbours are combined in pairs, those
+in pairs again, and so on. A window is then one such run for each binary digit of its length. So
+padding is never made, sums are pairwise, and an infinity or NaN stays in its own windows.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from math import inf, prod
-from typing import TypeAlias
+from functools import partial, reduce
+from itertools import chain
+from math import prod
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from onnx_aa.core.context import Context, primitive
-from onnx_aa.core.symbols import (
-    has_symbols,
-    is_at_least,
-    is_symbol,
+from onnx_aa.core.libraries import host
+from onnx_aa.core.overrides import tuned
+from onnx_aa.core.symbols import has_symbols
+from onnx_aa.core.value_types import Array, HostArray
+from onnx_aa.kernels.nn._windows import filter_windows, pool_windows
+from onnx_aa.kernels.nn.pooling import count_taps, uncounted
+from onnx_aa.primitives.windows import (
+    Windows,
+    conv,
+    find_maxima,
+    lowest,
+    max_pool,
+    sum_pool,
+    tap_positions,
 )
-from onnx_aa.core.value_types import INTEGERS, Array, HostArray
-from onnx_aa.primitives.windows import Windows, gather_at_once
+from onnx_aa.tuned.tables import keep_by_shapes
 
 Parts: TypeAlias = Sequence[Array]
 """Arrays of one shape that are pooled together, such as values and their positions."""
@@ -32,11 +42,79 @@ _MOST_TAPS = 128
 """A float32 sum of more, taken one by one, drifts."""
 _MOST_READS = 32
 """For each element of the input and the result."""
+BLOCK_SIZE = 2**23
+"""How many elements a convolution unfolds at a time."""
+_TABLE_COST = 8
+"""While it is made, a table of positions takes the memory of so many channels."""
+
+keep_by_shapes(filter_windows, shapes=2)
+keep_by_shapes(pool_windows, shapes=1)
 
 
-@primitive
-def sum_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
-    """The sum of each window of x, which is float32 or float64."""
+@tuned(tap_positions)
+def _positions_from_host(ctx: Context, windows: Windows, sizes: Sequence[int]) -> Array:
+    """One upload, in place of a dozen steps that 32-bit indices may not survive."""
+    if has_symbols(chain(sizes, *windows.pads)):
+        return NotImplemented
+    return ctx.asarray(tap_positions(Context(host(), ctx.limits), windows, sizes))
+
+
+@tuned(conv)
+def _conv_in_blocks(
+    ctx: Context,
+    x: Array,
+    w: Array,
+    bias: Array | None,
+    *,
+    group: int,
+    bound: int | None = None,
+    **placement: Any,
+) -> Array:
+    if has_symbols(x.shape):
+        return NotImplemented
+    planes = max(prod(x.shape[:2]), _TABLE_COST)
+
+    def convolve(windows: Windows) -> Array:
+        counts = windows.counts(x.shape[2:])
+        if (
+            planes * prod(windows.kernel) * prod(counts) <= BLOCK_SIZE
+            or max(counts) == 1
+            or windows.is_pointwise
+        ):
+            return conv(ctx, x, w, bias, group=group, bound=bound, **windows.placement)
+        axis = next(axis for axis, count in enumerate(counts) if count > 1)
+        (before, after), stride, half = windows.pads[axis], windows.strides[axis], counts[axis] // 2
+        parts = []
+        for own in (
+            (before, after - (counts[axis] - half) * stride),
+            (before - half * stride, after),
+        ):
+            pads = (*windows.pads[:axis], own, *windows.pads[axis + 1 :])
+            parts.append(convolve(windows._replace(pads=pads)))
+        return ctx.xp.concat(parts, axis=axis + 2)
+
+    return convolve(Windows(w.shape[2:], **placement))
+
+
+@tuned(count_taps)
+def _count_by_axis(
+    ctx: Context, x: Array, windows: Windows, padding: Sequence[tuple[int, int]] | None
+) -> Array | float:
+    is_fixed = not has_symbols(chain(*windows.pads))
+    every = padding or ((0, 0),) * len(windows.pads)
+    if padding is windows.pads or (is_fixed and every == windows.pads):
+        return float(prod(windows.kernel))
+    sizes, rest = uncounted(x.shape[2:], windows, padding)
+    if has_symbols(sizes):
+        return NotImplemented
+    taps = [_runs(rest, axis, size)[1] for axis, size in enumerate(sizes)]
+    return ctx.asarray(np.maximum(reduce(np.multiply.outer, taps, 1.0), 1.0)[None, None], x.dtype)
+
+
+@tuned(sum_pool)
+def sum_by_axes(ctx: Context, x: Array, *, windows: Windows) -> Array:
+    if has_symbols(x.shape[2:]):
+        return NotImplemented
     if (tiles := _tiles(ctx, x, windows)) is not None:
         return ctx.xp.sum(tiles, axis=tuple(range(3, tiles.ndim, 2)))
     axes = _pooled_axes(windows, x.shape[2:])
@@ -47,12 +125,10 @@ def sum_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
     return x
 
 
-@primitive
-def max_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
-    """The maximum of each window: NaN if it holds one, `lowest` if it holds only padding.
-
-    At a tie, the whole gradient goes to the first of the maxima.
-    """
+@tuned(max_pool)
+def max_by_axes(ctx: Context, x: Array, *, windows: Windows) -> Array:
+    if has_symbols(x.shape[2:]):
+        return NotImplemented
 
     def larger(a: Parts, b: Parts) -> Parts:
         return [ctx.xp.where((a[0] >= b[0]) | (a[0] != a[0]), a[0], b[0])]
@@ -73,12 +149,10 @@ def max_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
     return x
 
 
-@primitive
-def find_maxima(ctx: Context, x: Array, *, windows: Windows) -> Parts:
-    """What `max_pool` gives, and each maximum's flat position in its channel.
-
-    For a window that holds only padding, that is the position past the last.
-    """
+@tuned(find_maxima)
+def find_maxima_by_axes(ctx: Context, x: Array, *, windows: Windows) -> Parts:
+    if has_symbols(x.shape[2:]):
+        return NotImplemented
     xp, size = ctx.xp, prod(x.shape[2:])
 
     def larger(first: Parts, second: Parts) -> Parts:
@@ -100,17 +174,9 @@ def store(ctx: Context, x: Array) -> Array:
     return x
 
 
-def lowest(ctx: Context, x: Array) -> float:
-    """The value of x's type that no other is below."""
-    type_ = ctx.type_of(x)
-    return int(type_.min) if type_ in INTEGERS else -inf
-
-
-def suits_taps(
-    x: Array, windows: Windows, count_taps: Callable[[Iterable[int]], int] = prod
-) -> bool:
+def suits_taps(x: Array, windows: Windows, steps: Callable[[Iterable[int]], int] = prod) -> bool:
     """Whether a library's own pool, which pads and then goes tap by tap, is cheap and accurate."""
-    sizes, taps = x.shape[2:], count_taps(windows.kernel)
+    sizes, taps = x.shape[2:], steps(windows.kernel)
     if has_symbols(sizes):
         return taps <= _MOST_TAPS
     size, count = prod(sizes), prod(windows.counts(sizes))
@@ -140,10 +206,7 @@ def reduce_windows(
         return [ctx.primitives.store(x) for x in combine(first, second)]
 
     for axis in _pooled_axes(windows, sizes):
-        if is_symbol(sizes[axis]):
-            parts = _reduce_taps(ctx, parts, windows.along(axis), join, blanks)
-            continue
-        starts, lengths = windows.runs(axis, sizes[axis])
+        starts, lengths = _runs(windows, axis, sizes[axis])
         if not lengths.any():
             return [xp.broadcast_to(blank, shape) for blank in blanks]
         step = min(windows.dilations[axis], sizes[axis])
@@ -154,8 +217,6 @@ def reduce_windows(
 def _tiles(ctx: Context, x: Array, windows: Windows) -> Array | None:
     """[batch, channels, windows, taps, windows, taps, ...], if the windows lie side by side."""
     sizes, shape, spans = x.shape[2:], list(x.shape[:2]), []
-    if has_symbols(sizes):
-        return None
     for size, count, taps, stride, dilation, (before, _) in zip(
         sizes, windows.counts(sizes), *windows, strict=True
     ):
@@ -171,22 +232,20 @@ def _pooled_axes(windows: Windows, sizes: Sequence[int], last_first: bool = Fals
     """Those that grow come last, so that nothing on the way outgrows both the input and result."""
     counts = windows.counts(sizes)
     axes = [axis for axis in range(len(sizes)) if not windows.along(axis).is_pointwise]
-    grows = [is_at_least(count, size + 1) for count, size in zip(counts, sizes, strict=True)]
+    grows = [count > size for count, size in zip(counts, sizes, strict=True)]
     return sorted(axes[::-1] if last_first else axes, key=grows.__getitem__)
 
 
-def _reduce_taps(
-    ctx: Context, parts: Parts, windows: Windows, combine: Combine, blanks: Parts
-) -> Parts:
-    """Along an axis of symbolic size: gather the taps, and combine neighbours until one is left."""
-    shape = (*parts[0].shape[:2], *windows.counts(parts[0].shape[2:]))
-    parts = [gather_at_once(ctx, x, windows, blank) for x, blank in zip(parts, blanks, strict=True)]
-    while (taps := parts[0].shape[2]) > 1:
-        pairs = combine(*(_sliced(parts, 2, slice(i, taps - taps % 2, 2)) for i in (0, 1)))
-        last = _sliced(parts, 2, slice(taps - 1, taps))
-        joined = zip(pairs, last, strict=True)
-        parts = [ctx.xp.concat(both, axis=2) for both in joined] if taps % 2 else pairs
-    return [ctx.xp.reshape(x, shape) for x in parts]
+def _runs(windows: Windows, axis: int, size: int) -> tuple[HostArray, HostArray]:
+    """For each window along an axis: where its first tap on the input is, and how many are."""
+    taps, stride, dilation, (before, after) = (field[axis] for field in windows)
+    count = (before + size + after - windows.spans[axis]) // stride + 1
+    is_vast = before + size + after + stride + dilation >= 2**62
+    origins = np.arange(count, dtype=object if is_vast else np.int64) * stride - before
+    skipped = np.maximum(-(origins // dilation), 0)
+    lengths = np.maximum(np.minimum(-((origins - size) // dilation), taps) - skipped, 0)
+    firsts = np.where(lengths > 0, origins + skipped * dilation, 0)
+    return firsts.astype(np.int64), lengths.astype(np.int64)
 
 
 def _reduce_runs(
