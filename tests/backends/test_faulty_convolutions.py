@@ -97,6 +97,8 @@ def test_torch_convolves_only_sound_shapes(library, convolutions, case, is_fault
     )
     y, seen = convolutions(lambda: session(feeds)["y"])
     assert_matches(y, expected, atol=1e-4)
+    if case[0] == "ConvTranspose":  # A faulty one becomes a plain convolution, judged as any other.
+        seen = [name for name in seen if "transpose" in name]
     assert (not seen) == (is_faulty and library.backend.on_cpu)
 
 
@@ -112,7 +114,8 @@ def test_layers_follow_the_same_rule(library, name):
         (y,) = module(channels_last(torch.from_numpy(x)))
     assert_matches(y.detach(), expected, atol=1e-4)
     seen = {event.name for event in profile.events()}
-    assert ("aten::convolution" in seen) == (name not in FAULTY)
+    call = "aten::conv_transpose2d" if name == "transposed" else "aten::convolution"
+    assert (call in seen) == (name not in FAULTY)
 
 
 @pytest.mark.full
@@ -131,14 +134,17 @@ def test_inductor_is_handed_no_faulty_convolution(library, name):
 
     def record(function, arguments):
         traced = make_fx(function, tracing_mode="fake", _allow_non_fake_inputs=True)(*arguments)
-        recorded.extend(str(node.target) for node in traced.graph.nodes)
+        recorded.extend(traced.graph.nodes)
         return lambda arrays: list(traced(*arrays))
 
     backend = replace(library.backend, compiler=replace(library.backend.compiler, compile=record))
     graph, x, w, _ = layer(*FAULTY[name])
     aa.Session(holding(graph, w), backend, compile=True)({"x": library.array(x)})
     assert recorded
-    assert any("conv" in target for target in recorded) != backend.on_cpu
+    found = [node for node in recorded if "conv" in str(node.target)]
+    if name == "transposed":
+        found = [node for node in found if node.args[6]]  # `transposed` of `aten.convolution`
+    assert bool(found) != backend.on_cpu
 
 
 @pytest.mark.full

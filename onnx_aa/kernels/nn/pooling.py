@@ -169,13 +169,13 @@ def global_lp_pool(ctx: Context, x: Array, p: float = 2) -> Array:
 
 @kernel("GlobalAveragePool")
 def global_average_pool(ctx: Context, x: Array) -> Array:
-    """The mean over all spatial axes, which are kept with size 1. That of no elements is NaN."""
+    """The mean over all spatial axes, which are kept with size 1. Of no elements it is NaN."""
     return _global_pool(ctx, x, ctx.primitives.mean, of_nothing=nan)
 
 
 @kernel("GlobalMaxPool", halves=True)
 def global_max_pool(ctx: Context, x: Array) -> Array:
-    """The maximum over all spatial axes, which are kept with size 1. That of no elements is -inf."""
+    """The maximum over all spatial axes, which are kept with size 1. Of no elements it is -inf."""
 
     def peak(x: Array, axes: Ints) -> Array:
         return ctx.primitives.extreme(x, largest=True, axis=axes, keepdims=True)
