@@ -54,10 +54,12 @@ def test_a_tensor_of_4_tib(backend, node):
         "Gather(row, zeros)",
         "GatherND(row, zeros)",
         "MatMulInteger(bytes, turned)",
+        "com.microsoft.MatMulIntegerToFloat(bytes, turned, column, row)",
+        "com.microsoft.QLinearAdd(bytes, one, , turned, one, , one)",
     ],
 )
 def test_a_result_of_4_tib_from_small_operands(library, node):
-    model = f"""g (float[N, 1] column, int64[N, 1] zeros) => (y) {{
+    model = f"""g (float[N, 1] column, int64[N, 1] zeros) => (y) <float one = {{1}}> {{
         row = Transpose(column)  flags = IsNaN(column)
         bytes = Cast <to = 2> (column)  turned = Transpose(bytes)  y = {node} }}"""
     feeds = {"column": np.ones((2**20, 1), np.float32), "zeros": np.zeros((2**20, 1), np.int64)}

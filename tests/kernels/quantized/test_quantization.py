@@ -300,3 +300,13 @@ def test_a_layer_with_extreme_constant_weights_is_exact(library, rows, zero_poin
     feeds = {"a": a, "zero": np.array(zero_point, np.uint8), "scale": np.array(1, np.float32)}
     expected = ((a.astype(int) - zero_point) @ w).astype(np.float32)
     assert_matches(session(feeds)["y"], expected, rtol=0, atol=0)
+
+
+def test_a_large_block_weight_is_unpacked_in_slices(library, monkeypatch):
+    monkeypatch.setattr("onnx_aa.tuned.quantized._MOST_UNPACKED", 3 * 32)
+    rng = np.random.default_rng(0)
+    x, scales, bias = (rng.standard_normal(s, np.float32) for s in ((2, 32), (8, 1), (8,)))
+    codes = rng.integers(256, size=(8, 1, 32), dtype=np.uint8)
+    layout = {"K": 32, "N": 8, "bits": 8, "block_size": 32, "domain": "com.microsoft"}
+    y = library.run("MatMulNBits", x, codes, scales, None, None, bias, **layout)
+    assert_matches(y, x @ ((codes[:, 0] - np.float32(128)) * scales).T + bias, atol=1e-3)

@@ -163,6 +163,32 @@ def test_fused_attention_can_be_traced(library, name):
     assert_matches(actual, library.run_model(model, feeds, optimize=False))
 
 
+@pytest.mark.parametrize("name", [name for name in PATTERNS if name.startswith("attention")])
+@pytest.mark.only("numpy", "torch")
+def test_checking_indices_does_not_choose_how_attention_is_computed(library, name):
+    pattern = PATTERNS[name]
+    model = build(pattern.nodes, pattern.feeds, typed(pattern.weights), opset=pattern.opset)
+    checked, unchecked = (
+        library.run_model(model, pattern.feeds, limits=aa.Limits(check_indices=check))
+        for check in (True, False)
+    )
+    assert_matches(unchecked, checked, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["attention", "attention_scaled_after"])
+@pytest.mark.only("torch")
+def test_exported_attention_repairs_no_nan_of_its_own_accord(library, name):
+    import torch
+
+    pattern = PATTERNS[name]
+    model = build(pattern.nodes, pattern.feeds, typed(pattern.weights))
+    feeds = tuple(map(torch.tensor, pattern.feeds.values()))
+    program = torch.export.export(aa.to_torch(model).eval(), feeds)
+    targets = " ".join(str(node.target) for node in program.graph.nodes)
+    assert targets.count("scaled_dot_product_attention") + targets.count("softmax") == 1
+    assert not [word for word in ("where", "isnan", "masked_fill") if word in targets]
+
+
 @pytest.mark.parametrize(
     "link",
     [
