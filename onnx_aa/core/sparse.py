@@ -13,9 +13,10 @@ from onnx_aa.core.limits import Limits, check_tensor_size
 from onnx_aa.core.value_types import HostArray, tensor_to_numpy
 
 
-def to_dense(sparse: onnx.SparseTensorProto, limits: Limits) -> HostArray:
+def to_dense(sparse: onnx.SparseTensorProto, limits: Limits | None = None) -> HostArray:
     shape, values, indices = tuple(sparse.dims), ir.tensor(sparse.values), ir.tensor(sparse.indices)
-    check_tensor_size(limits, shape, values.dtype)
+    if limits is not None:
+        check_tensor_size(limits, shape, values.dtype)
     return densify(tensor_to_numpy(values), tensor_to_numpy(indices), shape)
 
 

@@ -13,25 +13,32 @@ from itertools import zip_longest
 from math import ceil, prod
 from typing import Any, TypeAlias
 
+import numpy as np
 from onnx_ir import DataType
 
+from onnx_aa.core import transfer
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.context import Context
 from onnx_aa.core.limits import Limits, check_tensor_size
 from onnx_aa.core.namespaces import amended
 from onnx_aa.core.overrides import F, Function, guard
-from onnx_aa.core.value_types import NUMPY_DTYPES, Array, DType, Value
+from onnx_aa.core.symbols import larger
+from onnx_aa.core.value_types import NUMPY_DTYPES, Array, DType, Value, element_type
 from onnx_aa.kernels._kernel import versions_of
 from onnx_aa.kernels.attention import group_query
+from onnx_aa.kernels.math.matrices import squared_distances
 from onnx_aa.kernels.ml import linear, trees
 from onnx_aa.kernels.nn import conv, pooling
 from onnx_aa.kernels.quantized import gguf, qlinear
+from onnx_aa.kernels.signal.fourier import fourier_matrix, fourier_transform, transformed_shape
 from onnx_aa.kernels.vision import detection
 from onnx_aa.primitives import fused, quantization, resampling, windows
 from onnx_aa.primitives import matmul as products
+from onnx_aa.primitives.control_flow import Values, loop, scan
 from onnx_aa.primitives.indexing import pad, take
 from onnx_aa.primitives.resampling import Method, Stretch
 from onnx_aa.primitives.windows import Windows
+from onnx_aa.tuned.control_flow import too_many_trips
 
 Size: TypeAlias = tuple[Sequence[int], DType]
 
@@ -142,6 +149,82 @@ def _product(ctx: Context, a: Array, b: Array, *bias: Array, **_: Any) -> Size:
 @size_of(pad)
 def _padded(ctx: Context, x: Array, pads: Sequence[tuple[int, int]], **_: Any) -> Size:
     return [size + sum(pair) for size, pair in zip(x.shape, pads, strict=False)], x.dtype
+
+
+@size_of(*versions_of("Concat"))
+def _joined(ctx: Context, inputs: Sequence[Array], axis: int = 1) -> Size:
+    return (sum([prod(x.shape) for x in inputs]),), inputs[0].dtype
+
+
+@size_of(*versions_of("ConcatFromSequence"))
+def _joined_sequence(ctx: Context, input_sequence: Sequence[Array], **_: Any) -> Size | None:
+    return _joined(ctx, list(input_sequence)) if input_sequence else None
+
+
+@size_of(*versions_of("Constant"))
+def _dense(ctx: Context, sparse_value: Any = None, **_: Any) -> Size | None:
+    return sparse_value and (sparse_value.dims, ctx.dtype(ctx.output_types[0]))
+
+
+@size_of(*versions_of("OneHot"))
+def _one_hot(ctx: Context, indices: Array, depth: int, values: Array, axis: int) -> Size:
+    return [larger(size, 1) for size in (*indices.shape, depth)], values.dtype
+
+
+@size_of(squared_distances)
+def _distances(ctx: Context, a: Array, b: Array) -> Size:
+    return (a.shape[0], b.shape[0]), a.dtype
+
+
+@size_of(*(f for name in ("Hann", "Hamming", "Blackman") for f in versions_of(f"{name}Window")))
+def _window(ctx: Context, size: int, **_: Any) -> Size:
+    return (size,), ctx.widest_float
+
+
+@size_of(*versions_of("MelWeightMatrix"))
+def _mel_bands(ctx: Context, num_mel_bins: int, dft_length: int, **_: Any) -> Size:
+    return (max(dft_length, 0) // 2 + 1, num_mel_bins + 2), ctx.widest_float
+
+
+@size_of(fourier_transform)
+def _spectrum(ctx: Context, x: Array, *arguments: Any) -> Size:
+    return transformed_shape(x, *arguments), x.dtype
+
+
+@size_of(fourier_matrix)
+def _fourier_matrix(ctx: Context, used: int, parts: int, bins: int, *_: Any) -> Size:
+    return (used, 2, bins, 2), ctx.widest_float
+
+
+@guard(loop)
+def _loop(ctx: Context, run: Function, body: Function, *arguments: Any) -> Any:
+    """Counts the trips that run in Python. A library's own loop counts those that it traces."""
+
+    def limited(trip: Array, *inputs: Value) -> Any:
+        if not isinstance(trip, np.ndarray):
+            return body(trip, *inputs)
+        if (done := int(trip)) >= ctx.limits.max_loop_trips:
+            raise too_many_trips(done)
+        results = body(trip, *inputs)
+        _check_rows(ctx, done + 1, results[len(inputs) :])
+        return results
+
+    return run(limited, *arguments)
+
+
+@guard(scan)
+def _scan(ctx: Context, run: Function, body: Function, state: Values, inputs: Values) -> Any:
+    def limited(*values: Value) -> Any:
+        results = body(*values)
+        _check_rows(ctx, inputs[0].shape[0], results[len(state) :])
+        return results
+
+    return run(limited, state, inputs)
+
+
+def _check_rows(ctx: Context, count: int, row: Values) -> None:
+    for x in row:
+        check_tensor_size(ctx.limits, (count, *x.shape), element_type(transfer.type_of(x)))
 
 
 # Windows, networks and images

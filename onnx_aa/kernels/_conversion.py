@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 from onnx_ir import DataType
 
-from onnx_aa.core.context import Context
+from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import HALVES, NUMPY_DTYPES, SMALL_FLOATS, Array, HostArray
 from onnx_aa.primitives.bits import SIGNED
@@ -56,8 +56,21 @@ def values_by_code(type_: DataType) -> HostArray:
 
 def from_codes(ctx: Context, codes: Array, type_: DataType) -> Array:
     """Read unsigned integers as the bits of such a type."""
-    table = ctx.once((from_codes, type_), lambda: ctx.asarray(values_by_code(type_)))
-    return look_up(ctx, table, codes)
+    return look_up(ctx, ctx.primitives.code_values(type_), codes)
+
+
+@primitive
+def code_values(ctx: Context, type_: DataType) -> Array:
+    """`values_by_code`, on the device."""
+    return ctx.asarray(values_by_code(type_))
+
+
+@primitive
+def float_spacings(ctx: Context, type_: DataType, held_in: DataType) -> Array:
+    """For each exponent of a float type, the distance between its values there."""
+    info = ml_dtypes.finfo(NUMPY_DTYPES[type_])  # type: ignore[no-untyped-call]
+    steps = np.ldexp(1.0, np.arange(info.minexp, info.maxexp) - info.nmant)
+    return ctx.asarray(steps, ctx.dtype(held_in))
 
 
 def magnitude_bits(ctx: Context, x: Array) -> Array:
@@ -88,8 +101,7 @@ def _to_single(ctx: Context, x: Array) -> Array:
 def _spacing(ctx: Context, x: Array, to: DataType) -> Array:
     """The distance between the values of a narrow float type around `x`."""
     xp, info = ctx.xp, ml_dtypes.finfo(NUMPY_DTYPES[to])  # type: ignore[no-untyped-call]
-    steps = np.ldexp(1.0, np.arange(info.minexp, info.maxexp) - info.nmant)
-    table = ctx.once((_spacing, to, x.dtype), lambda: ctx.asarray(steps, x.dtype))
+    table = ctx.primitives.float_spacings(to, ctx.type_of(x))
     smallest = float(info.smallest_normal)
     size = xp.abs(x)
     size = xp.clip(xp.where(size > smallest, size, smallest), max=float(info.max))
@@ -136,11 +148,8 @@ def _to_power_of_two(ctx: Context, x: Array, saturate: bool, round_mode: str) ->
             f'round_mode "{round_mode}" is unknown. Choose from: {", ".join(starts)}.'
         )
     size = magnitude_bits(ctx, x)
-    thresholds, values = ctx.once(
-        (_to_power_of_two, round_mode, source),
-        lambda: (ctx.asarray(starts[round_mode], size.dtype), ctx.asarray(_POWERS)),
-    )
-    y = look_up(ctx, values, count_reached(ctx, thresholds, size))
+    thresholds = ctx.asarray(starts[round_mode], size.dtype)
+    y = look_up(ctx, ctx.asarray(_POWERS), count_reached(ctx, thresholds, size))
     lost = xp.isnan(x) if saturate else (size < int(powers[0])) | (size > int(powers[-1]))
     return xp.where(lost, xp.nan, y)
 

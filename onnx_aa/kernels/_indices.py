@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from math import prod
 
-from onnx_aa.core.context import Context
+from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.symbols import (
     is_at_least,
@@ -63,26 +62,15 @@ def normalize_indices(ctx: Context, indices: Array, size: int) -> Array:
     return ctx.xp.where(indices < 0, indices + size, indices)
 
 
+@primitive
 def flat_positions(ctx: Context, coordinates: Array, sizes: Sequence[int]) -> Array:
     """Check the coordinates along the last axis, and make row-major positions of them."""
     if not sizes:
         return ctx.xp.zeros(coordinates.shape[:-1], dtype=ctx.index_dtype, device=ctx.device)
-    if len(sizes) > 2 and _are_known_to_count_from_front(ctx, coordinates, sizes):
-        strides = ctx.asarray([prod(sizes[axis + 1 :]) for axis in range(len(sizes))])
-        terms = ctx.xp.astype(coordinates, strides.dtype, copy=False) * strides
-        return ctx.xp.sum(terms, axis=-1, dtype=strides.dtype)
     positions = normalize_indices(ctx, coordinates[..., 0], sizes[0])
     for axis, size in enumerate(sizes[1:], 1):
         positions = positions * size + normalize_indices(ctx, coordinates[..., axis], size)
     return positions
-
-
-def _are_known_to_count_from_front(ctx: Context, coordinates: Array, sizes: Sequence[int]) -> bool:
-    """Whether one look at all axes finds nothing negative or out of range."""
-    if not ctx.may_check(coordinates) or any(type(size) is not int for size in sizes):
-        return False
-    values = ctx.to_host(coordinates)
-    return bool(((values >= 0) & (values < sizes)).all())
 
 
 def reshape_along(ctx: Context, vector: Array, axis: int, rank: int) -> Array:

@@ -1,6 +1,6 @@
 """Between floats and their bit patterns, which the array API standard cannot view.
 
-The portable versions use arithmetic. So every NaN becomes the quiet one of its sign, and a device
+The definitions use arithmetic. So every NaN becomes the quiet one of its sign, and a device
 that flushes subnormals, as XLA does on the CPU, reads them as zero. Native views keep every bit.
 """
 
@@ -30,18 +30,19 @@ def bitcast(ctx: Context, x: Array, *, to: DataType) -> Array:
     return _encode(ctx, x) if to.is_integer() else _decode(ctx, x, to)
 
 
-def _binades(ctx: Context, type_: DataType) -> Array:
+@primitive
+def binades(ctx: Context, type_: DataType) -> Array:
     """For each finite exponent field, the power of two that scales the significand."""
     info = ml_dtypes.finfo(NUMPY_DTYPES[type_])  # type: ignore[no-untyped-call]
     exponents = np.maximum(np.arange(info.minexp - 1, info.maxexp), info.minexp)
     dtype = ctx.dtype(DataType.DOUBLE if type_ == DataType.DOUBLE else DataType.FLOAT)
-    return ctx.once((_binades, type_), lambda: ctx.asarray(np.ldexp(1.0, exponents), dtype))
+    return ctx.asarray(np.ldexp(1.0, exponents), dtype)
 
 
 def _encode(ctx: Context, x: Array) -> Array:
     xp, type_ = ctx.xp, ctx.type_of(x)
     integer, digits = ctx.dtype(SIGNED[type_.bitwidth]), type_.mantissa_bitwidth
-    binades = _binades(ctx, type_)
+    binades = ctx.primitives.binades(type_)
     flat = xp.reshape(xp.astype(x, binades.dtype), (-1,))
     size = xp.where(xp.isfinite(flat), xp.abs(flat), 0.0)
     below = xp.astype(xp.searchsorted(binades[2:], size, side="right"), ctx.index_dtype)
@@ -56,7 +57,7 @@ def _encode(ctx: Context, x: Array) -> Array:
 
 def _decode(ctx: Context, bits: Array, type_: DataType) -> Array:
     xp, digits = ctx.xp, type_.mantissa_bitwidth
-    binades = _binades(ctx, type_)
+    binades = ctx.primitives.binades(type_)
     special = binades.shape[0]
     flat = xp.reshape(bits, (-1,))
     field = xp.astype((flat >> digits) & special, ctx.index_dtype)

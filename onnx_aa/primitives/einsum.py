@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
-from functools import lru_cache
-from itertools import chain
 from math import prod
-from typing import Any
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
@@ -19,7 +16,7 @@ Labels = tuple[str, ...]
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
 
-_LONG = 2**12
+LONG_SUM = 2**12
 """A sum of more terms than this is not left to a library's einsum, in which it may drift."""
 
 
@@ -47,28 +44,6 @@ def einsum(ctx: Context, equation: str, *operands: Array) -> Array:
     return xp.astype(y, operands[0].dtype, copy=False)
 
 
-def as_sublists(ctx: Context, equation: str, operands: Sequence[Array]) -> list[Any] | None:
-    """Checked arguments for a library's `einsum`: each operand and its axes, then the output's.
-
-    None for more than two operands, whose intermediate products may pass the size limit, and
-    for long sums, which may drift.
-    """
-    if len(operands) > 2 or any(0 in x.shape for x in operands):
-        return None
-    terms, output = read_equation(equation, tuple(tuple(x.shape) for x in operands))
-    sizes: dict[str, int] = {}
-    for x, term in zip(operands, terms, strict=True):
-        for label, size in zip(term, x.shape, strict=True):
-            sizes[label] = max(size, sizes.get(label, 1))
-    if prod(size for label, size in sizes.items() if label not in output) > _LONG:
-        return None
-    ctx.reserve([sizes[label] for label in output], operands[0].dtype)
-    number = list(sizes).index
-    pairs = zip(operands, ([*map(number, term)] for term in terms), strict=True)
-    return [*chain.from_iterable(pairs), [*map(number, output)]]
-
-
-@lru_cache(maxsize=1024)
 def read_equation(
     equation: str, shapes: tuple[tuple[int, ...], ...]
 ) -> tuple[tuple[Labels, ...], Labels]:
@@ -157,10 +132,10 @@ def _contract(
     columns = [label for label in right if label not in left]
     labels = (*batch, *rows, *columns)
     shape = tuple(sizes[label] for label in labels)
-    ctx.reserve(shape, a.dtype)
     a, b = (
         _grouped(ctx, a, left, batch, rows, inner),
         _grouped(ctx, b, right, batch, inner, columns),
     )
-    y = steady_matmul(ctx, a, b, _LONG) if inner else a * b
-    return ctx.xp.reshape(y, shape), labels
+    if inner:
+        return ctx.xp.reshape(steady_matmul(ctx, a, b, LONG_SUM), shape), labels
+    return ctx.xp.reshape(ctx.xp.broadcast_to(a, (*a.shape[:2], b.shape[2])) * b, shape), labels

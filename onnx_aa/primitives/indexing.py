@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -19,8 +18,6 @@ from onnx_aa.core.symbols import (
 )
 from onnx_aa.core.value_types import Array
 
-_MOST_JOINED = 128
-
 
 def slice_axis(x: Array, axis: int, start: int, stop: int) -> Array:
     """`x[start:stop]` along a non-negative axis, for bounds that lie within it."""
@@ -28,15 +25,6 @@ def slice_axis(x: Array, axis: int, start: int, stop: int) -> Array:
         return x
     span = slice(0, 0) if is_at_least(start, stop) else slice(start, stop)
     return x[(*(slice(None),) * axis, span, ...)]
-
-
-def join(xp: Any, arrays: Sequence[Array], axis: int, *, is_new: bool = False) -> Array:
-    """`concat` or, along a new axis, `stack`. JAX compiles a long list in quadratic time."""
-    if len(arrays) <= _MOST_JOINED:
-        return xp.stack(arrays, axis=axis) if is_new else xp.concat(arrays, axis=axis)
-    starts = range(0, len(arrays), _MOST_JOINED)
-    parts = [join(xp, arrays[i : i + _MOST_JOINED], axis, is_new=is_new) for i in starts]
-    return join(xp, parts, axis)
 
 
 @primitive
@@ -53,7 +41,7 @@ def take(ctx: Context, x: Array, indices: Array, *, axis: int) -> Array:
 
 @primitive
 def take_along_axis(ctx: Context, x: Array, indices: Array, *, axis: int) -> Array:
-    """The standard's function."""
+    """y[i, j] = x[indices[i, j], j], and likewise on any `axis`. The other axes broadcast."""
     return ctx.xp.take_along_axis(x, indices, axis=axis)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import reduce
 from math import prod
 from operator import add
@@ -18,8 +17,6 @@ from onnx_aa.core.symbols import (
 from onnx_aa.core.value_types import HALVES, INTEGERS, Array
 
 _RUN = 2**8
-_MOST_RUNS = 8
-"""Past this many exact runs in float32, a CPU is faster in float64. Most GPUs never are."""
 _LONGER_THAN_ANY_LAYER = 2**15
 
 
@@ -97,29 +94,26 @@ def _integer_matmul(ctx: Context, a: Array, b: Array, bound: int | None) -> Arra
     digit_bits = 16 if ctx.has(DataType.DOUBLE) else 8
     bound = bound or max(-int(type_.min), int(type_.max))
     if bound <= 2**digit_bits:
-        return xp.astype(_small_matmul(ctx, a, b, bound), dtype, copy=False)
+        return xp.astype(ctx.primitives.bounded_matmul(a, b, bound), dtype, copy=False)
 
     shifts = range(0, type_.bitwidth, digit_bits)
     a, b = (xp.astype(x, ctx.index_dtype, copy=False) for x in (a, b))
     left, right = ([(x >> shift) & (2**digit_bits - 1) for shift in shifts] for x in (a, b))
-    return _wrapping_sum(
-        ctx,
-        [
-            xp.astype(_small_matmul(ctx, p, q, 2**digit_bits), ctx.index_dtype) << (i + j)
-            for i, p in zip(shifts, left, strict=True)
-            for j, q in zip(shifts, right, strict=True)
-            if i + j < type_.bitwidth
-        ],
-        dtype,
-    )
+    parts = [
+        xp.astype(ctx.primitives.bounded_matmul(p, q, 2**digit_bits), ctx.index_dtype) << (i + j)
+        for i, p in zip(shifts, left, strict=True)
+        for j, q in zip(shifts, right, strict=True)
+        if i + j < type_.bitwidth
+    ]
+    return xp.astype(reduce(add, parts), dtype, copy=False)
 
 
-def _small_matmul(ctx: Context, a: Array, b: Array, bound: int) -> Array:
-    """Multiply integers as floats, in runs so short that no partial sum is ever rounded."""
+@primitive
+def bounded_matmul(ctx: Context, a: Array, b: Array, bound: int) -> Array:
+    """The exact product of integers up to `bound`: as floats, in runs too short to round."""
     xp, (depth,) = ctx.xp, as_numbers(a.shape[-1:], "for the depth of an integer product")
     # Up to 256 the operands also survive the TF32 and bfloat16 that accelerators put for float32.
-    has_many_runs = ctx.on_cpu and depth * bound**2 > _MOST_RUNS * 2**24
-    if ctx.has(DataType.DOUBLE) and (bound > 256 or has_many_runs):
+    if ctx.has(DataType.DOUBLE) and bound > 256:
         float_, integer, run = ctx.dtype(DataType.DOUBLE), ctx.index_dtype, 2**53 // bound**2
     else:
         float_, integer, run = xp.float32, xp.int32, 2**24 // bound**2
@@ -131,8 +125,4 @@ def _small_matmul(ctx: Context, a: Array, b: Array, bound: int) -> Array:
         span = slice(start, min(start + run, depth))
         product = ctx.primitives.matmul(a[..., span], b[span] if b.ndim == 1 else b[..., span, :])
         parts.append(xp.astype(product, ctx.index_dtype))
-    return _wrapping_sum(ctx, parts, ctx.index_dtype)
-
-
-def _wrapping_sum(ctx: Context, parts: Sequence[Array], dtype: object) -> Array:
-    return ctx.xp.astype(reduce(add, parts), dtype, copy=False)
+    return reduce(add, parts)

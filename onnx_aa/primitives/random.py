@@ -1,93 +1,62 @@
-"""Random numbers. NumPy draws them, so that a seed gives the same ones on every backend.
-
-A node with a `seed` attribute draws by that seed, the number of the run, and how often it has drawn
-in this run. No generator is kept, so neither threads nor the order of the nodes can disturb it.
-"""
+"""Random numbers. NumPy draws them, so that a seed gives the same ones on every backend."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
 
 import numpy as np
+from onnx_ir import DataType
 
 from onnx_aa.core.context import Context, primitive
-from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.run import Draws, current_run
-from onnx_aa.core.symbols import (
-    as_numbers,
-)
 from onnx_aa.core.value_types import NUMPY_DTYPES, Array, HostArray
-from onnx_aa.primitives.seeds import Numbers
 
-
-class Draw(NamedTuple):
-    """A node's draw. No tensor decides it, so it can be made outside a compiled function."""
-
-    numbers: Numbers
-    seed: float | None
-    node: Hashable
-
-    def sample(self) -> HostArray:
-        if self.seed is None and (stream := current_run().stream) is not None:
-            return np.asarray(stream.sample(self.numbers))
-        distribution, (first, second), shape, type_ = self.numbers
-        source, dtype = self._generator(), NUMPY_DTYPES[type_]
-        if distribution == "normal":
-            return np.asarray(first + second * source.standard_normal(shape)).astype(dtype)
-        exact = np.asarray(first + (second - first) * source.random(shape))
-        # Rounding toward the lower bound never reaches the upper one, which is excluded.
-        rounded = exact.astype(dtype)
-        is_past = rounded > exact if second >= first else rounded < exact
-        return np.where(is_past, np.nextafter(rounded, np.asarray(first, dtype)), rounded)
-
-    def _generator(self) -> np.random.Generator | np.random.RandomState:
-        if (seed := self.seed) is None:
-            return np.random.default_rng()
-        # RandomState's stream never changes, and ONNX's Dropout cases were made with it.
-        if isinstance(seed, float):
-            seed = float(np.float32(seed))  # As a model stores it.
-        is_word = 0 <= seed < 2**32 and seed == int(seed)
-        key = [int(seed)] if is_word else list(repr(seed).encode())
-        if any(place := _advance(self.node)):
-            return np.random.RandomState([*key, *place])
-        return np.random.RandomState(key[0] if is_word else key)
-
-
-def _advance(node: Hashable) -> tuple[int, int]:
-    """The number of this run, and of the node's draws before this one."""
-    run = current_run()
-    draws = run.draws or Draws()
-    # A pure function has a stream, and is the same on every call.
-    if draws.run_numbers is not None and run.stream is None:
-        draws.run_number, draws.run_numbers = next(draws.run_numbers), None
-    count = draws.counts.get(node, 0)
-    draws.counts[node] = count + 1
-    return draws.run_number, count
+Distribution: TypeAlias = Literal["uniform", "normal"]
+Generator: TypeAlias = np.random.Generator | np.random.RandomState
 
 
 @primitive
-def draw(ctx: Context, numbers: Numbers, seed: float | None) -> Array:
-    """The one source of randomness for all kernels."""
-    dtype = ctx.dtype(numbers.type)
-    ctx.reserve(numbers.shape, dtype)
-    stream, defer = current_run().stream, current_run().defer_draw
-    if defer is None and seed is None and stream is not None and stream.is_traced:
-        return stream.sample(numbers)
-    shape = as_numbers(numbers.shape, "to draw on the host, as it does without a traced `seed=`")
-    request = Draw(numbers._replace(shape=shape), seed, node=ctx)  # No two nodes share a context.
-    if defer is not None:
-        return defer(request)
-    drawn = ctx.asarray(request.sample(), dtype)
-    is_fresh = seed is None and (stream is None or not stream.has_seed)
-    if is_fresh and ctx.is_traced(drawn) and _holds_values(ctx):
-        raise InvalidArgumentError(
-            "it draws random numbers, which this trace would freeze, so that every call got the "
-            "same ones. Trace the function from `aa.to_function`, with `seed=` as an argument."
-        )
-    return drawn
+def draw(
+    ctx: Context,
+    distribution: Distribution,
+    parameters: tuple[float, float],
+    shape: Sequence[int],
+    type_: DataType,
+    *,
+    seed: float | None,
+) -> Array:
+    """Independent numbers: uniform in [low, high), or normal by (mean, standard deviation)."""
+    numbers = sample(generator(seed), distribution, parameters, shape, type_)
+    return ctx.asarray(numbers, ctx.dtype(type_))
 
 
-def _holds_values(ctx: Context) -> bool:
-    """Whether arrays have values outside a trace, unlike on a device that only follows shapes."""
-    return ctx.once("holds values", lambda: not ctx.is_traced(ctx.asarray(0)))
+def generator(seed: float | None, position: Sequence[int] = ()) -> Generator:
+    """A generator for a seed, or of fresh entropy. Each `position` has numbers of its own."""
+    if seed is None:
+        return np.random.default_rng()
+    # RandomState's stream never changes, and ONNX's Dropout cases were made with it.
+    if isinstance(seed, float):
+        seed = float(np.float32(seed))  # As a model stores it.
+    is_word = 0 <= seed < 2**32 and seed == int(seed)
+    key = [int(seed)] if is_word else list(repr(seed).encode())
+    if any(position):
+        return np.random.RandomState([*key, *position])
+    return np.random.RandomState(key[0] if is_word else key)
+
+
+def sample(
+    source: Generator,
+    distribution: Distribution,
+    parameters: tuple[float, float],
+    shape: Sequence[int],
+    type_: DataType,
+) -> HostArray:
+    """Numbers from a generator, on the host."""
+    (first, second), dtype = parameters, NUMPY_DTYPES[type_]
+    if distribution == "normal":
+        return np.asarray(first + second * source.standard_normal(tuple(shape))).astype(dtype)
+    exact = np.asarray(first + (second - first) * source.random(tuple(shape)))
+    # Rounding toward the lower bound never reaches the upper one, which is excluded.
+    rounded = exact.astype(dtype)
+    is_past = rounded > exact if second >= first else rounded < exact
+    return np.where(is_past, np.nextafter(rounded, np.asarray(first, dtype)), rounded)

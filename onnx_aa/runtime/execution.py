@@ -23,7 +23,6 @@ from onnx_aa.core.value_types import UNKNOWN, Array, Type, Value, element_type
 from onnx_aa.dispatch.binder import Call, bind
 from onnx_aa.dispatch.fallback import Fallbacks, Rescue, check_gradients, cuts_gradients, explain
 from onnx_aa.dispatch.operator import Operator
-from onnx_aa.primitives.indexing import join
 from onnx_aa.runtime.widths import call_needs_64_bits
 
 
@@ -159,7 +158,7 @@ def _is_any_set(backend: Backend, flags: Sequence[Array]) -> bool:
     if not flags:
         return False
     with backend.current:
-        return bool(backend.download(backend.xp.any(join(backend.xp, flags, 0, is_new=True))))
+        return bool(backend.download(backend.xp.any(backend.xp.stack(flags))))
 
 
 def _are_symbolic(values: Sequence[Value]) -> bool:

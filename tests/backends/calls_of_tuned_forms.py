@@ -63,6 +63,43 @@ def local_response(d):
 # Tensors, products and signals
 
 
+@sweep("bounded_matmul", exact=True)
+def bounded_matmul(d):
+    depth = d.pick(2100, 5000)
+    return call(*(d.integers(s, np.int32, -255, 255) for s in ((3, depth), (depth, 2))), 255)
+
+
+@sweep("grouped_linear")
+def grouped_linear(d):
+    tokens, count, dtype = d.integer(0, 9), d.integer(1, 4), d.pick(*WIDE)
+    groups = d.integers((tokens, d.integer(1, 3)), np.int32, 0, count - 1)
+    x, weights, bias = (d.floats(s, dtype) for s in ((tokens, 5), (count, 5, 3), (count, 3)))
+    return call(x, weights, groups, d.maybe(bias))
+
+
+@sweep("squared_distances")
+def distances(d):
+    rows, others, dtype = *d.pick((0, 3), (4, 3), (70, 2000)), d.pick(np.float32, np.float64)
+    return call(d.floats((rows, 32), dtype), d.floats((others, 32), dtype))
+
+
+@sweep("flat_positions", exact=True)
+def flat_positions(d):
+    sizes = tuple(d.integer(2, 6) for _ in range(d.integer(3, 5)))
+    return call(d.rng.integers(sizes, size=(4, 3, len(sizes))), sizes)
+
+
+@sweep("Tile", exact=True)
+def tile(d):
+    rank = d.integer(5, 6)
+    return call(d.floats(d.rng.integers(1, 3, rank), np.float32), d.rng.integers(1, 4, rank))
+
+
+@sweep("Sinh", "Cosh")
+def hyperbolic(d):
+    return call(d.floats(50, d.pick(*WIDE), 15.0, special=True))
+
+
 # Windows, networks and images
 
 

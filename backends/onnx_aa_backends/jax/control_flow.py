@@ -17,16 +17,11 @@ from onnx_aa.core.symbols import (
     is_at_least,
 )
 from onnx_aa.core.value_types import Array, Symbolic
-from onnx_aa.primitives.control_flow import (
+from onnx_aa.primitives.control_flow import Values, check_single, cond, loop, scan, stack_rows
+from onnx_aa.tuned.control_flow import (
     LoopRun,
-    Values,
-    check_single,
-    cond,
-    loop,
     repeatable,
     rows_of_unknown_length,
-    scan,
-    stack_rows,
     too_many_trips,
     unequal_branches,
     unsteady_state,

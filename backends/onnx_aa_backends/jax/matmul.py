@@ -12,8 +12,9 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.run import current_run
 from onnx_aa.core.symbols import is_symbol
 from onnx_aa.core.value_types import Array, DType
-from onnx_aa.primitives.einsum import as_sublists, einsum
+from onnx_aa.primitives.einsum import einsum
 from onnx_aa.primitives.matmul import can_multiply, linear, matmul
+from onnx_aa.tuned.tensors import as_sublists
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.jax.precision import precision
 

@@ -81,4 +81,21 @@ mlir.register_lowering(_divide, _lower)
 # XLA's float32 division for CUDA is `div.full`, which is off by up to 2 ULP.
 mlir.register_lowering(_divide, partial(_lower, through_float64=True), platform="cuda")
 
-xp = amended(jnp, abs=absolute, clip=clip, divide=divide, reciprocal=partial(divide, 1.0))
+
+def _in_groups(join: Any, arrays: Sequence[Array], /, *, axis: int | None = 0) -> Array:
+    """`concat` or `stack`, 128 arrays at a time. JAX compiles a long list in quadratic time."""
+    if len(arrays) <= 128:
+        return join(arrays, axis=axis)
+    parts = [join(arrays[start : start + 128], axis=axis) for start in range(0, len(arrays), 128)]
+    return _in_groups(jnp.concat, parts, axis=axis)
+
+
+xp = amended(
+    jnp,
+    concat=partial(_in_groups, jnp.concat),
+    stack=partial(_in_groups, jnp.stack),
+    abs=absolute,
+    clip=clip,
+    divide=divide,
+    reciprocal=partial(divide, 1.0),
+)

@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 from onnx_aa.core.context import Context
 from onnx_aa.core.transfer import device_arrays
 from onnx_aa.core.value_types import Array, Value
-from onnx_aa.primitives.control_flow import Values, repeatable
+from onnx_aa.primitives.control_flow import Values
+from onnx_aa.tuned.control_flow import repeatable
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import (
     base_of,

@@ -17,15 +17,10 @@ from onnx_aa.core.run import current_run
 from onnx_aa.core.symbols import is_symbol, is_zero, simplified
 from onnx_aa.core.transfer import is_on_host
 from onnx_aa.core.value_types import HOST_ARRAYS, Array, Symbolic, Value
-from onnx_aa.primitives.control_flow import (
+from onnx_aa.primitives.control_flow import Values, check_single, cond, loop, scan, stack_rows
+from onnx_aa.tuned.control_flow import (
     LoopRun,
-    Values,
-    check_single,
-    cond,
-    loop,
     rows_of_unknown_length,
-    scan,
-    stack_rows,
     too_many_trips,
     unequal_branches,
     unsteady_state,

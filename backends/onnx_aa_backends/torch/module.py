@@ -13,9 +13,9 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from onnx_aa.api.training.function import ModelFunction
 from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.seeds import Stream
 from onnx_aa.core.transfer import to_numpy
 from onnx_aa.core.value_types import Value
-from onnx_aa.primitives.seeds import Stream
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import is_faking, tree_leaves
 from onnx_aa_backends.torch.modes import MODULES, is_plain_inference

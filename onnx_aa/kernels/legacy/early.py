@@ -18,21 +18,25 @@ _IMAGES = ("N", "C", "H", "W")
 
 @kernel("Affine", signature="X: T -> Y: T", constraints={"T": FLOATS})
 def affine(ctx: Context, x: Array, alpha: float = 1.0, beta: float = 0.0) -> Array:
+    """alpha * x + beta."""
     return alpha * x + beta
 
 
 @kernel("Scale", signature="input: T -> output: T", constraints={"T": FLOATS})
 def scale_(ctx: Context, input: Array, scale: float = 1.0) -> Array:
+    """scale * x."""
     return scale * input
 
 
 @kernel("ScaledTanh", signature="input: T -> output: T", constraints={"T": FLOATS})
 def scaled_tanh(ctx: Context, input: Array, alpha: float, beta: float) -> Array:
+    """alpha * tanh(beta * x)."""
     return alpha * ctx.xp.tanh(beta * input)
 
 
 @kernel("ParametricSoftplus", signature="X: T -> Y: T", constraints={"T": FLOATS})
 def parametric_softplus(ctx: Context, x: Array, alpha: float, beta: float) -> Array:
+    """alpha * log(1 + exp(beta * x))."""
     return alpha * softplus(ctx, beta * x)
 
 
@@ -40,6 +44,7 @@ def parametric_softplus(ctx: Context, x: Array, alpha: float, beta: float) -> Ar
 def image_scaler(
     ctx: Context, input: Array, scale: float = 1.0, bias: Array | None = None
 ) -> Array:
+    """y[n, c, h, w] = scale * x[n, c, h, w] + bias[c]."""
     check_shape("input", input, _IMAGES)
     check_shape("bias", bias, input.shape[1:2])
     if bias is None:
@@ -49,6 +54,10 @@ def image_scaler(
 
 @kernel("Crop", signature="input: T -> output: T", constraints={"T": FLOATS}, halves=True)
 def crop(ctx: Context, input: Array, border: tuple[int, ...], scale: tuple[int, ...] = ()) -> Array:
+    """Remove the border [left, top, right, bottom] from each image.
+
+    `scale` gives the result's [height, width] in place of the right and bottom.
+    """
     check_shape("input", input, _IMAGES)
     if len(border) != 4 or len(scale) not in (0, 2) or min(*border, *scale) < 0:
         raise InvalidArgumentError(
@@ -78,6 +87,7 @@ def dynamic_slice(
     ends: tuple[int, ...],
     axes: tuple[int, ...] = (),
 ) -> Array:
+    """data[starts[i]:ends[i]] along each axes[i], as in Slice."""
     return slice_(ctx, data, starts, ends, axes)
 
 
@@ -85,6 +95,10 @@ def dynamic_slice(
 def mean_variance_normalization_1(
     ctx: Context, input: Array, across_channels: bool = False, normalize_variance: bool = True
 ) -> Array:
+    """(x - mean) / deviation, for each channel or else `across_channels`.
+
+    Before opset 9 there is no `axes`, and without `normalize_variance` it is x - mean.
+    """
     check_rank("input", input, 2)
     axes = tuple(axis for axis in range(input.ndim) if across_channels or axis != 1)
     if normalize_variance:

@@ -28,11 +28,13 @@ def microsoft_grid_sample(
     padding_mode: str = "zeros",
     align_corners: bool = False,
 ) -> Array:
+    """Interpolate each image at the points of `grid`, as GridSample of opset 16 does."""
     return grid_sample_16(ctx, x, grid, mode, padding_mode, align_corners)
 
 
 @kernel("Trilu", domain=MICROSOFT, signature="X: T, k?: int64 -> Y: T", halves=True)
 def microsoft_trilu(ctx: Context, x: Array, k: Array | None, upper: bool = True) -> Array:
+    """Keep x[..., i, j] where j - i >= k if `upper`, else where j - i <= k. The rest is zero."""
     return trilu(ctx, x, upper, k)
 
 
@@ -54,6 +56,10 @@ def microsoft_causal_conv_with_state(
     ndim: int = 1,
     state_window: int = 0,
 ) -> tuple[Array, ...]:
+    """Convolve each channel with its past, as the standard CausalConvWithState does.
+
+    With `channels_last`, the input and the state are [batch, length, *channels].
+    """
     refuse_options(ndim=ndim != 1, state_window=state_window != 0)
     if not channels_last:
         return causal_conv_with_state(ctx, input, weight, bias, past_state, activation, dilation)
@@ -95,6 +101,10 @@ def microsoft_linear_attention(
     chunk_size: int = 64,
     state_window: int = 0,
 ) -> tuple[Array | None, ...]:
+    """Attend through a state that each token updates, as the standard LinearAttention does.
+
+    Queries and keys may have fewer heads than the values, and are then repeated.
+    """
     refuse_options(state_window=state_window != 0)
     # "kv_num_heads" counts the values' heads. Queries and keys may have fewer, which are shared.
     size = head_size("query", query, q_num_heads)
@@ -117,6 +127,5 @@ def _repeat_heads(ctx: Context, name: str, x: Array, heads: int, wanted: int) ->
         return x
     xp, tokens = ctx.xp, x.shape[:2]
     repeated = (*tokens, heads, wanted // heads, size)
-    ctx.reserve(repeated, x.dtype)
     x = xp.broadcast_to(xp.reshape(x, (*tokens, heads, 1, size)), repeated)
     return xp.reshape(x, (*tokens, wanted * size))

@@ -16,21 +16,25 @@ from onnx_aa.kernels.math import _integers
 
 @binary_kernel("Add", halves=True)
 def add(ctx: Context, a: Array, b: Array) -> Array:
+    """a + b. Integers wrap on overflow."""
     return a + b
 
 
 @binary_kernel("Sub", halves=True)
 def sub(ctx: Context, a: Array, b: Array) -> Array:
+    """a - b. Integers wrap on overflow."""
     return a - b
 
 
 @binary_kernel("Mul", halves=True)
 def mul(ctx: Context, a: Array, b: Array) -> Array:
+    """a * b. Integers wrap on overflow."""
     return a * b
 
 
 @binary_kernel("Div", halves=True)
 def div(ctx: Context, a: Array, b: Array) -> Array:
+    """a / b. Integers are truncated toward zero, and give 0 for a division by zero."""
     if is_integer(ctx, a):
         return _integers.truncated_quotient(ctx, a, b)
     return ctx.xp.divide(a, b)
@@ -38,6 +42,10 @@ def div(ctx: Context, a: Array, b: Array) -> Array:
 
 @kernel("Mod", broadcasts=True)
 def mod(ctx: Context, a: Array, b: Array, fmod: int) -> Array:
+    """a - b * floor(a / b), which has the sign of b. With `fmod`, a - b * trunc(a / b).
+
+    For b = 0, floats give NaN and integers 0.
+    """
     xp = ctx.xp
     if fmod not in (0, 1):
         raise InvalidArgumentError(
@@ -55,6 +63,11 @@ def mod(ctx: Context, a: Array, b: Array, fmod: int) -> Array:
 
 @binary_kernel("Pow")
 def pow_(ctx: Context, x: Array, y: Array) -> Array:
+    """x to the power of y, in the type of x.
+
+    An integer to a whole power is exact, and wraps on overflow. Its other powers are truncated
+    toward zero.
+    """
     xp = ctx.xp
     if not is_integer(ctx, x):
         return ctx.primitives.power(x, y)
@@ -85,11 +98,13 @@ def _variadic_kernel(
 
 @_variadic_kernel("Min", halves=True)
 def min_(ctx: Context, data: Sequence[Array]) -> Array:
+    """The smallest of the inputs, element by element. NaN in any gives NaN."""
     return reduce(ctx.xp.minimum, data)
 
 
 @_variadic_kernel("Max", halves=True)
 def max_(ctx: Context, data: Sequence[Array]) -> Array:
+    """The largest of the inputs, element by element. NaN in any gives NaN."""
     return reduce(ctx.xp.maximum, data)
 
 
@@ -107,11 +122,16 @@ def mean(ctx: Context, data: Sequence[Array]) -> Array:
 
 @kernel("Clip", since=11, halves=True)
 def clip(ctx: Context, input: Array, min: Array | None = None, max: Array | None = None) -> Array:
+    """min(max(input, min), max), so `max` wins if the bounds cross. NaN stays NaN.
+
+    If one bound is given, the other is the type's finite limit.
+    """
     return _clip(ctx, input, as_scalar(ctx, "min", min), as_scalar(ctx, "max", max))
 
 
 @kernel("Clip", since=1)
 def clip_1(ctx: Context, input: Array, min: float | None = None, max: float | None = None) -> Array:
+    """min(max(input, min), max). Before opset 11, the bounds are attributes."""
     return _clip(ctx, input, min, max)
 
 

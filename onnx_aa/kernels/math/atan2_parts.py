@@ -24,6 +24,7 @@ def slope(ctx: Context, a: Array, b: Array) -> Array:
 
 
 def angle(ctx: Context, input: Array) -> Array:
+    """The angle in [-π/2, π/2] of a slope."""
     return ctx.xp.atan(input)
 
 

@@ -15,11 +15,19 @@ from onnx_aa.kernels._kernel import kernel
 
 @kernel("CumSum")
 def cum_sum(ctx: Context, x: Array, axis: int, exclusive: bool, reverse: bool) -> Array:
+    """y[i] = x[0] + ... + x[i] along `axis`.
+
+    `exclusive` leaves out x[i] itself, and `reverse` starts from the other end.
+    """
     return _accumulate(ctx, ctx.xp.cumulative_sum, x, axis, exclusive, reverse)
 
 
 @kernel("CumProd")
 def cum_prod(ctx: Context, x: Array, axis: int, exclusive: bool, reverse: bool) -> Array:
+    """y[i] = x[0] * ... * x[i] along `axis`.
+
+    `exclusive` leaves out x[i] itself, and `reverse` starts from the other end.
+    """
     return _accumulate(ctx, ctx.xp.cumulative_prod, x, axis, exclusive, reverse)
 
 
@@ -36,6 +44,7 @@ def _accumulate(
 
 @kernel("LogCumSumExp")
 def log_cum_sum_exp(ctx: Context, x: Array, axis: int) -> Array:
+    """y[i] = log(exp(x[0]) + ... + exp(x[i])) along `axis`."""
     # No single shift suits every prefix. So each round doubles the span that an element covers,
     # by joining it with the span before it.
     xp, axis = ctx.xp, normalize_axis(axis, x.ndim)

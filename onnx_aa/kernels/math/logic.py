@@ -11,36 +11,43 @@ from onnx_aa.kernels._kernel import kernel
 
 @binary_kernel("Equal", halves=True)
 def equal(ctx: Context, a: Array, b: Array) -> Array:
+    """a == b. NaN equals nothing, and -0 equals 0."""
     return ctx.xp.equal(a, b)
 
 
 @binary_kernel("Greater", halves=True)
 def greater(ctx: Context, a: Array, b: Array) -> Array:
+    """a > b, which is false if either is NaN."""
     return a > b
 
 
 @binary_kernel("Less", halves=True)
 def less(ctx: Context, a: Array, b: Array) -> Array:
+    """a < b, which is false if either is NaN."""
     return a < b
 
 
 @kernel("GreaterOrEqual", halves=True, broadcasts=True)
 def greater_or_equal(ctx: Context, a: Array, b: Array) -> Array:
+    """a >= b, which is false if either is NaN."""
     return a >= b
 
 
 @kernel("LessOrEqual", halves=True, broadcasts=True)
 def less_or_equal(ctx: Context, a: Array, b: Array) -> Array:
+    """a <= b, which is false if either is NaN."""
     return a <= b
 
 
 @kernel("IsNaN", halves=True)
 def is_nan(ctx: Context, x: Array) -> Array:
+    """True where x is NaN."""
     return ctx.xp.isnan(x)
 
 
 @kernel("IsInf", halves=True)
 def is_inf(ctx: Context, x: Array, detect_negative: bool, detect_positive: bool) -> Array:
+    """True where x is inf, if `detect_positive`, or -inf, if `detect_negative`."""
     xp = ctx.xp
     if detect_negative and detect_positive:
         return xp.isinf(x)
@@ -51,35 +58,64 @@ def is_inf(ctx: Context, x: Array, detect_negative: bool, detect_positive: bool)
 
 @kernel("Where", halves=True, broadcasts=True)
 def where(ctx: Context, condition: Array, x: Array, y: Array) -> Array:
+    """x where the condition is true, and y elsewhere. All three broadcast."""
     return ctx.xp.where(condition, x, y)
 
 
 @binary_kernel("And")
-@kernel("BitwiseAnd", broadcasts=True)
 def and_(ctx: Context, a: Array, b: Array) -> Array:
+    """True where both a and b are."""
+    return a & b
+
+
+@kernel("BitwiseAnd", broadcasts=True)
+def bitwise_and(ctx: Context, a: Array, b: Array) -> Array:
+    """The bits that are set in both a and b."""
     return a & b
 
 
 @binary_kernel("Or")
-@kernel("BitwiseOr", broadcasts=True)
 def or_(ctx: Context, a: Array, b: Array) -> Array:
+    """True where a or b is, or both."""
+    return a | b
+
+
+@kernel("BitwiseOr", broadcasts=True)
+def bitwise_or(ctx: Context, a: Array, b: Array) -> Array:
+    """The bits that are set in a or b, or both."""
     return a | b
 
 
 @binary_kernel("Xor")
-@kernel("BitwiseXor", broadcasts=True)
 def xor(ctx: Context, a: Array, b: Array) -> Array:
+    """True where exactly one of a and b is."""
+    return a ^ b
+
+
+@kernel("BitwiseXor", broadcasts=True)
+def bitwise_xor(ctx: Context, a: Array, b: Array) -> Array:
+    """The bits that are set in exactly one of a and b."""
     return a ^ b
 
 
 @kernel("Not")
-@kernel("BitwiseNot")
 def not_(ctx: Context, x: Array) -> Array:
+    """True where x is false."""
+    return ~x
+
+
+@kernel("BitwiseNot")
+def bitwise_not(ctx: Context, x: Array) -> Array:
+    """x with every bit flipped."""
     return ~x
 
 
 @kernel("BitShift", broadcasts=True)
 def bit_shift(ctx: Context, x: Array, y: Array, direction: str) -> Array:
+    """x << y or x >> y, by `direction`. A right shift keeps the sign.
+
+    A shift by a negative amount, or by the type's width or more, shifts out every bit.
+    """
     xp = ctx.xp
     if direction not in ("LEFT", "RIGHT"):
         raise InvalidArgumentError(f'direction is "{direction}". Choose "LEFT" or "RIGHT".')

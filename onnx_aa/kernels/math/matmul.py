@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from onnx_aa.core.context import Context
+from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.value_types import FLOATS, INTEGERS, Array
 from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
-from onnx_aa.kernels._shape_checks import check_broadcasts, check_rank, check_shape, reserve_product
-from onnx_aa.primitives.matmul import may_drift, steady_matmul, widen
+from onnx_aa.kernels._shape_checks import check_broadcasts, check_rank, check_shape
+from onnx_aa.primitives.matmul import widen
 
 
 @kernel("MatMul", halves=True)
 def matmul(ctx: Context, a: Array, b: Array) -> Array:
-    reserve_product(ctx, a, b, a.dtype)
-    return steady_matmul(ctx, a, b)
+    """y[..., i, j] = sum over k of a[..., i, k] * b[..., k, j].
+
+    The leading axes broadcast. A vector counts as a row on the left and as a column on the right,
+    and that axis is dropped. Halves accumulate in float32, and integers wrap.
+    """
+    return ctx.primitives.matmul(a, b)
 
 
 @kernel("Gemm", since=1, halves=True)
@@ -30,6 +34,10 @@ def gemm_1(
     transb: bool,
     broadcast: bool,
 ) -> Array:
+    """alpha * A @ B + beta * C, with A transposed if `transa`, and B if `transb`.
+
+    Before opset 7, C must have the result's shape unless `broadcast` is set.
+    """
     y = gemm_7(ctx, a, b, c, alpha, beta, transa, transb)
     if beta and not broadcast:
         check_shape("C", c, y.shape)
@@ -47,6 +55,10 @@ def gemm_7(
     transa: bool,
     transb: bool,
 ) -> Array:
+    """alpha * A @ B + beta * C, with A transposed if `transa`, and B if `transb`.
+
+    Before opset 29, A must be a matrix. C broadcasts to the result, and is ignored if beta is 0.
+    """
     check_shape("A", a, ("rows", "columns"))
     return gemm(ctx, a, b, c, alpha, beta, transa, transb)
 
@@ -62,15 +74,18 @@ def gemm(
     transa: bool,
     transb: bool,
 ) -> Array:
+    """alpha * A @ B + beta * C, with A transposed if `transa`, and B if `transb`.
+
+    A may have leading axes. C broadcasts to the result, and is ignored if beta is 0.
+    """
     check_shape("B", b, ("rows", "columns"))
     a, b = _transposed(ctx, a, transa), _transposed(ctx, b, transb)
-    reserve_product(ctx, a, b, a.dtype)
     c = c if beta else None  # Not even a NaN in it counts.
     check_broadcasts("C", c, (*a.shape[:-1], b.shape[1]))
-    if alpha == 1 and (c is None or beta == 1) and not may_drift(ctx, a, b):
+    if alpha == 1 and (c is None or beta == 1):
         return ctx.primitives.linear(a, b, c)
 
-    terms = [(alpha, steady_matmul(ctx, widen(ctx, a), widen(ctx, b)))]
+    terms = [(alpha, ctx.primitives.matmul(widen(ctx, a), widen(ctx, b)))]
     terms += [] if c is None else [(beta, widen(ctx, c))]
     if ctx.type_of(a) not in INTEGERS:
         scaled = [factor * x for factor, x in terms]
@@ -98,6 +113,10 @@ def fused_matmul(
     transbatcha: bool = False,
     transbatchb: bool = False,
 ) -> Array:
+    """alpha * A @ B, with the last two axes of A swapped if `transa`, and of B if `transb`.
+
+    Before that, `transbatcha` and `transbatchb` move the first axis to the place before the last.
+    """
     if transbatcha or transbatchb:
         check_rank("A", a, 3)
         check_shape("B", b, ("any",) * a.ndim)
@@ -105,10 +124,9 @@ def fused_matmul(
         a = ctx.xp.permute_dims(a, first_as_rows) if transbatcha else a
         b = ctx.xp.permute_dims(b, first_as_rows) if transbatchb else b
     a, b = _transposed(ctx, a, transa), _transposed(ctx, b, transb)
-    reserve_product(ctx, a, b, a.dtype)
     if alpha == 1:
-        return steady_matmul(ctx, a, b)
-    return alpha * steady_matmul(ctx, widen(ctx, a), widen(ctx, b))
+        return ctx.primitives.matmul(a, b)
+    return alpha * ctx.primitives.matmul(widen(ctx, a), widen(ctx, b))
 
 
 def _transposed(ctx: Context, x: Array, is_asked: bool) -> Array:
@@ -124,7 +142,10 @@ def grouped_matmul(
     bias: Array | None,
     transb: bool,
 ) -> Array:
-    xp, take = ctx.xp, ctx.primitives.take
+    """y[t, s] = input[t] @ weights[g] + bias[g], where g = group_indices[t, s].
+
+    With `transb`, each group's weights are transposed.
+    """
     check_shape("weights", weights, ("groups", "rows", "columns"))
     weights = _transposed(ctx, weights, transb)
     num_groups, depth, width = weights.shape
@@ -132,27 +153,17 @@ def grouped_matmul(
     check_shape("group_indices", group_indices, (input.shape[0], "selections"))
     check_shape("bias", bias, (num_groups, width))
     group_indices = checked_indices(ctx, group_indices, num_groups, negative=False)
-    tokens, selections = group_indices.shape
-    if 0 in (tokens, selections):
-        return xp.zeros((tokens, selections, width), dtype=input.dtype, device=ctx.device)
+    return ctx.primitives.grouped_linear(input, weights, group_indices, bias)
 
-    # Rows are gathered into equal blocks that each belong to one group. So no shape depends on the
-    # indices, and the work is at most twice the least, however the rows are spread.
-    groups = xp.astype(xp.reshape(group_indices, (-1,)), ctx.index_dtype)
-    block_size = -(-groups.shape[0] // num_groups)
-    slots, owners = assign_blocks(ctx, groups, num_groups, block_size)
-    num_blocks = owners.shape[0]
-    rows = xp.broadcast_to(input[:, None, :], (tokens, selections, depth))
-    rows = xp.reshape(rows, (tokens * selections, depth))
-    blank = xp.zeros((num_blocks * block_size, depth), dtype=input.dtype, device=ctx.device)
-    blocks = xp.reshape(ctx.primitives.scatter(blank, slots, rows), (num_blocks, block_size, depth))
-    y = ctx.primitives.linear(
-        blocks,
-        take(weights, owners, axis=0),
-        None if bias is None else take(bias, owners[:, None], axis=0),
-    )
-    y = xp.reshape(y, (num_blocks * block_size, width))
-    return take(y, xp.reshape(slots, (tokens, selections)), axis=0)
+
+@primitive
+def grouped_linear(
+    ctx: Context, x: Array, weights: Array, groups: Array, bias: Array | None
+) -> Array:
+    """y[t, s] = x[t] @ weights[groups[t, s]] + bias[groups[t, s]]."""
+    chosen = ctx.primitives.take(weights, groups, axis=0)
+    bias = None if bias is None else ctx.primitives.take(bias, groups[..., None], axis=0)
+    return ctx.primitives.linear(x[:, None, None, :], chosen, bias)[:, :, 0, :]
 
 
 def assign_blocks(
@@ -173,11 +184,18 @@ def assign_blocks(
 
 @kernel("Einsum", since=12, halves=True)
 def einsum(ctx: Context, inputs: Sequence[Array], equation: str) -> Array:
+    """The product of the inputs, summed over the letters that the equation's output lacks.
+
+    Each input has a term with a letter for each axis, and "..." for axes that broadcast. A repeated
+    letter takes a diagonal. Without "->", the output is "..." and then the letters that occur once,
+    in sorted order.
+    """
     return ctx.primitives.einsum(equation, *inputs)
 
 
 @kernel("Det", since=11)
 def det(ctx: Context, x: Array) -> Array:
+    """The determinant of each matrix in the last two axes."""
     check_rank("X", x, 2)
     check_shape("X", x, (*x.shape[:-1], x.shape[-2]))
     if 0 in x.shape:  # The product of no pivots.

@@ -19,6 +19,10 @@ from onnx_aa.kernels._kernel import kernel
 def arg_max(
     ctx: Context, data: Array, axis: int, keepdims: bool, select_last_index: bool = False
 ) -> Array:
+    """The index of the largest element along `axis`. NaN counts as the largest.
+
+    A tie gives the first index, or the last with `select_last_index`.
+    """
     return _locate(ctx, ctx.xp.argmax, data, axis, keepdims, select_last_index)
 
 
@@ -26,6 +30,10 @@ def arg_max(
 def arg_min(
     ctx: Context, data: Array, axis: int, keepdims: bool, select_last_index: bool = False
 ) -> Array:
+    """The index of the smallest element along `axis`. NaN counts as the smallest.
+
+    A tie gives the first index, or the last with `select_last_index`.
+    """
     return _locate(ctx, ctx.xp.argmin, data, axis, keepdims, select_last_index)
 
 
@@ -48,7 +56,11 @@ def _locate(
 def top_k(
     ctx: Context, x: Array, k: int, axis: int, largest: bool = True, sorted: bool = True
 ) -> tuple[Array, Array]:
-    # With sorted=0 any order will do, so that one is sorted too.
+    """The k largest elements along `axis`, or else the k smallest, and their indices.
+
+    The most extreme comes first, even with sorted=0. Ties give the lower index first, and NaN is
+    larger than all else.
+    """
     xp, axis = ctx.xp, normalize_axis(axis, x.ndim)
     if has_negative([k, x.shape[axis] - k]):
         raise InvalidArgumentError(

@@ -8,7 +8,7 @@ from onnx_aa.kernels._elementwise import is_integer, through_floats
 from onnx_aa.kernels._kernel import kernel
 
 
-def _from_standard(op_type: str, *, halves: bool = False) -> None:
+def _from_standard(op_type: str, formula: str, *, halves: bool = False) -> None:
     """Register an operator that the array API standard has under the same name."""
     name = op_type.lower()
 
@@ -16,45 +16,42 @@ def _from_standard(op_type: str, *, halves: bool = False) -> None:
     def function(ctx: Context, x: Array) -> Array:
         return getattr(ctx.xp, name)(x)
 
-
-for _op_type in ("Abs", "Ceil", "Floor"):
-    _from_standard(_op_type, halves=True)
-
-for _op_type in ("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Tanh", "Asinh", "Acosh", "Atanh"):
-    _from_standard(_op_type)
-
-for _op_type in ("Round", "Reciprocal", "Sqrt", "Exp", "Expm1", "Log", "Log1p"):
-    _from_standard(_op_type)
+    function.__name__, function.__doc__ = name, formula
 
 
-@kernel("Sinh")
-def sinh(ctx: Context, input: Array) -> Array:
-    return _hyperbolic(ctx, input, is_odd=True)
-
-
-@kernel("Cosh")
-def cosh(ctx: Context, input: Array) -> Array:
-    return _hyperbolic(ctx, input, is_odd=False)
-
-
-def _hyperbolic(ctx: Context, x: Array, *, is_odd: bool) -> Array:
-    """Far from zero both are exp(|x|) / 2, and libraries overflow where exp(|x|) does."""
-    xp = ctx.xp
-    is_far = xp.abs(x) > 20.0
-    near = (xp.sinh if is_odd else xp.cosh)(xp.where(is_far, 0.0, x))
-    root = xp.exp(xp.abs(x) * 0.5)
-    # A compiler that sees a constant factor may apply it last, which is too late.
-    half = xp.where(x < 0, root * -0.5, root * 0.5) if is_odd else xp.where(is_far, root * 0.5, 0.0)
-    return xp.where(is_far, half * root, near)
+_from_standard("Abs", "|x|. The lowest signed integer stays as it is.", halves=True)
+_from_standard("Ceil", "The smallest whole number that is at least x.", halves=True)
+_from_standard("Floor", "The largest whole number that is at most x.", halves=True)
+_from_standard("Round", "The nearest whole number. A tie goes to the even one.")
+_from_standard("Reciprocal", "1 / x. A zero gives the infinity of its sign.")
+_from_standard("Sqrt", "√x, and NaN for x < 0.")
+_from_standard("Exp", "e to the power of x.")
+_from_standard("Expm1", "exp(x) - 1, which stays accurate near 0.")
+_from_standard("Log", "The natural logarithm: -inf at 0, and NaN for x < 0.")
+_from_standard("Log1p", "log(1 + x), which stays accurate near 0.")
+_from_standard("Sin", "sin(x), for x in radians.")
+_from_standard("Cos", "cos(x), for x in radians.")
+_from_standard("Tan", "sin(x) / cos(x), for x in radians.")
+_from_standard("Asin", "The angle in [-π/2, π/2] whose sine is x, and NaN for |x| > 1.")
+_from_standard("Acos", "The angle in [0, π] whose cosine is x, and NaN for |x| > 1.")
+_from_standard("Atan", "The angle in [-π/2, π/2] whose tangent is x.")
+_from_standard("Sinh", "(exp(x) - exp(-x)) / 2.")
+_from_standard("Cosh", "(exp(x) + exp(-x)) / 2.")
+_from_standard("Tanh", "(exp(x) - exp(-x)) / (exp(x) + exp(-x)).")
+_from_standard("Asinh", "log(x + √(x² + 1)), the inverse of sinh.")
+_from_standard("Acosh", "log(x + √(x² - 1)), the inverse of cosh. NaN for x < 1.")
+_from_standard("Atanh", "log((1 + x) / (1 - x)) / 2, the inverse of tanh. NaN for |x| > 1.")
 
 
 @kernel("Neg", halves=True)
 def neg(ctx: Context, x: Array) -> Array:
+    """-x. The lowest signed integer stays as it is."""
     return -x
 
 
 @kernel("Sign", halves=True)
 def sign(ctx: Context, input: Array) -> Array:
+    """1 for x > 0, -1 for x < 0, and 0 for a zero. NaN stays NaN."""
     # Not xp.sign, which array-api-compat writes for torch in a way that vmap cannot run.
     xp = ctx.xp
     y = xp.astype(input > 0, input.dtype) - xp.astype(input < 0, input.dtype)
@@ -63,4 +60,5 @@ def sign(ctx: Context, input: Array) -> Array:
 
 @kernel("Erf", halves=True)
 def erf(ctx: Context, input: Array) -> Array:
+    """2 / √π times the integral of exp(-t²) from 0 to x. For integers it is truncated."""
     return through_floats(ctx, ctx.primitives.erf, input)

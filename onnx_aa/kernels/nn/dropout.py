@@ -7,7 +7,7 @@ from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array, Value
 from onnx_aa.kernels._conversion import convert
 from onnx_aa.kernels._kernel import Condition, kernel
-from onnx_aa.kernels._shape_checks import check_shape
+from onnx_aa.kernels._shape_checks import as_scalar, check_shape
 from onnx_aa.kernels.tensor.random import unit_uniform
 from onnx_aa.primitives.matmul import widen
 
@@ -20,38 +20,39 @@ def dropout(
     training_mode: Condition | None = None,
     seed: int | None = None,
 ) -> Value:
-    xp = ctx.xp
-    check_shape("training_mode", training_mode, (), (1,))
-    is_undecided = training_mode is not None and ctx.is_traced(training_mode)
-    if training_mode is None or not (is_undecided or ctx.to_host(training_mode).item()):
-        return _unchanged(ctx, data, mask=True)
+    """In training, y = data * mask / (1 - ratio), where mask is false with probability `ratio`.
 
-    check_shape("ratio", ratio, (), (1,))
-    is_computed = ratio is not None and (is_undecided or not ctx.may_check(ratio))
+    The ratio is 0.5 by default. Outside training, y = data and the mask is all true.
+    """
+    check_shape("training_mode", training_mode, (), (1,))
+    if training_mode is None or not ctx.to_host(training_mode).item():
+        return _unchanged(ctx, data, mask=True)
     if ratio is None:
-        ratio = ctx.asarray(0.5)
-    elif not is_undecided and ctx.may_check(ratio):
-        _check_ratio(float(ctx.to_host(ratio).item()))
-    if is_undecided:  # A ratio of 0 drops nothing.
-        ratio = xp.where(training_mode, ratio, 0.0)
-    if is_computed:
-        problem = '"ratio" is out of range. Give one of at least 0 and below 1.'
-        given: Array = ratio
-        ratio = ctx.unless_faulty(given, lambda: ~((given >= 0) & (given < 1)), problem)
-    return _drop(ctx, data, xp.reshape(widen(ctx, ratio), ()), seed)
+        return _drop(ctx, data, ctx.asarray(0.5), seed)
+    share = widen(ctx, as_scalar(ctx, "ratio", ratio))
+    problem = '"ratio" is out of range. Give one of at least 0 and below 1.'
+    return _drop(ctx, data, ctx.primitives.check(share, (share >= 0) & (share < 1), problem), seed)
 
 
 @kernel("Dropout", since=7, halves=True)
 def dropout_7(ctx: Context, data: Array, ratio: float) -> Value:
-    # These versions leave the mode to the runtime. As in onnxruntime, the mask is not filled.
+    """y = data. Opsets 7 to 11 leave the mode to the runtime, which infers.
+
+    As in onnxruntime, the mask is all false.
+    """
     return _unchanged(ctx, data, mask=False)
 
 
 @kernel("Dropout", since=1, halves=True, random=True)
 def dropout_1(ctx: Context, data: Array, ratio: float, is_test: bool) -> Value:
+    """y = data * mask / (1 - ratio), where mask is false with probability `ratio`.
+
+    Before opset 7, it trains unless `is_test`. With that, y = data and the mask is all false.
+    """
     if is_test:
         return _unchanged(ctx, data, mask=False)
-    _check_ratio(ratio)
+    if not 0 <= ratio < 1:
+        raise InvalidArgumentError(f'"ratio" is {ratio:g}. Give one of at least 0 and below 1.')
     return _drop(ctx, data, ctx.asarray(ratio), seed=None)
 
 
@@ -66,8 +67,3 @@ def _drop(ctx: Context, data: Array, ratio: Array, seed: int | None) -> tuple[Ar
     mask = unit_uniform(ctx, x.shape, seed) >= ratio
     y = x * (xp.astype(mask, x.dtype) / (1 - xp.astype(ratio, x.dtype)))
     return convert(ctx, y, ctx.output_types[0]), mask
-
-
-def _check_ratio(ratio: float) -> None:
-    if not 0 <= ratio < 1:
-        raise InvalidArgumentError(f'"ratio" is {ratio:g}. Give one of at least 0 and below 1.')

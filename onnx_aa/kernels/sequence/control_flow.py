@@ -50,6 +50,7 @@ def _if_types(attributes: Mapping[str, Any], input_types: Sequence[Type]) -> Typ
 
 @kernel("If", output_types=_if_types, halves=True, data_dependent=True)
 def if_(ctx: Context, cond: Condition, then_branch: Body, else_branch: Body) -> tuple[Value, ...]:
+    """The outputs of `then_branch` if the condition is true, and else those of `else_branch`."""
     return tuple(ctx.primitives.cond(cond, then_branch, else_branch))
 
 
@@ -74,7 +75,16 @@ def loop(
     v_initial: Sequence[Anywhere],
     body: Body,
 ) -> tuple[Value, ...]:
-    # Without `cond` the body's condition still ends the loop, as in onnxruntime.
+    """Run the body while the condition holds, at most `m` times.
+
+        for i in range(m):
+            if not cond: break
+            cond, *state, *row = body(i, cond, *state)
+
+    The outputs are the last state, and then each value of the rows, stacked along a new first axis.
+    Without `m` there is no bound. Without `cond` it starts as true, and as in onnxruntime the
+    body's condition still ends the loop.
+    """
     condition = np.asarray(True) if cond is None else cond
     state, outputs = ctx.primitives.loop(_as_declared(ctx, body), m, condition, v_initial)
     if outputs is None:
@@ -128,6 +138,14 @@ def scan(
     scan_output_axes: tuple[int, ...] = (),
     scan_output_directions: tuple[int, ...] = (),
 ) -> tuple[Array, ...]:
+    """Run the body along the last `num_scan_inputs` inputs. The others are its first state.
+
+        for slices in zip(*scan_inputs):
+            *state, *row = body(*state, *slices)
+
+    The outputs are the last state, and then each value of the rows, stacked. Each scanned input and
+    stacked output has its own axis, 0 by default, and runs backward if its direction is 1.
+    """
     state = initial_state_and_scan_inputs[:-num_scan_inputs]
     inputs = []
     for index, x in enumerate(initial_state_and_scan_inputs[-num_scan_inputs:]):
@@ -168,7 +186,11 @@ def scan_8(
     num_scan_inputs: int,
     directions: tuple[int, ...] = (),
 ) -> tuple[Array, ...]:
-    # At opset 8 everything has a batch axis first, and each item is scanned on its own.
+    """Scan each item of a batch along axis 1, for its first sequence_lens[b] steps.
+
+    At opset 8, every input and output has a batch axis first. Stacked outputs are padded with
+    zeros.
+    """
     xp, values = ctx.xp, initial_state_and_scan_inputs
     num_states = len(values) - num_scan_inputs
     batch, longest = as_numbers(values[-1].shape[:2], "to scan each item on its own")

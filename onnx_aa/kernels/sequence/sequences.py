@@ -22,7 +22,6 @@ from onnx_aa.kernels._axes import normalize_axis
 from onnx_aa.kernels._kernel import Anywhere, Body, Shaped, kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels.tensor.slicing import concat, cut
-from onnx_aa.primitives.indexing import join
 
 Attributes = Mapping[str, Any]
 
@@ -62,21 +61,25 @@ def _content_type(attributes: Attributes, input_types: Sequence[Type]) -> Type:
 
 @kernel("SequenceEmpty", since=11, output_types=_empty_type)
 def sequence_empty(ctx: Context, dtype: DataType | None = None) -> list[Array]:
+    """A sequence without tensors, of the element type `dtype`, or else float."""
     return []
 
 
 @kernel("SequenceConstruct", since=11, halves=True, output_types=_sequence_of_first)
 def sequence_construct(ctx: Context, inputs: Sequence[Array]) -> list[Array]:
+    """The sequence of the inputs."""
     return list(inputs)
 
 
 @kernel("SequenceLength", since=11)
 def sequence_length(ctx: Context, input_sequence: Sequence[Shaped]) -> Array:
+    """The number of tensors in a sequence."""
     return ctx.asarray(len(input_sequence), ctx.index_dtype)
 
 
 @kernel("SequenceAt", since=11, output_types=_element_of_first)
 def sequence_at(ctx: Context, input_sequence: Sequence[Array], position: int) -> Array:
+    """input_sequence[position]. A negative position counts from the end."""
     return input_sequence[_place(position, len(input_sequence))]
 
 
@@ -84,6 +87,7 @@ def sequence_at(ctx: Context, input_sequence: Sequence[Array], position: int) ->
 def sequence_insert(
     ctx: Context, input_sequence: Sequence[Array], tensor: Array, position: int | None = None
 ) -> SharedList:
+    """A new sequence with `tensor` before `position`, or else at the end."""
     length = len(input_sequence)
     place = length if position is None else _place(position, length, may_append=True)
     return SharedList.of(input_sequence).inserted(place, tensor)
@@ -91,6 +95,7 @@ def sequence_insert(
 
 @kernel("SequenceErase", since=11)
 def sequence_erase(ctx: Context, input_sequence: Sequence[Array], position: int = -1) -> SharedList:
+    """A new sequence without the tensor at `position`, or else without the last."""
     return SharedList.of(input_sequence).erased(_place(position, len(input_sequence)))
 
 
@@ -108,6 +113,10 @@ def _place(position: int, length: int, may_append: bool = False) -> int:
 def sequence_map(
     ctx: Context, input_sequence: Anywhere, additional_inputs: Sequence[Anywhere], body: Body
 ) -> tuple[list[Anywhere], ...]:
+    """y[i] = body(input_sequence[i], *others), as one sequence for each output of the body.
+
+    An additional input that is a sequence gives its element i, and a tensor is passed whole.
+    """
     length = len(input_sequence)
     columns = [x if isinstance(x, (*LISTS, tuple)) else [x] * length for x in additional_inputs]
     if len(lengths := {length, *map(len, columns)}) > 1:
@@ -124,6 +133,11 @@ def sequence_map(
 def split_to_sequence(
     ctx: Context, input: Array, axis: int, keepdims: bool, split: HostArray | None = None
 ) -> list[Array]:
+    """The parts of `input` along `axis`, as a sequence.
+
+    `split` is their sizes, or one size for all but a shorter last part. By default that is 1, and
+    parts of that one size lose the axis unless `keepdims`.
+    """
     axis = normalize_axis(axis, input.ndim)
     size = input.shape[axis]
     check_shape("split", split, (), ("parts",))
@@ -142,6 +156,7 @@ def split_to_sequence(
 def concat_from_sequence(
     ctx: Context, input_sequence: Sequence[Array], axis: int, new_axis: bool
 ) -> Array:
+    """Join a sequence's tensors along `axis`, or with `new_axis` stack them along a new one."""
     if not input_sequence:
         raise InvalidArgumentError("an empty sequence has no shape to join. Insert a tensor first.")
     tensors = list(input_sequence)
@@ -151,22 +166,24 @@ def concat_from_sequence(
         raise InvalidArgumentError(
             f"cannot stack tensors of the shapes {sorted(shapes)}. Give them all the same one."
         )
-    ctx.reserve((len(tensors), *tensors[0].shape), tensors[0].dtype)
-    return join(ctx.xp, tensors, normalize_axis(axis, tensors[0].ndim + 1), is_new=True)
+    return ctx.xp.stack(tensors, axis=normalize_axis(axis, tensors[0].ndim + 1))
 
 
 @kernel("Optional", since=15, halves=True, output_types=_content_type)
 def optional(ctx: Context, input: Value = None, type: Type | None = None) -> Value:
+    """An optional that holds `input`, or else an empty one of the given `type`."""
     return input
 
 
 @kernel("OptionalHasElement", since=15)
 def optional_has_element(ctx: Context, input: Shaped = None) -> Array:
+    """Whether the input is given, and is no empty optional."""
     return ctx.asarray(input is not None)
 
 
 @kernel("OptionalGetElement", since=15, halves=True, output_types=_content_type)
 def optional_get_element(ctx: Context, input: Value) -> Value:
+    """The value that an optional holds. An empty one is an error."""
     if input is None:
         raise InvalidArgumentError("the optional is empty. Test it with OptionalHasElement first.")
     return input

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from onnx_ir import DataType
 
-from onnx_aa.core.context import Context
+from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.symbols import (
     as_numbers,
@@ -14,7 +14,7 @@ from onnx_aa.core.symbols import (
     larger,
     smaller,
 )
-from onnx_aa.core.value_types import Array
+from onnx_aa.core.value_types import Array, HostArray
 from onnx_aa.kernels._axes import move_axis, normalize_axis
 from onnx_aa.kernels._indices import positions_along
 from onnx_aa.kernels._kernel import kernel
@@ -30,6 +30,14 @@ def dft(
     inverse: bool = False,
     onesided: bool = False,
 ) -> Array:
+    """y[k] = sum over n of x[n] * exp(-2πi * k * n / N) along `axis`, where N = `dft_length`.
+
+    The signal is cut or padded with zeros to N. `inverse` turns the exponent's sign, and divides by
+    N. `onesided` keeps the first N // 2 + 1 bins of a real signal's spectrum, or with `inverse`,
+    makes the real signal from them.
+
+    The last axis holds the real part, and the imaginary part if it has size 2.
+    """
     if input.ndim < 2 or input.shape[-1] not in (1, 2):
         raise InvalidArgumentError(
             f'"input" has the shape {list(input.shape)}. After the signal\'s axes, add one of size '
@@ -52,7 +60,7 @@ def dft(
         raise InvalidArgumentError(
             f'a transform of length {dft_length} is not defined. Give a positive "dft_length".'
         )
-    return _transform(ctx, input, axis, dft_length, inverse, onesided)
+    return ctx.primitives.fourier_transform(input, axis, dft_length, inverse, onesided)
 
 
 @kernel("STFT", since=17)
@@ -64,12 +72,17 @@ def stft(
     frame_length: int | None = None,
     onesided: bool = True,
 ) -> Array:
+    """y[b, f] = DFT(window * signal[b, f * frame_step : f * frame_step + frame_length]).
+
+    Only whole frames count. `onesided` keeps the first frame_length // 2 + 1 bins. The last axis
+    holds the real and imaginary parts.
+    """
     xp = ctx.xp
     if signal.ndim == 2:  # torch exports real signals without the last axis.
         signal = signal[..., None]
     check_shape("signal", signal, ["batch", "length", 1], ["batch", "length", 2])
     check_shape("window", window, ["frame_length" if frame_length is None else frame_length])
-    batch, length, parts = signal.shape
+    _, length, parts = signal.shape
     if frame_length is None:
         frame_length = length if window is None else window.shape[0]
     if is_at_least(0, smaller(frame_step, frame_length)) or is_at_least(frame_length, length + 1):
@@ -80,26 +93,28 @@ def stft(
 
     expect_at_least(length, frame_length, "the signal is shorter than a frame.")
     count = larger((length - frame_length) // frame_step + 1, 1)
-    ctx.reserve([larger(batch, 1), count, frame_length, 2], signal.dtype)
     starts = positions_along(ctx, count, 0, 2) * smaller(frame_step, length)
-    indices = starts + positions_along(ctx, frame_length, 1, 2)
+    indices = xp.broadcast_to(starts, (count, frame_length)) + positions_along(
+        ctx, frame_length, 1, 2
+    )
     frames = ctx.primitives.take(signal, indices, axis=1)
     if window is not None:
         frames = frames * xp.reshape(window, (-1, 1))
     # One side is the default, even for the complex signals that have two different ones.
-    spectra = _transform(ctx, frames, 2, frame_length, False, onesided and parts == 1)
+    spectra = ctx.primitives.fourier_transform(
+        frames, 2, frame_length, False, onesided and parts == 1
+    )
     return spectra[:, :, : frame_length // 2 + 1, :] if onesided and parts == 2 else spectra
 
 
-def _transform(
+@primitive
+def fourier_transform(
     ctx: Context, x: Array, axis: int, length: int, inverse: bool, onesided: bool
 ) -> Array:
+    """The DFT of `length` points along an axis, with real and imaginary parts on the last."""
     xp, (length,) = ctx.xp, as_numbers([length], "for the length of a transform")
-    gives_real = onesided and inverse
-    bins = length // 2 + 1 if onesided and not inverse else length
-    shape = (*x.shape[:axis], bins, *x.shape[axis + 1 : -1], 1 if gives_real else 2)
-    ctx.reserve(shape, x.dtype)
     if 0 in x.shape:
+        shape = transformed_shape(x, axis, length, inverse, onesided)
         return xp.zeros(shape, dtype=x.dtype, device=ctx.device)
     complex_type = DataType.COMPLEX64 if x.dtype == xp.float32 else DataType.COMPLEX128
     if not ctx.has(complex_type):
@@ -114,10 +129,17 @@ def _transform(
         values = xp.astype(x[..., 0], ctx.dtype(complex_type))
         if x.shape[-1] == 2:
             values = values + 1j * x[..., 1]
-        if gives_real:
+        if onesided:
             return xp.fft.irfft(values, n=length, axis=axis)[..., None]
         y = (xp.fft.ifft if inverse else xp.fft.fft)(values, n=length, axis=axis)
     return xp.stack([xp.real(y), xp.imag(y)], axis=-1)
+
+
+def transformed_shape(
+    x: Array, axis: int, length: int, inverse: bool, onesided: bool
+) -> tuple[int, ...]:
+    bins = length // 2 + 1 if onesided and not inverse else length
+    return (*x.shape[:axis], bins, *x.shape[axis + 1 : -1], 1 if onesided and inverse else 2)
 
 
 def _by_matrices(
@@ -127,16 +149,22 @@ def _by_matrices(
     xp, parts, half = ctx.xp, x.shape[-1], length // 2 + 1
     used = min(x.shape[axis], half if onesided and inverse else length)
     bins = half if onesided and not inverse else length
-    ctx.reserve([used, 2, bins, 2], x.dtype)
+    matrix = ctx.primitives.fourier_matrix(used, parts, bins, length, inverse, onesided)
+    signals = move_axis(xp, x, axis, -2)[..., :used, :]
+    y = ctx.primitives.matmul(xp.reshape(signals, (-1, used * parts)), ctx.asarray(matrix, x.dtype))
+    shape = (*signals.shape[:-2], bins, 1 if onesided and inverse else 2)
+    return move_axis(xp, xp.reshape(y, shape), -2, axis)
 
+
+@primitive
+def fourier_matrix(
+    ctx: Context, used: int, parts: int, bins: int, length: int, inverse: bool, onesided: bool
+) -> HostArray:
+    """The real matrix from the parts of the first `used` samples to those of each bin."""
     turns = np.outer(np.arange(used), np.arange(bins)) % length / length
     waves = np.exp(2j * np.pi * turns) / length if inverse else np.exp(-2j * np.pi * turns)
     if onesided and inverse:
         waves[1 : (length + 1) // 2] *= 2  # These bins stand for their mirror images too.
     by_part = np.stack([waves, 1j * waves][:parts], axis=1)
     results = [by_part.real] if onesided and inverse else [by_part.real, by_part.imag]
-    matrix = ctx.asarray(np.stack(results, axis=-1).reshape(used * parts, -1), x.dtype)
-
-    signals = move_axis(xp, x, axis, -2)[..., :used, :]
-    y = ctx.primitives.matmul(xp.reshape(signals, (-1, used * parts)), matrix)
-    return move_axis(xp, xp.reshape(y, (*signals.shape[:-2], bins, len(results))), -2, axis)
+    return np.stack(results, axis=-1).reshape(used * parts, -1)

@@ -17,6 +17,10 @@ _NAMED_TYPE = type_from("output_datatype", DataType.FLOAT)
 
 @kernel("HannWindow", since=17, output_types=_NAMED_TYPE)
 def hann_window(ctx: Context, size: int, periodic: bool, output_datatype: DataType) -> Array:
+    """w[n] = 0.5 - 0.5 cos(2πn / N).
+
+    N is `size` if `periodic`, and else size - 1.
+    """
     return _cosine_sum(ctx, [0.5, -0.5], size, periodic, output_datatype)
 
 
@@ -29,11 +33,19 @@ def hamming_window(
     alpha: float = 25 / 46,  # Until opset 29, whose schema gives 0.54 and 0.46.
     beta: float = 21 / 46,
 ) -> Array:
+    """w[n] = alpha - beta cos(2πn / N).
+
+    N is `size` if `periodic`, and else size - 1.
+    """
     return _cosine_sum(ctx, [alpha, -beta], size, periodic, output_datatype)
 
 
 @kernel("BlackmanWindow", since=17, output_types=_NAMED_TYPE)
 def blackman_window(ctx: Context, size: int, periodic: bool, output_datatype: DataType) -> Array:
+    """w[n] = 0.42 - 0.5 cos(2πn / N) + 0.08 cos(4πn / N).
+
+    N is `size` if `periodic`, and else size - 1.
+    """
     return _cosine_sum(ctx, [0.42, -0.5, 0.08], size, periodic, output_datatype)
 
 
@@ -42,7 +54,6 @@ def _cosine_sum(
 ) -> Array:
     if size < 0:
         raise InvalidArgumentError(f'"size" is {size}. Give a size that is not negative.')
-    ctx.reserve([size], ctx.widest_float)
     with np.errstate(invalid="ignore"):  # A symmetric window of one element is 0 / 0.
         angles = 2 * np.pi * np.arange(size) / (size if periodic else size - 1)
     window = np.sum([c * np.cos(k * angles) for k, c in enumerate(coefficients)], axis=0)
@@ -59,6 +70,11 @@ def mel_weight_matrix(
     upper_edge_hertz: float,
     output_datatype: DataType,
 ) -> Array:
+    """The matrix from a one-sided spectrum's bins to triangular bands on the mel scale.
+
+    The edges are evenly spaced in mel(f) = 2595 log10(1 + f / 700). Band j rises from 0 at edge j
+    to 1 at edge j + 1, and falls to 0 at edge j + 2.
+    """
     if num_mel_bins < 0 or dft_length < 1 or sample_rate < 1:
         raise InvalidArgumentError(
             f"cannot make {num_mel_bins} bands for a transform of length {dft_length} at a sample "
@@ -70,7 +86,6 @@ def mel_weight_matrix(
             f"the bands run from {lower_edge_hertz} to {upper_edge_hertz} Hz, which is no range "
             f"within the spectrum. Give rising edges from 0 to {sample_rate / 2:g} Hz."
         )
-    ctx.reserve([bins, num_mel_bins + 2], ctx.widest_float)
 
     # Even steps on the mel scale multiply 700 + f by a constant. As in onnxruntime, the last edge
     # falls one step short of the top, and every edge snaps down to a bin.

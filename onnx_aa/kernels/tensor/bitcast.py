@@ -19,8 +19,9 @@ from onnx_aa.kernels._kernel import kernel, type_from
 from onnx_aa.primitives.bits import SIGNED
 
 
-@kernel("BitCast", since=26, halves=True, output_types=type_from("to"))
+@kernel("BitCast", since=26, halves=True, exact_types=True, output_types=type_from("to"))
 def bitcast(ctx: Context, input: Array, to: DataType) -> Array:
+    """The same bits, read as the type `to`, which must have the same width."""
     source = ctx.input_types[0]
     if source == to:
         return input
@@ -56,12 +57,8 @@ def _to_codes(ctx: Context, x: Array, source: DataType) -> Array:
     """The reverse of `from_codes`. float8e5m2 has three NaNs of each sign; they become one."""
     xp = ctx.xp
     sign = 0 if source == DataType.FLOAT8E8M0 else 2 ** (source.bitwidth - 1)
-
-    def positive_values() -> Array:
-        values = values_by_code(source)[1 : sign or None]
-        return ctx.asarray(values[~np.isnan(values)].view(np.int32), ctx.dtype(DataType.INT32))
-
-    thresholds = ctx.once((_to_codes, source), positive_values)
+    positive = values_by_code(source)[1 : sign or None]
+    thresholds = ctx.asarray(positive[~np.isnan(positive)].view(np.int32), xp.int32)
     codes = count_reached(ctx, thresholds, magnitude_bits(ctx, x))
     nan = int(np.array(np.nan, source.numpy()).view(np.uint8))
     codes = xp.where(xp.isnan(x), nan, codes)

@@ -16,10 +16,19 @@ from onnx_aa.kernels._kernel import Anywhere, kernel, type_from
 _SPECIAL = {"nan": "NaN", "inf": "INF", "-inf": "-INF"}
 
 
-@kernel("Cast", since=24, halves=True, output_types=type_from("to"))
+@kernel("Cast", since=24, halves=True, exact_types=True, output_types=type_from("to"))
 def cast(
     ctx: Context, input: Array, to: DataType, saturate: bool = True, round_mode: str = "up"
 ) -> Array:
+    """Each element as the type `to`.
+
+    To a float, it is rounded once, to the nearest with ties to even. Past the range it becomes
+    infinite, or in a float8 type the largest value if `saturate`, and else NaN or infinity.
+    `round_mode` applies to float8e8m0 alone.
+
+    To an integer, a float is truncated toward zero, and an integer keeps its low bits. To bool, all
+    but zero is true. Strings are read and written as decimal numbers.
+    """
     source = ctx.input_types[0]
     if source == to and (to != DataType.FLOAT8E5M2 or not saturate):  # Its infinities saturate.
         return input
@@ -30,9 +39,13 @@ def cast(
     return convert(ctx, input, to, saturate=saturate, round_mode=round_mode)
 
 
-@kernel("Cast", since=1, halves=True, output_types=type_from("to"))
+@kernel("Cast", since=1, halves=True, exact_types=True, output_types=type_from("to"))
 def cast_1(ctx: Context, input: Array, to: DataType, saturate: bool = True) -> Array:
-    if to in UNSIGNED_ZERO:  # Before opset 24, infinity does not saturate in these types.
+    """Each element as the type `to`.
+
+    Before opset 24, infinity becomes NaN in the float8 types without -0, even under `saturate`.
+    """
+    if to in UNSIGNED_ZERO:
         input = _parse(input, to) if ctx.input_types[0] == DataType.STRING else input
         y = convert(ctx, input, to, saturate=saturate)
         is_float = ctx.type_of(input).is_floating_point()
@@ -40,15 +53,17 @@ def cast_1(ctx: Context, input: Array, to: DataType, saturate: bool = True) -> A
     return cast(ctx, input, to, saturate)
 
 
-@kernel("CastLike", since=24, halves=True)
+@kernel("CastLike", since=24, halves=True, exact_types=True)
 def cast_like(
     ctx: Context, input: Array, target_type: Anywhere, saturate: bool = True, round_mode: str = "up"
 ) -> Array:
+    """Cast to the element type of `target_type`."""
     return cast(ctx, input, ctx.output_types[0], saturate, round_mode)
 
 
-@kernel("CastLike", since=15, halves=True)
+@kernel("CastLike", since=15, halves=True, exact_types=True)
 def cast_like_15(ctx: Context, input: Array, target_type: Anywhere, saturate: bool = True) -> Array:
+    """Cast to the element type of `target_type`, by Cast's rules from before opset 24."""
     return cast_1(ctx, input, ctx.output_types[0], saturate)
 
 

@@ -16,7 +16,6 @@ from onnx_aa.kernels._indices import (
     check_element_indices,
     checked_indices,
     checked_range,
-    flat_positions,
     positions_along,
     reshape_along,
 )
@@ -27,14 +26,21 @@ from onnx_aa.primitives.indexing import slice_axis
 
 @kernel("Gather", halves=True)
 def gather(ctx: Context, data: Array, indices: Array, axis: int) -> Array:
+    """y[i..., j..., k...] = data[i..., indices[j...], k...], where i spans the axes before `axis`.
+
+    Negative indices count from the end. One that is out of range is an error.
+    """
     axis = normalize_axis(axis, data.ndim)
     indices = checked_indices(ctx, indices, data.shape[axis])
-    ctx.reserve((*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]), data.dtype)
     return ctx.primitives.take(data, indices, axis=axis)
 
 
 @kernel("GatherElements", since=11, halves=True)
 def gather_elements(ctx: Context, data: Array, indices: Array, axis: int) -> Array:
+    """y[i, j] = data[indices[i, j], j], and likewise on any `axis` and at any rank.
+
+    Negative indices count from the end. One that is out of range is an error.
+    """
     xp, axis = ctx.xp, normalize_axis(axis, data.ndim)
     check_element_indices(data, indices, axis)
     indices = checked_indices(ctx, indices, data.shape[axis])
@@ -48,6 +54,10 @@ def gather_elements(ctx: Context, data: Array, indices: Array, axis: int) -> Arr
 
 @kernel("GatherND", since=11, halves=True)
 def gather_nd(ctx: Context, data: Array, indices: Array, batch_dims: int = 0) -> Array:
+    """y[b..., i...] = data[b..., *indices[b..., i...]], where b spans the first `batch_dims` axes.
+
+    The last axis of `indices` holds coordinates. Negative ones count from the end.
+    """
     xp, shape = ctx.xp, tuple(data.shape)
     batch = shape[:batch_dims]
     if not (
@@ -61,17 +71,20 @@ def gather_nd(ctx: Context, data: Array, indices: Array, batch_dims: int = 0) ->
             "the indices must hold a coordinate for one or more of the data's further axes."
         )
     indexed = shape[batch_dims : batch_dims + indices.shape[-1]]
-    rows = flat_positions(ctx, indices, indexed)
+    rows = ctx.primitives.flat_positions(indices, indexed)
     if batch:
         items = xp.arange(prod(batch), dtype=ctx.index_dtype, device=ctx.device)
         rows = rows + xp.reshape(items, batch + (1,) * (rows.ndim - batch_dims)) * prod(indexed)
     table = xp.reshape(data, (prod(batch + indexed), *shape[len(batch + indexed) :]))
-    ctx.reserve((*rows.shape, *table.shape[1:]), data.dtype)
     return ctx.primitives.take(table, rows, axis=0)
 
 
 @kernel("Compress", since=9, halves=True)
 def compress(ctx: Context, input: Array, condition: HostArray, axis: int | None = None) -> Array:
+    """The slices along `axis` at which `condition` is true, or such elements of the flat input.
+
+    Slices past the end of `condition` are dropped.
+    """
     check_shape("condition", condition, ("length",))
     if axis is None:
         input, axis = ctx.xp.reshape(input, (prod(input.shape),)), 0
@@ -85,6 +98,7 @@ def compress(ctx: Context, input: Array, condition: HostArray, axis: int | None 
 def reverse_sequence(
     ctx: Context, input: Array, sequence_lens: Array, batch_axis: int, time_axis: int
 ) -> Array:
+    """Reverse the first sequence_lens[b] steps of each item b, and leave the rest in place."""
     xp, rank = ctx.xp, input.ndim
     if rank < 2 or {batch_axis, time_axis} != {0, 1}:
         raise InvalidArgumentError(

@@ -1,7 +1,5 @@
 """Operators that reorder or repeat a tensor's elements in a fixed pattern."""
 
-from math import prod
-
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.symbols import (
@@ -13,12 +11,10 @@ from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import check_shape
 
-_MAX_TILE_RANK = 4
-"""Some devices repeat no tensor of a higher rank."""
-
 
 @kernel("Transpose", halves=True)
 def transpose(ctx: Context, data: Array, perm: tuple[int, ...] | None = None) -> Array:
+    """Reorder the axes: axis i of the result is axis perm[i]. By default they are reversed."""
     axes = list(range(data.ndim))
     if perm is None:
         perm = tuple(reversed(axes))
@@ -32,6 +28,7 @@ def transpose(ctx: Context, data: Array, perm: tuple[int, ...] | None = None) ->
 
 @kernel("Expand", since=8, halves=True)
 def expand(ctx: Context, input: Array, shape: tuple[int, ...]) -> Array:
+    """Broadcast `input` with `shape`. A size of 1 on either side gives way to the other."""
     old = tuple(input.shape)
     extra = len(shape) - len(old)
     pairs = list(zip((1,) * extra + old, (1,) * -extra + shape, strict=True))
@@ -41,42 +38,37 @@ def expand(ctx: Context, input: Array, shape: tuple[int, ...]) -> Array:
             "axis, sizes must be equal or one of them 1, and none negative."
         )
     new = tuple(asked if own == 1 else own for own, asked in pairs)
-    if new == old:
-        return input
-    ctx.reserve(new, input.dtype)
-    return ctx.xp.broadcast_to(input, new)
+    return input if new == old else ctx.xp.broadcast_to(input, new)
 
 
 @kernel("Tile", since=6, halves=True)
 def tile(ctx: Context, input: Array, repeats: tuple[int, ...]) -> Array:
+    """Repeat the whole tensor repeats[i] times along each axis i."""
     if len(repeats) != input.ndim or has_negative(repeats):
         raise InvalidArgumentError(
             f"repeats {list(repeats)} do not fit the shape {list(input.shape)}. Give one count of "
             "0 or more for each axis."
         )
-    if all(count == 1 for count in repeats):
-        return input
     shape = tuple(size * count for size, count in zip(input.shape, repeats, strict=True))
-    ctx.reserve(shape, input.dtype)
     if 0 in shape:  # The other repeats could be of any size.
         return ctx.xp.zeros(shape, dtype=input.dtype, device=ctx.device)
-    if input.ndim <= _MAX_TILE_RANK:
-        return ctx.xp.tile(input, repeats)
-    for axis, count in enumerate(repeats):
-        if count != 1:
-            blocks = ctx.xp.reshape(input, (prod(shape[:axis]), -1))
-            input = ctx.xp.tile(blocks, (1, count))
-    return ctx.xp.reshape(input, shape)
+    return input if all(count == 1 for count in repeats) else ctx.xp.tile(input, repeats)
 
 
 @kernel("Tile", since=1, halves=True)
 def tile_1(ctx: Context, input: Array, tiles: int, axis: int) -> Array:
+    """Repeat the whole tensor `tiles` times along `axis`. From opset 6, each axis has a count."""
     axis = normalize_axis(axis, input.ndim)
     return tile(ctx, input, tuple(tiles if other == axis else 1 for other in range(input.ndim)))
 
 
 @kernel("DepthToSpace", halves=True)
 def depth_to_space(ctx: Context, input: Array, blocksize: int, mode: str = "DCR") -> Array:
+    """Move channels into blocks of b by b pixels: y[n, c, h * b + i, w * b + j] = x[n, k, h, w].
+
+    With C channels in the result, k is (i * b + j) * C + c in the mode DCR, and (c * b + i) * b + j
+    in CRD.
+    """
     _check_blocks(input, blocksize, mode)
     xp, (batch, depth, height, width) = ctx.xp, input.shape
     channels = _divide(depth, blocksize**2, "the number of channels")
@@ -90,6 +82,11 @@ def depth_to_space(ctx: Context, input: Array, blocksize: int, mode: str = "DCR"
 
 @kernel("SpaceToDepth", halves=True)
 def space_to_depth(ctx: Context, input: Array, blocksize: int, mode: str = "DCR") -> Array:
+    """Move blocks of b by b pixels into channels: y[n, k, h, w] = x[n, c, h * b + i, w * b + j].
+
+    With C channels in the input, k is (i * b + j) * C + c in the mode DCR, and (c * b + i) * b + j
+    in CRD.
+    """
     _check_blocks(input, blocksize, mode)
     xp, (batch, channels, height, width) = ctx.xp, input.shape
     rows = _divide(height, blocksize, "the height")

@@ -34,6 +34,16 @@ def pad(
     constant_value: Array | None = None,
     axes: tuple[int, ...] | None = None,
 ) -> Array:
+    """Add pads[i] elements before axes[i], and pads[len(axes) + i] after it.
+
+    A negative amount removes elements, and does so first. With two before [1, 2, 3], the modes
+    give:
+
+        constant    c c 1 2 3    (`constant_value`, or else zero)
+        edge        1 1 1 2 3
+        reflect     3 2 1 2 3
+        wrap        2 3 1 2 3
+    """
     value = _zero(ctx)
     if constant_value is not None and mode == "constant":
         value = as_scalar(ctx, "constant_value", constant_value)
@@ -42,6 +52,10 @@ def pad(
 
 @kernel("Pad", since=1, halves=True, renamed={"paddings": "pads"})
 def pad_1(ctx: Context, data: Array, pads: tuple[int, ...], mode: str, value: float) -> Array:
+    """Add pads[i] elements before axis i, and pads[rank + i] after it.
+
+    Before opset 11, the amounts and the constant `value` are attributes.
+    """
     # As an array, because torch refuses a number that overflows the dtype.
     fill = ctx.asarray(value, data.dtype) if value else value
     return _pad(ctx, data, _pairs(pads, None, data.ndim), mode, fill)
@@ -51,6 +65,10 @@ def pad_1(ctx: Context, data: Array, pads: tuple[int, ...], mode: str, value: fl
 def center_crop_pad(
     ctx: Context, input_data: Array, shape: tuple[int, ...], axes: tuple[int, ...] | None = None
 ) -> Array:
+    """Crop or pad with zeros on both sides, so that `axes` have the sizes `shape`.
+
+    Of an odd difference, the larger half is at the end.
+    """
     rank = input_data.ndim
     chosen = range(rank) if axes is None else normalize_axes(axes, rank)
     if len(shape) != len(chosen) or has_negative(shape):
@@ -68,6 +86,7 @@ def center_crop_pad(
 
 @kernel("Trilu", since=14, halves=True)
 def trilu(ctx: Context, input: Array, upper: bool, k: Array | None = None) -> Array:
+    """Keep x[..., i, j] where j - i >= k if `upper`, else where j - i <= k. The rest is zero."""
     check_rank("input", input, 2)
     offsets = diagonals(ctx, *input.shape[-2:])
     edge = 0 if k is None else as_scalar(ctx, "k", k)
@@ -104,7 +123,6 @@ def _pad(ctx: Context, x: Array, pairs: Sequence[tuple[int, int]], mode: str, va
                 f'"{mode}" to copy. Keep an element, or use the mode "constant".'
             )
         shape.append(total)
-    ctx.reserve(shape, x.dtype)
     if any(map(is_zero, shape)):  # The other pads could be of any size.
         return ctx.xp.zeros(tuple(shape), dtype=x.dtype, device=ctx.device)
     return ctx.primitives.pad(x, pairs, mode=mode, value=value)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
 
 from onnx_ir import DataType
 
@@ -16,12 +15,12 @@ from onnx_aa.core.symbols import (
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._kernel import Anywhere, kernel, type_from
 from onnx_aa.kernels._shape_checks import check_shape
-from onnx_aa.primitives.seeds import Numbers
+from onnx_aa.primitives.random import Distribution
 
-_DTYPE = type_from("dtype")
+_RANDOM = {"random": True, "exact_types": True, "output_types": type_from("dtype")}
 
 
-@kernel("RandomNormal", random=True, output_types=_DTYPE)
+@kernel("RandomNormal", **_RANDOM)
 def random_normal(
     ctx: Context,
     shape: tuple[int, ...],
@@ -30,10 +29,11 @@ def random_normal(
     dtype: DataType | None = None,
     seed: float | None = None,
 ) -> Array:
+    """Independent normal numbers with the mean `mean` and the standard deviation `scale`."""
     return _draw(ctx, "normal", (mean, scale), shape, seed)
 
 
-@kernel("RandomUniform", random=True, output_types=_DTYPE)
+@kernel("RandomUniform", **_RANDOM)
 def random_uniform(
     ctx: Context,
     shape: tuple[int, ...],
@@ -42,11 +42,12 @@ def random_uniform(
     dtype: DataType | None = None,
     seed: float | None = None,
 ) -> Array:
+    """Independent uniform numbers in [low, high)."""
     return _draw(ctx, "uniform", (low, high), shape, seed)
 
 
 # The input is not `Shaped`: that would make these shape arithmetic, which runs on the host.
-@kernel("RandomNormalLike", random=True, output_types=_DTYPE)
+@kernel("RandomNormalLike", **_RANDOM)
 def random_normal_like(
     ctx: Context,
     input: Anywhere,
@@ -55,10 +56,11 @@ def random_normal_like(
     dtype: DataType | None = None,
     seed: float | None = None,
 ) -> Array:
+    """Normal numbers by `mean` and standard deviation `scale`, in the shape of `input`."""
     return _draw(ctx, "normal", (mean, scale), input.shape, seed)
 
 
-@kernel("RandomUniformLike", random=True, output_types=_DTYPE)
+@kernel("RandomUniformLike", **_RANDOM)
 def random_uniform_like(
     ctx: Context,
     input: Anywhere,
@@ -67,20 +69,23 @@ def random_uniform_like(
     dtype: DataType | None = None,
     seed: float | None = None,
 ) -> Array:
+    """Uniform numbers in [low, high), in the shape of `input`."""
     return _draw(ctx, "uniform", (low, high), input.shape, seed)
 
 
-@kernel("Bernoulli", since=15, random=True, output_types=_DTYPE)
+@kernel("Bernoulli", since=15, **_RANDOM)
 def bernoulli(
     ctx: Context, input: Array, dtype: DataType | None = None, seed: float | None = None
 ) -> Array:
+    """1 with the probability that each element gives, and else 0."""
     return unit_uniform(ctx, input.shape, seed) < input
 
 
-@kernel("Multinomial", since=7, random=True, output_types=_DTYPE)
+@kernel("Multinomial", since=7, **_RANDOM)
 def multinomial(
     ctx: Context, input: Array, dtype: DataType, sample_size: int, seed: float | None = None
 ) -> Array:
+    """For each row of logits, `sample_size` classes drawn with the probabilities softmax(row)."""
     xp = ctx.xp
     check_shape("input", input, ("batch", "classes"))
     batch, classes = input.shape
@@ -106,12 +111,12 @@ def multinomial(
 
 def unit_uniform(ctx: Context, shape: Sequence[int], seed: float | None) -> Array:
     """Numbers in [0, 1), as float32 because every backend has it."""
-    return ctx.primitives.draw(Numbers("uniform", (0.0, 1.0), tuple(shape), DataType.FLOAT), seed)
+    return ctx.primitives.draw("uniform", (0.0, 1.0), tuple(shape), DataType.FLOAT, seed=seed)
 
 
 def _draw(
     ctx: Context,
-    distribution: Literal["uniform", "normal"],
+    distribution: Distribution,
     parameters: tuple[float, float],
     shape: Sequence[int],
     seed: float | None,
@@ -119,4 +124,4 @@ def _draw(
     if has_negative(shape):
         raise InvalidArgumentError(f'"shape" is {list(shape)}. Give sizes of 0 or more.')
     type_ = ctx.output_types[0] if ctx.has(ctx.output_types[0]) else DataType.FLOAT
-    return ctx.primitives.draw(Numbers(distribution, parameters, tuple(shape), type_), seed)
+    return ctx.primitives.draw(distribution, parameters, tuple(shape), type_, seed=seed)

@@ -15,7 +15,6 @@ from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels._indices import (
     check_element_indices,
     checked_range,
-    flat_positions,
     normalize_indices,
     positions_along,
     reshape_along,
@@ -38,6 +37,11 @@ _REDUCTIONS = {
 def scatter_elements(
     ctx: Context, data: Array, indices: Array, updates: Array, axis: int, reduction: str = "none"
 ) -> Array:
+    """A copy of `data` in which y[indices[i, j], j] = updates[i, j], and likewise on any `axis`.
+
+    A `reduction` combines each element with all of its updates. Without one, the last update wins.
+    Negative indices count from the end.
+    """
     axis = normalize_axis(axis, data.ndim)
     check_element_indices(data, indices, axis)
     check_shape("updates", updates, indices.shape)
@@ -53,6 +57,11 @@ def scatter_elements(
 def scatter_nd(
     ctx: Context, data: Array, indices: Array, updates: Array, reduction: str = "none"
 ) -> Array:
+    """A copy of `data` in which y[*indices[i]] = updates[i], for each row of coordinates.
+
+    A `reduction` combines each element with all of its updates. Without one, the last update wins.
+    Negative indices count from the end.
+    """
     if not indices.ndim or indices.shape[-1] > data.ndim:
         raise InvalidArgumentError(
             f"indices of shape {list(indices.shape)} do not fit data of shape {list(data.shape)}. "
@@ -60,7 +69,7 @@ def scatter_nd(
         )
     depth = indices.shape[-1]
     check_shape("updates", updates, (*indices.shape[:-1], *data.shape[depth:]))
-    targets = flat_positions(ctx, indices, data.shape[:depth])
+    targets = ctx.primitives.flat_positions(indices, data.shape[:depth])
     return _scatter(ctx, data, targets, updates, depth, reduction)
 
 
@@ -120,6 +129,11 @@ def tensor_scatter(
     mode: str,
     write_indices: Array | None = None,
 ) -> Array:
+    """A copy of the cache in which y[b, ..., write_indices[b] + t, ...] = update[b, ..., t, ...].
+
+    t runs along `axis`, and the indices are 0 by default. In the mode "circular", positions wrap
+    around the cache's length.
+    """
     xp, shape, rank = ctx.xp, past_cache.shape, past_cache.ndim
     axis = normalize_axis(axis, rank)
     if axis == 0:

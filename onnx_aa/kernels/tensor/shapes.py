@@ -27,12 +27,14 @@ def identity(ctx: Context, input: Value) -> Value:
 
 @kernel("Shape")
 def shape(ctx: Context, data: Shaped, start: int = 0, end: int | None = None) -> Array:
+    """The sizes of the axes from `start` up to `end`, as a Python slice takes them."""
     sizes = tuple(data.shape)[start:end]
     return _as_value(ctx, sizes, (len(sizes),))
 
 
 @kernel("Size")
 def size(ctx: Context, data: Shaped) -> Array:
+    """The number of elements."""
     return _as_value(ctx, (prod(data.shape),), ())
 
 
@@ -44,6 +46,11 @@ def _as_value(ctx: Context, sizes: tuple[int, ...], shape: tuple[int, ...]) -> A
 
 @kernel("Reshape", halves=True)
 def reshape(ctx: Context, data: Array, shape: tuple[int, ...], allowzero: bool = False) -> Array:
+    """The same elements in row-major order, in a new shape.
+
+    One size may be -1, which stands for what is left. A 0 copies the input's size on that axis,
+    unless `allowzero`.
+    """
     old, new = data.shape, list(shape)
     # Only a number asks for a copy or for the rest.
     codes = [1 if is_symbol(size) else size for size in shape] if has_symbols(shape) else shape
@@ -76,6 +83,7 @@ def _missing_size(old: tuple[int, ...], new: list[int], asked: tuple[int, ...]) 
 
 @kernel("Flatten", halves=True)
 def flatten(ctx: Context, input: Array, axis: int) -> Array:
+    """A matrix whose rows span the axes before `axis`, and whose columns span the rest."""
     shape = input.shape
     if not -len(shape) <= axis <= len(shape):
         raise InvalidArgumentError(
@@ -87,6 +95,7 @@ def flatten(ctx: Context, input: Array, axis: int) -> Array:
 
 @kernel("Squeeze", halves=True)
 def squeeze(ctx: Context, data: Array, axes: tuple[int, ...] = ()) -> Array:
+    """Remove `axes`, which must have size one. By default all such axes are removed."""
     shape = data.shape
     if not axes:
         as_numbers([size for size in shape if not is_at_least(size, 2)], "to tell if it is 1")
@@ -102,6 +111,7 @@ def squeeze(ctx: Context, data: Array, axes: tuple[int, ...] = ()) -> Array:
 
 @kernel("Unsqueeze", halves=True)
 def unsqueeze(ctx: Context, data: Array, axes: tuple[int, ...]) -> Array:
+    """Insert axes of size one. `axes` counts in the result's rank."""
     rank = data.ndim + len(axes)
     shape = list(data.shape)
     for axis in sorted(normalize_axes(axes, rank)):

@@ -3,25 +3,17 @@
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from onnx_aa.core.context import Context
+from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError, InvalidOutputCountError
-from onnx_aa.core.run import current_run
 from onnx_aa.core.symbols import (
-    as_numbers,
-    expect_at_least,
     has_negative,
-    has_symbols,
-    is_at_least,
-    is_symbol,
-    smaller,
 )
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._axes import normalize_axes, normalize_axis
 from onnx_aa.kernels._kernel import kernel
-from onnx_aa.primitives.indexing import join, slice_axis
+from onnx_aa.primitives.indexing import slice_axis
 
-_FAR = 2**31 - 2
-"""A bound from here on means "to the end" of a symbolic axis."""
+Span = tuple[int, int, int, int]
 
 
 @kernel("Slice", halves=True)
@@ -33,60 +25,40 @@ def slice_(
     axes: tuple[int, ...] = (),
     steps: tuple[int, ...] = (),
 ) -> Array:
+    """data[starts[i]:ends[i]:steps[i]] along each axes[i].
+
+    Negative bounds count from the end, and bounds are clamped to the axis. By default the axes are
+    the first ones, and the steps are 1.
+    """
     axes, steps = axes or tuple(range(len(starts))), steps or (1,) * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
         raise InvalidArgumentError(
             f"starts {list(starts)}, ends {list(ends)}, axes {list(axes)} and steps {list(steps)} "
             "make no slice. Give equally many of each, and no step of 0."
         )
-    shape = data.shape
-    axes = normalize_axes(axes, len(shape))
-    spans = [slice(None)] * (max(axes, default=-1) + 1)
-    backward = []
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        if has_symbols((start, end, shape[axis], step)):
-            data = _symbolic_slice(ctx, data, axis, start, end, step)
-            continue
-        chosen = _positions(start, end, step, shape[axis])
+    spans = zip(normalize_axes(axes, data.ndim), starts, ends, steps, strict=True)
+    return ctx.primitives.strided_slice(data, list(spans))
+
+
+@primitive
+def strided_slice(ctx: Context, x: Array, spans: Sequence[Span]) -> Array:
+    """`x[start:end:step]` along distinct axes, for each (axis, start, end, step)."""
+    index, backward = [slice(None)] * (max(spans, default=[-1])[0] + 1), []
+    for axis, start, end, step in spans:
+        # Python's rules, except that a backward slice from before the first element starts on it.
+        chosen = range(x.shape[axis])[max(start, -x.shape[axis]) : end : step]
         if len(chosen) > 1 and step < 0:  # torch has no negative steps.
             chosen = chosen[::-1]
             backward.append(axis)
         stride = chosen.step if len(chosen) > 1 else 1
-        spans[axis] = slice(chosen[0], chosen[-1] + 1, stride) if chosen else slice(0, 0)
-    part = data[(*spans, ...)]
+        index[axis] = slice(chosen[0], chosen[-1] + 1, stride) if chosen else slice(0, 0)
+    part = x[(*index, ...)]
     return ctx.xp.flip(part, axis=tuple(backward)) if backward else part
-
-
-def _positions(start: int, end: int, step: int, size: int) -> range:
-    # Python's rules, except that a backward slice from before the first element starts on it.
-    return range(size)[max(start, -size) : end : step]
-
-
-def _symbolic_slice(ctx: Context, x: Array, axis: int, start: int, end: int, step: int) -> Array:
-    """The library clamps the bounds, by Python's rules."""
-    (step,), size = as_numbers([step], "for a step"), x.shape[axis]
-    is_of_table = step == 1 and is_symbol(end) and not is_symbol(size)
-    if (
-        current_run().slices_fit
-        and is_of_table
-        and is_at_least(start, 0)
-        and is_at_least(end, start)
-    ):
-        expect_at_least(size, end, f"a Slice goes past the end of an axis of size {size}.")
-        positions = ctx.xp.arange(end - start, dtype=ctx.index_dtype, device=ctx.device)
-        return ctx.primitives.take(x, positions + start, axis=axis)
-    if step < 0:
-        x, start, end, step = ctx.xp.flip(x, axis=axis), -start - 1, -end - 1, -step
-        start = start if is_at_least(-1, start) else smaller(start, size - 1)
-    if is_at_least(start, _FAR) or is_at_least(-_FAR, end):
-        start = end = 0
-    first = None if is_at_least(-_FAR, start) else start
-    stop = None if is_at_least(end, _FAR) else end
-    return x[(*(slice(None),) * axis, slice(first, stop, min(step, _FAR)), ...)]
 
 
 @kernel("Concat", halves=True)
 def concat(ctx: Context, inputs: Sequence[Array], axis: int = 1) -> Array:
+    """Join tensors along `axis`. Their sizes on all other axes must agree."""
     rank = inputs[0].ndim
     axis = normalize_axis(axis, rank)
     if not _line_up(inputs, axis):
@@ -99,10 +71,7 @@ def concat(ctx: Context, inputs: Sequence[Array], axis: int = 1) -> Array:
                 "rank, and the same size on every other axis."
             )
         inputs = kept
-    shape = list(inputs[0].shape)
-    shape[axis] = sum([x.shape[axis] for x in inputs])
-    ctx.reserve(shape, inputs[0].dtype)
-    return join(ctx.xp, inputs, axis) if len(inputs) > 1 else inputs[0]
+    return ctx.xp.concat(inputs, axis=axis) if len(inputs) > 1 else inputs[0]
 
 
 def _line_up(arrays: Sequence[Array], axis: int) -> bool:
@@ -119,6 +88,7 @@ def _line_up(arrays: Sequence[Array], axis: int) -> bool:
 def split_1(
     ctx: Context, input: Array, split: tuple[int, ...] = (), axis: int = 0
 ) -> tuple[Array, ...]:
+    """Cut `input` along `axis` into parts of the sizes `split`, or else into equal ones."""
     axis = normalize_axis(axis, input.ndim)
     size, count = input.shape[axis], len(split) or ctx.num_outputs
     _check_count(ctx, count)
@@ -137,6 +107,10 @@ def split_18(
     split: tuple[int, ...] = (),
     num_outputs: int | None = None,
 ) -> tuple[Array, ...]:
+    """Cut `input` along `axis` into parts of the sizes `split`, or into `num_outputs` parts.
+
+    Those have the size ceil(size / num_outputs), except that the last may be smaller.
+    """
     if num_outputs is None:
         return split_1(ctx, input, split, axis)
     if split or num_outputs < 1:

@@ -13,8 +13,9 @@ from onnx_aa.kernels._axes import normalize_axis
 from onnx_aa.kernels._kernel import kernel
 
 
-@kernel("NonZero", since=9, halves=True, data_dependent=True)
+@kernel("NonZero", since=9, halves=True, data_dependent=True, exact_types=True)
 def non_zero(ctx: Context, x: Array) -> Array:
+    """The coordinates of the elements that are not zero, as [rank, count] in row-major order."""
     xp, type_ = ctx.xp, ctx.input_types[0]
     is_set = x if type_ == DataType.BOOL else x != ("" if type_ == DataType.STRING else 0)
     count = _count(ctx, is_set)
@@ -23,8 +24,14 @@ def non_zero(ctx: Context, x: Array) -> Array:
     return xp.stack(xp.nonzero(is_set))
 
 
-@kernel("Unique", since=11, data_dependent=True)
+@kernel("Unique", since=11, data_dependent=True, exact_types=True)
 def unique(ctx: Context, x: Array, sorted: bool, axis: int | None = None) -> tuple[Array, ...]:
+    """The distinct elements of `x`, or its distinct slices along `axis`.
+
+    They ascend if `sorted`, and else come in the order of their first occurrence. NaN equals NaN.
+    The other outputs are each one's first position in `x`, each element's position among them, and
+    how often each occurs.
+    """
     xp, take = ctx.xp, ctx.primitives.take
     if axis is None:
         x, axis = xp.reshape(x, (prod(x.shape),)), 0

@@ -38,6 +38,11 @@ def gradient(
     y: str,
     zs: tuple[str, ...] = (),
 ) -> tuple[Array, ...]:
+    """The gradient of sum(y) by each of `xs`, at the inputs.
+
+    The inputs are values for `xs`, and then for `zs`, the other tensors that y depends on.
+    """
+
     def total(*variables: Array) -> Array:
         (result,) = body(*variables, *inputs[len(xs) :])
         return ctx.xp.sum(ctx.to_device(result))

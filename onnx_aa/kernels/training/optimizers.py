@@ -46,6 +46,15 @@ def adagrad(
     epsilon: float,
     norm_coefficient: float,
 ) -> tuple[Array, ...]:
+    """One step of Adagrad, at the learning rate r after t updates.
+
+        g = g + norm_coefficient * x
+        h = h + g²
+        x = x - r / (1 + t * decay_factor) * g / (√h + epsilon)
+
+    The inputs are all the tensors x, then their gradients g, then their h. The outputs are the new
+    x and h.
+    """
     r, t = _scalars(ctx, r, t)
     rate = r / (1 + t * decay_factor)
 
@@ -69,6 +78,17 @@ def adam(
     norm_coefficient: float,
     norm_coefficient_post: float,
 ) -> tuple[Array, ...]:
+    """One step of Adam, at the learning rate r after t updates.
+
+        g = g + norm_coefficient * x
+        v = alpha * v + (1 - alpha) * g
+        h = beta * h + (1 - beta) * g²
+        rate = r * √(1 - beta^t) / (1 - alpha^t), or r at t = 0
+        x = (1 - norm_coefficient_post) * (x - rate * v / (√h + epsilon))
+
+    The inputs are all the tensors x, then their gradients g, then their v, then their h. The
+    outputs are the new x, v and h.
+    """
     xp = ctx.xp
     r, t = _scalars(ctx, r, t)
     rate = r * xp.where(t > 0, xp.sqrt(1 - beta**t) / (1 - alpha**t), 1.0)
@@ -94,6 +114,15 @@ def momentum(
     mode: str,
     norm_coefficient: float,
 ) -> tuple[Array, ...]:
+    """One step of gradient descent with momentum, at the learning rate r after t updates.
+
+        g = g + norm_coefficient * x
+        v = alpha * v + beta * g, with 1 for beta at t = 0
+        x = x - r * v, or in the mode "nesterov", x - r * (g + alpha * v)
+
+    The inputs are all the tensors x, then their gradients g, then their v. The outputs are the new
+    x and v.
+    """
     if mode not in ("standard", "nesterov"):
         raise InvalidArgumentError(f'"mode" is "{mode}". Choose "standard" or "nesterov".')
     r, t = _scalars(ctx, r, t)

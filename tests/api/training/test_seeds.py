@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import onnx_aa as aa
-from onnx_aa.primitives.seeds import threefry
+from onnx_aa.core.seeds import threefry
 from tests.api.training.models import NOISY
 from tests.support import assert_matches, parse, require_compiler
 
