@@ -18,7 +18,7 @@ from onnx_aa.core.namespaces import amended
 from onnx_aa.core.value_types import FLOATS, Array, Value
 from onnx_aa.dispatch.operator import Operator
 from onnx_aa.dispatch.parameters import Role
-from onnx_aa.kernels.math import atan2_parts
+from onnx_aa.kernels.math.unary import ATAN2_PARTS
 from onnx_aa.primitives.matmul import widen
 
 Function = Callable[..., Array]
@@ -106,7 +106,7 @@ def with_gradient_rule(
 
 def _rule_of(operator: Operator, attributes: Mapping[str, Any]) -> Rule | None:
     kernel = operator.kernel
-    if kernel is atan2_parts.PARTS.get(kernel.op_type):
+    if kernel is ATAN2_PARTS.get(kernel.op_type):
         return _ATAN2.get(kernel.op_type)
     if attributes.get("broadcast") and attributes.get("axis") is not None:
         return None  # Before opset 7, such operands do not line up with the result.

@@ -26,11 +26,11 @@ from onnx_aa.core.symbols import larger
 from onnx_aa.core.value_types import NUMPY_DTYPES, Array, DType, Value, element_type
 from onnx_aa.kernels._kernel import versions_of
 from onnx_aa.kernels.attention import group_query
-from onnx_aa.kernels.math.matrices import squared_distances
+from onnx_aa.kernels.math.matmul import squared_distances
 from onnx_aa.kernels.ml import linear, trees
 from onnx_aa.kernels.nn import conv, pooling
 from onnx_aa.kernels.quantized import gguf, qlinear
-from onnx_aa.kernels.signal.fourier import fourier_matrix, fourier_transform, transformed_shape
+from onnx_aa.kernels.signal import fourier_matrix, fourier_transform, transformed_shape
 from onnx_aa.kernels.vision import detection
 from onnx_aa.primitives import fused, quantization, resampling, windows
 from onnx_aa.primitives import matmul as products

@@ -19,7 +19,7 @@ from onnx_aa.core.symbols import (
 )
 from onnx_aa.core.value_types import Array, Value
 from onnx_aa.kernels._shape_checks import check_shape
-from onnx_aa.kernels.nn.dropout import dropout
+from onnx_aa.kernels.tensor.random import dropout
 from onnx_aa.kernels.tensor.slicing import Span, strided_slice
 
 _FAR = 2**31 - 2

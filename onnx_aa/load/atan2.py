@@ -10,7 +10,7 @@ from math import isclose, pi
 
 import onnx_ir as ir
 
-from onnx_aa.kernels.math.atan2_parts import PARTS
+from onnx_aa.kernels.math.unary import ATAN2_PARTS
 from onnx_aa.load import nodes
 
 Read = tuple[ir.Node, int]
@@ -22,7 +22,7 @@ def mark(graph: ir.Graph) -> None:
     reads = [read for node in graph.all_nodes() for read in _reads_of_parts(node)]
     for node, _ in reads:
         if node.op_type == "Atan":
-            node.meta[nodes.OWN_KERNEL] = PARTS["Atan"]
+            node.meta[nodes.OWN_KERNEL] = ATAN2_PARTS["Atan"]
     readers: dict[ir.Value, list[Read]] = {}
     for node, index in dict.fromkeys(reads):
         value = node.inputs[index]
@@ -39,7 +39,7 @@ def mark(graph: ir.Graph) -> None:
             part, copy.name = copy, result.name
             for node, index in own:
                 node.replace_input_with(index, result)
-        part.meta[nodes.OWN_KERNEL] = PARTS[part.op_type]
+        part.meta[nodes.OWN_KERNEL] = ATAN2_PARTS[part.op_type]
 
 
 def _reads_of_parts(where: ir.Node) -> list[Read]:

@@ -1,4 +1,4 @@
-"""Reading, padding and writing by index."""
+"""Reading, padding and writing by index, and the indices of the largest elements."""
 
 from __future__ import annotations
 
@@ -148,3 +148,15 @@ def _combine(ctx: Context, first: Array, second: Array, is_used: Array, reductio
 
 def _by_row(ctx: Context, mask: Array, like: Array) -> Array:
     return ctx.xp.reshape(mask, (mask.shape[0], *(1,) * (like.ndim - 1)))
+
+
+@primitive
+def top_k(ctx: Context, x: Array, k: int, *, largest: bool) -> Array:
+    """The indices of the k most extreme elements along the last axis, the most extreme first.
+
+    Ties give the lower index first, and NaN is larger than everything else.
+    """
+    order = ctx.xp.argsort(x, axis=-1, descending=largest, stable=True)
+    if has_symbols((k, x.shape[-1])):  # A slice would have the smaller of the two as its size.
+        return ctx.primitives.take(order, ctx.xp.arange(k, device=ctx.device), axis=-1)
+    return order[..., :k]

@@ -21,7 +21,7 @@ from onnx_aa.runtime.plan import Kind, Step
 
 _NARROW = {*HALVES, DataType.FLOAT}
 _OF_REAL_NUMBERS = tuple(
-    f"onnx_aa.kernels.{family}."
+    f"onnx_aa.kernels.{family}"
     for family in ("attention", "legacy", "math", "nn", "signal", "training")
 )
 """The other families move values, or decide by the rounding of their own types: which step a

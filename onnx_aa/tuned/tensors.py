@@ -15,9 +15,8 @@ from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._conversion import code_values, float_spacings
 from onnx_aa.kernels._indices import flat_positions
 from onnx_aa.kernels._kernel import versions_of
-from onnx_aa.kernels.math.matmul import assign_blocks, grouped_linear
-from onnx_aa.kernels.math.matrices import squared_distances
-from onnx_aa.kernels.tensor.layout import tile
+from onnx_aa.kernels.math.matmul import assign_blocks, grouped_linear, squared_distances
+from onnx_aa.kernels.tensor.shapes import tile
 from onnx_aa.primitives.bits import binades
 from onnx_aa.primitives.einsum import LONG_SUM, read_equation
 from onnx_aa.primitives.indexing import slice_axis

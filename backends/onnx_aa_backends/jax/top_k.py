@@ -13,7 +13,7 @@ from onnx_aa.core.symbols import (
     is_symbol,
 )
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.top_k import top_k
+from onnx_aa.primitives.indexing import top_k
 from onnx_aa_backends._overrides import override
 
 

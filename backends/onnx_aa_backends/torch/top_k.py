@@ -6,7 +6,7 @@ import torch
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.top_k import top_k
+from onnx_aa.primitives.indexing import top_k
 from onnx_aa_backends._overrides import override
 
 

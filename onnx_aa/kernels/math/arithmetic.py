@@ -1,4 +1,7 @@
-"""Elementwise arithmetic on two or more tensors."""
+"""Elementwise arithmetic on two or more tensors.
+
+Integers wrap on overflow, and give 0 for a division by zero.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,6 @@ from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._elementwise import binary_kernel, is_integer, narrowest_type, through_floats
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels._shape_checks import as_scalar, check_shape
-from onnx_aa.kernels.math import _integers
 
 
 @binary_kernel("Add", halves=True)
@@ -36,7 +38,7 @@ def mul(ctx: Context, a: Array, b: Array) -> Array:
 def div(ctx: Context, a: Array, b: Array) -> Array:
     """a / b. Integers are truncated toward zero, and give 0 for a division by zero."""
     if is_integer(ctx, a):
-        return _integers.truncated_quotient(ctx, a, b)
+        return truncated_quotient(ctx, a, b)
     return ctx.xp.divide(a, b)
 
 
@@ -52,7 +54,7 @@ def mod(ctx: Context, a: Array, b: Array, fmod: int) -> Array:
             f"fmod is {fmod}. Choose 0 for the sign of the divisor, or 1 for that of the dividend."
         )
     if is_integer(ctx, a):
-        return (_integers.truncated_remainder if fmod else _integers.floored_remainder)(ctx, a, b)
+        return (truncated_remainder if fmod else floored_remainder)(ctx, a, b)
     if fmod:
         sign = xp.where(xp.signbit(a), -1.0, xp.ones_like(a))
         return a * sign % xp.abs(b) * sign
@@ -72,9 +74,9 @@ def pow_(ctx: Context, x: Array, y: Array) -> Array:
     if not is_integer(ctx, x):
         return ctx.primitives.power(x, y)
     if is_integer(ctx, y):
-        return _integers.integer_power(ctx, x, y)
+        return integer_power(ctx, x, y)
     is_whole = (y == xp.trunc(y)) & (xp.abs(y) < 2.0**31)
-    exact = _integers.integer_power(ctx, x, xp.astype(xp.where(is_whole, y, 0.0), xp.int32))
+    exact = integer_power(ctx, x, xp.astype(xp.where(is_whole, y, 0.0), xp.int32))
     rounded = through_floats(ctx, lambda base: ctx.primitives.power(base, y), x)
     return xp.where(is_whole, exact, xp.astype(rounded, x.dtype))
 
@@ -145,3 +147,42 @@ def _clip(ctx: Context, x: Array, low: Array | None, high: Array | None) -> Arra
         default = ctx.asarray(int(limit), x.dtype) if type_.is_integer() else float(limit)
         low, high = (default, high) if low is None else (low, default)
     return ctx.primitives.clip(x, low, high)
+
+
+_DIGIT_BITS = 5
+"""JAX's integer power reads only the low six bits of an exponent."""
+
+
+def truncated_quotient(ctx: Context, a: Array, b: Array) -> Array:
+    divisor = _safe_divisor(ctx, b)
+    exact_multiple = a - truncated_remainder(ctx, a, b)
+    # For the divisors that were replaced, 0 and -1, the product is the answer.
+    return ctx.xp.where(divisor == b, exact_multiple // divisor, a * b)
+
+
+def floored_remainder(ctx: Context, a: Array, b: Array) -> Array:
+    """With the sign of `b`."""
+    return a % _safe_divisor(ctx, b)
+
+
+def truncated_remainder(ctx: Context, a: Array, b: Array) -> Array:
+    """With the sign of `a`."""
+    remainder = floored_remainder(ctx, a, b)
+    return ctx.xp.where((remainder != 0) & ((a < 0) != (b < 0)), remainder - b, remainder)
+
+
+def _safe_divisor(ctx: Context, b: Array) -> Array:
+    """1 in place of 0, and of -1, by which a processor cannot divide the lowest integer."""
+    traps = (b == 0) | (b == -1) if ctx.type_of(b).is_signed() else b == 0
+    return ctx.xp.where(traps, 1, b)
+
+
+def integer_power(ctx: Context, base: Array, exponent: Array) -> Array:
+    """For an exponent of any integer dtype. A negative one gives the truncated reciprocal."""
+    xp, radix = ctx.xp, 2**_DIGIT_BITS
+    result, factor, digits = 1, base, exponent
+    for _ in range(0, ctx.type_of(exponent).bitwidth, _DIGIT_BITS):
+        result = xp.pow(factor, xp.astype(digits & (radix - 1), base.dtype)) * result
+        factor, digits = factor**radix, digits >> _DIGIT_BITS
+    # Powers of 1 and -1 depend on the lowest bit alone, so they are right for either sign.
+    return xp.where((exponent < 0) & (xp.abs(base) != 1), 0, result)

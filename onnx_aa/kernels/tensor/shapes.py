@@ -1,4 +1,4 @@
-"""Operators that read or change a tensor's shape, and leave its elements as they are."""
+"""Operators that read or change a tensor's shape, or reorder or repeat its elements."""
 
 from math import prod
 
@@ -14,7 +14,9 @@ from onnx_aa.core.symbols import (
 )
 from onnx_aa.core.value_types import Array, Symbolic, Value
 from onnx_aa.kernels._axes import normalize_axes, normalize_axis
+from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels._kernel import Shaped, kernel
+from onnx_aa.kernels._shape_checks import check_shape
 
 
 @kernel("Identity", halves=True)
@@ -117,3 +119,103 @@ def unsqueeze(ctx: Context, data: Array, axes: tuple[int, ...]) -> Array:
     for axis in sorted(normalize_axes(axes, rank)):
         shape.insert(axis, 1)
     return ctx.xp.reshape(data, tuple(shape))
+
+
+@kernel("Transpose", halves=True)
+def transpose(ctx: Context, data: Array, perm: tuple[int, ...] | None = None) -> Array:
+    """Reorder the axes: axis i of the result is axis perm[i]. By default they are reversed."""
+    axes = list(range(data.ndim))
+    if perm is None:
+        perm = tuple(reversed(axes))
+    elif sorted(perm) != axes:
+        raise InvalidArgumentError(
+            f"perm {list(perm)} does not fit the shape {list(data.shape)}. List each of the axes "
+            f"{axes} once."
+        )
+    return ctx.xp.permute_dims(data, perm)
+
+
+@kernel("Expand", since=8, halves=True)
+def expand(ctx: Context, input: Array, shape: tuple[int, ...]) -> Array:
+    """Broadcast `input` with `shape`. A size of 1 on either side gives way to the other."""
+    old = tuple(input.shape)
+    extra = len(shape) - len(old)
+    pairs = list(zip((1,) * extra + old, (1,) * -extra + shape, strict=True))
+    if has_negative(shape) or any(own != 1 and asked not in (1, own) for own, asked in pairs):
+        raise InvalidArgumentError(
+            f"the shape {list(old)} does not broadcast with {list(shape)}. Counting from the last "
+            "axis, sizes must be equal or one of them 1, and none negative."
+        )
+    new = tuple(asked if own == 1 else own for own, asked in pairs)
+    return input if new == old else ctx.xp.broadcast_to(input, new)
+
+
+@kernel("Tile", since=6, halves=True)
+def tile(ctx: Context, input: Array, repeats: tuple[int, ...]) -> Array:
+    """Repeat the whole tensor repeats[i] times along each axis i."""
+    if len(repeats) != input.ndim or has_negative(repeats):
+        raise InvalidArgumentError(
+            f"repeats {list(repeats)} do not fit the shape {list(input.shape)}. Give one count of "
+            "0 or more for each axis."
+        )
+    shape = tuple(size * count for size, count in zip(input.shape, repeats, strict=True))
+    if 0 in shape:  # The other repeats could be of any size.
+        return ctx.xp.zeros(shape, dtype=input.dtype, device=ctx.device)
+    return input if all(count == 1 for count in repeats) else ctx.xp.tile(input, repeats)
+
+
+@kernel("Tile", since=1, halves=True)
+def tile_1(ctx: Context, input: Array, tiles: int, axis: int) -> Array:
+    """Repeat the whole tensor `tiles` times along `axis`. From opset 6, each axis has a count."""
+    axis = normalize_axis(axis, input.ndim)
+    return tile(ctx, input, tuple(tiles if other == axis else 1 for other in range(input.ndim)))
+
+
+@kernel("DepthToSpace", halves=True)
+def depth_to_space(ctx: Context, input: Array, blocksize: int, mode: str = "DCR") -> Array:
+    """Move channels into blocks of b by b pixels: y[n, c, h * b + i, w * b + j] = x[n, k, h, w].
+
+    With C channels in the result, k is (i * b + j) * C + c in the mode DCR, and (c * b + i) * b + j
+    in CRD.
+    """
+    _check_blocks(input, blocksize, mode)
+    xp, (batch, depth, height, width) = ctx.xp, input.shape
+    channels = _divide(depth, blocksize**2, "the number of channels")
+    if mode == "DCR":
+        parts, order = (blocksize, blocksize, channels), (0, 3, 4, 1, 5, 2)
+    else:
+        parts, order = (channels, blocksize, blocksize), (0, 1, 4, 2, 5, 3)
+    blocks = xp.permute_dims(xp.reshape(input, (batch, *parts, height, width)), order)
+    return xp.reshape(blocks, (batch, channels, height * blocksize, width * blocksize))
+
+
+@kernel("SpaceToDepth", halves=True)
+def space_to_depth(ctx: Context, input: Array, blocksize: int, mode: str = "DCR") -> Array:
+    """Move blocks of b by b pixels into channels: y[n, k, h, w] = x[n, c, h * b + i, w * b + j].
+
+    With C channels in the input, k is (i * b + j) * C + c in the mode DCR, and (c * b + i) * b + j
+    in CRD.
+    """
+    _check_blocks(input, blocksize, mode)
+    xp, (batch, channels, height, width) = ctx.xp, input.shape
+    rows = _divide(height, blocksize, "the height")
+    columns = _divide(width, blocksize, "the width")
+    blocks = xp.reshape(input, (batch, channels, rows, blocksize, columns, blocksize))
+    blocks = xp.permute_dims(blocks, (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4))
+    return xp.reshape(blocks, (batch, channels * blocksize**2, rows, columns))
+
+
+def _check_blocks(input: Array, blocksize: int, mode: str) -> None:
+    check_shape("input", input, ("N", "C", "H", "W"))
+    if blocksize < 1:
+        raise InvalidArgumentError(f"blocksize is {blocksize}. Give 1 or more.")
+    check_choice("mode", mode, ("DCR", "CRD"))
+
+
+def _divide(size: int, block: int, what: str) -> int:
+    if size % block:
+        raise InvalidArgumentError(
+            f"{what} is {size}, which leaves part of a block over. Make it a multiple of {block}, "
+            "or change blocksize."
+        )
+    return size // block

@@ -1,1 +1,0 @@
-"""Forms of operators from before the standard dropped them, or took them up."""

@@ -1,1 +1,0 @@
-"""Sequences, optionals and control flow."""

@@ -1,1 +1,0 @@
-"""Fourier transforms, and the tables that go with them."""
