@@ -29,7 +29,7 @@ from onnx_aa.dispatch.fallback import Fallback
 from onnx_aa.dispatch.operator import did_you_mean
 from onnx_aa.dispatch.registry import Kernels
 from onnx_aa.load import ModelSource, naming_file, record_versions
-from onnx_aa.passes.floats.formats import float_type
+from onnx_aa.passes.float_ranges import float_type
 from onnx_aa.runtime.compiling import require_compiler
 from onnx_aa.runtime.feeds import ValueInfo
 from onnx_aa.runtime.lower import Placement, placements

@@ -1,5 +1,8 @@
 """The errors and warnings of onnx_aa. Each message says what is wrong, why, and how to fix it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """The base of every error that onnx_aa raises."""
@@ -64,3 +67,13 @@ class DispatchError(Error):
 
 class FallbackWarning(UserWarning):
     """Work runs somewhere other than where it was asked to."""
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Put `where` in front of the message of any error of ours that the block raises."""
+    try:
+        yield
+    except Error as error:
+        error.locate(where)
+        raise

@@ -1,30 +1,28 @@
 """Reads a model, in any of its forms, into a checked onnx_ir model of our own to work on.
 
-`files` and `wire` turn a file into a proto, and `protos` a proto into an onnx_ir model. `tensors`
-and `external` read its weights, `structure` orders its nodes, and `functions` inlines its calls.
-`atan2` gives an exporter's spelling of that function its meaning.
+`files` parses it, `weights` and `external` read its tensors, `nodes` sorts it, and `copying`
+inlines its functions. `atan2` gives an exporter's spelling of that function its meaning.
 """
 
 from __future__ import annotations
 
+import io
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import onnx
 import onnx_ir as ir
 
-from onnx_aa.core.errors import Error, InvalidArgumentError, InvalidModelError, LimitError
+from onnx_aa.core.errors import Error, InvalidArgumentError, InvalidModelError, LimitError, located
 from onnx_aa.core.limits import Limits
 from onnx_aa.dispatch import registry
-from onnx_aa.load import atan2, files, functions, gradients, protos, structure
-from onnx_aa.load.copying import copy_model
+from onnx_aa.load import atan2, files, nodes
+from onnx_aa.load.copying import attach_gradient_bodies, copy_model, inline
 from onnx_aa.load.external import ExternalData
-from onnx_aa.load.tensors import TensorReader
-from onnx_aa.load.weights import add_weights, mark_constants, read_tensors
-from onnx_aa.load.wire import Payloads
+from onnx_aa.load.weights import Payloads, TensorReader, add_weights, mark_constants, read_tensors
 
 
 class InFolder(NamedTuple):
@@ -48,9 +46,7 @@ def load(
     Values keep their names. One from inside a function is named "<call>/<name in the function>",
     and a constant among those has the very tensor that the function's node has.
     """
-    with naming_file(source), _as_our_errors():
-        model = _read(source, weights, limits)
-    return finish(model, source, kernels, limits)
+    return finish(read(source, limits, weights), source, kernels, limits)
 
 
 def finish(
@@ -58,8 +54,8 @@ def finish(
 ) -> ir.Model:
     """Do the rest of `load` to what `read` has returned."""
     with naming_file(source), _as_our_errors():
-        gradients.attach_bodies(model, limits)
-        model = functions.inline(model, kernels, limits)
+        attach_gradient_bodies(model, limits)
+        model = inline(model, kernels, limits)
         mark_constants(model.graph)
         for node in model.graph.all_nodes():
             if _VERSION in node.metadata_props:
@@ -92,39 +88,31 @@ def read(source: ModelSource, limits: Limits, weights: Mapping[str, Any] | None 
     Sparse weights are dense, and map types are in their values' `meta`.
     """
     with naming_file(source), _as_our_errors():
-        return _read(source, weights or {}, limits)
+        if isinstance(source, ir.Model):
+            nodes.check_depth(source, limits)
+            reader = TensorReader({}, ExternalData.of_ir_model(source), limits)
+            model = copy_model(source)
+        else:
+            proto, payloads, external = parse(source)
+            reader = TensorReader(payloads, external, limits)
+            model = files.deserialize(proto, reader, limits)
+        add_weights(model.graph, {} if weights is None else weights)
+        nodes.sort_and_check(model)
+        read_tensors(model, reader)
+        return model
 
 
-@contextmanager
-def naming_file(source: ModelSource) -> Iterator[None]:
+def naming_file(source: ModelSource) -> AbstractContextManager[None]:
     """Put the model's path, if it has one, in front of any error."""
-    try:
-        yield
-    except Error as error:
-        if isinstance(source, str | os.PathLike):
-            error.locate(f"{os.fsdecode(source):.1000}")
-        raise
-
-
-def _read(source: ModelSource, weights: Mapping[str, Any], limits: Limits) -> ir.Model:
-    if isinstance(source, ir.Model):
-        structure.check_depth(source, limits)
-        reader = TensorReader({}, ExternalData.of_ir_model(source), limits)
-        model = copy_model(source)
-    else:
-        proto, payloads, external = parse(source)
-        reader = TensorReader(payloads, external, limits)
-        model = protos.deserialize(proto, reader, limits)
-    add_weights(model.graph, weights)
-    structure.put_in_order(model)
-    read_tensors(model, reader)
-    return model
+    if isinstance(source, str | os.PathLike):
+        return located(f"{os.fsdecode(source):.1000}")
+    return nullcontext()
 
 
 def _own_proto(source: object) -> tuple[onnx.ModelProto, Payloads]:
     """A proto that we may change."""
     if isinstance(source, bytes | bytearray | memoryview):
-        return files.parse_bytes(bytes(source))
+        return files.parse_binary(io.BytesIO(bytes(source)))
     proto = onnx.ModelProto()
     if isinstance(source, onnx.ModelProto):
         proto.CopyFrom(source)

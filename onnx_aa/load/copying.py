@@ -1,7 +1,7 @@
-"""Copies a model, writing out the calls of its functions on the way. Tensors are shared.
+"""Copies a model, inlines its functions, and gives each Gradient node a subgraph.
 
-onnx_ir's own clone needs the nodes in order. Its inliner refuses a function with other opsets than
-the model's, and takes quadratic time to name the values of many calls.
+Tensors are shared. onnx_ir's own clone needs the nodes in order. Its inliner refuses a function
+with other opsets than the model's, and takes quadratic time to name the values of many calls.
 """
 
 from __future__ import annotations
@@ -9,15 +9,18 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from operator import itemgetter
+from typing import NamedTuple, TypeAlias
 
 import onnx_ir as ir
 from onnx_ir import AttributeType
 
-from onnx_aa.core.errors import InvalidModelError
+from onnx_aa.core.errors import InvalidModelError, LimitError
+from onnx_aa.core.limits import Limits
 from onnx_aa.core.memory import OWNER
+from onnx_aa.dispatch import registry
 from onnx_aa.dispatch.registry import canonical_domain, newest_opset
-from onnx_aa.load import nodes, structure
+from onnx_aa.load import nodes
 
 Functions: TypeAlias = Mapping[ir.OperatorIdentifier, ir.Function]
 
@@ -53,7 +56,7 @@ def copy_model(model: ir.Model, inlined: Functions | None = None) -> ir.Model:
     return copy
 
 
-def copy_part(
+def _copy_part(
     model: ir.Model,
     inputs: Sequence[ir.Value],
     part: Sequence[ir.Node],
@@ -96,7 +99,7 @@ class _Copier:
         self.opsets = _canonical(model.opset_imports)
         for function in inlined.values():
             self.opsets = {**function.opset_imports, **self.opsets}
-        self._taken = _value_names(model.graph) if inlined else set()
+        self._taken = nodes.value_names(model.graph) if inlined else set()
         self._clashes: Counter[str] = Counter()
 
     def graph(self, graph: ir.Graph, scope: _Scope) -> ir.Graph:
@@ -171,10 +174,9 @@ class _Copier:
         """None is an input that is left out, here or by the function's caller."""
         if value is None or value in scope.copies:
             return None if value is None else scope.copies[value]
+        name = value.name
         copy = scope.copies[value] = ir.Value(
-            name=self._free_name(scope.prefix + value.name)
-            if scope.prefix and value.name
-            else value.name,
+            name=self._free_name(scope.prefix + name) if scope.prefix and name else name,
             type=value.type and _copy_type(value.type),
             shape=None if value.shape is None else value.shape.copy(),
             doc_string=value.doc_string,
@@ -211,14 +213,6 @@ def _canonical(opsets: Mapping[str, int]) -> dict[str, int]:
     return {canonical_domain(domain): opsets[domain] for domain in ascending}
 
 
-def _value_names(root: ir.Graph) -> set[str | None]:
-    names: set[str | None] = set()
-    for graph, _ in structure.graphs(root):
-        names.update(graph.initializers, (value.name for value in graph.inputs))
-        names.update(value.name for node in graph for value in node.outputs)
-    return names
-
-
 def _check_call(node: ir.Node, function: ir.Function, arguments: Mapping[str, ir.Attr]) -> None:
     where = f'function "{function.name}", node "{nodes.node_name(node)}"'
     if len(node.inputs) > len(function.inputs) or len(node.outputs) > len(function.outputs):
@@ -232,3 +226,119 @@ def _check_call(node: ir.Node, function: ir.Function, arguments: Mapping[str, ir
                 f'{where}: its attribute "{name}" is a graph, and onnx_aa passes no graph to a '
                 "function. Write the graph into the function's body."
             )
+
+
+_COUNTLESS = 10**18
+"""Counting stops here, since a count can double with every function."""
+
+
+class _Size(NamedTuple):
+    nodes: int
+    depth: int
+
+
+def inline(model: ir.Model, kernels: registry.Kernels, limits: Limits) -> ir.Model:
+    """The model without calls, but for those of functions that a user's kernel replaces."""
+    functions = {
+        identifier: function
+        for identifier, function in model.functions.items()
+        if not registry.is_replaced(function.domain, function.name, kernels)
+    }
+    sizes: dict[ir.OperatorIdentifier, _Size] = {}
+    callees = {identifier: _callees(f.graph, functions) for identifier, f in functions.items()}
+    problem = "the function {} is recursive, which ONNX forbids"
+    for identifier in nodes.topological_order(callees, itemgetter(1), problem):
+        sizes[identifier] = _measure(functions[identifier].graph, sizes)
+    size = _measure(model.graph, sizes)
+    if size.nodes > limits.max_nodes:
+        count = f"{'over ' * (size.nodes == _COUNTLESS)}{size.nodes:,}"
+        raise LimitError(
+            f"the model has {count} nodes once its functions are expanded, and the limit is "
+            f"{limits.max_nodes:,}. If that is intended, pass `limits=aa.Limits(max_nodes=...)`."
+        )
+    if size.depth > limits.max_depth:
+        raise nodes.too_deep(limits)
+    return copy_model(model, functions) if functions else model
+
+
+def _callees(root: ir.Graph, functions: Functions) -> list[ir.OperatorIdentifier]:
+    called = (node.op_identifier() for graph, _ in nodes.graphs(root) for node in graph)
+    return [identifier for identifier in called if identifier in functions]
+
+
+def _measure(root: ir.Graph, sizes: Mapping[ir.OperatorIdentifier, _Size]) -> _Size:
+    count = deepest = 0
+    for graph, depth in nodes.graphs(root):
+        deepest = max(deepest, depth)
+        for node in graph:
+            callee = sizes.get(node.op_identifier())
+            # Even a call of an empty function is work to expand.
+            count += max(callee.nodes, 1) if callee else 1
+            if callee:
+                deepest = max(deepest, depth + 1 + callee.depth)
+    return _Size(min(count, _COUNTLESS), deepest)
+
+
+_GRADIENT = ("ai.onnx.preview.training", "Gradient", "")
+
+
+def attach_gradient_bodies(model: ir.Model, limits: Limits) -> None:
+    """Give each Gradient node the part of the graph that it differentiates, as a subgraph."""
+    attacher = _Attacher(model, limits)
+    for root in nodes.roots(model):
+        for graph, _ in reversed(list(nodes.graphs(root))):
+            for node in graph:
+                attacher.attach(node, graph, root)
+    if attacher.started:
+        nodes.sort_and_check(model)
+
+
+class _Attacher:
+    def __init__(self, model: ir.Model, limits: Limits) -> None:
+        self.started: set[ir.Node] = set()
+        self._model = model
+        self._room = self._most = limits.max_nodes
+
+    def attach(self, node: ir.Node, graph: ir.Graph, root: ir.Graph) -> None:
+        if node.op_identifier() != _GRADIENT or "body" in node.attributes:
+            return
+        where = f'Gradient, node "{nodes.node_name(node)}"'
+        if node in self.started:
+            raise InvalidModelError(f'{where}: its "y" depends on its own results. Name another.')
+        self.started.add(node)
+        *sources, y = _named_values(node, graph, root, where)
+
+        live, part = {y}, []
+        for other in reversed(graph):
+            if other.op_type != "Constant" and live.intersection(other.outputs).difference(sources):
+                self.attach(other, graph, root)  # A gradient of a gradient.
+                part.append(other)
+                live.update(nodes.reads(other))
+        body = _copy_part(self._model, sources, part[::-1], y, f"{nodes.node_name(node)}/")
+        node.attributes["body"] = ir.AttrGraph("body", body)
+        self._room -= sum(len(inner) for inner, _ in nodes.graphs(body))
+        if self._room < 0:
+            raise LimitError(
+                f"{where}: the model's gradients take more than {self._most:,} nodes, which is the "
+                "limit. If that is intended, pass `limits=aa.Limits(max_nodes=...)`."
+            )
+
+
+def _named_values(node: ir.Node, graph: ir.Graph, root: ir.Graph, where: str) -> list[ir.Value]:
+    """Those of "xs" and "zs", and last that of "y"."""
+    xs, zs = (node.attributes.get_strings(name, ()) for name in ("xs", "zs"))
+    if not xs or len(xs) + len(zs) != len(node.inputs):
+        raise InvalidModelError(
+            f'{where}: it has {len(node.inputs)} inputs, but "xs" and "zs" name {[*xs, *zs]}. Give '
+            'one input for each name, and at least one name in "xs".'
+        )
+    known = nodes.named_values(root) | {str(value.name): value for value in nodes.captures(graph)}
+    known |= nodes.named_values(graph)
+    names = [*xs, *zs, node.attributes.get_string("y", "")]
+    for name in names:
+        if name not in known:
+            raise InvalidModelError(
+                f'{where}: "xs", "zs" or "y" names "{name}", which is no value of its graph. '
+                "Correct the name."
+            )
+    return [known[name] for name in names]

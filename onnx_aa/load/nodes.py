@@ -1,18 +1,23 @@
-"""Small questions about nodes, which lowering and the rewrites both ask."""
+"""Walks over a model's graphs and nodes, describes them, and sorts them topologically."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from graphlib import CycleError, TopologicalSorter
+from typing import NamedTuple, TypeVar
 
 import onnx_ir as ir
+from onnx_ir import AttributeType
 
-from onnx_aa.core.errors import Error, InvalidModelError
+from onnx_aa.core.errors import Error, InvalidModelError, LimitError
+from onnx_aa.core.limits import Limits
 from onnx_aa.dispatch import registry
 from onnx_aa.dispatch.operator import Operator, qualified_name
 from onnx_aa.kernels._kernel import FUSED
 
+_T = TypeVar("_T")
+_OPSETS = range(1, 2**31)
 OWN_KERNEL = "kernel"
 """In a node's `meta`: what runs it in place of its operator's built-in kernel."""
 UNMIXED = "unmixed"
@@ -72,7 +77,7 @@ def describe(node: ir.Node, opsets: Mapping[str, int]) -> str:
 
 
 def subgraphs(node: ir.Node) -> dict[str, ir.Graph]:
-    return {n: a.value for n, a in node.attributes.items() if a.type == ir.AttributeType.GRAPH}
+    return {n: a.value for n, a in node.attributes.items() if a.type == AttributeType.GRAPH}
 
 
 def all_nodes(graph: ir.Graph) -> Iterator[ir.Node]:
@@ -99,3 +104,123 @@ def reads(node: ir.Node) -> list[ir.Value]:
 def wanted_outputs(node: ir.Node) -> int:
     """The number of outputs, less those at the end that are left out by an empty name."""
     return max((i + 1 for i, value in enumerate(node.outputs) if value.name), default=0)
+
+
+def roots(model: ir.Model) -> list[ir.Graph]:
+    """The main graph and the body of each function."""
+    return [model.graph, *(function.graph for function in model.functions.values())]
+
+
+def named_values(graph: ir.Graph) -> dict[str, ir.Value]:
+    """The values that a graph defines, by name, without those of its subgraphs."""
+    made = (value for node in graph for value in node.outputs)
+    values = [*graph.outputs, *graph.inputs, *graph.initializers.values(), *made]
+    return {value.name: value for value in values if value.name}
+
+
+def value_names(root: ir.Graph) -> set[str]:
+    """The names of the values at any depth."""
+    return {name for graph, _ in graphs(root) for name in named_values(graph)}
+
+
+def graphs(root: ir.Graph) -> Iterator[tuple[ir.Graph, int]]:
+    """A graph and its subgraphs, each with how deeply it is nested."""
+    pending = [(root, 0)]
+    while pending:
+        graph, depth = pending.pop()
+        yield graph, depth
+        pending += [(body, depth + 1) for node in graph for body in bodies(node)]
+
+
+def bodies(node: ir.Node) -> Iterator[ir.Graph]:
+    for attribute in node.attributes.values():
+        if attribute.type == AttributeType.GRAPH and attribute.value is not None:
+            yield attribute.value
+        elif attribute.type == AttributeType.GRAPHS:
+            yield from attribute.value or ()
+
+
+def check_depth(model: ir.Model, limits: Limits) -> None:
+    if any(depth > limits.max_depth for root in roots(model) for _, depth in graphs(root)):
+        raise too_deep(limits)
+
+
+def too_deep(limits: Limits) -> LimitError:
+    return LimitError(
+        f"its subgraphs and function calls nest more than {limits.max_depth:,} deep, which is the "
+        "limit. If that is intended, pass `limits=aa.Limits(max_depth=...)`."
+    )
+
+
+def sort_and_check(model: ir.Model) -> None:
+    for root in roots(model):
+        opsets = {**model.opset_imports, **root.opset_imports}
+        for graph, _ in graphs(root):
+            for node in graph:
+                _check_node(node, opsets, is_in_function=root is not model.graph)
+        if early_reads(root):
+            _sort(root)
+            for reader, value in early_reads(root):
+                where = describe(reader, opsets) if reader else "an output of the graph"
+                raise InvalidModelError(
+                    f'{where}: it reads "{value.name}", which is undefined: it is no input or '
+                    "weight, and no node makes it. Correct the name, or give it in `weights=`."
+                )
+
+
+def early_reads(root: ir.Graph) -> list[tuple[ir.Node | None, ir.Value]]:
+    """Each read of a value that is not yet made, with its node, or None for a graph's output."""
+    found: list[tuple[ir.Node | None, ir.Value]] = []
+    made: set[ir.Value | None] = {None}
+
+    def visit(graph: ir.Graph) -> None:
+        made.update(graph.inputs, graph.initializers.values())
+        for node in graph:
+            if not made.issuperset(node.inputs):
+                found.extend((node, v) for v in node.inputs if v is not None and v not in made)
+            for body in bodies(node):
+                visit(body)
+            made.update(node.outputs)
+        found.extend((None, value) for value in graph.outputs if value not in made)
+
+    visit(root)
+    return found
+
+
+def _sort(root: ir.Graph) -> None:
+    try:
+        root.sort()
+    except ValueError:  # onnx_ir does not say where the cycle is.
+        for graph, _ in graphs(root):
+            sources = {value: reads(node) for node in graph for value in node.outputs}
+            problem = "the graph has a cycle, so no order of its nodes can run"
+            topological_order(sources, lambda value: value.name, problem)
+        raise
+
+
+def topological_order(
+    sources: Mapping[_T, Iterable[_T]], name_of: Callable[[_T], str | None], problem: str
+) -> list[_T]:
+    """Each item after its sources. A cycle is refused as `problem`, where {} is its first name."""
+    try:
+        return list(TopologicalSorter(sources).static_order())
+    except CycleError as error:
+        names = [f'"{name_of(item)}"' for item in error.args[1]]
+    cycle = " -> ".join(names if len(names) <= 8 else [*names[:6], "...", names[-1]])
+    raise InvalidModelError(f"{problem.format(names[0])}: {cycle}. Use a Loop to repeat work.")
+
+
+def _check_node(node: ir.Node, opsets: Mapping[str, int], is_in_function: bool) -> None:
+    problem = None
+    # protobuf hands over a name that is not UTF-8 as bytes.
+    if bytes in map(type, (node.op_type, node.domain, *node.attributes)):
+        problem = "a name in it is not UTF-8"
+    elif opsets.get(node.domain, 1) not in _OPSETS:
+        problem = f"there is no opset {opsets[node.domain]}"
+    for name, attribute in node.attributes.items():
+        if attribute.is_ref() and not is_in_function:
+            problem = f'its attribute "{name}" refers to that of a function, but it is in none'
+        elif attribute.value is None and not attribute.is_ref():
+            problem = f'its attribute "{name}" has no type or no value'
+    if problem:
+        raise InvalidModelError(f"{describe(node, opsets)}: {problem}. Export it again.")

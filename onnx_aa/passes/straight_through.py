@@ -1,9 +1,9 @@
-"""Lets gradients pass straight through quantisation.
+"""The straight-through estimator: lets gradients pass quantisation as if it did not round.
 
-No library differentiates integers, so each quantised value gets a shadow: floats of equal value,
+No library differentiates integers, so each quantised value gets a surrogate: floats of equal value,
 with the gradient that they would have if nothing were rounded. The model's own nodes still compute
-every value. Twins of them compute the shadows, and a float that is made from quantised values takes
-its gradient from its twin.
+every value. Twins of them compute the surrogates, and a float that is made from quantised values
+takes its gradient from its twin.
 """
 
 from __future__ import annotations
@@ -41,21 +41,21 @@ def quantizes(model: ir.Model) -> bool:
     return any(_QUANTIZES.fullmatch(node.op_type) for node in model.graph.all_nodes())
 
 
-def with_shadows(model: ir.Model, kernels: registry.Kernels, limits: Limits) -> ir.Model:
+def with_surrogates(model: ir.Model, kernels: registry.Kernels, limits: Limits) -> ir.Model:
     """A copy of a loaded model that gives the same values under the same names."""
     load.record_versions(model.graph)
     model = load.load(model, {}, kernels, limits)
-    shadows = _Shadows(survey_types(model, kernels, limits))
+    surrogates = _Surrogates(survey_types(model, kernels, limits))
     for node in list(nodes.all_nodes(model.graph)):
-        shadows.follow(node)
+        surrogates.follow(node)
     load.record_versions(model.graph)
     return model
 
 
-class _Shadows:
+class _Surrogates:
     def __init__(self, survey: Survey) -> None:
         self._survey = survey
-        self._shadows: dict[ir.Value | None, ir.Value] = {}
+        self._surrogates: dict[ir.Value | None, ir.Value] = {}
         self._constants: set[ir.Value] = set()
         self._added: list[ir.Node] = []
         self._numbers = itertools.count()
@@ -68,15 +68,15 @@ class _Shadows:
         if all(v in self._constants or survey.constant(v) for v in filter(None, node.inputs)):
             self._constants.update(node.outputs)
             return
-        has_shadow = any(value in self._shadows for value in node.inputs)
-        is_quantized = has_shadow and _TAKES_QUANTIZED.fullmatch(node.op_type)
+        has_surrogate = any(value in self._surrogates for value in node.inputs)
+        is_quantized = has_surrogate and _TAKES_QUANTIZED.fullmatch(node.op_type)
         self._added = []
         if is_quantized or _QUANTIZES.fullmatch(node.op_type):
             smooth = self._unrounded(node, bound)
-        elif node.op_type in ("Cast", "CastLike") and node.inputs[0] in self._shadows:
-            smooth = [self._shadows[node.inputs[0]]] * (bound.output_type(0) != DataType.BOOL)
+        elif node.op_type in ("Cast", "CastLike") and node.inputs[0] in self._surrogates:
+            smooth = [self._surrogates[node.inputs[0]]] * (bound.output_type(0) != DataType.BOOL)
         else:
-            smooth = self._on_floats(node, bound.call) if has_shadow else []
+            smooth = self._on_floats(node, bound.call) if has_surrogate else []
         for exact, twin in zip(node.outputs, smooth, strict=False):
             if exact.name and twin is not None:
                 self._join(exact, twin)
@@ -98,7 +98,9 @@ class _Shadows:
                 "twin_outputs", [int(element_type(t)) for t in bound.output_types[:count]]
             ),
         ]
-        inputs = [self._shadows.get(value, value) for value in node.inputs[: len(call.input_types)]]
+        inputs = [
+            self._surrogates.get(value, value) for value in node.inputs[: len(call.input_types)]
+        ]
         return self._add(node, _DOMAIN, "Unrounded", inputs, attributes, count, version=1)
 
     def _on_floats(self, node: ir.Node, call: Call) -> Sequence[ir.Value | None]:
@@ -110,11 +112,13 @@ class _Shadows:
             for i, v in enumerate(node.inputs)
             if v and signature.input(i).variable == result.variable
         ]
-        carries = result.variable and any(node.inputs[index] in self._shadows for index in alike)
+        carries = result.variable and any(node.inputs[index] in self._surrogates for index in alike)
         if not carries or _FLOAT not in (result.allowed or ()):
             return []
         inputs = [
-            self._shadows.get(value) or self._as_float(value) if value and index in alike else value
+            self._surrogates.get(value) or self._as_float(value)
+            if value and index in alike
+            else value
             for index, value in enumerate(node.inputs)
         ]
         attributes, count = list(node.attributes.values()), len(node.outputs)
@@ -130,7 +134,7 @@ class _Shadows:
         inputs = [None if type_ in FLOATS else self._as_float(exact), smooth]
         (joined,) = self._add(maker, _DOMAIN, "StraightThrough", inputs, [], 1, version=1)
         if type_ not in FLOATS:
-            self._shadows[exact] = joined
+            self._surrogates[exact] = joined
             return
         exact.replace_all_uses_with(joined, replace_graph_outputs=True)
         self._added[-1].replace_input_with(0, exact)
@@ -151,7 +155,7 @@ class _Shadows:
         count: int,
         version: int | None,
     ) -> Sequence[ir.Value]:
-        outputs = [ir.Value(name=f"shadow {next(self._numbers)}") for _ in range(count)]
+        outputs = [ir.Value(name=f"surrogate {next(self._numbers)}") for _ in range(count)]
         name = None if beside is None else nodes.node_name(beside)
         node = ir.Node(
             domain, op_type, inputs, attributes, outputs=outputs, version=version, name=name

@@ -1,18 +1,29 @@
-"""Binds each node that some values need, which tells every value's type."""
+"""Binds each node that some values need, which tells every value's type, and holds constants."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from threading import RLock
 from typing import Any
 
 import onnx_ir as ir
 
+from onnx_aa.core import transfer
 from onnx_aa.core.backend import Backend
-from onnx_aa.core.errors import Error, InvalidModelError
+from onnx_aa.core.errors import Error, InvalidModelError, located
 from onnx_aa.core.libraries import host
 from onnx_aa.core.limits import Limits
-from onnx_aa.core.value_types import UNKNOWN, Type, declared_type, element_type
+from onnx_aa.core.value_types import (
+    UNKNOWN,
+    Array,
+    HostArray,
+    Type,
+    declared_type,
+    element_type,
+    read_only,
+    tensor_to_numpy,
+)
 from onnx_aa.dispatch import registry
 from onnx_aa.dispatch.binder import Bindings, Bound, Call
 from onnx_aa.dispatch.fallback import explain
@@ -20,7 +31,48 @@ from onnx_aa.dispatch.operator import Operator, expand_function_body
 from onnx_aa.dispatch.parameters import Role
 from onnx_aa.dispatch.signature import from_ir_attribute
 from onnx_aa.load import nodes
-from onnx_aa.passes.constants import Constants
+
+
+class Constants:
+    """A model's constants as arrays, each read once and uploaded once for each backend."""
+
+    def __init__(self) -> None:
+        # Tensors are not all hashable. Each entry keeps its tensor, and so its id, alive.
+        self._arrays: dict[Hashable, tuple[ir.TensorProtocol, Array]] = {}
+        self._lock = RLock()
+
+    def clear(self) -> None:
+        self._arrays = {}
+
+    def on_host(self, tensor: ir.TensorProtocol) -> HostArray:
+        key = (id(tensor), None, False)
+        with self._lock:
+            if key not in self._arrays:
+                self._arrays[key] = tensor, _read(tensor)
+            return self._arrays[key][1]  # type: ignore[no-any-return]
+
+    def on_device(self, tensor: ir.TensorProtocol, backend: Backend, shape: bool) -> Array:
+        if backend.is_host:
+            array = self.on_host(tensor)
+            return backend.upload_constant(array) if backend.upload_constant else array
+        # A backend shares its arrays with its portable and wide forms.
+        place = backend.name, backend.place, backend.storage.get(tensor.dtype)
+        key = (id(tensor), place, shape and tensor.dtype in backend.narrowed)
+        with self._lock:
+            if key not in self._arrays:
+                with located(f'weight "{tensor.name}"'):
+                    array = transfer.to_device(
+                        backend, _read(tensor), tensor.dtype, constant=True, shape=shape
+                    )
+                self._arrays[key] = tensor, array
+            return self._arrays[key][1]
+
+
+def _read(tensor: ir.TensorProtocol) -> HostArray:
+    try:
+        return read_only(transfer.admit(host(), tensor_to_numpy(tensor), tensor.dtype))
+    except (OSError, ValueError) as error:
+        raise InvalidModelError(f'the weight "{tensor.name}" cannot be read: {error}') from error
 
 
 @dataclass(frozen=True)
@@ -67,12 +119,9 @@ class Survey:
             for value, type_ in zip(node.outputs, types, strict=False):
                 if value not in inputs:
                     self.types[value] = type_
-        try:
+        with located("an output of the graph"):
             for value in outputs:
                 self.type_of(value)
-        except Error as error:
-            error.locate("an output of the graph")
-            raise
         return Part(list(inputs), [n for n in needed if n in self.calls], outputs, self.opsets)
 
     def operator_of(self, node: ir.Node) -> Operator | None:

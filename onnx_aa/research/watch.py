@@ -17,7 +17,7 @@ from onnx_aa.core.libraries import host
 from onnx_aa.core.sequences import plain
 from onnx_aa.core.value_types import NUMPY_DTYPES, SequenceOf, Type, Value, element_type, read_only
 from onnx_aa.load import nodes
-from onnx_aa.passes.constants import Constants
+from onnx_aa.passes.survey import Constants
 from onnx_aa.runtime.execution import Names, execute
 from onnx_aa.runtime.feeds import check_feed
 from onnx_aa.runtime.lower import Lowering

@@ -29,7 +29,7 @@ from onnx_aa.core.value_types import (
     element_type,
     type_name,
 )
-from onnx_aa.passes.floats.formats import convert_feed
+from onnx_aa.passes.float_ranges import convert_feed
 
 
 @dataclass(frozen=True)

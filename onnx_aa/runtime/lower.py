@@ -21,7 +21,7 @@ from onnx_aa.load import nodes
 from onnx_aa.load.nodes import node_name
 from onnx_aa.passes.sizes import Sizes
 from onnx_aa.passes.survey import Part, Subgraph, Survey
-from onnx_aa.runtime import size_arithmetic, symbolic_arithmetic
+from onnx_aa.runtime import size_arithmetic
 from onnx_aa.runtime.execution import bind_late
 from onnx_aa.runtime.plan import NOTHING, Kind, Plan, Schedule, Step, step_by_step, with_frees
 from onnx_aa.runtime.slots import Slots
@@ -153,7 +153,7 @@ class _Builder:
 
         def run(*inputs: Value) -> Sequence[Value]:
             if Symbolic in map(type, inputs):
-                return symbolic_arithmetic.evaluate(on_host, bound, backend, inputs)
+                return size_arithmetic.on_symbols(on_host, bound, backend, inputs)
             return on_host.run(*inputs)
 
         if all(map(self._slots.is_on_host, filter(None, values))):

@@ -25,12 +25,12 @@ from onnx_aa.dispatch.operator import did_you_mean
 from onnx_aa.kernels._kernel import KERNELS
 from onnx_aa.load import ModelSource, load, record_versions
 from onnx_aa.load.copying import copy_model
+from onnx_aa.load.nodes import named_values
 from onnx_aa.passes import straight_through
-from onnx_aa.passes.constants import Constants
-from onnx_aa.passes.floats.formats import MisfitError, float_type
-from onnx_aa.passes.floats.ranges import FITS
-from onnx_aa.passes.floats.retype import retype
+from onnx_aa.passes.float_dtype import set_float_dtype
+from onnx_aa.passes.float_ranges import FITS, FloatRangeError, float_type
 from onnx_aa.passes.rewrites import Folder, rewrite
+from onnx_aa.passes.survey import Constants
 from onnx_aa.runtime.compiling import Compilation, require_compiler
 from onnx_aa.runtime.execution import Names, execute
 from onnx_aa.runtime.feeds import ModelInput
@@ -69,7 +69,7 @@ class Program:
         if options.float_dtype is not None:
             record_versions(self.model.graph)
             self.before_retyping = copy_model(self.model)
-            retype(self.model, float_type(options.float_dtype), self.kernels, self.limits)
+            set_float_dtype(self.model, float_type(options.float_dtype), self.kernels, self.limits)
             self._owner.tensors += constant_tensors(self.model)
         self.inputs = [value for value in self.model.graph.inputs if not value.is_initializer()]
         self.feedable = {value.name or "": ModelInput(value) for value in self.model.graph.inputs}
@@ -110,13 +110,13 @@ class Program:
             if name in feeds:
                 try:
                     types[name], value = input_.check(backend, feeds[name])
-                except MisfitError:
+                except FloatRangeError:
                     if input_.declared.meta.get(FITS) is False:  # Nor does it fit the old type.
                         raise
                     return self._keeping_type_of(name).run(backend, feeds, names)
                 values.append(value)
-        is_differentiated = self._quantizes and self._needs_shadows(backend, values)
-        program = self._with_shadows if is_differentiated else self
+        is_differentiated = self._quantizes and self._may_differentiate(backend, values)
+        program = self._straight_through if is_differentiated else self
         prepare = partial(program.plan, inputs=types, outputs=names)
         return execute(backend, prepare, values, list(types.values()), Names(list(types), names))
 
@@ -127,7 +127,7 @@ class Program:
         found = (KERNELS.get((node.domain, node.op_type)) for node in nodes)
         return any(not known or any(k.random for k in known.values()) for known in found)
 
-    def _needs_shadows(self, backend: Backend, feeds: Sequence[Value]) -> bool:
+    def _may_differentiate(self, backend: Backend, feeds: Sequence[Value]) -> bool:
         """Whether a gradient may have to pass quantised values."""
         if backend.gradient is None:
             return False
@@ -139,8 +139,8 @@ class Program:
         return straight_through.quantizes(self.model)
 
     @cached_property
-    def _with_shadows(self) -> Program:
-        model = straight_through.with_shadows(self.model, self.kernels, self.limits)
+    def _straight_through(self) -> Program:
+        model = straight_through.with_surrogates(self.model, self.kernels, self.limits)
         program = Program(model, None, replace(self.options, float_dtype=None))
         program._fallbacks = self._fallbacks
         return program
@@ -185,7 +185,7 @@ class Program:
 
     @cached_property
     def _values(self) -> dict[str, ir.Value]:
-        return _values_by_name(self.model.graph)
+        return named_values(self.model.graph)
 
     def _lowering(self, backend: Backend, problems: list[Error] | None = None) -> Lowering:
         backend = backend if self.options.native else backend.portable
@@ -228,9 +228,3 @@ class Program:
             return surveyed[key]
         lowering = self._lowering(backend)
         return lowering, lowering.lower(self.model.graph, types, outputs)
-
-
-def _values_by_name(graph: ir.Graph) -> dict[str, ir.Value]:
-    made = (value for node in graph for value in node.outputs)
-    values = [*graph.outputs, *graph.inputs, *graph.initializers.values(), *made]
-    return {value.name: value for value in values if value.name}

@@ -1,8 +1,12 @@
-"""Shape arithmetic on Python's numbers, which costs a twentieth of what it does on arrays.
+"""Shape arithmetic on Python's numbers, and on the symbols of a trace with dynamic shapes.
 
-A size of rank 0 is an int or a bool, and a short one of rank 1 a tuple of those. Each rule covers
-the usual use of its operator on such values. For any other it raises, whereupon the operator's
-kernel gives the result, or the error. What holds symbols goes on to `symbolic_arithmetic`.
+On numbers it costs a twentieth of what it does on arrays. A size of rank 0 is an int or a bool, and
+a short one of rank 1 a tuple of those. Each rule covers the usual use of its operator. For any
+other it raises, whereupon the operator's kernel gives the result, or the error.
+
+A value that holds symbols takes the same rules for its elements, and a flag that depends on a
+symbol is a symbol whose value is 0 or 1. Float arithmetic is put off until its result is an integer
+again. What has no rule runs on the device, and its result can be data or a condition, but no shape.
 """
 
 from __future__ import annotations
@@ -10,26 +14,56 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from itertools import accumulate
 from math import prod
 from typing import Any, TypeAlias
 
 import numpy as np
 from onnx_ir import DataType
 
+from onnx_aa.core.backend import Backend
 from onnx_aa.core.symbols import (
     has_symbols,
+    is_at_least,
+    is_symbol,
+    is_zero,
+    larger,
+    simplified,
+    smaller,
+    through_floats,
 )
-from onnx_aa.core.value_types import HOST_ARRAYS, NUMPY_DTYPES, Array, Value
+from onnx_aa.core.value_types import (
+    FLOATS,
+    HOST_ARRAYS,
+    NUMPY_DTYPES,
+    Array,
+    FloatOfSize,
+    HostArray,
+    Symbolic,
+    Value,
+    element_type,
+)
 from onnx_aa.dispatch.binder import Bound, Call
+from onnx_aa.passes.float_uses import MOVES
 from onnx_aa.passes.sizes import SMALL
 
 Size: TypeAlias = Any
 Rule: TypeAlias = Callable[..., Size]
 
-_TYPES = frozenset({DataType.INT64, DataType.INT32, DataType.BOOL})
+_INTEGERS = (DataType.INT64, DataType.INT32)
+_TYPES = frozenset({*_INTEGERS, DataType.BOOL})
 _CLASSES = frozenset({int, bool, tuple, type(None)})
 _LARGEST = 2**31 - 1
 """Beyond it a result may have to wrap, which is the kernel's business."""
+_GROWING = {"Abs", "Add", "Cast", "Div", "Mul", "Neg", "Pow", "Sub"}
+_ROUNDING = {"Ceil", "Floor", "Round"}
+_ON_FLOATS = _GROWING | _ROUNDING | {"CastLike", "Max", "Min", "Mod", "Reciprocal", "Sqrt"}
+_MOVING = MOVES - {"Cast", "CastLike", "GatherND", "Pad", "Trilu", "Where"}
+"""Their first input, or each of Concat's, has all the elements of their results."""
+
+
+class _NoRuleError(ValueError):
+    """The operator's kernel must do it."""
 
 
 def to_size(x: Value) -> Size:
@@ -49,17 +83,21 @@ def to_arrays(call: Call, inputs: Sequence[Size]) -> list[Value]:
 
 def has_rule(bound: Bound) -> bool:
     call = bound.call
-    op = call.operator
-    if not op.is_built_in or op.domain or op.op_type not in _RULES:
-        return False
+    op, given = call.operator, call.attributes
     types = [*bound.output_types, *([] if op.reads_shape_only else call.input_types)]
-    return _TYPES.issuperset(filter(None, types))
+    if not op.is_built_in or op.domain or not _TYPES.issuperset(filter(None, types)):
+        return False
+    # Before opset 7, broadcasting had rules of its own.
+    return op.op_type in _RULES or (op.op_type in _ELEMENTWISE and "broadcast" not in given)
 
 
 def by_rule(bound: Bound, kernel: Callable[..., Sequence[Value]]) -> Callable[..., Sequence[Size]]:
-    """A call on sizes. `kernel` does the same on arrays."""
-    call = bound.call
-    rule = partial(_RULES[call.operator.op_type], **call.attributes)
+    """A call on numbers and tuples. `kernel` does the same on arrays, and on symbols."""
+    call, name = bound.call, bound.call.operator.op_type
+    if name in _RULES:
+        rule: Rule = partial(_RULES[name], **call.attributes)
+    else:
+        rule = _broadcasting(_element_rule(bound), name in _GROWING)
     if call.operator.reads_shape_only:
         return lambda x: (to_size(kernel(x)[0]) if has_symbols(x.shape) else rule(x),)
 
@@ -74,51 +112,193 @@ def by_rule(bound: Bound, kernel: Callable[..., Sequence[Value]]) -> Callable[..
     return run
 
 
-def _expect(is_usual: object) -> None:
-    if not is_usual:
-        raise ValueError
-
-
-def _elementwise(function: Rule) -> Rule:
+def _broadcasting(function: Rule, may_grow: bool) -> Rule:
     def rule(*inputs: Size) -> Size:
         lengths = {len(x) for x in inputs if type(x) is tuple}
         if not lengths:
-            return function(*inputs)
+            y = function(*inputs)
+            _expect(not may_grow or abs(y) <= _LARGEST)
+            return y
         (length,) = lengths - {1} or {1}
         columns = [
             (x,) * length if type(x) is not tuple else x if len(x) == length else x * length
             for x in inputs
         ]
-        return tuple(map(function, *columns))
+        y = tuple(map(function, *columns))
+        _expect(not may_grow or max(map(abs, y)) <= _LARGEST)
+        return y
 
     return rule
 
 
-def _bounded(function: Rule) -> Rule:
-    def rule(*inputs: int) -> int:
-        result: int = function(*inputs)
-        _expect(-_LARGEST <= result <= _LARGEST)
-        return result
+def on_symbols(
+    on_host: Bound, on_device: Bound, backend: Backend, inputs: Sequence[Value]
+) -> Sequence[Value]:
+    """Run a call whose inputs are all on the host, and of which some hold symbols."""
+    op = on_host.call.operator
 
-    return _elementwise(rule)
+    def run_on_device() -> Sequence[Value]:
+        return on_device.run(*on_device.place(backend, inputs, shape=True))
+
+    try:
+        _expect(op.is_built_in and not op.domain)
+        results = _items(on_host, inputs)
+    except _NoRuleError:
+        return [
+            Symbolic(element_type(on_host.output_type(i)), None, y, op.op_type)
+            if hasattr(y, "shape") and not isinstance(y, HOST_ARRAYS)
+            else y
+            for i, y in enumerate(run_on_device())
+        ]
+    type_ = element_type(on_host.output_type(0))
+    has_floats = any(isinstance(item, FloatOfSize) for y in results for item in y.flat)
+    arrays = run_on_device() if has_floats else [None] * len(results)
+    return [
+        Symbolic(type_, y, array)
+        if any(map(_is_symbolic, y.flat))
+        else y.astype(NUMPY_DTYPES[type_])
+        for y, array in zip(results, arrays, strict=True)
+    ]
+
+
+def _expect(has_rule: object) -> None:
+    if not has_rule:
+        raise _NoRuleError
+
+
+def _is_symbolic(item: object) -> bool:
+    return isinstance(item, FloatOfSize) or is_symbol(item)
+
+
+def _objects(x: Value) -> HostArray:
+    if isinstance(x, Symbolic):
+        _expect(x.items is not None)
+        return x.items  # type: ignore[return-value]
+    _expect(isinstance(x, HOST_ARRAYS))
+    return np.asarray(x).astype(object)
+
+
+def _items(bound: Bound, inputs: Sequence[Value]) -> list[HostArray]:
+    name = bound.call.operator.op_type
+    _expect(bound.output_type(0) in (*_INTEGERS, *FLOATS, DataType.BOOL))
+    if name in _MOVING:
+        count = len(inputs) if name == "Concat" else 1
+        _expect(not any(isinstance(x, Symbolic) for x in inputs[count:]))
+        return _moved(bound, list(map(_objects, inputs[:count])), inputs[count:])
+    if name in _REDUCTIONS:
+        data, *rest = inputs
+        _expect(isinstance(data, Symbolic) and data.type in _INTEGERS and data.ndim == 1)
+        (y,) = bound.run(np.ones(data.shape, NUMPY_DTYPES[data.type]), *rest)
+        _expect(y.size == 1)
+        item = simplified(reduce(_REDUCTIONS[name], _objects(data)))
+        return [np.fromiter([item], object).reshape(y.shape)]
+    _expect(name in _ELEMENTWISE or name in _ON_FLOATS)
+    # CastLike reads only the type of its second input.
+    operands = np.broadcast_arrays(*map(_objects, inputs[: 1 if name == "CastLike" else None]))
+    y = np.empty(operands[0].shape, object)
+    for index in np.ndindex(y.shape):
+        y[index] = simplified(_element(bound, [x[index] for x in operands]))
+    return [y]
+
+
+def _moved(bound: Bound, data: Sequence[HostArray], rest: Sequence[Value]) -> list[HostArray]:
+    """The results of an operator that only moves elements: its kernel moves their positions."""
+    table = np.concatenate([x.ravel() for x in data])
+    starts = accumulate((x.size for x in data), initial=0)
+    # A narrower type can number only one element, such as a condition.
+    _expect(
+        len(table) == 1 or bound.output_type(0) in (*_INTEGERS, DataType.FLOAT, DataType.DOUBLE)
+    )
+    dtype = NUMPY_DTYPES[element_type(bound.output_type(0))]
+    numbers = [
+        np.arange(start, start + x.size).astype(dtype).reshape(x.shape)
+        for x, start in zip(data, starts, strict=False)
+    ]
+    moved = bound.run(*numbers, *rest)
+    return [table[np.ravel(y).astype(np.int64)].reshape(y.shape) for y in moved]
+
+
+def _element(bound: Bound, items: Sequence[Any]) -> Any:
+    name, result = bound.call.operator.op_type, bound.output_type(0)
+
+    def compute(*given: Any) -> HostArray:
+        types = map(element_type, filter(None, bound.call.input_types))
+        pairs = zip((*given, 0), types, strict=False)
+        return np.asarray(bound.run(*(np.asarray(x, NUMPY_DTYPES[t]) for x, t in pairs))[0])
+
+    if not any(map(_is_symbolic, items)):
+        return compute(*items).item()
+    if name == "Where" and not _is_symbolic(items[0]):
+        return _where(*items)
+    if result not in FLOATS and not any(isinstance(x, FloatOfSize | float) for x in items):
+        return _element_rule(bound)(*map(_to_integer, items))
+
+    floats = [
+        x if isinstance(x, FloatOfSize) else FloatOfSize(x) for x in filter(_is_symbolic, items)
+    ]
+    size = floats[0].size
+    _expect(name in _ON_FLOATS and result != DataType.BOOL)
+    _expect(all(is_at_least(x.size, size) and is_at_least(size, x.size) for x in floats))
+
+    def of_sizes(sizes: HostArray) -> HostArray:
+        columns = (x.compute(sizes) for x in floats)
+        return compute(*(next(columns) if _is_symbolic(x) else x for x in items))
+
+    return FloatOfSize(size, of_sizes) if result in FLOATS else through_floats(size, of_sizes)
+
+
+def _element_rule(bound: Bound) -> Rule:
+    """What an elementwise operator makes of ints, bools and symbols."""
+    name = bound.call.operator.op_type
+    if name in ("Cast", "CastLike"):
+        return _to_flag if bound.output_type(0) == DataType.BOOL else _to_integer
+    if name not in _ELEMENTWISE or bound.call.attributes.get("fmod"):
+        return lambda *inputs: _expect(False)
+    return _ELEMENTWISE[name]
+
+
+def _to_integer(a: int) -> int:
+    return int(a) if type(a) is bool else a
+
+
+def _to_flag(a: int) -> int:
+    return _not(_equal(a, 0))
+
+
+def _not(flag: int) -> int:
+    return not flag if type(flag) is bool else 1 - flag
+
+
+def _less(a: int, b: int) -> int:
+    return a < b if type(a) is type(b) is int else smaller(larger(b - a, 0), 1)
+
+
+def _equal(a: int, b: int) -> int:
+    return a == b if type(a) is type(b) is int else 1 - (_less(b, a) + _less(a, b))
+
+
+def _where(condition: int, x: int, y: int) -> int:
+    if type(condition) is bool or not is_symbol(condition):
+        return x if condition else y
+    return larger(y + condition * (x - y), smaller(x, y))  # The bound tells the library the sign.
 
 
 def _quotient(a: int, b: int) -> int:
-    """Toward zero."""
-    return a // b if (a < 0) == (b < 0) else -(-a // b)
+    """a / b, rounded toward zero."""
+    if type(a) is type(b) is int:
+        return a // b if (a < 0) == (b < 0) else -(-a // b)
+    _expect(is_at_least(b, 0 if is_symbol(b) else 1))
+    return larger(a, 0) // b - larger(-a, 0) // b
 
 
-def _mod(a: Size, b: Size, fmod: int = 0) -> Size:
-    _expect(not fmod)
-    return _remainder(a, b)
+def _remainder(a: int, b: int) -> int:
+    _expect(not is_zero(b))
+    return a % b
 
 
-def _is_bool(to: int | str) -> bool:
-    return to in (DataType.BOOL, "BOOL")
-
-
-def _shape(data: Array, start: int = 0, end: int | None = None) -> Size:
-    return tuple(data.shape)[start:end]
+def _power(a: int, b: int) -> int:
+    _expect(not is_symbol(b) and 0 <= b <= 4)
+    return prod([a] * b)
 
 
 def _gather(data: Size, indices: Size, axis: int = 0) -> Size:
@@ -162,15 +342,19 @@ def _constant_of_shape(shape: Size, value: Array) -> Size:
     return (value.item(),) * length
 
 
-def _product(data: Size, axes: Size = None, keepdims: int = 1) -> Size:
-    _expect(axes in (None, (0,), (-1,)) and abs(product := prod(data)) <= _LARGEST)
-    return (product,) if keepdims else product
+def _reduce(function: Rule, data: Size, axes: Size = None, keepdims: int = 1) -> Size:
+    _expect(axes in (None, (0,), (-1,)) and abs(y := reduce(function, data)) <= _LARGEST)
+    return (y,) if keepdims else y
 
 
-_to_integers, _to_flags, _remainder = _bounded(int), _elementwise(bool), _elementwise(operator.mod)
-
+_REDUCTIONS: dict[str, Rule] = {
+    "ReduceProd": operator.mul,
+    "ReduceSum": operator.add,
+    "ReduceMax": larger,
+    "ReduceMin": smaller,
+}
 _RULES: dict[str, Rule] = {
-    "Shape": _shape,
+    "Shape": lambda data, start=0, end=None: tuple(data.shape)[start:end],
     "Size": lambda data: prod(data.shape),
     "Gather": _gather,
     "Slice": _slice,
@@ -179,25 +363,29 @@ _RULES: dict[str, Rule] = {
     "Squeeze": _squeeze,
     "Reshape": _reshape,
     "ConstantOfShape": _constant_of_shape,
-    "ReduceProd": _product,
     "Identity": lambda data: data,
-    "Cast": lambda data, to, **_: (_to_flags if _is_bool(to) else _to_integers)(data),
-    "Add": _bounded(operator.add),
-    "Sub": _bounded(operator.sub),
-    "Mul": _bounded(operator.mul),
-    "Div": _bounded(_quotient),
-    "Mod": _mod,
-    "Neg": _bounded(operator.neg),
-    "Abs": _bounded(abs),
-    "Min": _elementwise(lambda *sizes: reduce(min, sizes)),
-    "Max": _elementwise(lambda *sizes: reduce(max, sizes)),
-    "Equal": _elementwise(operator.eq),
-    "Less": _elementwise(operator.lt),
-    "LessOrEqual": _elementwise(operator.le),
-    "Greater": _elementwise(operator.gt),
-    "GreaterOrEqual": _elementwise(operator.ge),
-    "Not": _elementwise(operator.not_),
-    "And": _elementwise(operator.and_),
-    "Or": _elementwise(operator.or_),
-    "Where": _elementwise(lambda condition, x, y: x if condition else y),
+    **{name: partial(_reduce, function) for name, function in _REDUCTIONS.items()},
+}
+_ELEMENTWISE: dict[str, Rule] = {
+    "Cast": _to_integer,
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Div": _quotient,
+    "Mod": _remainder,
+    "Pow": _power,
+    "Neg": operator.neg,
+    "Abs": lambda a: larger(a, -a),
+    "Min": lambda *sizes: reduce(smaller, sizes),
+    "Max": lambda *sizes: reduce(larger, sizes),
+    "Equal": _equal,
+    "Less": _less,
+    "LessOrEqual": lambda a, b: _not(_less(b, a)),
+    "Greater": lambda a, b: _less(b, a),
+    "GreaterOrEqual": lambda a, b: _not(_less(a, b)),
+    "Not": _not,
+    "And": smaller,
+    "Or": larger,
+    "Xor": lambda a, b: _not(_equal(a, b)),
+    "Where": _where,
 }

@@ -11,7 +11,7 @@ import pytest
 from onnx import numpy_helper
 
 import onnx_aa as aa
-from onnx_aa.load import external, snapshots
+from onnx_aa.load import external
 from tests.load.models import (
     W,
     X,
@@ -78,7 +78,7 @@ def data_file(request, tmp_path, monkeypatch):
     if request.param != "memory":
         monkeypatch.setattr(external, "_IN_MEMORY", 0)
     if request.param == "no room":
-        monkeypatch.setattr(snapshots, "_SPARE_BYTES", 2**70)
+        monkeypatch.setattr(external, "_SPARE_BYTES", 2**70)
     write_external(tmp_path)
     W.tofile(tmp_path / "w.bin")
     return tmp_path / "w.bin"
@@ -98,11 +98,11 @@ def test_a_loaded_model_keeps_its_weights(library, data_file, give, content):
 
 @pytest.mark.parametrize("content", [b"", bytes(16)])
 def test_data_that_changes_while_it_is_read_is_refused(data_file, monkeypatch, content):
-    def stretches(file, size):
+    def extents(file, size):
         data_file.write_bytes(content)
         yield 0, size
 
-    monkeypatch.setattr(snapshots, "_stretches", stretches)
+    monkeypatch.setattr(external, "_extents", extents)
     with pytest.raises(aa.InvalidModelError, match=r"w\.bin.*changed while it was read"):
         aa.Session(data_file.with_name("model.onnx"))
 

@@ -24,7 +24,7 @@ CONSTANTS = {
     "yes": np.True_,
     "two": np.int64(2),
 }
-MISFITS = {
+OUT_OF_RANGE = {
     "divisor": "a = Mul(x, big) y = Div(a, big)",
     "small scale": "a = Mul(x, tiny) y = Mul(a, huge)",
     "one small element": "a = Mul(x, mixed) y = Div(a, mixed)",
@@ -56,9 +56,9 @@ def check(results, model, feeds):
 @pytest.mark.only("numpy", "torch", "jax")
 @pytest.mark.full_on_jax
 @pytest.mark.parametrize("optimize", [True, False])
-@pytest.mark.parametrize("name", MISFITS)
+@pytest.mark.parametrize("name", OUT_OF_RANGE)
 def test_a_constant_that_does_not_fit_keeps_its_value(library, name, optimize):
-    model = build(MISFITS[name], X, CONSTANTS)
+    model = build(OUT_OF_RANGE[name], X, CONSTANTS)
     check(library.run_model(model, X, float_dtype="float16", optimize=optimize), model, X)
 
 

@@ -23,9 +23,8 @@ from onnx_aa.core.seeds import Stream
 from onnx_aa.core.value_types import Array, HostArray, Value, element_type, read_only
 from onnx_aa.dispatch.operator import did_you_mean
 from onnx_aa.load import ModelSource, naming_file, nodes
-from onnx_aa.passes.floats.formats import Fit, convert_floats, fit_of, float_type
-from onnx_aa.passes.floats.ranges import FITS
-from onnx_aa.passes.floats.uses import Use
+from onnx_aa.passes.float_ranges import FITS, Fit, convert_floats, fit_of, float_type
+from onnx_aa.passes.float_uses import Use
 
 _OPTIONS = list(inspect.signature(Session).parameters)[1:]
 

@@ -32,9 +32,9 @@ from onnx_aa.core.value_types import FLOATS, HostArray
 from onnx_aa.dispatch.operator import did_you_mean
 from onnx_aa.load import ModelSource
 from onnx_aa.load.external import ExternalData
-from onnx_aa.load.wire import Payloads
-from onnx_aa.passes.floats.formats import convert_or_refuse
-from onnx_aa.passes.floats.uses import Read, Use
+from onnx_aa.load.weights import Payloads
+from onnx_aa.passes.float_ranges import convert_or_refuse
+from onnx_aa.passes.float_uses import Read, Use
 
 T = TypeVar("T")
 

@@ -23,8 +23,8 @@ from onnx_aa.dispatch import registry
 from onnx_aa.dispatch.operator import did_you_mean
 from onnx_aa.dispatch.parameters import Role
 from onnx_aa.dispatch.registry import canonical_domain
-from onnx_aa.load import ModelSource, nodes, structure
-from onnx_aa.passes.floats.uses import final_reads
+from onnx_aa.load import ModelSource, nodes
+from onnx_aa.passes.float_uses import final_reads
 from onnx_aa.passes.sizes import FloatSizes
 from onnx_aa.passes.survey import Survey, survey_types
 
@@ -100,7 +100,7 @@ def split_weights(
 
 
 def _constants(root: ir.Graph) -> Iterator[ir.Value]:
-    for graph, _ in structure.graphs(root):
+    for graph, _ in nodes.graphs(root):
         values = [*graph.initializers.values(), *(v for node in graph for v in node.outputs)]
         yield from (value for value in values if value.const_value is not None)
 

@@ -1,4 +1,4 @@
-"""Computes what depends on constants alone: once for a program, whatever its plans and backends."""
+"""Constant folding: once for a program, whatever its plans and backends."""
 
 from __future__ import annotations
 
@@ -15,15 +15,20 @@ from onnx_aa.core.backend import Backend
 from onnx_aa.core.context import Context
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.value_types import NUMPY_DTYPES, HostArray
-from onnx_aa.dispatch.binder import bind
+from onnx_aa.dispatch.binder import Call, bind
 from onnx_aa.dispatch.signature import freeze, is_long
-from onnx_aa.passes.constants import Constants
-from onnx_aa.passes.rewrites.draft import Node, Value
+from onnx_aa.passes.rewrites.graph import (
+    Node,
+    Value,
+    are_constants,
+)
+from onnx_aa.passes.sizes import SMALL
+from onnx_aa.passes.survey import Constants
 
 Tensors = Sequence[ir.TensorProtocol]
+Arrays = Sequence[HostArray] | None
 
-_SMALL = 64
-"""Constants of up to this many elements are compared by content."""
+_NUMBERS = NUMPY_DTYPES.keys() - {DataType.STRING}
 _FREE_ELEMENTS = 2**16
 """A result may have this many elements, or as many as its inputs together."""
 _WIDEST_ELEMENT = 16
@@ -35,26 +40,30 @@ _MOST_UNPACKED = 2**24
 
 def is_pure(node: Node) -> bool:
     """Whether the same inputs always give it the same results."""
-    return node.call is not None and not node.call.operator.kernel.random
+    call = node.operation.call
+    return call is not None and not call.operator.kernel.random
+
+
+def call_of(node: Node) -> Call:
+    """The call of a pure node, with its attributes as they are now."""
+    call, changed = node.operation.call, node.operation.changed
+    assert call is not None
+    return replace(call, attributes={**call.attributes, **changed}) if changed else call
 
 
 def work_of(node: Node) -> Hashable:
     """What two pure nodes must share to make the same of the same inputs."""
-    assert node.call is not None
-    attributes = {**node.call.attributes, **node.changed}
-    outputs = tuple(bool(value.name) for value in node.outputs)
-    if any(map(is_long, attributes.values())):
-        return node.source
-    return node.call.operator.kernel, freeze(sorted(attributes.items())), outputs
+    call, outputs = call_of(node), tuple(bool(value.name) for value in node.outputs)
+    if any(map(is_long, call.attributes.values())):
+        return node.operation.source
+    return call.operator.kernel, freeze(sorted(call.attributes.items())), outputs
 
 
 class Folder:
     def __init__(self, host: Backend, constants: Constants, limits: Limits) -> None:
         self.context = Context(host, limits)
         """For rewrites that compute a weight with a part of a kernel."""
-        self._host = host
-        self._constants = constants
-        self._limits = limits
+        self._host, self._constants, self._limits = host, constants, limits
         # Tensors are known by their ids. The model, `_shared` and `_results` keep them alive.
         self._shared: dict[Hashable, ir.TensorProtocol] = {}
         self._results: dict[Hashable, Tensors | None] = {}
@@ -66,7 +75,7 @@ class Folder:
         """The first tensor seen that equals this one, if it is small. Otherwise the tensor."""
         if id(tensor) not in self._shared:
             first = tensor
-            if tensor.dtype != DataType.STRING and tensor.size <= _SMALL:
+            if tensor.dtype != DataType.STRING and tensor.size <= SMALL:
                 array = tensor.numpy()
                 key = (tensor.dtype, array.shape, array.tobytes())
                 first = self._shared.setdefault(key, tensor)
@@ -75,27 +84,30 @@ class Folder:
             self._shared[id(tensor)] = first
         return self._shared[id(tensor)]
 
-    def fold(self, node: Node) -> Tensors | None:
+    def fold(self, node: Node) -> list[Value] | None:
         """The outputs of a pure node, if all its inputs are constants."""
-        if any(value is not None and value.tensor is None for value in node.inputs):
+        if not are_constants(node.inputs):
             return None
-        outputs = node.outputs[: node.call.num_outputs if node.call else 0]
-        if not all(value.name and _is_numeric(value) for value in outputs):
+        outputs = node.outputs[: call_of(node).num_outputs]
+        if not all(value.name and value.dtype in _NUMBERS for value in outputs):
             return None
-        return self.derive(work_of(node), node.inputs, partial(self._run, node), outputs)
+        folded = self.constants(work_of(node), node.inputs, partial(self._run, node), outputs)
+        for constant, value in zip(folded or (), outputs, strict=False):
+            constant.is_upcast = value.is_upcast
+        return folded
 
-    def derive(
+    def constants(
         self,
         purpose: Hashable,
         inputs: Sequence[Value | None],
-        compute: Callable[..., Sequence[HostArray] | None],
+        compute: Callable[..., Arrays],
         like: Sequence[Value],
-    ) -> Tensors | None:
-        """Compute tensors from constants, with the names and types of `like`.
+    ) -> list[Value] | None:
+        """Compute constants from others, with the names and types of `like`.
 
         None if that fails or takes too much memory. The nodes then stay, to run and to report.
         """
-        tensors = [value.tensor if value else None for value in inputs]
+        tensors = [value.const_value if value else None for value in inputs]
         key = (purpose, *map(id, tensors))
         if key not in self._results:
             try:
@@ -105,18 +117,8 @@ class Folder:
                 self._results[key] = self._keep(results, arrays, like) if results else None
             except Exception:
                 self._results[key] = None
-        return self._results[key]
-
-    def constants(
-        self,
-        purpose: Hashable,
-        inputs: Sequence[Value | None],
-        compute: Callable[..., Sequence[HostArray] | None],
-        like: Sequence[Value],
-    ) -> list[Value] | None:
-        """What `derive` gives, as values."""
-        tensors = self.derive(purpose, inputs, compute, like)
-        return tensors and [Value(t.name, t.dtype, t) for t in tensors]  # type: ignore[return-value]
+        made = self._results[key]
+        return None if made is None else [Value(t.name, t.dtype, t) for t in made]
 
     def may_unpack(self, size: int) -> bool:
         """Claim room for so many elements of a quantised weight as floats."""
@@ -125,19 +127,14 @@ class Folder:
         self._unpacked += size
         return True
 
-    def _has_room(self, size: int) -> bool:
-        """Whether a result of this many bytes could be kept."""
-        return size <= min(self._allowed - self._spent, self._limits.max_tensor_bytes)
-
-    def _run(self, node: Node, *inputs: HostArray | None) -> Sequence[HostArray] | None:
-        assert node.call is not None
+    def _run(self, node: Node, *inputs: HostArray | None) -> Arrays:
         given = list({id(x): x for x in inputs if x is not None}.values())
         most = max(sum(x.size for x in given), _FREE_ELEMENTS)
         # Kernels check this limit before they make a tensor whose size comes from a value.
         limit = min(self._limits.max_tensor_bytes, _WIDEST_ELEMENT * most)
         if _broadcast_size(given) > limit:
             return None
-        call = replace(node.call, attributes={**node.call.attributes, **node.changed}, constants={})
+        call = replace(call_of(node), constants={})
         bound = bind(call, self._host, replace(self._limits, max_tensor_bytes=limit))
         results = bound.run(*inputs[: len(call.input_types)])
         return results if sum(y.size for y in results) <= most else None
@@ -150,20 +147,16 @@ class Folder:
     ) -> Tensors | None:
         tensors, size = [], 0
         for result, value in zip(results, like, strict=True):
-            assert isinstance(value.type, DataType)
-            array = np.asarray(result, NUMPY_DTYPES[value.type])
+            assert value.dtype is not None
+            array = np.asarray(result, NUMPY_DTYPES[value.dtype])
             is_view = any(x is not None and np.may_share_memory(array, x) for x in inputs)
             size += 0 if is_view else array.nbytes
-            tensors.append(ir.Tensor(array, value.type, name=value.name))
-        if not self._has_room(size):
+            tensors.append(ir.Tensor(array, value.dtype, name=value.name))
+        if size > min(self._allowed - self._spent, self._limits.max_tensor_bytes):
             return None
         self._spent += size
         self.made.update((id(tensor), tensor) for tensor in tensors)
         return tensors
-
-
-def _is_numeric(value: Value) -> bool:
-    return value.type in NUMPY_DTYPES and value.type != DataType.STRING
 
 
 def _broadcast_size(arrays: Sequence[HostArray]) -> int:

@@ -1,12 +1,27 @@
-"""Joins linear layers and convolutions with the sums and the activation that follow them."""
+"""Fuses linear layers and convolutions with what follows them, or folds it into their weights."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
 from operator import add
 
+import numpy as np
+
+from onnx_aa.core.value_types import HostArray
 from onnx_aa.kernels._kernel import MICROSOFT
-from onnx_aa.passes.rewrites.draft import Node, Value, fuse, fused, renamed
-from onnx_aa.passes.rewrites.matching import either_way, is_weight, scalar
+from onnx_aa.passes.rewrites.folding import Arrays, Folder
+from onnx_aa.passes.rewrites.graph import (
+    Node,
+    Value,
+    are_constants,
+    constant_list,
+    either_way,
+    fuse,
+    fused,
+    is_weight,
+    scalar,
+)
 
 LINEAR, CONV = fused("Linear"), fused("Conv")
 ACTIVATIONS = ("Relu", "Clip", "Gelu", f"{MICROSOFT}.Gelu", "Swish", fused("Activation"))
@@ -17,7 +32,7 @@ _GELUS = {"none": "gelu", None: "gelu", "tanh": "gelu_tanh"}
 
 def linear_from_matmul(node: Node) -> None:
     x, weight = node.inputs
-    if is_weight(weight) and (weight.tensor is None or len(weight.tensor.shape) == 2):
+    if is_weight(weight) and (weight.const_value is None or len(weight.const_value.shape) == 2):
         fuse(node, [], "Linear", [x, weight, None, None], {})
 
 
@@ -33,7 +48,7 @@ def absorb_sum(node: Node) -> None:
         if (layer := _open_layer(y)) is None:
             continue
         op_type, (x, weight, bias, residual), attributes = _as_fused(layer)
-        if residual is not None or (op_type == "Conv" and addend.tensor is not None):
+        if residual is not None or (op_type == "Conv" and addend.const_value is not None):
             continue
         is_bias = op_type == "Linear" and bias is None and is_weight(addend)
         inputs = [x, weight, addend, None] if is_bias else [x, weight, bias, addend]
@@ -44,12 +59,12 @@ def absorb_sum(node: Node) -> None:
 def absorb_activation(node: Node) -> None:
     """A layer and its activation, with at most a Reshape between them."""
     activation, y = _activation_of(node), node.inputs[0]
-    reshape = y.made_by("Reshape") if y.uses == 1 and node.op != "Clip" else None
+    reshape = y.made_by("Reshape") if y.use_count == 1 and node.op != "Clip" else None
     layer = _open_layer(y if reshape is None else reshape.inputs[0])
     if activation is None or layer is None or layer.graph is not node.graph:
         return
     if reshape is not None:
-        if node.attribute("rank") or layer.outputs[0].uses != 1:
+        if node.attribute("rank") or layer.outputs[0].use_count != 1:
             return
         _swap(reshape, node)
         node = reshape
@@ -77,15 +92,19 @@ def _zero_border(pad: Node) -> list[int] | None:
     if given is None:  # Before opset 11.
         amounts, is_zero = pad.attribute("pads"), not pad.attribute("value")
     else:
-        is_list = given.tensor is not None and len(given.tensor.shape) == 1
-        amounts = given.tensor.numpy().tolist() if is_list else None  # type: ignore[union-attr]
-        is_zero = fill is None or (scalar(fill) == 0 and len(fill.tensor.shape) < 2)  # type: ignore[union-attr]
+        amounts = constant_list(given)
+        is_zero = fill is None or _plain_scalar(fill) == 0
     if not (amounts and is_zero and pad.attribute("mode") == "constant") or pad.input(3):
         return None
     rank, is_odd = divmod(len(amounts), 2)
     if is_odd or min(amounts) < 0 or any(amounts[:2]) or any(amounts[rank : rank + 2]):
         return None
     return [*amounts[2:rank], *amounts[rank + 2 :]]
+
+
+def _plain_scalar(value: Value) -> float | None:
+    """The number in a constant that has only one, and a rank that Pad and Clip take."""
+    return scalar(value) if value.const_value and len(value.const_value.shape) < 2 else None
 
 
 def conv_attributes(conv: Node) -> dict[str, object]:
@@ -103,7 +122,7 @@ def _as_fused(layer: Node) -> tuple[str, list[Value | None], dict[str, object]]:
     inputs = [layer.input(index) for index in range(4)]
     if layer.op == "Conv":
         return "Conv", inputs, conv_attributes(layer)
-    return "Conv" if layer.op == CONV else "Linear", inputs, dict(layer.changed)
+    return layer.op_type, inputs, dict(layer.operation.changed)
 
 
 def _activation_of(node: Node) -> str | None:
@@ -112,9 +131,7 @@ def _activation_of(node: Node) -> str | None:
     if node.op == "Clip":
         bounds = [node.attribute("min"), node.attribute("max")]  # Before opset 11.
         if len(node.inputs) == 3 and all(node.inputs):
-            bounds = [
-                scalar(v) if v.tensor and len(v.tensor.shape) < 2 else None for v in node.inputs[1:]
-            ]
+            bounds = list(map(_plain_scalar, node.inputs[1:]))
         return "relu6" if bounds == [0, 6] else None
     if node.op == "Swish":
         return "silu" if node.attribute("alpha") == 1 else None
@@ -123,12 +140,96 @@ def _activation_of(node: Node) -> str | None:
 
 def _swap(reshape: Node, activation: Node) -> None:
     """Let the first node activate and the second reshape. The values keep their places."""
-    (y, *shape), reshaped = reshape.inputs, reshape.outputs[0]
-    for name in ("source", "call", "op", "changed"):
-        first, second = getattr(reshape, name), getattr(activation, name)
-        setattr(reshape, name, second)
-        setattr(activation, name, first)
-    reshape.inputs, activation.inputs = [y], [reshaped, *shape]
-    # A spelt-out activation's parts still read and make the values of its old place.
-    reshape.parts = renamed(activation.parts, {reshaped: y, activation.outputs[0]: reshaped})
-    activation.parts = ()
+    (y, *shape), first, second = reshape.inputs, reshape.operation, activation.operation
+    reshape.become(second)
+    reshape.read([y])
+    activation.become(first)
+    activation.read([reshape.outputs[0], *shape])
+
+
+def batch_norm_into_conv(folder: Folder, node: Node) -> None:
+    conv, parameters = _constant_conv(node.inputs[0], node), node.inputs[1:]
+    is_training = node.attribute("training_mode") or node.attribute("is_test") == 0
+    if conv is None or is_training or len(node.outputs) > 1:
+        return
+    if are_constants(parameters):
+        w, epsilon = conv.inputs[1], node.attribute("epsilon")
+        inputs, compute = [w, conv.input(2), *parameters], partial(_normalized, epsilon)
+        _become_conv(node, conv, folder.constants((node.op, epsilon), inputs, compute, [w, w]))
+
+
+def channel_constant_into_conv(folder: Folder, node: Node) -> None:
+    """A convolution times, or plus, a constant for each channel."""
+    for y, constant in either_way(node):
+        conv = _constant_conv(y, node)
+        if conv is not None and constant.const_value is not None:
+            w, compute = conv.inputs[1], _scaled if node.op == "Mul" else _shifted
+            constants = folder.constants(compute, [w, conv.input(2), constant], compute, [w, w])
+            _become_conv(node, conv, constants)
+            return
+
+
+def transpose_gemm_weight(folder: Folder, node: Node) -> None:
+    """Give Gemm a constant B as a transposed view, so that no run has to transpose it."""
+    weight, tensor = node.inputs[1], node.inputs[1].const_value
+    if not node.attribute("transB") or tensor is None or len(tensor.shape) != 2:
+        return
+    if constants := transposed(folder, weight):
+        node.read([node.inputs[0], *constants, *node.inputs[2:]])
+        node.change(transB=0)
+
+
+def transposed(folder: Folder, weight: Value) -> list[Value] | None:
+    return folder.constants("transposed", [weight], lambda w: [w.T], [weight])
+
+
+def _constant_conv(y: Value, user: Node) -> Node | None:
+    conv = y.made_by("Conv")
+    if conv is None or y.use_count != 1 or conv.graph is not user.graph:
+        return None
+    return conv if are_constants(conv.inputs[1:]) else None
+
+
+def _become_conv(node: Node, conv: Node, constants: Sequence[Value] | None) -> None:
+    if constants is not None:
+        node.read([conv.inputs[0], *constants])
+        node.become(conv.operation)
+
+
+def _normalized(epsilon: float, w: HostArray, b: HostArray | None, *tables: HostArray) -> Arrays:
+    if any(table.shape != w.shape[:1] for table in tables):
+        return None
+    scale, shift, mean, variance = (table.astype(np.float64) for table in tables)
+    factor = scale / np.sqrt(variance + epsilon)
+    return _affine(w, b, factor, shift - mean * factor)
+
+
+def _scaled(w: HostArray, b: HostArray | None, factor: HostArray) -> Arrays:
+    return _affine(w, b, factor.ravel(), None) if _is_per_channel(factor, w) else None
+
+
+def _shifted(w: HostArray, b: HostArray | None, shift: HostArray) -> Arrays:
+    return _affine(w, b, None, shift.ravel()) if _is_per_channel(shift, w) else None
+
+
+def _is_per_channel(constant: HostArray, w: HostArray) -> bool:
+    """Whether a constant varies along no axis of the convolution's result but its channels."""
+    if constant.ndim > w.ndim:
+        return False
+    batch, channels, *sizes = (1,) * (w.ndim - constant.ndim) + constant.shape
+    return {batch, *sizes} == {1} and channels in (1, w.shape[0])
+
+
+def _affine(
+    w: HostArray, b: HostArray | None, factor: HostArray | None, shift: HostArray | None
+) -> Arrays:
+    """The weight and bias that give `conv(x, w, b) * factor + shift`, if they are finite."""
+    if b is not None and b.shape != w.shape[:1]:
+        return None
+    bias = np.zeros(w.shape[:1]) if b is None else b.astype(np.float64)
+    if factor is not None:
+        factor = factor.astype(np.float64)
+        w = (w.astype(np.float64) * factor.reshape(-1, *(1,) * (w.ndim - 1))).astype(w.dtype)
+        bias = bias * factor
+    bias = (bias if shift is None else bias + shift.astype(np.float64)).astype(w.dtype)
+    return [w, bias] if np.isfinite(w).all() and np.isfinite(bias).all() else None

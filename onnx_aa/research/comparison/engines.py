@@ -24,7 +24,7 @@ from onnx_aa.core.libraries import get_backend, host, libraries
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.value_types import HALVES, NUMPY_DTYPES, Value
 from onnx_aa.load import ModelSource
-from onnx_aa.passes.floats.formats import MAY_OVERFLOW, float_type
+from onnx_aa.passes.float_ranges import MAY_OVERFLOW, float_type
 from onnx_aa.research.comparison.excerpt import Excerpt, whole_proto
 from onnx_aa.research.watch import program_of
 from onnx_aa.runtime.program import Options

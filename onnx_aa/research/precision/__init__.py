@@ -30,7 +30,7 @@ from onnx_aa.core.output import replacing, table_lines
 from onnx_aa.core.value_types import HALVES, NUMPY_DTYPES, Value
 from onnx_aa.load import ModelSource
 from onnx_aa.load.nodes import node_name
-from onnx_aa.passes.floats.formats import float_type
+from onnx_aa.passes.float_ranges import float_type
 from onnx_aa.research.comparison import as_declared, title_of
 from onnx_aa.research.comparison.distance import relative_error
 from onnx_aa.research.comparison.engines import Feeds, named_feeds
@@ -171,12 +171,12 @@ class _Search:
 
     def run(self, rtol: float, trials: int) -> tuple[set[ir.Node], onnx.ModelProto, list[float]]:
         """The kept nodes, the mixed model, and the error of each of its outputs."""
-        free = [node for node in self.own_errors if node not in self._mixer.misfits]
+        free = [node for node in self.own_errors if node not in self._mixer.out_of_range]
         free.sort(key=lambda node: -self.own_errors[node])
         # The real model may round a little otherwise. The aim is then raised, at last to all nodes.
         for aim in (rtol, rtol * 0.9, rtol / 2, None):
             chosen = free if aim is None else self._fewest(free, aim, trials)
-            keep = self._mixer.misfits.union(chosen)
+            keep = self._mixer.out_of_range.union(chosen)
             self._show(f"checking a model with {len(keep):,} nodes in float32")
             mixed, limits = self._mixer.mixed(keep), program_of(self._session).limits
             outputs = Session(mixed, host(), optimize=False, limits=limits).run(None, self._feeds)
@@ -205,7 +205,7 @@ class _Search:
     def _error(self, chosen: Sequence[ir.Node]) -> float:
         if (key := frozenset(chosen)) not in self._errors:
             self._show(f"trial {len(self._errors) + 1}, with {len(key):,} nodes in float32")
-            run = Rounded(self._session, self._mixer, self._weights, key | self._mixer.misfits)
+            run = Rounded(self._session, self._mixer, self._weights, key | self._mixer.out_of_range)
             try:
                 self._errors[key] = error_between(run.run(self._feeds), self._exact)
             except Error:  # Rounding has taken an index or a size out of range.

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx import helper, numpy_helper
 from onnx_ir import DataType
 
 from onnx_aa.api.session import Session
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.libraries import host
-from onnx_aa.core.value_types import NUMPY_DTYPES, HostArray, Value, tensor_to_numpy
-from onnx_aa.load import nodes, structure
-from onnx_aa.passes.floats.formats import Fit, convert_floats
-from onnx_aa.passes.floats.ranges import FloatRanges
-from onnx_aa.passes.floats.uses import READ_BITS
+from onnx_aa.core.value_types import HostArray, Value, tensor_to_numpy
+from onnx_aa.load import nodes
+from onnx_aa.load.copying import copy_model
+from onnx_aa.passes.float_ranges import Fit, FloatRanges, convert_floats
+from onnx_aa.passes.float_uses import READ_BITS
+from onnx_aa.passes.retype import Retyper
 from onnx_aa.passes.sizes import FloatSizes
 from onnx_aa.passes.survey import survey_types
 from onnx_aa.research.comparison.excerpt import whole_proto
@@ -52,7 +52,7 @@ class Mixer:
         self._fits = FloatRanges(graph, self._sizes, target).fits
         self.narrowings = {node: found for node in graph if (found := self._narrowing(node))}
         """The nodes that can work in the half type."""
-        self.misfits = {
+        self.out_of_range = {
             node
             for node, narrowing in self.narrowings.items()
             for index in narrowing.inputs
@@ -92,81 +92,47 @@ class Mixer:
         return convert_floats(tensor_to_numpy(value.const_value), self.target, fit)
 
     def mixed(self, keep: Collection[ir.Node]) -> onnx.ModelProto:
-        writer = _Writer(self, self._model)
-        for node in self._model.graph:
-            writer.add(node, None if node in keep else self.narrowings.get(node))
-        return writer.finish()
-
-
-class _Writer:
-    def __init__(self, mixer: Mixer, model: ir.Model) -> None:
-        self._mixer, self._graph, self._proto = mixer, model.graph, whole_proto(model)
-        self._nodes: list[onnx.NodeProto] = []
-        self._halves: dict[ir.Value, str] = {}
-        self._only_half: set[ir.Value] = set()
-        self._read: set[str | None] = set()
-        """The values that are read in their own type."""
-        self._taken = {node.name for node in model.graph.all_nodes()}
-        for graph, _ in structure.graphs(model.graph):
-            made = (value for node in graph for value in node.outputs)
-            self._taken.update(v.name for v in (*graph.inputs, *graph.initializers.values(), *made))
-
-    def add(self, node: ir.Node, narrowing: Narrowing | None) -> None:
-        proto = ir.serde.serialize_node(node)
-        inputs, outputs = narrowing or ((), ())
-        for index, value in enumerate(node.inputs):
-            is_indifferent = node.op_type in _INDIFFERENT and value in self._only_half
-            if value is not None:
-                is_half = index in inputs or is_indifferent
-                proto.input[index] = self._half(value) if is_half else self._own(value)
-        for body in nodes.subgraphs(node).values():
-            for value in nodes.captures(body):
-                self._own(value)
-        for index in outputs:
-            value = node.outputs[index]
-            proto.output[index] = self._halves[value] = self._name(value, self._mixer.target)
-            self._only_half.add(value)
-        self._nodes.append(proto)
-
-    def finish(self) -> onnx.ModelProto:
-        proto, graph = self._proto, self._proto.graph
-        for value in self._graph.outputs:
-            self._own(value)
-        unread = {v.name for v in self._halves if v.const_value is not None} - self._read
-        for declared in (graph.initializer, graph.input):
-            for index in reversed(range(len(declared))):
-                if declared[index].name in unread:
-                    del declared[index]
-        del graph.node[:], graph.value_info[:]
-        graph.node.extend(node for node in self._nodes if unread.isdisjoint(node.output))
+        """The model in which all nodes that can work in the half type do, except these."""
+        model, made_half = copy_model(self._model), set[ir.Value | None]()
+        retyper = Retyper(model.graph)
+        pairs = zip(nodes.all_nodes(self._model.graph), nodes.all_nodes(model.graph), strict=True)
+        for source, node in list(pairs):
+            inputs, outputs = (source not in keep and self.narrowings.get(source)) or ((), ())
+            for index in inputs:
+                self._convert_weight(retyper, source.inputs[index], node.inputs[index])
+            if node.op_type not in _INDIFFERENT:
+                halves = (index for index, value in enumerate(node.inputs) if value in made_half)
+                types = dict.fromkeys(halves, DataType.FLOAT) | dict.fromkeys(inputs, self.target)
+                retyper.read_as(node, types)
+            for index in outputs:
+                node.outputs[index].dtype = self.target
+                made_half.add(node.outputs[index])
+        for value in dict.fromkeys(model.graph.outputs):
+            if value in made_half:
+                retyper.expose_as(value, DataType.FLOAT)
+        _remove_unread(model.graph, [value for value, _ in retyper.converted])
+        proto = whole_proto(model)
+        del proto.graph.value_info[:]
         proto.ir_version = max(proto.ir_version, 4)  # Before it, a weight had to be an input.
         return proto
 
-    def _half(self, value: ir.Value) -> str:
-        if value not in self._halves:
-            name = self._halves[value] = self._name(value, self._mixer.target)
-            if (weight := self._mixer.weight(value)) is not None:
-                self._proto.graph.initializer.append(numpy_helper.from_array(weight, name))
-            else:
-                self._cast(self._own(value), name, name, self._mixer.target)
-        return self._halves[value]
+    def _convert_weight(self, retyper: Retyper, source: Any, value: Any) -> None:
+        """If `source` is a constant, give `value`, its copy, an initializer in the half type."""
+        key = (value, self.target)
+        if key not in retyper.converted and (weight := self.weight(source)) is not None:
+            name = retyper.name_for(value, self.target)
+            retyper.converted[key] = ir.val(name, const_value=ir.Tensor(weight, self.target))
+            retyper.root.register_initializer(retyper.converted[key])
 
-    def _own(self, value: ir.Value) -> str:
-        if value in self._only_half and value.name not in self._read:
-            name = self._name(value, DataType.FLOAT)
-            self._cast(self._halves[value], str(value.name), name, DataType.FLOAT)
-        self._read.add(value.name)
-        return str(value.name)
 
-    def _cast(self, source: str, result: str, name: str, to: DataType) -> None:
-        self._nodes.append(helper.make_node("Cast", [source], [result], name, to=int(to)))
-
-    def _name(self, value: ir.Value, type_: DataType) -> str:
-        name = f"{value.name}_{NUMPY_DTYPES[type_].name}"
-        while name in self._taken:
-            name += "_"
-        self._taken.add(name)
-        return name
+def _remove_unread(graph: ir.Graph, values: Sequence[ir.Value]) -> None:
+    """Remove the constants among these values that are now read only in the half type."""
+    unread = [value for value in values if not value.uses() and not value.is_graph_output()]
+    graph.remove(filter(None, (value.producer() for value in unread)))
+    for value in filter(ir.Value.is_initializer, unread):
+        del graph.initializers[str(value.name)]
+        if value.is_graph_input():
+            graph.inputs.remove(value)
 
 
 class Rounded(Watcher):

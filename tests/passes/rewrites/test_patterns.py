@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnx_aa.passes.rewrites import emit
+from onnx_aa.passes.rewrites.graph import Operation
 from tests.oracles import run_onnxruntime
 from tests.passes.rewrites.graphs import build, check, normal
 from tests.passes.rewrites.patterns import MASK, PATTERNS, SEEN, typed
@@ -28,8 +28,8 @@ def run(runner, name, feeds=None, weights=None, swap=("", ""), **options):
 @pytest.fixture
 def spelt_out(monkeypatch):
     """The fused operators whose kernels left their work to the nodes that they stand for."""
-    declined, spell_out = [], emit._spell_out
-    monkeypatch.setattr(emit, "_spell_out", lambda n: declined.append(n.op) or spell_out(n))
+    declined, spell_out = [], Operation.spell_out
+    monkeypatch.setattr(Operation, "spell_out", lambda n: declined.append(n.op) or spell_out(n))
     return declined
 
 

@@ -21,16 +21,12 @@ from onnx_aa.api.training.split import is_used
 from onnx_aa.core.libraries import host
 from onnx_aa.core.value_types import NUMPY_DTYPES, HostArray, element_type
 from onnx_aa.load import nodes
-from onnx_aa.passes.rewrites import Folder, draft, normalization
+from onnx_aa.passes.rewrites import NORMALIZATIONS, Folder, sweep
+from onnx_aa.passes.rewrites.formulas import LAYER_NORM, RMS_NORM
+from onnx_aa.passes.rewrites.graph import Operation, Part, all_nodes
 from onnx_aa.passes.rewrites.simplifier import Simplifier
 
 _NBITS_BIAS = 5
-_LAYER_NORM, _RMS_NORM = draft.fused("LayerNorm"), draft.fused("RMSNorm")
-_RULES = (
-    (("Mul", "Div"), normalization.rms_norm),
-    ((_RMS_NORM,), normalization.layer_norm),
-    (("Add", "Mul"), normalization.scale_and_bias),
-)
 
 
 def matmul(known: Tensors, node: ir.Node) -> Site | None:
@@ -230,38 +226,33 @@ def decomposed(known: Tensors) -> Iterator[Site]:
         return
     folder = Folder(host(), survey.constants, survey.limits)
     inputs = [value for value in graph.inputs if not value.is_initializer()]
-    copy = Simplifier(survey, folder, ()).copy(graph, inputs, list(graph.outputs))
-    copy.prune()
-    for node in copy.all_nodes():
-        for ops, rule in _RULES:
-            if node.op in ops:
-                rule(node)
-    copy.prune()
-    for node in copy.all_nodes():
-        if node.op in (_LAYER_NORM, _RMS_NORM) and (site := _fused_site(known, node)):
+    copy = Simplifier(survey, folder, ()).run(graph, inputs, graph.outputs)
+    sweep(copy, NORMALIZATIONS)
+    for node in all_nodes(copy):
+        if node.op in (LAYER_NORM, RMS_NORM) and (site := _fused_site(known, node.operation)):
             yield site
 
 
-def _fused_site(known: Tensors, node: draft.Node) -> Site | None:
-    parts = list(_leaves(node))
+def _fused_site(known: Tensors, norm: Operation) -> Site | None:
+    parts = list(_leaves(norm))
     tensors = {}
-    for name, value in zip(("weight", "bias"), node.inputs[1:], strict=True):
+    for name, value in zip(("weight", "bias"), norm.parameters[1:], strict=True):
         part = next((part for part in parts if value is not None and value in part.inputs), None)
-        if part is not None and (tensor := known.read(part.source, part.inputs.index(value))):
+        if part and (tensor := known.read(part.operation.source, part.inputs.index(value))):
             tensors[name] = tensor
-    kind, site = "LayerNorm" if node.op == _LAYER_NORM else "RMSNorm", None
-    has_bias = node.inputs[2] is not None
+    kind, site = "LayerNorm" if norm.op == LAYER_NORM else "RMSNorm", None
+    has_bias = norm.parameters[2] is not None
     if "weight" in tensors and has_bias == ("bias" in tensors):
-        site = Site.at(parts[0].source, kind, tensors, eps=node.attribute("epsilon"))
-        site.y = parts[-1].source.outputs[0]
-        site = _over_last_axes(known, site, node.attribute("axes"))
+        site = Site.at(parts[0].operation.source, kind, tensors, eps=norm.attribute("epsilon"))
+        site.y = parts[-1].operation.source.outputs[0]
+        site = _over_last_axes(known, site, norm.attribute("axes"))
     # What was added may be no bias of the layer's.
-    return _fused_site(known, node.parts[0]) if site is None and has_bias else site
+    return _fused_site(known, norm.parts[0].operation) if site is None and has_bias else site
 
 
-def _leaves(node: draft.Node) -> Iterator[draft.Node]:
-    for part in node.parts:
-        yield from _leaves(part) if part.parts else [part]
+def _leaves(operation: Operation) -> Iterator[Part]:
+    for part in operation.parts:
+        yield from _leaves(part.operation) if part.operation.parts else [part]
 
 
 def _over_last_axes(known: Tensors, site: Site, axes: tuple[int, ...]) -> Site | None:

@@ -13,8 +13,6 @@ from onnx_aa.core.value_types import tensor_to_numpy
 Read: TypeAlias = tuple[str, int]
 """An operator, and the position of one of its inputs."""
 
-ROUNDS_NOTHING = "rounds_nothing"
-"""In the `meta` of a Cast that gives float16 only because the model was retyped."""
 READ_BITS = ("BitCast", "Pack", "Unpack")
 MOVES = frozenset(
     {

@@ -80,7 +80,7 @@ def test_subgraphs_keep_float32_within_and_in_what_they_capture(library):
     assert_matches(library.run_model(model, X), [X["x"], np.stack([X["x"]] * 2)])
 
 
-def test_weights_are_widened_once_and_tables_not_at_all():
+def test_weights_are_upcast_once_and_tables_not_at_all():
     feeds = {"i": np.int64([0, 2])}
     weights = {"table": normal(100, 8, dtype=np.float16), "w": normal(8, 9, dtype=np.float16)}
     session = aa.Session(build("e = Gather(table, i) y = MatMul(e, w)", feeds, weights))
@@ -103,7 +103,7 @@ def test_fed_weights_stay_float16_and_get_gradients():
     ("total", "axis", "is_fused"),
     [("ReduceMean", 1, False), ("ReduceSum", -1, False), ("ReduceMean", -1, True)],
 )
-def test_off_the_cpu_only_a_normalisation_that_does_not_fuse_is_widened(total, axis, is_fused):
+def test_off_the_cpu_only_a_normalisation_that_does_not_fuse_is_upcast(total, axis, is_fused):
     nodes = f"""p = Pow(x, two) m = {total}(p, axes) e = Add(m, epsilon) r = Sqrt(e)
         n = Div(x, r) y = Neg(n)"""
     weights = {"two": np.float16(2), "axes": np.int64([axis]), "epsilon": np.float16(1e-3)}

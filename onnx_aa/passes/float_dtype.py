@@ -1,18 +1,21 @@
-"""The rewrite that gives a model's floats another type.
+"""Chooses the type of each node for `float_dtype=`.
 
 Every float value takes the new type under its old name, except sizes, what only a schema's fixed
-type reads, and what may lie outside the new type's range. A node that cannot work in the new type
-gets Casts on both sides.
+type reads, and what may lie outside the new type's range. A node that cannot compute in the new
+type gets Casts on both sides.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir import DataType
 
+from onnx_aa.core.errors import Error
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.value_types import (
     FLOATS,
@@ -22,28 +25,25 @@ from onnx_aa.core.value_types import (
     SequenceOf,
     Type,
     element_type,
+    from_ir_type,
     to_ir_type,
 )
 from onnx_aa.dispatch import registry
+from onnx_aa.dispatch.binder import Call, infer_output_types
 from onnx_aa.dispatch.operator import Operator
 from onnx_aa.dispatch.parameters import Role
+from onnx_aa.dispatch.signature import Formal, from_ir_attribute
 from onnx_aa.kernels._kernel import ML
-from onnx_aa.load import nodes, structure
+from onnx_aa.load import nodes
 from onnx_aa.load.nodes import all_nodes
-from onnx_aa.passes.floats.formats import Fit
-from onnx_aa.passes.floats.ranges import FITS, FloatRanges
-from onnx_aa.passes.floats.retype_operators import (
-    TYPE_ATTRIBUTES,
-    allows,
-    converted,
-    output_types,
-    retype_attributes,
-    type_in_bodies,
-    version_for,
-)
-from onnx_aa.passes.floats.uses import READ_BITS, ROUNDS_NOTHING
+from onnx_aa.passes.float_ranges import FITS, Fit, FloatRanges, convert_floats
+from onnx_aa.passes.float_uses import READ_BITS
+from onnx_aa.passes.retype import ROUNDS_NOTHING, Retyper
 from onnx_aa.passes.sizes import FloatSizes
 from onnx_aa.passes.survey import Survey, survey_types
+
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+
 
 _ONLY_FLOAT = frozenset[Type]([DataType.FLOAT])
 
@@ -56,34 +56,34 @@ class _Need(NamedTuple):
     """It is the old type because the value must not be rounded."""
 
 
-def retype(model: ir.Model, target: DataType, kernels: registry.Kernels, limits: Limits) -> None:
-    """Change a loaded model in place."""
-    _Retyper(model, target, survey_types(model, kernels, limits)).run()
+def set_float_dtype(
+    model: ir.Model, target: DataType, kernels: registry.Kernels, limits: Limits
+) -> None:
+    """Give the floats of a loaded model another type, in place."""
+    _FloatDtype(model, target, survey_types(model, kernels, limits)).run()
 
 
-class _Retyper:
+class _FloatDtype(Retyper):
     def __init__(self, model: ir.Model, target: DataType, survey: Survey) -> None:
-        self._model, self._target, self._survey = model, target, survey
+        super().__init__(model.graph)
+        self._target, self._survey = target, survey
         self._sizes = FloatSizes(model.graph, survey)
-        self._wide = FloatRanges(model.graph, self._sizes, target)
+        self._ranges = FloatRanges(model.graph, self._sizes, target)
         self._in_containers: DataType = DataType.FLOAT if target == DataType.BFLOAT16 else target
-        if any(map(self._is_container, self._wide.values)):
-            self._in_containers = self._wide.type
+        if any(map(self._is_container, self._ranges.values)):
+            self._in_containers = self._ranges.type
         self._needs: dict[tuple[ir.Node, int], _Need] = {}
-        self._types: dict[ir.Value, DataType] = {}
-        """The new element type of each float."""
+        self._retyped: set[ir.Value] = set()
         self._in_bodies: dict[ir.Node, DataType] = {}
-        self._forms: dict[tuple[ir.Value, DataType], ir.Value] = {}
-        """A value in another type than its own."""
 
     def run(self) -> None:
-        graphs = [graph for graph, _ in structure.graphs(self._model.graph)]
-        every = list(all_nodes(self._model.graph))
+        graphs = [graph for graph, _ in nodes.graphs(self.root)]
+        every = list(all_nodes(self.root))
         constants = [n.outputs[0] for n in every if n.outputs and n.outputs[0].const_value]
         computing = [n for n in every if not (n.outputs and n.outputs[0].const_value)]
         operators = {node: self._plan_node(node) for node in computing}
         weights = (value for graph in graphs for value in graph.initializers.values())
-        for value in dict.fromkeys([*self._model.graph.inputs, *weights, *constants]):
+        for value in dict.fromkeys([*self.root.inputs, *weights, *constants]):
             if self._is_float(value):
                 self._retype_source(value)
         for node in computing:
@@ -93,7 +93,7 @@ class _Retyper:
                         self._set_type(value, self._carried_type(node, value))
         for node in computing:
             self._retype_node(node, operators[node])
-        for value in self._model.graph.outputs:
+        for value in self.root.outputs:
             if self._sizes.type_of(value) == UNKNOWN and value.dtype in FLOATS:
                 value.dtype = self._target  # A user's kernel is taken to follow its inputs.
 
@@ -118,7 +118,7 @@ class _Retyper:
         return self._in_containers if has_container else self._target
 
     def _set_type(self, value: ir.Value, type_: DataType) -> None:
-        self._types[value] = type_
+        self._retyped.add(value)
         value.type = value.type or to_ir_type(self._sizes.type_of(value))
         value.dtype = type_
 
@@ -130,19 +130,18 @@ class _Retyper:
             return None
         hands_on = node.op_type in ("If", "Loop")
         wanted = self._target if hands_on else self._usual(*node.inputs, *node.outputs)
-        is_wide = node in self._wide.nodes
-        wanted = self._wide.type if is_wide else wanted
+        is_out_of_range = node in self._ranges.nodes
+        wanted = self._ranges.type if is_out_of_range else wanted
         has_container = any(self._is_container(v) for v in [*floats.values(), *node.outputs])
         if node.op_type in READ_BITS or (node in self._sizes.nodes and not has_container):
             self._needs.update({(node, i): _Need(self._old(v), True) for i, v in floats.items()})
             return operator
         results = [index for index, value in enumerate(node.outputs) if self._is_float(value)]
-        operator = version_for(node, operator, [*floats], results, wanted, self._survey.kernels)
+        operator = _version_for(node, operator, [*floats], results, wanted, self._survey.kernels)
         signature = operator.signature
         if nodes.subgraphs(node):
-            self._in_bodies[node] = type_in_bodies(
-                node, operator, wanted if is_wide else self._target
-            )
+            inside = wanted if is_out_of_range else self._target
+            self._in_bodies[node] = _type_in_bodies(node, operator, inside)
         for index, value in floats.items() if signature.inputs else ():
             formal = signature.input(index)
             alike = [i for i in floats if signature.input(i).variable == formal.variable]
@@ -156,21 +155,21 @@ class _Retyper:
             elif node.domain == ML and signature.output(0).allowed == _ONLY_FLOAT:
                 # It gives float32 whatever it reads, and trees have thresholds fitted to that.
                 need = _Need(self._old(value), self._target in HALVES)
-            elif allows(formal, wanted):
-                need = _Need(wanted, is_wide and FITS not in value.meta)
+            elif _allows(formal, wanted):
+                need = _Need(wanted, is_out_of_range and FITS not in value.meta)
             else:
                 stand_in = self._in_bodies.get(node) or self._old(value)
-                need = _Need(stand_in, not allows(formal, DataType.FLOAT16))
+                need = _Need(stand_in, not _allows(formal, DataType.FLOAT16))
             self._needs[node, index] = need
         # After a user's kernel, no type is known but the one that an attribute names.
-        named = {a.value for name, a in node.attributes.items() if name in TYPE_ATTRIBUTES}
+        named = {a.value for name, a in node.attributes.items() if name in _TYPE_ATTRIBUTES}
         makes_floats = any(map(self._is_float, node.outputs)) or not FLOATS.isdisjoint(named)
-        if makes_floats and allows(signature.output(0), wanted):
-            retype_attributes(node, operator, wanted, self._fit(node.outputs[0]))
+        if makes_floats and _allows(signature.output(0), wanted):
+            _retype_attributes(node, operator, wanted, self._fit(node.outputs[0]))
         return operator
 
     def _fit(self, value: ir.Value) -> Fit:
-        return self._wide.fits.get(value, Fit.ROUNDED)
+        return self._ranges.fits.get(value, Fit.ROUNDED)
 
     def _carried_type(self, node: ir.Node, value: ir.Value) -> DataType:
         """The type in which a value enters or leaves a node's subgraph."""
@@ -187,7 +186,7 @@ class _Retyper:
         fixed = [need for need in needs if need is not None and need.is_fixed]
         is_result = value.is_graph_output() and value not in self._sizes.values
         keeps = not is_result and (value.is_graph_output() or needs) and len(fixed) == len(needs)
-        new = old if keeps or value in self._wide.values else self._usual(value)
+        new = old if keeps or value in self._ranges.values else self._usual(value)
         self._set_type(value, new)
         if value.is_graph_input():
             value.meta["takes_any_float"] = True
@@ -196,10 +195,10 @@ class _Retyper:
         maker, graph = value.producer(), value.graph
         assert graph is not None
         if fixed and not value.is_graph_input():
-            name = _form_name(value, old)
-            self._forms[value, old] = unrounded = ir.Value(name=name, const_value=tensor)
+            name = self.name_for(value, old)
+            self.converted[value, old] = unrounded = ir.Value(name=name, const_value=tensor)
             graph.initializers[name] = unrounded
-        value.const_value = converted(tensor, new, self._fit(value))
+        value.const_value = _converted(tensor, new, self._fit(value))
         if maker is not None:
             maker.attributes.clear()
             maker.attributes["value"] = ir.AttrTensor("value", value.const_value)
@@ -209,7 +208,7 @@ class _Retyper:
         for index, value in enumerate(node.inputs):
             type_ = None if value is None else self._sizes.type_of(value)
             if value is not None and (need := self._needs.get((node, index))):
-                node.replace_input_with(index, self._in_type(value, need.type))
+                self.read_as(node, {index: need.type})
                 type_ = SequenceOf(need.type) if isinstance(type_, SequenceOf) else need.type
             types.append(type_)
         if operator is None:
@@ -217,16 +216,15 @@ class _Retyper:
         if node in self._in_bodies:
             made = self._retype_results(node)
         else:
-            made = output_types(node, operator, types)
+            made = _output_types(node, operator, types)
         for index, value in enumerate(node.outputs):
             if self._is_float(value):
                 type_ = element_type(made[min(index, len(made) - 1)]) or self._old(value)
-                keeps = value in self._sizes.values or value in self._wide.values
-                keeps = keeps and value not in self._model.graph.outputs
-                if keeps or self._is_container(value) or type_ == self._target:
-                    self._set_type(value, type_)
-                else:
-                    self._cast_output(node, value, type_)
+                keeps = value in self._sizes.values or value in self._ranges.values
+                keeps = keeps and value not in self.root.outputs
+                self._set_type(value, type_)
+                if not (keeps or self._is_container(value) or type_ == self._target):
+                    self.expose_as(value, self._target)  # Users ask for values by name.
 
     def _retype_results(self, node: ir.Node) -> Sequence[Type]:
         """Give the results of a node's subgraphs the types that it hands on, and return those."""
@@ -238,47 +236,106 @@ class _Retyper:
                 type_ = self._in_bodies[node]
                 if index < len(handed_to):
                     type_ = self._carried_type(node, handed_to[index])
-                body.outputs[skip + index] = self._in_type(value, type_)
+                body.outputs[skip + index] = self.as_type(value, type_)
                 types[index : index + 1] = [type_]
         return [self._target] if node.op_type == "FlexAttention" else types
 
-    def _in_type(self, value: ir.Value, type_: DataType) -> ir.Value:
-        if self._types.get(value, type_) == type_ or self._is_container(value):
-            return value
-        if (value, type_) not in self._forms:
-            cast = _cast(value, ir.Value(name=_form_name(value, type_)), type_)
-            maker, graph = value.producer(), value.graph
-            assert isinstance(graph, ir.Graph)
-            if maker is not None:
-                graph.insert_after(maker, cast)
-            elif len(graph):
-                graph.insert_before(graph[0], cast)
-            else:
-                graph.append(cast)
-            self._forms[value, type_] = cast.outputs[0]
-        return self._forms[value, type_]
-
-    def _cast_output(self, node: ir.Node, value: ir.Value, made: DataType) -> None:
-        """The value's name goes to a Cast of it, since users ask for values by name."""
-        name, graph = value.name, node.graph
-        assert graph is not None
-        self._set_type(value, made)
-        cast = self._in_type(value, self._target)
-        value.name, cast.name, cast.shape = _form_name(value, made), name, value.shape
-        if graph is self._model.graph and value.is_graph_output():
-            for index, output in enumerate(graph.outputs):
-                if output is value:
-                    graph.outputs[index] = cast
+    def as_type(self, value: ir.Value, type_: DataType, reader: ir.Node | None = None) -> ir.Value:
+        """Only float tensors are cast."""
+        is_tensor = value in self._retyped and not self._is_container(value)
+        return super().as_type(value, type_, reader) if is_tensor else value
 
 
-def _form_name(value: ir.Value, type_: DataType) -> str:
-    return f"{value.name} as {type_.name.lower()}"
+def _allows(formal: Formal, type_: DataType) -> bool:
+    return formal.allowed is None or not formal.allowed.isdisjoint([type_, SequenceOf(type_)])
 
 
-def _cast(source: ir.Value, result: ir.Value, type_: DataType) -> ir.Node:
-    result.dtype = type_
-    attributes = [ir.AttrInt64("to", int(type_))]
-    # Cast knows bfloat16 from opset 13 on, whatever the model imports.
-    cast = ir.Node("", "Cast", [source], attributes, outputs=[result], version=13, name=result.name)
-    cast.meta[ROUNDS_NOTHING] = True
-    return cast
+def _version_for(
+    node: ir.Node,
+    operator: Operator,
+    inputs: Sequence[int],
+    outputs: Sequence[int],
+    target: DataType,
+    kernels: registry.Kernels,
+) -> Operator:
+    """Move a node to the opset in which most of these inputs and outputs may have the type.
+
+    Most operators gained bfloat16 in a version that changed nothing else.
+    """
+
+    def refusals(version: Operator) -> int:
+        signature = version.signature
+        formals = [*map(signature.input, inputs), *map(signature.output, outputs)]
+        return sum(not _allows(formal, target) for formal in formals)
+
+    if operator.schema is None or (inputs and not operator.signature.inputs):
+        return operator
+    best = operator
+    for opset in range(operator.opset + 1, registry.newest_opset(node.domain) + 1):
+        if not refusals(best):
+            break
+        try:
+            later = registry.resolve(node.op_type, node.domain, opset, kernels)
+        except Error:
+            break
+        if _means_the_same(operator, later) and refusals(later) < refusals(best):
+            best, node.version = later, opset
+    return best
+
+
+def _means_the_same(first: Operator, second: Operator) -> bool:
+    one, other = first.signature, second.signature
+    return (
+        first.kernel.function is second.kernel.function
+        and [f.name for f in one.inputs] == [f.name for f in other.inputs]
+        and len(one.outputs) == len(other.outputs)
+        and one.attributes.items() <= other.attributes.items()
+    )
+
+
+def _type_in_bodies(node: ir.Node, operator: Operator, target: DataType) -> DataType:
+    """The type of the float tensors that a node hands to its subgraphs, and takes from them."""
+    if node.op_type == "FlexAttention":  # They work on scores.
+        default = DataType.FLOAT if target in HALVES else target
+        return DataType(node.attributes.get_int("softmax_precision", default))
+    return target if _allows(operator.signature.outputs[0], target) else DataType.FLOAT
+
+
+def _retype_attributes(node: ir.Node, operator: Operator, target: DataType, fit: Fit) -> None:
+    """Have a node whose attributes choose a float type for its result choose this one."""
+    if node.op_type == "Cast":
+        node.meta[ROUNDS_NOTHING] = node.attributes.get_int("to") != DataType.FLOAT16
+    for name in _TYPE_ATTRIBUTES:
+        if operator.schema is not None and name in operator.signature.attributes:
+            node.attributes[name] = ir.AttrInt64(name, int(target))
+    if node.op_type == "ConstantOfShape":
+        given = node.attributes.get("value")
+        fill = given.as_tensor() if given else ir.Tensor(np.zeros(1, np.float32))
+        node.attributes["value"] = ir.AttrTensor("value", _converted(fill, target, fit))
+    if node.op_type == "Optional" and "type" in node.attributes:
+        is_sequence = isinstance(from_ir_type(node.attributes["type"].value.type), SequenceOf)
+        content = to_ir_type(SequenceOf(target) if is_sequence else target)
+        node.attributes["type"] = ir.AttrTypeProto("type", ir.TypeAndShape(content, None))
+
+
+def _output_types(node: ir.Node, operator: Operator, types: list[Type | None]) -> Sequence[Type]:
+    """What a node without subgraphs makes of inputs of these types."""
+    while types and types[-1] is None:
+        types.pop()
+    try:
+        attributes = {name: from_ir_attribute(a) for name, a in node.attributes.items()}
+        call = Call(replace(operator, from_function_body=False), types, attributes)
+        checked = operator.check_attributes(attributes)
+        return infer_output_types(call, checked, nodes.wanted_outputs(node))
+    except Error:
+        return [UNKNOWN]  # It is reported when the node is bound.
+
+
+def _converted(tensor: ir.TensorProtocol, type_: DataType, fit: Fit) -> ir.TensorProtocol:
+    """The tensor in another type. It is read only when a run needs it."""
+
+    def convert() -> ir.TensorProtocol:
+        return ir.Tensor(convert_floats(tensor.numpy(), type_, fit), type_)
+
+    shape = ir.Shape(tensor.shape.numpy())
+    return ir.LazyTensor(convert, type_, shape, cache=True, name=tensor.name)

@@ -1,1 +1,0 @@
-"""Gives a model's floats another type, as `float_dtype=` asks."""

@@ -1,0 +1,310 @@
+"""The onnx_ir graph that rewrites change, with what patterns ask about its nodes and values."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import permutations
+from math import isclose, isfinite
+from typing import Any, NamedTuple
+
+import onnx_ir as ir
+from onnx_ir import DataType
+from onnx_ir.convenience import convert_attribute
+
+from onnx_aa.core.value_types import FLOATS, Type
+from onnx_aa.dispatch.binder import Call
+from onnx_aa.dispatch.operator import qualified_name
+from onnx_aa.kernels._kernel import FUSED
+from onnx_aa.load import nodes
+
+_MAX_DEPTH = 4
+"""How far a search follows a chain of like nodes. It keeps the rewrites linear in time."""
+_MANY_USES = 64
+"""No pattern reads one of its own values this often."""
+
+
+class Value(ir.Value):
+    """A value whose `dtype` is set if it is a tensor, and whose `const_value` if it is constant."""
+
+    is_upcast = False
+    """It is float32, where the model declares float16."""
+    is_result = False
+    """It is to be an output of its graph, so no other value may stand in for it."""
+    _use_count = 0
+
+    def __init__(
+        self, name: str | None, type_: Type | None, tensor: ir.TensorProtocol | None = None
+    ) -> None:
+        tensor_type = ir.TensorType(type_) if isinstance(type_, DataType) else None
+        super().__init__(name=name, type=tensor_type, const_value=tensor)
+
+    @property
+    def declared_type(self) -> DataType | None:
+        return DataType.FLOAT16 if self.is_upcast else self.dtype
+
+    @property
+    def use_count(self) -> int:
+        """How often it is read or returned. `uses` copies its list, so many are counted once."""
+        if self._use_count < _MANY_USES:
+            self._use_count = len(self.uses()) + self.is_graph_output()
+        return self._use_count
+
+    def made_by(self, *ops: str) -> Node | None:
+        """Its producer, if that is one of these operators."""
+        node = self.producer()
+        return node if isinstance(node, Node) and node.op in ops and not self.index() else None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Operation:
+    """What a node computes, apart from its place in a graph."""
+
+    source: ir.Node
+    """The user's node that it runs, or that messages name for it."""
+    call: Call | None
+    """How the source was bound. None if it is fused, or nothing may be assumed about it."""
+    op: str
+    """The operator's qualified name. Empty for a node that no pattern may match."""
+    changed: Mapping[str, Any] = field(default_factory=dict)
+    """The attributes that differ from the source's. A fused node has only these."""
+    parts: Sequence[Part] = ()
+    """For a fused node: the nodes that it stands for, in order."""
+    parameters: Sequence[Value | None] = ()
+    """The values by which those know its inputs."""
+
+    def attribute(self, name: str) -> Any:
+        """An attribute's value or default. None if it has neither."""
+        if name in self.changed or self.call is None:
+            return self.changed.get(name)
+        declared = self.call.operator.signature.attributes.get(name)
+        return self.call.attributes.get(name, declared and declared.default)
+
+    def spell_out(self) -> ir.Graph:
+        """The parts as a graph, with an input for each input that the fused node is given."""
+        given = list(filter(None, self.parameters))
+        inputs = [Value(value.name, value.dtype) for value in given]
+        copies: dict[Value | None, Any] = {None: None, **dict(zip(given, inputs, strict=True))}
+
+        def copy(value: Any) -> Any:
+            if value not in copies:
+                copies[value] = Value(value.name, value.dtype, value.const_value)
+                copies[value].is_upcast = value.is_upcast
+            return copies[value]
+
+        made = [Node(op, [*map(copy, xs)], [*map(copy, ys)]) for op, xs, ys in self.parts]
+        return ir.Graph(inputs, made[-1].outputs, nodes=made)
+
+
+class Part(NamedTuple):
+    """A node as it was before it was fused."""
+
+    operation: Operation
+    inputs: Sequence[Value | None]
+    outputs: Sequence[Value]
+
+
+class Node(ir.Node):
+    """A node whose operator and attributes follow from its `operation`."""
+
+    inputs: Sequence[Any]
+    outputs: Sequence[Value]
+
+    def __init__(
+        self, operation: Operation, inputs: Sequence[Value | None], outputs: Sequence[Value]
+    ) -> None:
+        super().__init__("", "", inputs, outputs=outputs)
+        self.become(operation)
+
+    def become(self, operation: Operation) -> None:
+        """Compute something else, in the same place."""
+        self.operation, self.op, self.attribute = operation, operation.op, operation.attribute
+        source, self.name = operation.source, nodes.node_name(operation.source)
+        self.attributes.clear()
+        if operation.parts:
+            self.domain, self.op_type, self.version = FUSED, self.op.removeprefix(f"{FUSED}."), 1
+            self.meta[FUSED] = nodes.Fusion(source, operation.spell_out)
+        else:
+            self.domain, self.op_type, self.version = source.domain, source.op_type, source.version
+            self.attributes.update(source.attributes.data)
+        for name, value in operation.changed.items():
+            if value is not None and value != ():
+                self.attributes[name] = convert_attribute(name, value)
+        self.meta[nodes.OWN_KERNEL] = None if operation.parts else source.meta.get(nodes.OWN_KERNEL)
+        self.meta[nodes.UNMIXED] = bool(self.outputs) and self.outputs[0].is_upcast
+
+    def change(self, **attributes: Any) -> None:
+        self.become(replace(self.operation, changed=attributes))
+
+    def input(self, index: int) -> Value | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    def read(self, inputs: Sequence[Value | None]) -> None:
+        """Take other inputs."""
+        self.resize_inputs(len(inputs))
+        for index, value in enumerate(inputs):
+            self.replace_input_with(index, value)
+
+
+def all_nodes(graph: ir.Graph) -> Iterator[Node]:
+    return nodes.all_nodes(graph)  # type: ignore[return-value]
+
+
+def remove_dead_nodes(graph: ir.Graph) -> None:
+    """Remove the nodes that no output needs, at any depth."""
+    dead = []
+    for node in reversed(graph):
+        is_live = any(value.is_graph_output() or value.uses() for value in node.outputs)
+        for body in nodes.subgraphs(node).values():
+            if not is_live:
+                body.outputs.clear()
+            remove_dead_nodes(body)
+        if not is_live:
+            node.resize_inputs(0)
+            dead.append(node)
+    graph.remove(dead)
+
+
+def fused(op_type: str) -> str:
+    return qualified_name(FUSED, op_type)
+
+
+def fuse(
+    root: Node,
+    parts: Sequence[Node],
+    op_type: str,
+    inputs: Sequence[Value | None],
+    attributes: Mapping[str, Any],
+    named_after: Node | None = None,
+) -> bool:
+    """Turn `root` into a fused node for itself and `parts`, unless others need what those make."""
+    parts = _in_order(root, set(parts))
+    inside = Counter(value for node in [*parts, root] for value in node.inputs)
+    for part in parts:
+        if part.graph is not root.graph:  # It would run on every trip of a loop.
+            return False
+        if any(value.use_count != inside[value] or value in inputs for value in part.outputs):
+            return False
+    spelt_out = [Part(node.operation, node.inputs, node.outputs) for node in [*parts, root]]
+    source = (named_after or root).operation.source
+    root.become(Operation(source, None, fused(op_type), attributes, spelt_out, inputs))
+    root.read(inputs)
+    for part in parts:
+        part.read([])
+    return True
+
+
+def _in_order(root: Node, pending: set[Node]) -> list[Node]:
+    """Those of the pending nodes that lead to `root`, each after those that it reads."""
+    order = []
+    for value in root.inputs:
+        if value is not None and (producer := value.producer()) in pending:
+            pending.remove(producer)
+            order += [*_in_order(producer, pending), producer]
+    return order
+
+
+def scalar(value: Value) -> float | None:
+    """The number in a constant that has only one."""
+    tensor = value.const_value
+    if tensor is None or tensor.size != 1:
+        return None
+    if tensor.dtype not in FLOATS and not tensor.dtype.is_integer():
+        return None
+    return float(tensor.numpy().item())
+
+
+def constant_list(value: Value) -> list[int] | None:
+    """The numbers in a constant of rank 1."""
+    tensor = value.const_value
+    return tensor.numpy().tolist() if tensor is not None and len(tensor.shape) == 1 else None
+
+
+def are_constants(values: Iterable[Value | None]) -> bool:
+    """Whether each value is a constant, or is left out."""
+    return all(value is None or value.const_value is not None for value in values)
+
+
+def is_about(number: float, wanted: float, like: Value) -> bool:
+    """Whether a number is the wanted one, but for a few roundings in the value's type."""
+    assert like.declared_type is not None
+    return isclose(number, wanted, rel_tol=2 * float(like.declared_type.eps))
+
+
+def either_way(node: Node) -> Iterator[tuple[Value, Value]]:
+    """The operands of Add or Mul, in both orders."""
+    return permutations(node.inputs, 2)
+
+
+def with_scalar(node: Node) -> tuple[Value, float] | None:
+    """The other operand and the number, if Add or Mul has a constant scalar."""
+    numbers = ((value, scalar(other)) for value, other in either_way(node))
+    return next(((value, number) for value, number in numbers if number is not None), None)
+
+
+def is_weight(value: Value) -> bool:
+    """Whether a value is a constant or a feed, perhaps transposed or converted."""
+    for _ in range(_MAX_DEPTH):
+        if (node := value.made_by("Transpose", "Cast", "DequantizeLinear")) is None:
+            break
+        value = node.inputs[0]
+    return value.producer() is None
+
+
+def rank_of_scalars(nodes: Iterable[Node]) -> int:
+    """The rank to which the constant scalars of elementwise nodes would raise a smaller operand."""
+    values = (v for node in nodes if node.op != "ReduceMean" for v in node.inputs if v is not None)
+    tensors = (value.const_value for value in values if value.const_value is not None)
+    return max((len(tensor.shape) for tensor in tensors if tensor.size == 1), default=0)
+
+
+@dataclass
+class Product:
+    """A value as a number times other values, however the multiplications are grouped."""
+
+    coefficient: float = 1.0
+    factors: list[Value] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, value: Value, *, scalars_only: bool = False) -> Product:
+        """Take apart a value that only one node uses. `scalars_only` leaves a single factor."""
+        product = cls()
+        product._take(value, _MAX_DEPTH, scalars_only)
+        return product
+
+    @classmethod
+    def at(cls, node: Node) -> Product:
+        """Take apart what a node makes, whoever uses it."""
+        product = cls()
+        product._open(node, _MAX_DEPTH, scalars_only=False)
+        return product
+
+    def _take(self, value: Value, depth: int, scalars_only: bool) -> None:
+        node = value.made_by("Mul", "Div") if depth and value.use_count == 1 else None
+        if node is None or not self._open(node, depth, scalars_only):
+            self.factors.append(value)
+
+    def _open(self, node: Node, depth: int, scalars_only: bool) -> bool:
+        if (scaled := _scaled(node)) is not None:
+            operands: Sequence[Value] = [scaled[0]]
+            self.coefficient *= scaled[1]
+        elif node.op == "Mul" and not scalars_only:
+            operands = node.inputs
+        else:
+            return False
+        self.nodes.append(node)
+        for operand in operands:
+            self._take(operand, depth - 1, scalars_only)
+        return True
+
+
+def _scaled(node: Node) -> tuple[Value, float] | None:
+    """The operand and the factor, if a node multiplies or divides by a finite constant."""
+    if node.op == "Mul":
+        found = with_scalar(node)
+    else:
+        divisor = scalar(node.inputs[1])
+        found = (node.inputs[0], 1 / divisor) if divisor else None
+    return found if found is not None and found[1] and isfinite(found[1]) else None
