@@ -29,6 +29,7 @@ from onnx_aa.kernels.attention import group_query
 from onnx_aa.kernels.math.matmul import squared_distances
 from onnx_aa.kernels.ml import linear, trees
 from onnx_aa.kernels.nn import conv, pooling
+from onnx_aa.kernels.nn._windows import filter_windows
 from onnx_aa.kernels.quantized import gguf, qlinear
 from onnx_aa.kernels.signal import fourier_matrix, fourier_transform, transformed_shape
 from onnx_aa.kernels.vision import detection
@@ -230,13 +231,13 @@ def _check_rows(ctx: Context, count: int, row: Values) -> None:
 # Windows, networks and images
 
 
-@size_of(windows.conv, fused.fused_conv, quantization.quantized_conv)
-def _convolved(
-    ctx: Context, x: Array, w: Array, *_: Array, strides: Any, pads: Any, dilations: Any, **__: Any
-) -> Size:
-    counts = Windows(w.shape[2:], strides, dilations, pads).counts(x.shape[2:])
-    is_bytes = ctx.type_of(x).bitwidth <= 8
-    return (x.shape[0], w.shape[0], *counts), ctx.xp.int32 if is_bytes else x.dtype
+@guard(filter_windows)
+def _convolved(ctx: Context, run: Function, x: Any, w: Any, group: int, **window: Any) -> Windows:
+    """Every convolution places its windows first, from these two shapes. Bytes add up in int32."""
+    found: Windows = run(x, w, group, **window)
+    type_ = ctx.output_types[0] if ctx.output_types[0].bitwidth > 8 else DataType.INT32
+    check_tensor_size(ctx.limits, (x[0], w[0], *found.counts(x[2:])), type_)
+    return found
 
 
 @size_of(windows.conv_transpose)
@@ -284,6 +285,11 @@ def _resized(ctx: Context, x: Array, stretches: Mapping[int, Stretch], method: M
 def _resize_table(ctx: Context, stretch: Stretch, method: Method, *_: DType) -> Size:
     taps = 1 if method.mode == "nearest" else 2 * resampling.filter_width(stretch, method)[1]
     return (taps, stretch.resized), ctx.index_dtype
+
+
+@size_of(resampling.grid_sample)
+def _sampled(ctx: Context, x: Array, grid: Array, **_: Any) -> Size:
+    return (*x.shape[:2], *grid.shape[1:-1]), x.dtype
 
 
 @size_of(*versions_of("AffineGrid"))

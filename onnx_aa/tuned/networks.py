@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from fractions import Fraction
+from functools import reduce
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -21,6 +23,7 @@ from onnx_aa.primitives.resampling import (
     Stretch,
     filter_taps,
     filter_weight,
+    filter_width,
     nearest_indices,
     pixel_rows,
     real_dtype,
@@ -201,6 +204,22 @@ def _covering_blocks(ctx: Context, length: int, start: Array, stop: Array) -> Ar
     level = ctx.primitives.take(ctx.asarray(levels), stop - start, axis=0)
     side = ctx.primitives.take(ctx.asarray(2**levels), stop - start, axis=0)
     return ctx.xp.stack([start, stop - side]) + level * length
+
+
+@tuned(resize_axis)
+def _resize_tap_by_tap(
+    ctx: Context, x: Array, axis: int, stretch: Stretch, method: Method
+) -> Array:
+    """torch takes three times as long to gather a few taps at once and sum over them."""
+    if method.mode == "nearest" or stretch.is_symbolic or filter_width(stretch, method)[1] > 2:
+        return NotImplemented
+    indices, weights = ctx.primitives.filter_taps(stretch, method, real_dtype(ctx, x))
+    spread = [None] * (x.ndim - axis - 1)
+    terms = (
+        ctx.primitives.take(x, indices[tap, :], axis=axis) * weights[tap, :, *spread]
+        for tap in range(indices.shape[0])
+    )
+    return reduce(add, terms)
 
 
 @tuned(resize_axis)

@@ -8,7 +8,7 @@ padding is never made, sums are pairwise, and an infinity or NaN stays in its ow
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial, reduce
+from functools import partial
 from itertools import chain
 from math import prod
 from typing import Any, TypeAlias
@@ -108,7 +108,7 @@ def _count_by_axis(
     if has_symbols(sizes):
         return NotImplemented
     taps = [_runs(rest, axis, size)[1] for axis, size in enumerate(sizes)]
-    return ctx.asarray(np.maximum(reduce(np.multiply.outer, taps, 1.0), 1.0)[None, None], x.dtype)
+    return ctx.asarray(np.maximum(prod(np.ix_(*taps), start=1.0), 1.0)[None, None], x.dtype)
 
 
 @tuned(sum_pool)
@@ -150,7 +150,7 @@ def max_by_axes(ctx: Context, x: Array, *, windows: Windows) -> Array:
 
 
 @tuned(find_maxima)
-def find_maxima_by_axes(ctx: Context, x: Array, *, windows: Windows) -> Parts:
+def find_maxima_by_axes(ctx: Context, x: Array, *, windows: Windows) -> Any:
     if has_symbols(x.shape[2:]):
         return NotImplemented
     xp, size = ctx.xp, prod(x.shape[2:])
@@ -238,7 +238,8 @@ def _pooled_axes(windows: Windows, sizes: Sequence[int], last_first: bool = Fals
 
 def _runs(windows: Windows, axis: int, size: int) -> tuple[HostArray, HostArray]:
     """For each window along an axis: where its first tap on the input is, and how many are."""
-    taps, stride, dilation, (before, after) = (field[axis] for field in windows)
+    taps, stride, dilation = windows.kernel[axis], windows.strides[axis], windows.dilations[axis]
+    before, after = windows.pads[axis]
     count = (before + size + after - windows.spans[axis]) // stride + 1
     is_vast = before + size + after + stride + dilation >= 2**62
     origins = np.arange(count, dtype=object if is_vast else np.int64) * stride - before

@@ -151,7 +151,7 @@ class SymbolicStretch(Stretch):
 @sweep("resize_axis")
 def resize_axis(d):
     x, scale = d.floats((2, d.integer(2, 9), 3), d.pick(*WIDE)), d.pick(0.5, 1.5, 2.0, 4.0)
-    stretch = SymbolicStretch(x.shape[1], int(x.shape[1] * scale), (scale, 1))
+    stretch = d.pick(Stretch, SymbolicStretch)(x.shape[1], int(x.shape[1] * scale), (scale, 1))
     mode, transformation = d.pick("nearest", "linear", "cubic"), d.pick(*TRANSFORMATIONS[:-1])
     return call(x, 1, stretch, Method(mode, transformation, d.pick(*ROUNDINGS)))
 

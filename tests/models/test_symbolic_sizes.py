@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import onnx_aa as aa
-from benchmarks.models import relative_error
+from benchmarks.models import MODELS, relative_error
 from benchmarks.models.zoo import ZOO
 from tests.backends.transforms.libraries import export, require_symbols
 from tests.oracles import run_onnxruntime
@@ -63,6 +63,16 @@ def test_torch_export(library, name):
 @pytest.mark.parametrize("name", sample("bert", "resnet"))
 def test_jax_export(library, name):
     check_export(library, name, partial(*aa.to_function(ZOO[name].path(), "jax")))
+
+
+@pytest.mark.only("jax")
+def test_resnet50_keeps_all_its_convolutions_for_a_tpu(library):
+    import jax
+
+    fn, params = aa.to_function(MODELS["resnet50"].path(), "jax")
+    inputs = MODELS["resnet50"].feeds().values()
+    text = jax.export.export(jax.jit(fn), platforms=["tpu"])(params, *inputs).mlir_module()
+    assert text.count("stablehlo.convolution") == 53
 
 
 @pytest.mark.only("torch")

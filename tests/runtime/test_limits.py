@@ -68,6 +68,35 @@ def test_a_result_of_4_tib_from_small_operands(library, node):
 
 
 @pytest.mark.parametrize(
+    "node",
+    [
+        "Conv <pads = [0, 0, 1048576, 1048576]> (x, x)",
+        "ConvInteger <pads = [0, 0, 1048576, 1048576]> (bytes, bytes)",
+        "ConvTranspose <output_shape = [1048576, 1048576]> (x, x)",
+        *(
+            f"{op} <kernel_shape = [1, 1], pads = [0, 0, 1048576, 1048576]> (x)"
+            for op in ("MaxPool", "AveragePool", "LpPool")
+        ),
+        "MaxUnpool <kernel_shape = [1048576, 1048576]> (x, at)",
+        "Col2Im <strides = [1048576, 1048576]> (columns, sizes, block)",
+        "AffineGrid(theta, shape)",
+        "RoiAlign <output_height = 1048576, output_width = 1048576> (x, box, image)",
+        "RoiAlign <sampling_ratio = 1048576> (x, box, image)",
+        "MaxRoiPool <pooled_shape = [1048576, 1048576]> (x, region)",
+    ],
+)
+def test_windows_or_regions_of_4_tib(library, node):
+    model = f"""g (float[1, 1, 1, 1] x) => (y)
+        <int64[2] sizes = {{1048576, 1048576}}, int64[2] block = {{1, 1}}, int64[1] image = {{0}},
+         int64[4] shape = {{1, 1, 1048576, 1048576}}, int64[1, 1, 1, 1] at = {{0}},
+         float[1, 1, 1] columns = {{1}}, float[1, 2, 3] theta = {{1, 0, 0, 0, 1, 0}},
+         float[1, 4] box = {{0, 0, 1, 1}}, float[1, 5] region = {{0, 0, 0, 1, 1}}>
+        {{ bytes = Cast <to = 2> (x)  y = {node} }}"""
+    with pytest.raises(aa.LimitError, match="max_tensor_bytes"):
+        library.run_model(model, {"x": np.ones((1, 1, 1, 1), np.float32)})
+
+
+@pytest.mark.parametrize(
     "nodes",
     [
         "y = Concat <axis = 0> (x, x)",

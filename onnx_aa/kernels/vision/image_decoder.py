@@ -42,7 +42,7 @@ def image_decoder(ctx: Context, encoded_stream: Array, pixel_format: str) -> Hos
     try:
         with PIL.Image.open(BytesIO(encoded_stream.tobytes()), formats=_FORMATS) as image:
             pixels: HostArray = ctx.xp.empty((image.height, image.width, channels), dtype=np.uint8)
-            decoded = np.atleast_3d(_to_8_bits(image).convert("L" if channels == 1 else "RGB"))
+            decoded = np.asarray(_to_8_bits(image).convert("L" if channels == 1 else "RGB"))
     except PIL.Image.DecompressionBombError as error:
         raise LimitError(
             f"{error} If that size is intended, raise `PIL.Image.MAX_IMAGE_PIXELS`."
@@ -55,6 +55,7 @@ def image_decoder(ctx: Context, encoded_stream: Array, pixel_format: str) -> Hos
             f"cannot decode these {encoded_stream.size:,} bytes: {reason}. Feed the whole content "
             "of an image file."
         ) from error
+    decoded = np.atleast_3d(decoded)
     pixels = pixels.reshape(decoded.shape)  # Pillow may turn a TIFF by its orientation.
     pixels[...] = decoded[:, :, ::-1] if pixel_format == "BGR" else decoded
     return pixels
