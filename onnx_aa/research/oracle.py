@@ -1,4 +1,4 @@
-"""The oracle: the portable kernels, which compute each node in float64 and round it once."""
+"""The oracle: the definitions, which compute each node in float64 and round it once."""
 
 from __future__ import annotations
 
@@ -20,18 +20,12 @@ from onnx_aa.research.watch import Watcher
 from onnx_aa.runtime.plan import Kind, Step
 
 _NARROW = {*HALVES, DataType.FLOAT}
-_OF_REAL_NUMBERS = tuple(
-    f"onnx_aa.kernels.{family}"
-    for family in ("attention", "legacy", "math", "nn", "signal", "training")
-)
-"""The other families move values, or decide by the rounding of their own types: which step a
-quantiser takes, which pixel is nearest, which branch of a tree."""
 
 
 def oracle(model: ModelSource, feeds: Mapping[str, Value]) -> list[Value]:
     """A model's outputs. Every value has the type that the model gives it."""
-    session = Session(model, "numpy", optimize=False, native=False)
-    return _InFloat64(session, host()).run(feeds)
+    session = Session(model, host().definitions, optimize=False)
+    return _InFloat64(session, host().definitions).run(feeds)
 
 
 class _InFloat64(Watcher):
@@ -57,9 +51,9 @@ class _InFloat64(Watcher):
 def _narrow_inputs(bound: Bound) -> set[int]:
     """The positions of the inputs to widen."""
     operator = bound.call.operator
-    if bound.call.bodies or operator.kernel.random:
+    if not operator.is_built_in:  # Nothing says that it takes float64.
         return set()
-    if not getattr(operator.kernel.function, "__module__", "").startswith(_OF_REAL_NUMBERS):
+    if bound.call.bodies or operator.kernel.random or operator.kernel.exact_types:
         return set()
     inputs = enumerate(zip(bound.roles, bound.call.input_types, strict=True))
     return {i for i, (role, type_) in inputs if role is Role.DEVICE and type_ in _NARROW}

@@ -9,6 +9,9 @@ from array_api_compat import device as device_of
 
 import onnx_aa as aa
 from benchmarks.models import MODELS
+from onnx_aa.core.overrides import RESCUES
+from onnx_aa.kernels._kernel import KERNELS
+from onnx_aa.research.explain import reachable
 from tests.backends.devices.cases import is_native, needs_values
 from tests.node_cases import check_case, data_sets
 from tests.support import Runner, assert_matches, parse
@@ -36,6 +39,13 @@ def check_case_in_place(runner, case):
     feeds, expected = next(data_sets(case))
     check_devices(runner, runner.session(case.model).run(None, feeds), expected)
     check_case(runner, case)
+
+
+def may_leave_range(case):
+    """Whether a node's range is rescued, for which a run reads one flag."""
+    kernels = (KERNELS.get((node.domain, node.op_type), {}) for node in case.model.graph.node)
+    used = (f for versions in kernels for k in versions.values() for f in reachable(k.function))
+    return any(function in RESCUES for function in used)
 
 
 def counting_reads(backend):
@@ -81,7 +91,7 @@ def test_case_on_simulated_cuda(cuda, case):
         results = runner.session(case.model, limits=UNCHECKED).run(None, feeds)
         is_returned_as_it_is = all(is_native(runner.backend, y) for y in tensors(expected))
         if is_returned_as_it_is and not needs_values(case, runner.backend):
-            assert cuda.reads == 0
+            assert cuda.reads <= may_leave_range(case)
         check_devices(runner, results, expected)
         if "scaled_dot_product_attention" in dict(cuda.calls) and expected[0].dtype == "float16":
             pytest.skip("placed rightly, but its values come from the CPU's float16 attention")
@@ -215,12 +225,12 @@ def test_bad_index_of_an_eager_call_never_reaches_cuda(cuda):
 
 @pytest.mark.models
 @pytest.mark.only("torch")
-@pytest.mark.parametrize(("name", "reads"), [("resnet50", 0), ("minilm", 1)])
-def test_real_model_reads_back_one_flag_if_it_has_indices(cuda, name, reads):
+@pytest.mark.parametrize("name", ["resnet50", "minilm"])
+def test_real_model_reads_back_one_flag_for_its_means_and_indices(cuda, name):
     model = MODELS[name]
     feeds = model.feeds()
     results = aa.Session(model.path(), "torch:cuda", fallback="error").run(None, feeds)
-    assert cuda.reads == reads
+    assert cuda.reads == 1
     assert {str(result.device) for result in results} == {"cuda:0"}
     assert_matches(results, aa.Session(model.path(), "torch").run(None, feeds), 1e-3, 1e-3)
 
