@@ -119,6 +119,13 @@ def kernel(op_type: str, **facts: Any) -> Callable[[F], F]:
     return register
 
 
+def contrib(
+    op_type: str, signature: str, constraints: Mapping[str, Collection[DataType]], **facts: Any
+) -> Callable[[F], F]:
+    """Register a kernel of onnxruntime's domain, for which ONNX has no schemas."""
+    return kernel(op_type, domain=MICROSOFT, signature=signature, constraints=constraints, **facts)
+
+
 def versions_of(op_type: str, domain: str = "") -> list[Callable[..., Value]]:
     """The functions of an operator's kernels, for what overrides them all."""
     return [known.function for known in KERNELS[domain, op_type].values()]

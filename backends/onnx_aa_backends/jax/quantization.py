@@ -14,18 +14,6 @@ from onnx_aa_backends._overrides import override
 
 
 @override(block_linear)
-def jax_block_linear(
-    ctx: Context,
-    x: Array,
-    codes: Array,
-    scales: Array,
-    zero_points: Array | None,
-    bias: Array | None,
-    *,
-    bits: int,
-    may_round: bool,
-) -> Array:
+def jax_block_linear(ctx: Context, *arrays: Array, bits: int, may_round: bool) -> Array:
     portable = partial(block_linear_in_slices, ctx, bits=bits, may_round=may_round)
-    return ctx.once((block_linear, bits), lambda: jax.jit(portable))(
-        x, codes, scales, zero_points, bias
-    )
+    return ctx.once((block_linear, bits), lambda: jax.jit(portable))(*arrays)

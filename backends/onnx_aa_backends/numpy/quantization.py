@@ -5,7 +5,7 @@ A weight stays bytes. Converting it takes as long as multiplying it by about fiv
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
@@ -103,31 +103,19 @@ def numpy_quantized_conv(
     offset: Array | None,
     scale: Array,
     bias: Array | None,
-    *,
-    strides: Sequence[int],
-    pads: Sequence[tuple[int, int]],
-    dilations: Sequence[int],
-    group: int,
+    **placement: Any,
 ) -> Array:
     if not (x.size and w.size):
         return NotImplemented
     w_zero_point, spatial = per_map(ctx, w_zero_point, w.ndim - 1), x.ndim - 2
-    run = _exact_run(w, w_zero_point, np.asarray)
+    run, group = _exact_run(w, w_zero_point, np.asarray), placement["group"]
     if not run or (group > 1 and run < w.shape[1]):
         return NotImplemented
     image, filters = _centered(x, x_zero_point), _centered(w, w_zero_point)
 
-    def convolve(channels: slice) -> HostArray:
+    def convolve(channels: slice) -> Array:
         part = image[:, channels] if group == 1 else image
-        return ctx.primitives.conv(  # type: ignore[no-any-return]
-            part,
-            filters[:, channels],
-            None,
-            strides=strides,
-            pads=pads,
-            dilations=dilations,
-            group=group,
-        )
+        return ctx.primitives.conv(part, filters[:, channels], None, **placement)
 
     sums = _in_runs(convolve, w.shape[1], run)
     if offset is not None:

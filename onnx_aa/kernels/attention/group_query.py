@@ -6,7 +6,7 @@ from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, Array
 from onnx_aa.kernels._indices import checked_indices
-from onnx_aa.kernels._kernel import MICROSOFT, kernel
+from onnx_aa.kernels._kernel import contrib
 from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape, check_together
 from onnx_aa.kernels.attention._heads import (
     Stage,
@@ -27,15 +27,14 @@ _STAGES = {0: None, 1: Stage.MASKED, 2: Stage.WEIGHTS}
 """By `qk_output`."""
 
 
-@kernel(
+@contrib(
     "GroupQueryAttention",
-    domain=MICROSOFT,
-    signature="query: T, key?: T, value?: T, past_key?: C, past_value?: C, seqlens_k: int32, "
+    "query: T, key?: T, value?: T, past_key?: C, past_value?: C, seqlens_k: int32, "
     "total_sequence_length: int32, cos_cache?: T, sin_cache?: T, position_ids?: int64, "
     "attention_bias?: T, head_sink?: T, k_scale?: float, v_scale?: float, q_norm_weight?: T, "
     "k_norm_weight?: T, query_seqlens?: int32 "
     "-> output: T, present_key?: T, present_value?: T, output_qk?: T",
-    constraints={"T": FLOATS},
+    {"T": FLOATS},
     halves=True,
 )
 def group_query_attention(

@@ -6,7 +6,7 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._choices import check_choice
-from onnx_aa.kernels._kernel import MICROSOFT, kernel
+from onnx_aa.kernels._kernel import contrib, kernel
 from onnx_aa.kernels._shape_checks import check_rank, check_shape
 from onnx_aa.kernels.attention._heads import head_size, scale_or_default
 from onnx_aa.kernels.nn.activations import softplus
@@ -114,12 +114,7 @@ def _check_head_counts(queries: int, keys: int, values: int) -> None:
         )
 
 
-@kernel(
-    "GatedAdd",
-    domain=MICROSOFT,
-    signature="X: T, Y: T, gate: T -> output: T",
-    constraints={"T": NARROW_FLOATS},
-)
+@contrib("GatedAdd", "X: T, Y: T, gate: T -> output: T", {"T": NARROW_FLOATS})
 def gated_add(ctx: Context, x: Array, y: Array, gate: Array) -> Array:
     """X + Y * gate, where the gate has one value for each row."""
     check_rank("X", x, 1)
@@ -128,12 +123,7 @@ def gated_add(ctx: Context, x: Array, y: Array, gate: Array) -> Array:
     return x + y * gate
 
 
-@kernel(
-    "GatedRMSNorm",
-    domain=MICROSOFT,
-    signature="X: T, scale: T, gate: T -> Y: T",
-    constraints={"T": NARROW_FLOATS},
-)
+@contrib("GatedRMSNorm", "X: T, scale: T, gate: T -> Y: T", {"T": NARROW_FLOATS})
 def gated_rms_norm(
     ctx: Context,
     x: Array,
@@ -161,11 +151,10 @@ def gated_rms_norm(
     return y if activation == "sigmoid" else y * gate
 
 
-@kernel(
+@contrib(
     "LinearAttentionGate",
-    domain=MICROSOFT,
-    signature="a: T, dt_bias: float, decay_scale: float, b?: T -> decay: T, beta?: T",
-    constraints={"T": NARROW_FLOATS},
+    "a: T, dt_bias: float, decay_scale: float, b?: T -> decay: T, beta?: T",
+    {"T": NARROW_FLOATS},
 )
 def linear_attention_gate(
     ctx: Context, a: Array, dt_bias: Array, decay_scale: Array, b: Array | None

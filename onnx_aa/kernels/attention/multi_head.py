@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, HALVES, Array
-from onnx_aa.kernels._kernel import MICROSOFT, kernel
+from onnx_aa.kernels._kernel import contrib
 from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape
 from onnx_aa.kernels.attention._heads import (
     Stage,
@@ -23,12 +23,11 @@ from onnx_aa.kernels.attention._heads import (
 from onnx_aa.primitives.matmul import widen
 
 
-@kernel(
+@contrib(
     "Attention",
-    domain=MICROSOFT,
-    signature="input: T, weights: T, bias?: T, mask_index?: int32, past?: T, attention_bias?: T, "
+    "input: T, weights: T, bias?: T, mask_index?: int32, past?: T, attention_bias?: T, "
     "past_sequence_length?: int32 -> output: T, present?: T",
-    constraints={"T": FLOATS},
+    {"T": FLOATS},
     halves=True,
 )
 def attention(
@@ -101,13 +100,12 @@ def self_attention(
     return merge_heads(ctx, y), ctx.xp.stack([k, v]) if ctx.wants(1) else None
 
 
-@kernel(
+@contrib(
     "MultiHeadAttention",
-    domain=MICROSOFT,
-    signature="query: T, key?: T, value?: T, bias?: T, key_padding_mask?: int32, "
+    "query: T, key?: T, value?: T, bias?: T, key_padding_mask?: int32, "
     "attention_bias?: T, past_key?: T, past_value?: T, past_sequence_length?: int32, "
     "cache_indirection?: int32 -> output: T, present_key?: T, present_value?: T, qk?: T",
-    constraints={"T": FLOATS},
+    {"T": FLOATS},
     halves=True,
 )
 def multi_head_attention(

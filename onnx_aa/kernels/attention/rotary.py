@@ -7,7 +7,7 @@ from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, Array
 from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels._indices import checked_indices
-from onnx_aa.kernels._kernel import MICROSOFT, kernel
+from onnx_aa.kernels._kernel import contrib, kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels.attention._heads import merge_heads, positions, split_heads
 from onnx_aa.primitives.matmul import widen
@@ -51,11 +51,10 @@ def rotary_embedding(
     return merge_heads(ctx, y) if x.ndim == 3 else y
 
 
-@kernel(
+@contrib(
     "RotaryEmbedding",
-    domain=MICROSOFT,
-    signature="input: T, position_ids: int64, cos_cache: T, sin_cache: T -> output: T",
-    constraints={"T": FLOATS},
+    "input: T, position_ids: int64, cos_cache: T, sin_cache: T -> output: T",
+    {"T": FLOATS},
     halves=True,
 )
 def microsoft_rotary_embedding(
@@ -84,11 +83,10 @@ def microsoft_rotary_embedding(
     )
 
 
-@kernel(
+@contrib(
     "MRotaryEmbedding",
-    domain=MICROSOFT,
-    signature="input: T, position_ids: int64, cos_cache: T, sin_cache: T -> output: T",
-    constraints={"T": FLOATS},
+    "input: T, position_ids: int64, cos_cache: T, sin_cache: T -> output: T",
+    {"T": FLOATS},
     halves=True,
 )
 def multimodal_rotary_embedding(

@@ -12,7 +12,7 @@ from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._choices import check_choice
-from onnx_aa.kernels._kernel import MICROSOFT, kernel
+from onnx_aa.kernels._kernel import contrib
 from onnx_aa.kernels._shape_checks import check_shape, check_together
 from onnx_aa.kernels.attention._heads import refuse_options
 from onnx_aa.kernels.quantized.block_weights import check_blocks
@@ -21,13 +21,12 @@ from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.quantization import split_fields
 
 
-@kernel(
+@contrib(
     "MoE",
-    domain=MICROSOFT,
-    signature="input: T, router_probs: T, fc1_experts_weights: T, fc1_experts_bias?: T, "
+    "input: T, router_probs: T, fc1_experts_weights: T, fc1_experts_bias?: T, "
     "fc2_experts_weights: T, fc2_experts_bias?: T, fc3_experts_weights?: T, fc3_experts_bias?: T "
     "-> output: T",
-    constraints={"T": NARROW_FLOATS},
+    {"T": NARROW_FLOATS},
     halves=True,  # Only the chosen experts need widening.
 )
 def moe(
@@ -80,16 +79,15 @@ def moe(
     return _mix(ctx, input, chosen, shares, layers, activation)
 
 
-@kernel(
+@contrib(
     "QMoE",
-    domain=MICROSOFT,
-    signature="input: T, router_probs: T, "
+    "input: T, router_probs: T, "
     "fc1_experts_weights: uint8, fc1_scales: S, fc1_experts_bias?: T, "
     "fc2_experts_weights: uint8, fc2_scales: S, fc2_experts_bias?: T, "
     "fc3_experts_weights?: uint8, fc3_scales?: S, fc3_experts_bias?: T, "
     "fc1_zero_points?: uint8, fc2_zero_points?: uint8, fc3_zero_points?: uint8, "
     "router_weights?: T -> output: T",
-    constraints={"T": NARROW_FLOATS, "S": NARROW_FLOATS},
+    {"T": NARROW_FLOATS, "S": NARROW_FLOATS},
     halves=True,
 )
 def quantized_moe(

@@ -13,7 +13,7 @@ from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._axes import normalize_axis
 from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels._indices import checked_indices
-from onnx_aa.kernels._kernel import FUSED, MICROSOFT, kernel
+from onnx_aa.kernels._kernel import FUSED, contrib, kernel
 from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape
 from onnx_aa.kernels.quantized.quantization import NARROW_FLOATS, dequantize_linear
 from onnx_aa.primitives.matmul import widen
@@ -23,11 +23,10 @@ _ALLOW_BFLOAT16 = (3, 4)
 """The values of `accuracy_level` that let the input be rounded to bfloat16, or to int8."""
 
 
-@kernel(
+@contrib(
     "MatMulNBits",
-    domain=MICROSOFT,
-    signature="A: T1, B: uint8, scales: T1, zero_points?: T3, g_idx?: int32, bias?: T1 -> Y: T1",
-    constraints={"T1": NARROW_FLOATS, "T3": (DataType.UINT8, *NARROW_FLOATS)},
+    "A: T1, B: uint8, scales: T1, zero_points?: T3, g_idx?: int32, bias?: T1 -> Y: T1",
+    {"T1": NARROW_FLOATS, "T3": (DataType.UINT8, *NARROW_FLOATS)},
 )
 def matmul_nbits(
     ctx: Context,
@@ -51,11 +50,10 @@ def matmul_nbits(
     `block_size` inputs in a row, or those that `g_idx` assigns to them. The zero point defaults to
     2 ** (bits - 1). An `accuracy_level` of 3 or 4 allows a product in bfloat16.
     """
-    _check_layout(k, n, block_size, bits, weight_prepacked)
+    packed = _packed_shape(k, n, block_size, bits, weight_prepacked)
     check_shape("A", a, (*a.shape[:-1], k))
     check_shape("bias", bias, (n,))
     if 0 in b.shape:  # An omitted projection.
-        packed = (n, -(-k // block_size), block_size * bits // 8)
         check_shape("B", b, [size and full for size, full in zip(b.shape, packed, strict=False)])
         y = ctx.xp.zeros((*a.shape[:-1], n), dtype=a.dtype, device=ctx.device)
         return y if bias is None else y + bias
@@ -63,7 +61,7 @@ def matmul_nbits(
     if g_idx is not None:
         weight = nbits_weight(ctx, b, scales, zero_points, g_idx, k, n, block_size, bits)
         return ctx.primitives.linear(a, weight, bias)
-    tables = _tables(ctx, b, scales, zero_points, k, n, block_size, bits)
+    tables = _tables(ctx, b, scales, zero_points, packed, bits)
     may_round = accuracy_level in _ALLOW_BFLOAT16
     return ctx.primitives.block_linear(a, b, *tables, bias, bits=bits, may_round=may_round)
 
@@ -74,19 +72,11 @@ def matmul_nbits(
     signature="X: float, codes: uint8, scales: float, zero_points?: float -> Y: float",
 )
 def fused_block_linear(
-    ctx: Context,
-    x: Array,
-    codes: Array,
-    scales: Array,
-    zero_points: Array | None,
-    k: int,
-    bits: int,
+    ctx: Context, x: Array, codes: Array, scales: Array, zero_points: Array, k: int, bits: int
 ) -> Array:
     """MatMulNBits of X. Rewrites make it of a product with a dequantised weight."""
-    n, _, size = codes.shape
-    return matmul_nbits(
-        ctx, x, codes, scales, zero_points, k=k, n=n, block_size=size * 8 // bits, bits=bits
-    )
+    n, size = codes.shape[0], codes.shape[2] * 8 // bits
+    return matmul_nbits(ctx, x, codes, scales, zero_points, k=k, n=n, block_size=size, bits=bits)
 
 
 def nbits_weight(
@@ -102,8 +92,8 @@ def nbits_weight(
     weight_prepacked: int = 0,
 ) -> Array:
     """The weight as [k, n] floats."""
-    _check_layout(k, n, block_size, bits, weight_prepacked)
-    scales, zero_points = _tables(ctx, b, scales, zero_points, k, n, block_size, bits)
+    packed = _packed_shape(k, n, block_size, bits, weight_prepacked)
+    scales, zero_points = _tables(ctx, b, scales, zero_points, packed, bits)
     xp, blocks = ctx.xp, scales.shape[1]
     if g_idx is None:
         return xp.matrix_transpose(unpack_blocks(ctx, b, scales, zero_points, bits=bits)[:, :k])
@@ -125,7 +115,8 @@ def _check_sizes(k: int, n: int) -> None:
         raise InvalidArgumentError(f'"K" is {k} and "N" is {n}. Give the sizes of the weight.')
 
 
-def _check_layout(k: int, n: int, block_size: int, bits: int, weight_prepacked: int) -> None:
+def _packed_shape(k: int, n: int, block_size: int, bits: int, weight_prepacked: int) -> list[int]:
+    """The shape that these attributes, once checked, give B: outputs, blocks and bytes."""
     if bits not in (2, 4, 8):
         raise InvalidArgumentError(f'"bits" is {bits}. Choose 2, 4 or 8.')
     check_blocks(block_size)
@@ -135,21 +126,15 @@ def _check_layout(k: int, n: int, block_size: int, bits: int, weight_prepacked: 
             f'"weight_prepacked" is {weight_prepacked}, so "B" is in a layout that is private to '
             "onnxruntime's CUDA kernels. Export the model without prepacking."
         )
+    return [n, -(-k // block_size), block_size * bits // 8]
 
 
 def _tables(
-    ctx: Context,
-    b: Array,
-    scales: Array,
-    zero_points: Array | None,
-    k: int,
-    n: int,
-    block_size: int,
-    bits: int,
+    ctx: Context, b: Array, scales: Array, zero_points: Array | None, packed: list[int], bits: int
 ) -> tuple[Array, Array | None]:
     """The checked scales and zero points, with a row for each output."""
-    blocks = -(-k // block_size)
-    check_shape("B", b, (n, blocks, block_size * bits // 8))
+    check_shape("B", b, packed)
+    n, blocks, _ = packed
     if zero_points is not None:
         is_packed = ctx.type_of(zero_points) == DataType.UINT8
         columns = -(-blocks * bits // 8) if is_packed else blocks
@@ -176,12 +161,7 @@ _BNB4_VALUES = {0: _FP4, 1: _NF4}
 """By `quant_type`: what each code stands for, as a share of its block's largest magnitude."""
 
 
-@kernel(
-    "MatMulBnb4",
-    domain=MICROSOFT,
-    signature="A: T, B: uint8, absmax: T -> Y: T",
-    constraints={"T": NARROW_FLOATS},
-)
+@contrib("MatMulBnb4", "A: T, B: uint8, absmax: T -> Y: T", {"T": NARROW_FLOATS})
 def matmul_bnb4(
     ctx: Context,
     a: Array,
@@ -242,11 +222,10 @@ _CODES = (
 )
 
 
-@kernel(
+@contrib(
     "GatherBlockQuantized",
-    domain=MICROSOFT,
-    signature="data: T1, indices: Tind, scales: T2, zero_points?: T1 -> output: T2",
-    constraints={"T1": _CODES, "T2": NARROW_FLOATS, "Tind": (DataType.INT32, DataType.INT64)},
+    "data: T1, indices: Tind, scales: T2, zero_points?: T1 -> output: T2",
+    {"T1": _CODES, "T2": NARROW_FLOATS, "Tind": (DataType.INT32, DataType.INT64)},
     halves=True,
     exact_types=True,
 )

@@ -9,7 +9,7 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._indices import checked_indices
-from onnx_aa.kernels._kernel import FUSED, MICROSOFT, kernel
+from onnx_aa.kernels._kernel import FUSED, contrib, kernel
 from onnx_aa.kernels._shape_checks import as_scalar, check_shape, check_together
 from onnx_aa.kernels.attention._heads import positions, refuse_options
 from onnx_aa.kernels.attention.multi_head import self_attention
@@ -19,13 +19,12 @@ from onnx_aa.kernels.quantized.quantization import BYTES, dequantized
 from onnx_aa.primitives.quantization import centered
 
 
-@kernel(
+@contrib(
     "QAttention",
-    domain=MICROSOFT,
-    signature="input: T1, weight: T2, bias: T3, input_scale: T3, weight_scale: T3, "
+    "input: T1, weight: T2, bias: T3, input_scale: T3, weight_scale: T3, "
     "mask_index?: int32, input_zero_point?: T1, weight_zero_point?: T2, past?: T3 "
     "-> output: T3, present?: T3",
-    constraints={"T1": BYTES, "T2": BYTES, "T3": (DataType.FLOAT, DataType.FLOAT16)},
+    {"T1": BYTES, "T2": BYTES, "T3": (DataType.FLOAT, DataType.FLOAT16)},
     exact_types=True,
 )
 def quantized_attention(
@@ -57,17 +56,16 @@ def quantized_attention(
     return self_attention(ctx, projected, mask_index, past, None, *options)
 
 
-@kernel(
+@contrib(
     "QEmbedLayerNormalization",
-    domain=MICROSOFT,
-    signature="input_ids: int32, segment_ids?: int32, word_embedding_quant: T, "
+    "input_ids: int32, segment_ids?: int32, word_embedding_quant: T, "
     "position_embedding_quant: T, segment_embedding?: T, gamma_quant: T, beta_quant: T, "
     "mask?: int32, word_embedding_scale: float, position_embedding_scale: float, "
     "segment_embedding_scale?: float, gamma_scale: float, beta_scale: float, "
     "word_embedding_zero_point: T, position_embedding_zero_point: T, "
     "segment_embedding_zero_point?: T, gamma_zero_point: T, beta_zero_point: T "
     "-> layernorm_out: float, mask_index_out?: int32",
-    constraints={"T": BYTES},
+    {"T": BYTES},
     exact_types=True,
 )
 def quantized_embed_layer_normalization(
@@ -126,13 +124,12 @@ def quantized_embed_layer_normalization(
     return y, xp.sum(xp.astype(mask == 1, xp.int32), axis=1, dtype=xp.int32)
 
 
-@kernel(
+@contrib(
     "DynamicQuantizeLSTM",
-    domain=MICROSOFT,
-    signature="X: float, W: T, R: T, B?: float, sequence_lens?: int32, initial_h?: float, "
+    "X: float, W: T, R: T, B?: float, sequence_lens?: int32, initial_h?: float, "
     "initial_c?: float, P?: float, W_scale: float, W_zero_point: T, R_scale: float, "
     "R_zero_point: T -> Y?: float, Y_h?: float, Y_c?: float",
-    constraints={"T": BYTES},
+    {"T": BYTES},
     exact_types=True,
 )
 def dynamic_quantize_lstm(

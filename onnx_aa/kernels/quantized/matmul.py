@@ -12,7 +12,7 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array, Type
-from onnx_aa.kernels._kernel import FUSED, MICROSOFT, kernel
+from onnx_aa.kernels._kernel import FUSED, contrib, kernel
 from onnx_aa.kernels._shape_checks import as_scalar, check_broadcasts, check_shape, check_together
 from onnx_aa.kernels.quantized.quantization import (
     BYTES,
@@ -64,12 +64,11 @@ def qlinear_matmul(
     return _drop_vector_axes(ctx, y, a, b)
 
 
-@kernel(
+@contrib(
     "MatMulIntegerToFloat",
-    domain=MICROSOFT,
-    signature="A: T1, B: T2, a_scale: T3, b_scale: T3, a_zero_point?: T1, b_zero_point?: T2, "
+    "A: T1, B: T2, a_scale: T3, b_scale: T3, a_zero_point?: T1, b_zero_point?: T2, "
     "bias?: T3 -> Y: T3",
-    constraints={"T1": BYTES, "T2": BYTES, "T3": (DataType.FLOAT, DataType.FLOAT16)},
+    {"T1": BYTES, "T2": BYTES, "T3": (DataType.FLOAT, DataType.FLOAT16)},
     exact_types=True,
 )
 def matmul_integer_to_float(
@@ -89,11 +88,10 @@ def matmul_integer_to_float(
     return _drop_vector_axes(ctx, y, a, b)
 
 
-@kernel(
+@contrib(
     "DynamicQuantizeMatMul",
-    domain=MICROSOFT,
-    signature="A: T1, B: T2, b_scale: T1, b_zero_point?: T2, bias?: T1 -> Y: T1",
-    constraints={"T1": (DataType.FLOAT,), "T2": BYTES},
+    "A: T1, B: T2, b_scale: T1, b_zero_point?: T2, bias?: T1 -> Y: T1",
+    {"T1": (DataType.FLOAT,), "T2": BYTES},
     exact_types=True,
 )
 def dynamic_quantize_matmul(
@@ -113,12 +111,11 @@ def _float_unless_quantized(attributes: Mapping[str, Any], input_types: Sequence
     return DataType((len(input_types) > 8 and input_types[8]) or DataType.FLOAT)
 
 
-@kernel(
+@contrib(
     "QGemm",
-    domain=MICROSOFT,
-    signature="A: TA, a_scale: float, a_zero_point: TA, B: TB, b_scale: float, b_zero_point: TB, "
+    "A: TA, a_scale: float, a_zero_point: TA, B: TB, b_scale: float, b_zero_point: TB, "
     "C?: int32, y_scale?: float, y_zero_point?: TZ -> Y: TY",
-    constraints={"TA": BYTES, "TB": BYTES, "TZ": BYTES, "TY": (*BYTES, DataType.FLOAT)},
+    {"TA": BYTES, "TB": BYTES, "TZ": BYTES, "TY": (*BYTES, DataType.FLOAT)},
     output_types=_float_unless_quantized,
     exact_types=True,
 )

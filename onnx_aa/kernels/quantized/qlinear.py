@@ -11,7 +11,7 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._axes import move_axis
-from onnx_aa.kernels._kernel import MICROSOFT, F, kernel
+from onnx_aa.kernels._kernel import F, contrib
 from onnx_aa.kernels._shape_checks import as_scalar, check_rank
 from onnx_aa.kernels.nn._windows import WindowAttributes
 from onnx_aa.kernels.nn.pooling import average_pool_1, global_average_pool, max_pool
@@ -44,10 +44,7 @@ class _BinaryScales(TypedDict, total=False):
 
 
 def _qlinear(op_type: str, signature: str) -> Callable[[F], F]:
-    types = dict.fromkeys(("T", "T1", "T2"), BYTES)
-    return kernel(
-        op_type, domain=MICROSOFT, signature=signature, constraints=types, exact_types=True
-    )
+    return contrib(op_type, signature, dict.fromkeys(("T", "T1", "T2"), BYTES), exact_types=True)
 
 
 @_qlinear("QLinearAdd", _BINARY)

@@ -12,7 +12,7 @@ from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, HALVES, Array, Type
 from onnx_aa.kernels._axes import normalize_axis
 from onnx_aa.kernels._conversion import convert
-from onnx_aa.kernels._kernel import MICROSOFT, kernel
+from onnx_aa.kernels._kernel import contrib, kernel
 from onnx_aa.kernels._shape_checks import as_scalar, check_shape
 
 BYTES = (DataType.INT8, DataType.UINT8)
@@ -66,23 +66,14 @@ def quantize_linear(
 
 @kernel("QuantizeLinear", since=10, output_types=_quantized_type, exact_types=True)
 def quantize_linear_10(
-    ctx: Context,
-    x: Array,
-    y_scale: Array,
-    y_zero_point: Array | None = None,
-    axis: int | None = None,
-    block_size: int = 0,
-    output_dtype: DataType | None = None,
-    saturate: bool = True,
+    ctx: Context, x: Array, y_scale: Array, y_zero_point: Array | None, **attributes: Any
 ) -> Array:
     """saturate(round(x / y_scale) + y_zero_point), as at opset 23.
 
     Before that opset the precision is not specified. As in onnxruntime, halves divide as float32.
     """
     precision = DataType.FLOAT if ctx.input_types[1] in HALVES else None
-    return quantize_linear(
-        ctx, x, y_scale, y_zero_point, axis, block_size, output_dtype, precision, saturate
-    )
+    return quantize_linear(ctx, x, y_scale, y_zero_point, precision=precision, **attributes)
 
 
 @kernel("DequantizeLinear", since=10, output_types=_dequantized_type, exact_types=True)
@@ -104,11 +95,10 @@ def dequantize_linear(
     return ctx.primitives.dequantize(x, scale, zero_point)
 
 
-@kernel(
+@contrib(
     "QuantizeLinear",
-    domain=MICROSOFT,
-    signature="x: T1, y_scale: T1, y_zero_point?: T2 -> y: T2",
-    constraints={"T1": (DataType.FLOAT, DataType.FLOAT16), "T2": _STEPS},
+    "x: T1, y_scale: T1, y_zero_point?: T2 -> y: T2",
+    {"T1": (DataType.FLOAT, DataType.FLOAT16), "T2": _STEPS},
     output_types=_quantized_type,
     exact_types=True,
 )
@@ -116,14 +106,13 @@ def microsoft_quantize_linear(
     ctx: Context, x: Array, y_scale: Array, y_zero_point: Array | None, axis: int = 1
 ) -> Array:
     """saturate(round(x / y_scale) + y_zero_point), for the tensor or each slice along `axis`."""
-    return quantize_linear_10(ctx, x, y_scale, y_zero_point, axis)
+    return quantize_linear_10(ctx, x, y_scale, y_zero_point, axis=axis)
 
 
-@kernel(
+@contrib(
     "DequantizeLinear",
-    domain=MICROSOFT,
-    signature="x: T1, x_scale: T2, x_zero_point?: T1 -> y: T2",
-    constraints={"T1": (*_STEPS, DataType.INT32), "T2": (DataType.FLOAT, DataType.FLOAT16)},
+    "x: T1, x_scale: T2, x_zero_point?: T1 -> y: T2",
+    {"T1": (*_STEPS, DataType.INT32), "T2": (DataType.FLOAT, DataType.FLOAT16)},
     exact_types=True,
 )
 def microsoft_dequantize_linear(
