@@ -51,7 +51,8 @@ class _InFloat64(Watcher):
 def _narrow_inputs(bound: Bound) -> set[int]:
     """The positions of the inputs to widen."""
     operator = bound.call.operator
-    if not operator.is_built_in:  # Nothing says that it takes float64.
+    gives_tensors = all(isinstance(type_, DataType) for type_ in bound.output_types)
+    if not (operator.is_built_in and gives_tensors):
         return set()
     if bound.call.bodies or operator.kernel.random or operator.kernel.exact_types:
         return set()
