@@ -51,8 +51,11 @@ def is_zero(size: int) -> bool:
 
 def simplified(size: Any) -> Any:
     """An int in place of a symbol that can have only one value."""
-    symbols = None if type(size) is int else symbols_of(size)
-    return size if symbols is None else symbols.simplify(size)
+    if type(size) is int:
+        return size
+    if symbols := symbols_of(size):
+        return symbols.simplify(size)
+    return size.item() if hasattr(size, "item") else size  # `torch.jit.trace` makes it a tensor.
 
 
 def is_at_least(size: int, bound: float) -> bool:

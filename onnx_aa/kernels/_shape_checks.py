@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import zip_longest
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.value_types import Array, DType
+from onnx_aa.core.value_types import Array
 
 
 def check_shape(name: str, x: Array | None, *shapes: Sequence[int | str]) -> None:
@@ -61,13 +60,3 @@ def check_together(**pair: Array | None) -> None:
         raise InvalidArgumentError(
             f'only one of "{first}" and "{second}" is given. Give both or neither.'
         )
-
-
-def reserve_product(ctx: Context, a: Array, b: Array, dtype: DType) -> None:
-    """Hold the matrix product of two arrays to the size limit."""
-    first, second = a.shape, b.shape
-    batch = first[:-2]
-    if len(second) > 2 and second[:-2] != batch:
-        pairs = zip_longest(reversed(batch), reversed(second[:-2]), fillvalue=1)
-        batch = [one if other == 1 else other for one, other in pairs][::-1]
-    ctx.reserve((*batch, *first[-2:-1], *second[1:][-1:]), dtype)

@@ -141,7 +141,8 @@ def _check(backend: Backend, type_: Type, feed: Value, declared: ir.Value) -> tu
         if declared.meta.get("takes_any_float"):
             feed = convert_feed(declared, feed, type_)
     if declared.shape is not None:
-        _check_shape(declared.shape, feed.shape)
+        with backend.untraced():  # Later calls skip this check, and must record the same graph.
+            _check_shape(declared.shape, feed.shape)
     return type_ or actual, np.asarray(feed) if isinstance(feed, np.generic) else feed
 
 

@@ -56,7 +56,7 @@ def _positions_from_host(ctx: Context, windows: Windows, sizes: Sequence[int]) -
     """One upload, in place of a dozen steps that 32-bit indices may not survive."""
     if has_symbols(chain(sizes, *windows.pads)):
         return NotImplemented
-    return ctx.asarray(tap_positions(Context(host(), ctx.limits), windows, sizes))
+    return ctx.asarray(tap_positions(Context(host(), ctx.limits), windows, [*map(int, sizes)]))
 
 
 @tuned(conv)

@@ -10,7 +10,16 @@ import numpy as np
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.activations import erf, fitted_erfc, gelu, gelu_logit, power, relu, sigmoid
+from onnx_aa.primitives.activations import (
+    clip,
+    erf,
+    fitted_erfc,
+    gelu,
+    gelu_logit,
+    power,
+    relu,
+    sigmoid,
+)
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.normalization import softmax
 from onnx_aa_backends._overrides import override
@@ -53,11 +62,17 @@ def jax_softmax(ctx: Context, x: Array, *, axis: int) -> Array:
     return _softmax(widen(ctx, x), axis=axis).astype(x.dtype)
 
 
+@override(clip)
+def jax_clip(ctx: Context, x: Array, low: Array | float, high: Array | float) -> Array:
+    return ctx.xp.clip(x, low, high).astype(x.dtype) if ctx.is_in_users_trace(x) else NotImplemented
+
+
 @override(power)
 def jax_power(ctx: Context, x: Array, exponent: Array) -> Array:
-    if exponent.size != 1 or exponent.ndim > x.ndim or not ctx.may_read(exponent):
-        return NotImplemented
-    number = np.asarray(exponent).item()
+    is_number = exponent.size == 1 and exponent.ndim <= x.ndim and ctx.may_read(exponent)
+    number: Any = np.asarray(exponent).item() if is_number else None
     if number == 0.5:
         return jnp.sqrt(jnp.where(x == -jnp.inf, jnp.inf, x))
-    return x ** int(number) if number in (2, 3) else NotImplemented
+    if number in (2, 3):
+        return x ** int(number)
+    return x**exponent if exponent.dtype == x.dtype and ctx.is_in_users_trace(x) else NotImplemented

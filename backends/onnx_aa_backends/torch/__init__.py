@@ -159,6 +159,7 @@ def _untraced() -> Iterator[None]:
     with (
         _private.without_dispatch_modes(),
         _private.without_transforms(),
+        _private.without_jit_trace(),
         torch.inference_mode(False),
     ):
         yield
@@ -188,7 +189,7 @@ def _refuse_later(x: torch.Tensor, is_faulty: torch.Tensor, error: Error) -> tor
     is_faulty = _unwrapped(is_faulty)
     with _private.without_transforms():
         if is_traced(is_faulty):
-            _private.assert_tensor(~is_faulty.any(), str(error))
+            _private.assert_tensor(~(is_faulty.any() if is_faulty.ndim else is_faulty), str(error))
         elif is_faulty.any():  # `vmap` only hides its values.
             raise error
     return x

@@ -6,7 +6,8 @@ they are used, because their modules load slowly or older releases lack them.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -129,3 +130,17 @@ def value_ranges() -> Any:
 # DirectML registers its kernels under a dispatch key, which tells what it lacks.
 # https://github.com/pytorch/pytorch/blob/main/torch/library.py
 has_kernel: Callable[[str, str], bool] = _C._dispatch_has_kernel_for_dispatch_key
+
+
+@contextmanager
+def without_jit_trace() -> Iterator[None]:
+    """Pause `torch.jit.trace`, which has no public way to.
+
+    https://github.com/pytorch/pytorch/blob/main/torch/csrc/jit/python/python_tracer.cpp
+    """
+    state = _C._get_tracing_state()
+    _C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        _C._set_tracing_state(state)

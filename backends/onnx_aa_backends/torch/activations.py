@@ -110,7 +110,7 @@ def torch_clip(ctx: Context, x: Array, low: Array | float, high: Array | float) 
     low, high = _as_number(ctx, low), _as_number(ctx, high)
     if isinstance(low, torch.Tensor) or isinstance(high, torch.Tensor):
         if is_recorded_on_cpu(x):  # Inductor fails to fuse a `clamp` by tensors into a layer.
-            low, high = (torch.as_tensor(bound, dtype=x.dtype) for bound in (low, high))
+            low, high = (b if torch.is_tensor(b) else x.new_full((), b) for b in (low, high))
             return torch.minimum(torch.maximum(x, low), high)
         return x.clamp(min=low).clamp(max=high)
     return x.clamp(low, high)
@@ -120,6 +120,8 @@ def torch_clip(ctx: Context, x: Array, low: Array | float, high: Array | float) 
 def torch_power(ctx: Context, x: Array, exponent: Array) -> Array:
     # Only for a Python number does torch turn a power into products or a root.
     number = _as_number(ctx, exponent) if exponent.ndim <= x.ndim else exponent
+    if isinstance(number, torch.Tensor) and exponent.dtype == x.dtype and ctx.is_in_users_trace(x):
+        return x**exponent
     if isinstance(number, torch.Tensor) or number not in (2, 3, 0.5):
         return NotImplemented
     return torch.where(x == -torch.inf, torch.inf, x).sqrt() if number == 0.5 else x**number

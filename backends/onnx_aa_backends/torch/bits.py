@@ -12,11 +12,12 @@ from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import _private
 
 _BATCHES_VIEWS = torch.__version__ >= "2.13"
-"""torch 2.4 cannot view another dtype under `vmap`. The versions between are untested."""
+"""torch 2.4 cannot view another dtype under `vmap`. The versions between are untested.
+`torch.jit.trace` never can."""
 
 
 @override(bitcast)
 def torch_bitcast(ctx: Context, x: Array, *, to: DataType) -> Array:
-    if not _BATCHES_VIEWS and _private.is_wrapped(x):
+    if torch.jit.is_tracing() or (not _BATCHES_VIEWS and _private.is_wrapped(x)):
         return NotImplemented
     return x.detach().resolve_conj().resolve_neg().view(ctx.dtype(to))

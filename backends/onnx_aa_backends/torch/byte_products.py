@@ -289,7 +289,7 @@ def torch_quantized_matmul(
             return sums.int()
     if not is_plain or a.device.type != "cpu" or not _has_byte_products():
         return NotImplemented
-    if is_transformed(a, b, a_zero_point, b_zero_point):
+    if is_transformed(a, b, a_zero_point, b_zero_point) or torch.jit.is_tracing():
         return NotImplemented
 
     # (a - p) @ (b - q) = a @ b - p * (the column sums of b) - q * (the row sums of a - p)

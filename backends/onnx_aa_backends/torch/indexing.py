@@ -16,7 +16,7 @@ from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.indexing import pad, scatter, take, take_along_axis
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch.gradients import may_differentiate
-from onnx_aa_backends.torch.modes import is_plain_inference, is_recorded_on_cpu
+from onnx_aa_backends.torch.modes import is_plain_inference, is_recorded_on_cpu, is_recording
 
 _INDEX_TYPES = (torch.int64, torch.int32)
 _REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
@@ -25,8 +25,12 @@ _REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
 @override(take)
 def torch_take(ctx: Context, x: Array, indices: Array, *, axis: int) -> Array:
     """torch refuses negative indices. Where it can say so, that is cheaper than turning them."""
-    if not x.is_cpu or not is_plain_inference([x]) or indices.dtype not in _INDEX_TYPES:
+    if indices.dtype not in _INDEX_TYPES:
         return NotImplemented
+    if not x.is_cpu or not is_plain_inference([x]):
+        if not (is_recording() and ctx.is_in_users_trace(x)):
+            return NotImplemented
+        return torch.ops.aten.index(x, [*[None] * (axis % x.ndim), indices])  # `x[:, indices]`
     if not indices.ndim:
         return x.select(axis, indices.item())
     try:

@@ -30,7 +30,9 @@ def torch_linear(ctx: Context, x: Array, weight: Array, bias: Array | None = Non
     if bias is not None and bias.shape != weight.shape[1:]:
         return NotImplemented
     y = onednn.packed_linear(ctx, x, weight, bias, activation=None)
-    return torch.nn.functional.linear(x, weight.T, bias) if y is NotImplemented else y
+    if y is not NotImplemented:
+        return y
+    return x @ weight if bias is None else torch.nn.functional.linear(x, weight.T, bias)
 
 
 @override(einsum)

@@ -19,7 +19,7 @@ MODULES: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 def is_recording() -> bool:
     """Whether operations go into a graph, or are being tried out for one."""
-    return is_faking() or get_innermost_proxy_mode() is not None
+    return is_faking() or torch.jit.is_tracing() or get_innermost_proxy_mode() is not None
 
 
 def is_plain_inference(tensors: Iterable[torch.Tensor | None]) -> bool:

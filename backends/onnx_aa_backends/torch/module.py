@@ -178,6 +178,10 @@ class OnnxModule(Scope):
 
     def _run(self, feeds: Mapping[str, Value], seed: Any) -> tuple[Value, ...]:
         function, changes = self._function, dict[str, Any]()
+        if torch.jit.is_tracing():
+            # It names a tensor after the variable of its first use, and compares two calls' names.
+            for feed in feeds.values():
+                getattr(feed, "shape", None)
         device = self._find_device(feeds)
         if device != self._first_device:
             changes.update(backend="torch", device=device, providers=None)

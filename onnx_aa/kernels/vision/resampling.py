@@ -63,7 +63,7 @@ def resize_10(ctx: Context, x: Array, scales: tuple[float, ...], mode: str) -> A
     and down along the others.
     """
     check_choice("mode", mode, ("nearest", "linear"))
-    stretches = dict(enumerate(_by_scales(x.shape, scales, [_WHOLE] * x.ndim)))
+    stretches = dict(enumerate(_by_scales([*map(simplified, x.shape)], scales, [_WHOLE] * x.ndim)))
     method = Method(mode, "asymmetric")
     if mode == "nearest":
         shrunk = {axis: stretch for axis, stretch in stretches.items() if stretch.factor < 1}
@@ -118,7 +118,7 @@ def resize_11(
         )
 
     axes = normalize_axes(axes, x.ndim) if axes else tuple(range(x.ndim))
-    lengths = [x.shape[axis] for axis in axes]
+    lengths = [simplified(x.shape[axis]) for axis in axes]
     is_crop = transformation == "tf_crop_and_resize"
     spans = _spans(roi if is_crop else (), len(axes))
     if sizes:

@@ -1,11 +1,13 @@
 """The pure function under each library's transforms."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import onnx_aa as aa
 from tests.api.training.models import LINEAR, SCATTERED, B, W, X
-from tests.support import assert_matches, require_compiler
+from tests.support import assert_matches, parse, require_compiler
 
 pytestmark = pytest.mark.x32
 # The gradients of sum(x @ w + b).
@@ -72,3 +74,41 @@ def test_export(library):
     fn, params = aa.to_function(LINEAR, "jax")
     exported = jax.export.export(jax.jit(fn))(params, X)
     assert_matches(exported.call({"w": X, "b": -B}, W), (W @ X - B,))
+
+
+@pytest.mark.only("torch")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+class TestJitTrace:
+    def test_first_and_second_call_record_one_graph(self, library):
+        import torch
+
+        module = aa.to_torch(Path(aa.__file__).parent / "data" / "digits.onnx").eval()
+        x = torch.linspace(0, 1, 256).reshape(4, 1, 8, 8)
+        traced = torch.jit.trace(module, (x,), check_trace=True)
+        torch.testing.assert_close(traced(1 - x), module(1 - x))
+
+    @pytest.mark.parametrize(
+        "nodes",
+        [
+            "e = Cast <to = 17> (x)  y = Cast <to = 1> (e)",
+            "y = BitCast <to = 6> (x)",
+            's = Constant <value_floats = [1.0, 1.5]> ()  y = Resize <mode = "linear"> (x, , s)',
+            "b = Cast <to = 2> (x)  y = MatMulInteger(b, b)",
+            "i = Cast <to = 7> (x)  y = Gather(x, i)",
+        ],
+    )
+    def test_tables_and_values_are_not_those_of_the_example(self, library, nodes):
+        import torch
+
+        model = parse(f"g (float[2, 2] x) => (y) {{ {nodes} }}", opset=26)
+        traced, x = torch.jit.trace(aa.to_torch(model), (torch.zeros(2, 2),)), X[:2, :2] % 1.7
+        assert_matches(list(traced(torch.tensor(x))), aa.Session(model).run(None, {"x": x}))
+
+    def test_a_branch_is_not_frozen(self, library):
+        import torch
+
+        model = parse("""g (bool c, float x) => (y) { y = If(c) <
+            then_branch = a () => (p) { p = Neg(x) },
+            else_branch = b () => (q) { q = Abs(x) }> }""")
+        with pytest.raises(aa.Error, match="condition"):
+            torch.jit.trace(aa.to_torch(model), (torch.tensor(True), torch.tensor(1.0)))

@@ -67,6 +67,29 @@ def test_torch_exports_one_call_for_each_node(library):
     assert sorted(names) == ["conv1d", "erf", "gelu", "max_pool2d", "relu"]
 
 
+@pytest.mark.only("torch", "jax")
+@pytest.mark.parametrize(
+    ("call", "on_torch", "on_jax"),
+    [
+        ("Pow(x, x)", ["pow_1"], ["power"]),
+        ("Clip(x, low, high)", ["maximum", "minimum"], ["maximum", "minimum"]),
+        ("MatMul(x, x)", ["matmul"], ["dot_general"]),
+        ("Concat <axis = 0> (x, x)", ["concat"], ["concatenate"]),
+    ],
+)
+def test_a_simple_operator_exports_as_itself(library, call, on_torch, on_jax):
+    model = parse(f"g (float[3, 3] x, float low, float high) => (y) {{ y = {call} }}")
+    inputs = noise(3, 3), np.float32(0), np.float32(1)
+    if library.name == "jax":
+        moves = ("broadcast_in_dim", "convert", "num_partitions", "num_replicas")
+        assert [name for name in for_a_tpu(model, *inputs) if name not in moves] == on_jax
+    else:
+        import torch
+
+        program = torch.export.export(aa.to_torch(model), tuple(map(torch.tensor, inputs)))
+        assert [n.name for n in program.graph.nodes if n.op == "call_function"] == on_torch
+
+
 @pytest.mark.only("jax")
 def test_a_traced_relu_keeps_nan_and_has_torchs_gradient(library):
     import jax
