@@ -25,10 +25,11 @@ def changing(op, **changes):
     @wraps(right)
     def kernel(*args, **kwargs):
         call = inspect.signature(right).bind(*args, **kwargs)
-        for name in changes.keys() & call.arguments.keys():
-            old, new = call.arguments[name], changes[name]
-            if old is not None:
-                call.arguments[name] = new(old) if callable(new) else new
+        for arguments in (call.arguments, call.arguments.get("window", {})):
+            for name in changes.keys() & arguments.keys():
+                old, new = arguments[name], changes[name]
+                if old is not None:
+                    arguments[name] = new(old) if callable(new) else new
         return right(*call.args, **call.kwargs)
 
     return kernel
