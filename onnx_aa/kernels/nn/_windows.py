@@ -186,30 +186,29 @@ def pool_windows(
 ) -> tuple[Windows, Windows]:
     """A pool's windows, with and without the end padding that the last one overhangs.
 
-    `ceil_mode` rounds their number up, unless the last would then start in the end padding.
+    `ceil_mode` rounds their number up, unless the last would then start in the end padding. As in
+    onnxruntime, a first window may always overhang by less than a stride.
     """
     sizes, auto_pad = spatial_sizes(shape), window.get("auto_pad")
     if auto_pad in ("VALID", *SAME):
         window["pads"] = ()  # onnxruntime ignores them in a pool, and refuses them in a Conv.
     declared = place_windows(sizes, **window)
-    axes = zip(sizes, declared.pads, declared.spans, declared.strides, strict=True)
-    extended = []
-    for size, (before, after), span, stride in axes:
+    pads = []
+    for size, (before, after), span, stride in zip(
+        sizes, declared.pads, declared.spans, declared.strides, strict=True
+    ):
         room = before + size + after - span
-        if is_symbol(size):
+        if is_symbol(size):  # The same count, in a form that compares no size.
             expect_at_least(room, 0, f"a window of {span} does not fit in the padded input.")
-            if ceil_mode and auto_pad not in SAME:  # No window starts in the end padding.
+            if ceil_mode and auto_pad not in SAME:
                 as_numbers([size] if after >= span else [], "for padding as long as a window")
                 after = min(after + stride, span) - 1
-            extended.append((before, after))
-            continue
-        # onnxruntime rounds toward zero, so a first window may overhang by less than a stride.
-        rounds_up = ceil_mode or (room < 0 and size > 0)
-        last_start = room + -room % stride if rounds_up else room - room % stride
-        if last_start < -stride and size:
-            raise _refuse_small_input(sizes, declared)
-        if rounds_up:
-            last_start -= stride * (last_start >= before + size)
+        elif ceil_mode or (room < 0 < size):
+            last_start = room + -room % stride
+            if last_start < -stride and size:
+                raise _refuse_small_input(sizes, declared)
+            if last_start >= before + size:
+                last_start -= stride
             after = max(last_start + span - before - size, 0)
-        extended.append((before, after))
-    return declared._replace(pads=tuple(extended)), declared
+        pads.append((before, after))
+    return declared._replace(pads=tuple(pads)), declared

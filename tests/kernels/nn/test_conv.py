@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -12,7 +14,7 @@ from onnx_aa.core.context import Context
 from onnx_aa.tuned import windows as tuned_windows
 from tests.kernels.windows import assert_agrees, noise, row, windows
 from tests.oracles import reference, runtime
-from tests.support import assert_matches
+from tests.support import assert_matches, parse
 
 groupings = st.sampled_from([(2, 2, 3), (1, 3, 2), (3, 1, 1), (2, 1, 2)])
 """The number of groups, and the channels that each takes and gives."""
@@ -310,3 +312,17 @@ def test_negative_pads_crop_a_convolutions_input(backend, pads):
 def test_negative_pads_must_leave_some_input(backend):
     with pytest.raises(aa.InvalidArgumentError, match="cut all of axis 2"):
         backend.run("Conv", row(1, 2), row(1), pads=[-3, 4])
+
+
+@pytest.mark.only("numpy")
+def test_an_override_with_the_released_keywords_of_conv_is_used(library):
+    seen = []
+
+    def mine(ctx, x, w, bias, *, strides, pads, dilations, group, bound=None):
+        seen.append((strides, pads, dilations, group))
+        return NotImplemented
+
+    backend = replace(library.backend, overrides={**library.backend.overrides, "conv": mine})
+    model = parse("g (float[1, 1, 2] x) => (y) { c = Conv <pads = [1, 0]> (x, x)  y = Relu(c) }")
+    assert_matches(aa.Session(model, backend)({"x": row(1, 2)})["y"], row(2, 5))
+    assert seen == [((1,), ((1, 0),), (1,), 1)]
