@@ -9,7 +9,7 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, Array
-from onnx_aa.kernels._kernel import MICROSOFT, kernel
+from onnx_aa.kernels._kernel import MICROSOFT, contrib, kernel
 from onnx_aa.kernels._shape_checks import check_rank, check_shape
 from onnx_aa.kernels.attention._heads import head_size, refuse_options
 from onnx_aa.kernels.attention.linear import linear_attention
@@ -134,11 +134,10 @@ def microsoft_trilu(ctx: Context, x: Array, k: Array | None, upper: bool = True)
     return trilu(ctx, x, upper, k)
 
 
-@kernel(
+@contrib(
     "CausalConvWithState",
-    domain=MICROSOFT,
-    signature="input: T, weight: T, bias?: T, past_state?: T -> output: T, present_state: T",
-    constraints={"T": FLOATS},
+    "input: T, weight: T, bias?: T, past_state?: T -> output: T, present_state: T",
+    {"T": FLOATS},
 )
 def microsoft_causal_conv_with_state(
     ctx: Context,
@@ -174,12 +173,11 @@ def microsoft_causal_conv_with_state(
     )
 
 
-@kernel(
+@contrib(
     "LinearAttention",
-    domain=MICROSOFT,
-    signature="query: T, key: T, value: T, past_state?: S, decay?: T, beta?: T "
+    "query: T, key: T, value: T, past_state?: S, decay?: T, beta?: T "
     "-> output: T, present_state: S",
-    constraints={"T": NARROW_FLOATS, "S": NARROW_FLOATS},
+    {"T": NARROW_FLOATS, "S": NARROW_FLOATS},
     output_types=lambda attributes, input_types: input_types[0],
 )
 def microsoft_linear_attention(

@@ -18,7 +18,7 @@ from onnx_aa.core.symbols import (
     as_numbers,
 )
 from onnx_aa.core.value_types import FLOATS, Array
-from onnx_aa.kernels._kernel import MICROSOFT, kernel
+from onnx_aa.kernels._kernel import contrib, kernel
 from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels.nn._windows import (
     SAME,
@@ -55,12 +55,7 @@ def conv(
     return ctx.primitives.conv(x, w, b, group=group, **windows.placement)
 
 
-@kernel(
-    "FusedConv",
-    domain=MICROSOFT,
-    signature="X: T, W: T, B?: T, Z?: T -> Y: T",
-    constraints={"T": FLOATS},
-)
+@contrib("FusedConv", "X: T, W: T, B?: T, Z?: T -> Y: T", {"T": FLOATS})
 def fused_conv(
     ctx: Context,
     x: Array,

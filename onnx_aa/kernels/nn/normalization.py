@@ -11,7 +11,7 @@ from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, Array
 from onnx_aa.kernels._axes import normalize_axes, normalize_axis
 from onnx_aa.kernels._indices import checked_indices
-from onnx_aa.kernels._kernel import MICROSOFT, kernel, type_from
+from onnx_aa.kernels._kernel import contrib, kernel, type_from
 from onnx_aa.kernels._shape_checks import check_broadcasts, check_rank, check_shape, check_together
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.normalization import trailing_axes
@@ -268,11 +268,10 @@ def mean_variance_normalization(
 _SKIP_OUTPUTS = "output: T, mean?: float, inv_std_var?: float, input_skip_bias_sum?: T"
 
 
-@kernel(
+@contrib(
     "SkipLayerNormalization",
-    domain=MICROSOFT,
-    signature=f"input: T, skip: T, gamma: T, beta?: T, bias?: T -> {_SKIP_OUTPUTS}",
-    constraints={"T": FLOATS},
+    f"input: T, skip: T, gamma: T, beta?: T, bias?: T -> {_SKIP_OUTPUTS}",
+    {"T": FLOATS},
 )
 def skip_layer_normalization(
     ctx: Context,
@@ -292,11 +291,10 @@ def skip_layer_normalization(
     return y, None, None, total
 
 
-@kernel(
+@contrib(
     "SkipSimplifiedLayerNormalization",
-    domain=MICROSOFT,
-    signature=f"input: T, skip: T, gamma: T, bias?: T -> {_SKIP_OUTPUTS}",
-    constraints={"T": FLOATS},
+    f"input: T, skip: T, gamma: T, bias?: T -> {_SKIP_OUTPUTS}",
+    {"T": FLOATS},
 )
 def skip_simplified_layer_normalization(
     ctx: Context,
@@ -323,13 +321,12 @@ def _skip_sum(input: Array, skip: Array, gamma: Array, bias: Array | None) -> Ar
     return input + skip if bias is None else input + skip + bias
 
 
-@kernel(
+@contrib(
     "EmbedLayerNormalization",
-    domain=MICROSOFT,
-    signature="input_ids: int32, segment_ids?: int32, word_embedding: T, position_embedding: T, "
+    "input_ids: int32, segment_ids?: int32, word_embedding: T, position_embedding: T, "
     "segment_embedding?: T, gamma: T, beta: T, mask?: int32, position_ids?: int32 "
     "-> output: T, mask_index?: int32, embedding_sum?: T",
-    constraints={"T": FLOATS},
+    {"T": FLOATS},
     halves=True,  # Only the rows that are looked up need widening.
 )
 def embed_layer_normalization(

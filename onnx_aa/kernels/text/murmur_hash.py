@@ -10,7 +10,7 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array, Type
-from onnx_aa.kernels._kernel import MICROSOFT, kernel
+from onnx_aa.kernels._kernel import contrib
 from onnx_aa.primitives.bits import SIGNED
 
 _KEYS = (
@@ -23,11 +23,10 @@ def _hash_type(attributes: Mapping[str, Any], input_types: Sequence[Type]) -> Ty
     return DataType.UINT32 if attributes.get("positive", 1) else DataType.INT32
 
 
-@kernel(
+@contrib(
     "MurmurHash3",
-    domain=MICROSOFT,
-    signature="X: T1 -> Y: T2",
-    constraints={"T1": _KEYS, "T2": (DataType.INT32, DataType.UINT32)},
+    "X: T1 -> Y: T2",
+    {"T1": _KEYS, "T2": (DataType.INT32, DataType.UINT32)},
     output_types=_hash_type,
     exact_types=True,
 )
