@@ -6,43 +6,38 @@ and (1, -0). tf2onnx writes a formula of signs that needs no help.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from math import isclose, pi
+from typing import Any
 
 import onnx_ir as ir
 
 from onnx_aa.kernels.math.unary import ATAN2_PARTS
 from onnx_aa.load import nodes
 
-Read = tuple[ir.Node, int]
-"""A node, and the position of one of its inputs."""
-
 
 def mark(graph: ir.Graph) -> None:
     """Every node still runs, with or without rewrites, but four get a kernel of their own."""
-    reads = [read for node in graph.all_nodes() for read in _reads_of_parts(node)]
-    for node, _ in reads:
-        if node.op_type == "Atan":
-            node.meta[nodes.OWN_KERNEL] = ATAN2_PARTS["Atan"]
-    readers: dict[ir.Value, list[Read]] = {}
-    for node, index in dict.fromkeys(reads):
-        value = node.inputs[index]
-        assert value is not None
-        readers.setdefault(value, []).append((node, index))
+    readers: dict[Any, set[ir.Node]] = defaultdict(set)
+    for where in graph.all_nodes():
+        for node in _readers_of_parts(where):
+            readers[node.inputs[0]].add(node)
+            if node.op_type == "Atan":
+                node.meta[nodes.OWN_KERNEL] = ATAN2_PARTS["Atan"]
     for value, own in readers.items():
         part = value.producer()
-        assert part is not None and part.graph is not None
         if value.is_graph_output() or len(own) < len(value.uses()):
             # The other readers get what the specification says.
             result = ir.Value(name=f"{value.name} in atan2")
             copy = ir.Node("", part.op_type, part.inputs, outputs=[result], version=part.version)
-            part.graph.insert_after(part, copy)
+            part.append(copy)
             part, copy.name = copy, result.name
-            for node, index in own:
-                node.replace_input_with(index, result)
+            for node in own:
+                node.replace_input_with(0, result)
         part.meta[nodes.OWN_KERNEL] = ATAN2_PARTS[part.op_type]
 
 
-def _reads_of_parts(where: ir.Node) -> list[Read]:
+def _readers_of_parts(where: ir.Node) -> list[ir.Node]:
     """Matches Where(x < 0, Where(y > 0, angle + π, angle - π), angle), with angle = atan(y / x)."""
     if not _is(where, "Where", 3):
         return []
@@ -56,7 +51,7 @@ def _reads_of_parts(where: ir.Node) -> list[Read]:
         and _applies(turn.inputs[1], "Add", angle, pi)
         and _applies(turn.inputs[2], "Sub", angle, pi)
     )
-    return [(atan, 0), (where, 0), (turn, 0)] if is_match else []
+    return [atan, where, turn] if is_match else []
 
 
 def _is(node: ir.Node, op_type: str, inputs: int) -> bool:

@@ -24,6 +24,12 @@ from onnx_aa.load import nodes
 
 Functions: TypeAlias = Mapping[ir.OperatorIdentifier, ir.Function]
 
+_HEADER: tuple[str, ...] = ("ir_version", "model_version", "domain", "doc_string")
+_HEADER += ("producer_name", "producer_version")
+_GRADIENT = ("ai.onnx.preview.training", "Gradient", "")
+_COUNTLESS = 10**18
+"""Counting stops here, since a count can double with every function."""
+
 
 def copy_model(model: ir.Model, inlined: Functions | None = None) -> ir.Model:
     inlined = inlined or {}
@@ -41,17 +47,8 @@ def copy_model(model: ir.Model, inlined: Functions | None = None) -> ir.Model:
         for identifier, function in model.functions.items()
         if identifier not in inlined
     ]
-    copy = ir.Model(
-        graph,
-        ir_version=model.ir_version,
-        producer_name=model.producer_name,
-        producer_version=model.producer_version,
-        domain=model.domain,
-        model_version=model.model_version,
-        doc_string=model.doc_string,
-        functions=kept,
-        metadata_props=dict(model.metadata_props),
-    )
+    copy = ir.Model(graph, functions=kept, **{name: getattr(model, name) for name in _HEADER})
+    copy.metadata_props.update(model.metadata_props)
     copy.meta[OWNER] = model.meta.get(OWNER)
     return copy
 
@@ -96,7 +93,7 @@ class _Scope:
 class _Copier:
     def __init__(self, model: ir.Model, inlined: Functions) -> None:
         self._inlined = inlined
-        self.opsets = _canonical(model.opset_imports)
+        self.opsets = nodes.canonical_opsets(model.opset_imports.items())
         for function in inlined.values():
             self.opsets = {**function.opset_imports, **self.opsets}
         self._taken = nodes.value_names(model.graph) if inlined else set()
@@ -110,7 +107,7 @@ class _Copier:
             outputs=[self._own_value(value, scope) for value in graph.outputs],
             name=graph.name,
             doc_string=graph.doc_string,
-            opset_imports=_canonical(graph.opset_imports),
+            opset_imports=nodes.canonical_opsets(graph.opset_imports.items()),
             metadata_props=dict(graph.metadata_props),
         )
 
@@ -208,11 +205,6 @@ def _copy_type(type_: ir.TypeProtocol) -> ir.TypeProtocol:
     return ir.TensorType(type_.dtype) if isinstance(type_, ir.TensorType) else type_
 
 
-def _canonical(opsets: Mapping[str, int]) -> dict[str, int]:
-    ascending = sorted(opsets, key=opsets.__getitem__)
-    return {canonical_domain(domain): opsets[domain] for domain in ascending}
-
-
 def _check_call(node: ir.Node, function: ir.Function, arguments: Mapping[str, ir.Attr]) -> None:
     where = f'function "{function.name}", node "{nodes.node_name(node)}"'
     if len(node.inputs) > len(function.inputs) or len(node.outputs) > len(function.outputs):
@@ -226,10 +218,6 @@ def _check_call(node: ir.Node, function: ir.Function, arguments: Mapping[str, ir
                 f'{where}: its attribute "{name}" is a graph, and onnx_aa passes no graph to a '
                 "function. Write the graph into the function's body."
             )
-
-
-_COUNTLESS = 10**18
-"""Counting stops here, since a count can double with every function."""
 
 
 class _Size(NamedTuple):
@@ -279,49 +267,38 @@ def _measure(root: ir.Graph, sizes: Mapping[ir.OperatorIdentifier, _Size]) -> _S
     return _Size(min(count, _COUNTLESS), deepest)
 
 
-_GRADIENT = ("ai.onnx.preview.training", "Gradient", "")
-
-
 def attach_gradient_bodies(model: ir.Model, limits: Limits) -> None:
     """Give each Gradient node the part of the graph that it differentiates, as a subgraph."""
-    attacher = _Attacher(model, limits)
-    for root in nodes.roots(model):
-        for graph, _ in reversed(list(nodes.graphs(root))):
-            for node in graph:
-                attacher.attach(node, graph, root)
-    if attacher.started:
-        nodes.sort_and_check(model)
+    sizes: dict[ir.Node, int] = {}
 
-
-class _Attacher:
-    def __init__(self, model: ir.Model, limits: Limits) -> None:
-        self.started: set[ir.Node] = set()
-        self._model = model
-        self._room = self._most = limits.max_nodes
-
-    def attach(self, node: ir.Node, graph: ir.Graph, root: ir.Graph) -> None:
+    def attach(node: ir.Node, graph: ir.Graph, root: ir.Graph) -> None:
         if node.op_identifier() != _GRADIENT or "body" in node.attributes:
             return
         where = f'Gradient, node "{nodes.node_name(node)}"'
-        if node in self.started:
+        if node in sizes:
             raise InvalidModelError(f'{where}: its "y" depends on its own results. Name another.')
-        self.started.add(node)
+        sizes[node] = 0
         *sources, y = _named_values(node, graph, root, where)
-
         live, part = {y}, []
         for other in reversed(graph):
             if other.op_type != "Constant" and live.intersection(other.outputs).difference(sources):
-                self.attach(other, graph, root)  # A gradient of a gradient.
+                attach(other, graph, root)  # A gradient of a gradient.
                 part.append(other)
                 live.update(nodes.reads(other))
-        body = _copy_part(self._model, sources, part[::-1], y, f"{nodes.node_name(node)}/")
-        node.attributes["body"] = ir.AttrGraph("body", body)
-        self._room -= sum(len(inner) for inner, _ in nodes.graphs(body))
-        if self._room < 0:
+        body = _copy_part(model, sources, part[::-1], y, f"{nodes.node_name(node)}/")
+        node.attributes["body"], sizes[node] = ir.AttrGraph("body", body), _measure(body, {}).nodes
+        if sum(sizes.values()) > limits.max_nodes:
             raise LimitError(
-                f"{where}: the model's gradients take more than {self._most:,} nodes, which is the "
-                "limit. If that is intended, pass `limits=aa.Limits(max_nodes=...)`."
+                f"{where}: the model's gradients take more than {limits.max_nodes:,} nodes, which "
+                "is the limit. If that is intended, pass `limits=aa.Limits(max_nodes=...)`."
             )
+
+    for root in nodes.roots(model):
+        for graph, _ in reversed(list(nodes.graphs(root))):
+            for node in graph:
+                attach(node, graph, root)
+    if sizes:
+        nodes.sort_and_check(model)
 
 
 def _named_values(node: ir.Node, graph: ir.Graph, root: ir.Graph, where: str) -> list[ir.Value]:

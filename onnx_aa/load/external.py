@@ -29,6 +29,11 @@ _LFS_POINTER = b"version https://git-lfs"
 _STORE_MARKER = ".huggingface-shared-blobs"
 _IN_MEMORY = 2**26
 """So many bytes of a model's data files are copied to memory, and the others to a disk."""
+_SPARE_BYTES = 2**28
+"""What a copy leaves free on its disk."""
+_PIECE = 2**22
+_ALIGNMENT = 64
+"""JAX shares the memory of an array that is aligned to this."""
 
 
 class ExternalData:
@@ -122,13 +127,6 @@ class ExternalData:
         return is_in_store or path.parent in (blobs, self._model.resolve().parent)
 
 
-_SPARE_BYTES = 2**28
-"""What a copy leaves free on its disk."""
-_PIECE = 2**22
-_ALIGNMENT = 64
-"""JAX shares the memory of an array that is aligned to this."""
-
-
 def _snapshot(file: BufferedReader, folder: Path, in_memory: bool) -> HostArray:
     """The bytes of a file in `folder`. Raises OSError if it changes meanwhile."""
     before = os.fstat(file.fileno())
@@ -154,9 +152,7 @@ def aligned_zeros(size: int) -> HostArray:
 def _in_memory(file: BufferedReader, size: int) -> HostArray:
     content = aligned_zeros(size)
     for start, stop in _extents(file, size):
-        for offset in range(start, stop, _PIECE):
-            piece = _read(file, offset, stop)
-            content[offset : offset + len(piece)] = np.frombuffer(piece, np.uint8)
+        _read_into(content[start:stop].data, file, start)
     return content
 
 
@@ -199,16 +195,16 @@ def _copy(file: BufferedReader, copy: IO[bytes], start: int, stop: int) -> None:
             start += count
     copy.seek(start)
     for offset in range(start, stop, _PIECE):
-        copy.write(_read(file, offset, stop))
+        _read_into(piece := bytearray(min(stop - offset, _PIECE)), file, offset)
+        copy.write(piece)
     copy.flush()
 
 
-def _read(file: BufferedReader, start: int, stop: int) -> bytes:
-    """A piece from `start` on. The file's buffer is passed by, as `_extents` moves behind it."""
+def _read_into(buffer: memoryview | bytearray, file: BufferedReader, start: int) -> None:
+    """Fill a buffer from `start` on. The file's own is passed by, as `_extents` moves behind it."""
     file.raw.seek(start, os.SEEK_SET)
-    piece, size = b"", min(stop - start, _PIECE)
-    while len(piece) < size:
-        if not (more := file.raw.read(size - len(piece))):
+    rest = memoryview(buffer)
+    while rest:
+        if not (count := file.raw.readinto(rest)):
             raise _changed()
-        piece += more
-    return piece
+        rest = rest[count:]

@@ -28,9 +28,20 @@ from onnx_aa.core.limits import Limits
 from onnx_aa.core.value_types import MapOf, SequenceOf, Type
 from onnx_aa.dispatch.registry import canonical_domain
 from onnx_aa.load.external import aligned_zeros
-from onnx_aa.load.nodes import too_deep
+from onnx_aa.load.nodes import canonical_opsets, too_deep
 from onnx_aa.load.weights import Payloads, TensorReader
 
+Scope = onnx.GraphProto | onnx.FunctionProto
+
+_LARGE = 4096
+_MAX_NESTING = 100
+"""protobuf's own limit."""
+_MAX_FIELDS = {"GraphProto": 1_000_000, "FunctionProto": 1_000_000}
+_FEW_FIELDS = 256
+"""A message with more fields, such as a forest's list of thresholds, is left to protobuf."""
+_RAW_DATA = onnx.TensorProto.DESCRIPTOR.fields_by_name["raw_data"]
+_VARINT, _LENGTH_DELIMITED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
 _HEAD = 256
 _BOM = rb"(\xef\xbb\xbf)?"
 _NO_MODELS = {
@@ -122,17 +133,6 @@ def _parse_text(data: bytes, format_: str) -> onnx.ModelProto:
         ) from error
 
 
-_LARGE = 4096
-_MAX_NESTING = 100
-"""protobuf's own limit."""
-_MAX_FIELDS = {"GraphProto": 1_000_000, "FunctionProto": 1_000_000}
-_FEW_FIELDS = 256
-"""A message with more fields, such as a forest's list of thresholds, is left to protobuf."""
-_RAW_DATA = onnx.TensorProto.DESCRIPTOR.fields_by_name["raw_data"]
-_VARINT, _LENGTH_DELIMITED = 0, 2
-_FIXED_SIZES = {1: 8, 5: 4}
-
-
 class _CutOffError(ValueError):
     """A field runs past the end of the file, or of the message that holds it."""
 
@@ -194,9 +194,6 @@ def _varint(value: int) -> bytes:
     return bytes(encoded)
 
 
-Scope = onnx.GraphProto | onnx.FunctionProto
-
-
 def deserialize(proto: onnx.ModelProto, reader: TensorReader, limits: Limits) -> ir.Model:
     """The onnx_ir model of a proto, which is first changed where onnx_ir would misread it."""
     _check_is_whole(proto)
@@ -242,9 +239,7 @@ def _check_is_whole(proto: onnx.ModelProto) -> None:
 
 
 def _merge_opsets(proto: onnx.ModelProto | onnx.FunctionProto) -> None:
-    """Of two imports of one domain, ONNX takes the higher."""
-    ascending = sorted(proto.opset_import, key=lambda opset: opset.version)
-    highest = {canonical_domain(opset.domain): opset.version for opset in ascending}
+    highest = canonical_opsets((opset.domain, opset.version) for opset in proto.opset_import)
     for opset in proto.opset_import:
         opset.domain = canonical_domain(opset.domain)
         opset.version = highest[opset.domain]

@@ -36,6 +36,11 @@ def fusion_of(node: ir.Node) -> Fusion | None:
     return node.meta.get(FUSED) if node.domain == FUSED else None
 
 
+def canonical_opsets(imports: Iterable[tuple[str, int]]) -> dict[str, int]:
+    """The opset of each domain. Of two imports of one domain, ONNX takes the higher."""
+    return {registry.canonical_domain(d): v for d, v in sorted(imports, key=lambda pair: pair[1])}
+
+
 def opset_of(node: ir.Node, opsets: Mapping[str, int]) -> int | None:
     """A node from a function has a `version` if the function imports another than the model."""
     return node.version or opsets.get(node.domain)

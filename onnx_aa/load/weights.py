@@ -40,6 +40,14 @@ Payloads: TypeAlias = dict[bytes, HostArray]
 
 _IS_OURS = "onnx_aa.is_ours"
 """Marks a tensor whose array never changes, so that loading it again need not copy it."""
+_CONSTANT_FORMS = {
+    ("value_float", AttributeType.FLOAT): np.float32,
+    ("value_floats", AttributeType.FLOATS): np.float32,
+    ("value_int", AttributeType.INT): np.int64,
+    ("value_ints", AttributeType.INTS): np.int64,
+    ("value_string", AttributeType.STRING): object,
+    ("value_strings", AttributeType.STRINGS): object,
+}
 
 
 class TensorReader:
@@ -157,16 +165,6 @@ def _decode(data: HostArray, type_: DataType, shape: tuple[int, ...]) -> HostArr
     dtype = NUMPY_DTYPES[type_]
     stored = data.view(dtype if np.little_endian else dtype.newbyteorder("<"))
     return np.require(stored, dtype, "A").reshape(shape)
-
-
-_CONSTANT_FORMS = {
-    ("value_float", AttributeType.FLOAT): np.float32,
-    ("value_floats", AttributeType.FLOATS): np.float32,
-    ("value_int", AttributeType.INT): np.int64,
-    ("value_ints", AttributeType.INTS): np.int64,
-    ("value_string", AttributeType.STRING): object,
-    ("value_strings", AttributeType.STRINGS): object,
-}
 
 
 class Replacement(NamedTuple):

@@ -41,6 +41,18 @@ _HIDING, _LOWEST = -1e9, -1e38
 """A mask is no greater than the first. One below the second was written as "the lowest float"."""
 _LOST = 0.01
 """A number that rounding changes by more than this share of it is too small for the type."""
+FITS = "fits"
+"""In the `meta` of an input whose values are known: whether the new type holds them.
+
+In the `metadata_props` of a node that has weights of its own, the same as text."""
+
+_BOUNDING = {"Softmax", "Hardmax", "Sigmoid", "HardSigmoid", "Tanh", "Softsign", "Erf", "Sign"}
+_BOUNDING |= {"Sin", "Cos", "Atan", "Log"}
+_NORMS = {f"{kind}Normalization" for kind in ("Layer", "RMS", "Instance", "Group", "Lp")}
+_INTEGER_SUMS = ("MatMulInteger", "ConvInteger")
+_SAFE = ("epsilon", "mask_filter_value")
+"""Attributes that kernels apply in float32, and that take no result out of range."""
+_AS_FACTOR = Use(reads={("Mul", 0)})
 
 
 class FloatRangeError(InvalidArgumentError):
@@ -131,7 +143,7 @@ def convert_feed(declared: ir.Value, feed: Array, type_: DataType) -> Array:
     source = backend_of(feed)
     if not source.on_cpu or source.is_traced(feed):
         return feed  # Reading it would stall a device, or break a trace.
-    array, use = transfer.to_numpy(feed), Use.of(declared, is_data=True)
+    array, use = transfer.to_numpy(feed), Use(declared, is_feed=True)
     if (fit := fit_of(array, type_, use)) is Fit.ROUNDED:
         return feed
     if fit is Fit.NONE and declared.meta.get(MAY_OVERFLOW):
@@ -152,20 +164,6 @@ def _rounded(array: HostArray, type_: DataType) -> HostArray:
 def _loses(array: HostArray, type_: DataType, share: float) -> bool:
     exact = array.astype(np.float64)
     return bool((np.abs(_rounded(array, type_).astype(float) - exact) > share * abs(exact)).any())
-
-
-FITS = "fits"
-"""In the `meta` of an input whose values are known: whether the new type holds them.
-
-In the `metadata_props` of a node that has weights of its own, the same as text."""
-
-_BOUNDING = {"Softmax", "Hardmax", "Sigmoid", "HardSigmoid", "Tanh", "Softsign", "Erf", "Sign"}
-_BOUNDING |= {"Sin", "Cos", "Atan", "Log"}
-_NORMS = {f"{kind}Normalization" for kind in ("Layer", "RMS", "Instance", "Group", "Lp")}
-_INTEGER_SUMS = ("MatMulInteger", "ConvInteger")
-_SAFE = ("epsilon", "mask_filter_value")
-"""Attributes that kernels apply in float32, and that take no result out of range."""
-_AS_FACTOR = Use({("Mul", 0)})
 
 
 class FloatRanges:
@@ -205,7 +203,7 @@ class FloatRanges:
         if not self._narrows(value):
             return
         if tensor is not None:
-            self.fits[value] = fit_of(tensor_to_numpy(tensor), self._target, Use.of(value))
+            self.fits[value] = fit_of(tensor_to_numpy(tensor), self._target, Use(value))
         if self.fits.get(value) is Fit.NONE or value.meta.get(FITS) is False:
             self.values.add(value)
             self.nodes.update(filter(None, [value.producer()]))

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from itertools import starmap
 from typing import TypeAlias
 
 import onnx_ir as ir
@@ -28,7 +30,6 @@ _RETURN = ir.Node("", "Return", [])
 _COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 _FACTORS = {"Mul", "Div", "Pow", "Sqrt", "Log", "Reciprocal", "Sign", *_COMPARISONS}
 _FACTORS |= {"QuantizeLinear", "DequantizeLinear"}
-_BOUNDS = {"Clip", "Min", "Max", "ReduceMin", "ReduceMax", "ArgMin", "ArgMax", *_COMPARISONS}
 _DIVISORS = {("Div", 1), ("Reciprocal", 0)}
 _SUMS = ("Add", "Sub", "Sum")
 _LAYERS = {"MatMul", "Gemm", "Conv", "ConvTranspose"}
@@ -43,72 +44,53 @@ _ATTENTION_MASKS = {
 }
 
 
+@dataclass(frozen=True)
 class Use:
-    """How a value is read, where only its readers' operators are known."""
+    """How a value is read. It is followed only when asked, which few constants need."""
 
-    def __init__(self, reads: Collection[Read]) -> None:
-        self._reads = reads
+    value: ir.Value | None = None
+    reads: Collection[Read] = ()
+    """For a value that is in no graph: all that is known of its readers."""
+    is_feed: bool = False
+    """Some elements of a feed are near zero in the ordinary course."""
 
-    @staticmethod
-    def of(value: ir.Value, is_data: bool = False) -> Use:
-        """`is_data`: it is a feed, where some elements are near zero in the ordinary course."""
-        return _UseInGraph(value, is_data)
+    def _reads(self) -> Collection[Read]:
+        return [*self.reads, *((node.op_type, index) for node, index in self._readers())]
 
-    def reads(self) -> Collection[Read]:
-        return self._reads
+    def _readers(self) -> list[tuple[ir.Node, int]]:
+        return [] if self.value is None else list(final_reads(self.value, _moves))
 
     def is_factor(self) -> bool:
         """Whether each element counts by itself, however small it is beside the others."""
-        return any(op_type in _FACTORS for op_type, _ in self.reads())
+        return self.is_divisor() if self.is_feed else any(r[0] in _FACTORS for r in self._reads())
 
     def is_divisor(self) -> bool:
-        return not _DIVISORS.isdisjoint(self.reads())
+        return not _DIVISORS.isdisjoint(self._reads())
 
     def is_gain(self) -> bool:
         """Whether it only multiplies, and each product is then summed with others."""
-        return False
+        readers = [node for node, _ in self._readers()]
+        later = (read for node in readers for read in Use(node.outputs[0])._reads())
+        is_product = self.value is not None and all(node.op_type == "Mul" for node in readers)
+        return is_product and all(_adds(read) or read[0] in _LAYERS for read in later)
 
     def is_addend(self) -> bool:
-        return bool(reads := self.reads()) and all(map(_adds, reads))
-
-    def is_bound(self) -> bool:
-        """Whether it is only compared with other values."""
-        return bool(reads := self.reads()) and all(op_type in _BOUNDS for op_type, _ in reads)
+        return bool(reads := self._reads()) and all(map(_adds, reads))
 
     def is_epsilon(self) -> bool:
         """Whether a small number only keeps a divisor, or its square, away from zero."""
-        return self.is_addend()
+        if self.value is None:
+            return self.is_addend()
+        return bool(readers := self._readers()) and all(starmap(_keeps_from_zero, readers))
 
     def is_mask(self, is_lowest: bool) -> bool:
         """Whether a very negative value only hides scores. `is_lowest`: no float is lower."""
-        return False
-
-
-class _UseInGraph(Use):
-    """It follows the value only when asked, which few constants need."""
-
-    def __init__(self, value: ir.Value, is_data: bool) -> None:
-        self._value, self._is_data = value, is_data
-
-    def reads(self) -> Collection[Read]:
-        return {(node.op_type, index) for node, index in final_reads(self._value, _moves)}
-
-    def is_factor(self) -> bool:
-        return self.is_divisor() if self._is_data else super().is_factor()
-
-    def is_gain(self) -> bool:
-        readers = [node for node, _ in final_reads(self._value, _moves)]
-        later = (read for node in readers for read in Use.of(node.outputs[0]).reads())
-        is_product = all(node.op_type == "Mul" for node in readers)
-        return is_product and all(_adds(read) or read[0] in _LAYERS for read in later)
-
-    def is_epsilon(self) -> bool:
-        return _is_epsilon(self._value)
-
-    def is_mask(self, is_lowest: bool) -> bool:
-        ends = _ends_as_mask(self._value)
+        if self.value is None:
+            return False
+        reads = final_reads(self.value, _hands_on_mask)
+        ends = {(n.domain, n.op_type, i) for n, i in reads if _cast_target(n) != DataType.BOOL}
         # Masked scores may also be a model's result. Any other number could be data there.
-        return (bool(ends) or is_lowest) and _ATTENTION_MASKS.issuperset(ends)
+        return (bool(ends) or is_lowest) and ends <= _ATTENTION_MASKS
 
 
 def _adds(read: Read) -> bool:
@@ -117,38 +99,28 @@ def _adds(read: Read) -> bool:
     return op_type in _SUMS or (op_type in _BIASED and index == 2) or is_statistic
 
 
-def _ends_as_mask(value: ir.Value) -> list[tuple[str, str, int]]:
-    """What reads a value once it is moved, chosen, multiplied by 0 or 1, and added to scores."""
-
-    def hands_on(node: ir.Node, index: int) -> bool:
-        if node.op_type == "Mul":
-            return _is_zero_or_one(node.inputs[1 - index])
-        is_added = node.op_type in _SUMS and (node.op_type, index) != ("Sub", 1)
-        is_chosen = node.op_type in ("Min", "Max", "ScatterND", "ScatterElements")
-        is_chosen &= node.attributes.get_string("reduction", "none") == "none"
-        return is_added or is_chosen or _moves(node, index)
-
-    return [
-        (node.domain, node.op_type, index)
-        for node, index in final_reads(value, hands_on)
-        if _cast_target(node) != DataType.BOOL
-    ]
+def _hands_on_mask(node: ir.Node, index: int) -> bool:
+    """Whether a node moves or chooses a mask, multiplies it by 0 or 1, or adds it to scores."""
+    if node.op_type == "Mul":
+        return _is_zero_or_one(node.inputs[1 - index])
+    is_added = node.op_type in _SUMS and (node.op_type, index) != ("Sub", 1)
+    is_chosen = node.op_type in ("Min", "Max", "ScatterND", "ScatterElements")
+    is_chosen &= node.attributes.get_string("reduction", "none") == "none"
+    return is_added or is_chosen or _moves(node, index)
 
 
-def _is_epsilon(value: ir.Value) -> bool:
-    def is_divisor(node: ir.Node, index: int) -> bool:
-        if (node.op_type, index) == ("Pow", 0):
-            return (_number(node.inputs[1]) or 0) < 0
-        return (node.op_type, index) in _DIVISORS
+def _keeps_from_zero(node: ir.Node, index: int) -> bool:
+    """Whether a node adds this input to a divisor or its square, or bounds that with it."""
+    if node.op_type not in ("Add", "Max") and (node.op_type, index) != ("Clip", 1):
+        return False
+    ends = list(final_reads(node.outputs[0], lambda n, i: n.op_type == "Sqrt" or _moves(n, i)))
+    return bool(ends) and all(starmap(_divides, ends))
 
-    def keeps_from_zero(node: ir.Node, index: int) -> bool:
-        if node.op_type not in ("Add", "Max") and (node.op_type, index) != ("Clip", 1):
-            return False
-        ends = list(final_reads(node.outputs[0], lambda n, i: n.op_type == "Sqrt" or _moves(n, i)))
-        return bool(ends) and all(is_divisor(*end) for end in ends)
 
-    guards = list(final_reads(value, _moves))
-    return bool(guards) and all(keeps_from_zero(*guard) for guard in guards)
+def _divides(node: ir.Node, index: int) -> bool:
+    if (node.op_type, index) == ("Pow", 0):
+        return (_number(node.inputs[1]) or 0) < 0
+    return (node.op_type, index) in _DIVISORS
 
 
 def final_reads(

@@ -56,6 +56,26 @@ def test_subgraphs_and_scales_read_float32(tmp_path):
     np.testing.assert_allclose(y[0, 0, ::2, ::2], -np.tanh(X), rtol=2e-3)
 
 
+@pytest.mark.parametrize(("ir_version", "opset"), [(3, 9), (10, 21)])
+def test_constants_are_stored_once_and_a_mixed_model_can_be_mixed_again(
+    tmp_path, ir_version, opset
+):
+    text = """g (float[3, 4] x, float[4] w = {1, 2, 3, 4}) => (float[3, 4] y, int64[2] s) {
+        c = Constant<value = float {2}>()  a = Mul(x, c)  s = Shape(a)  y = Mul(a, w)
+    }"""
+    model = parse(text, opset)
+    model.ir_version = ir_version
+    once = saved(aa.find_precision(model, {"x": X}), tmp_path)
+    is_fed = ir_version > 3  # Before that, every weight was an input.
+    assert [info.name for info in once.graph.input] == ["x", "w"][: 1 + is_fed]
+    operators = sorted(node.op_type for node in once.graph.node)
+    assert operators == ["Cast"] * (2 + is_fed) + ["Mul", "Mul", "Shape"]
+    once.graph.node.add(op_type="Neg", input=["x"], output=["z"])
+    once.graph.output.append(onnx.helper.make_tensor_value_info("z", TensorProto.FLOAT, [3, 4]))
+    y, _, z = run_onnxruntime(saved(aa.find_precision(once, {"x": X}), tmp_path), {"x": X})
+    np.testing.assert_allclose([y, z], [2 * X * [1, 2, 3, 4], -X], rtol=3e-3)
+
+
 def test_plan_says_when_the_trials_ran_out():
     plan = aa.find_precision(NORM, LARGE, max_trials=1)
     assert plan.error <= 1e-2

@@ -63,6 +63,12 @@ NODES = [
         for op in ["Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Reshape"]
     ),
     *(f"{op}(a)" for op in ["Neg", "Abs", "Squeeze", "ReduceProd", "Shape", "Size"]),
+    *(f"Reduce{kind}(a, b)" for kind in ["Sum", "Max", "Min"]),
+    "ReduceSum <noop_with_empty_axes = 1> (a)",
+    "Pow(a, b)",
+    "Xor(p, q)",
+    "Equal(p, q)",
+    "Cast <to = 7> (p)",
     "Mod <fmod = 1> (a, b)",
     "Concat <axis = 0> (a, b)",
     "Concat <axis = 1> (a, b)",

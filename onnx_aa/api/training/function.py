@@ -97,12 +97,11 @@ class ModelFunction:
 
         A layer's tensor, which is no input of the model, is named `path:name`.
         """
-        type_, uses = float_type(dtype), {v.name: Use.of(v) for v in self.model.graph.inputs}
+        type_, uses = float_type(dtype), {v.name: Use(v) for v in self.model.graph.inputs}
 
         def fits(name: str, array: HostArray) -> bool:
-            use = uses.get(name) or Use(
-                {("MatMul" if "weight" in name.partition(":")[2] else "Add", 1)}
-            )
+            reader = "MatMul" if "weight" in name.partition(":")[2] else "Add"
+            use = uses.get(name) or Use(reads={(reader, 1)})
             return fit_of(array, type_, use) is Fit.ROUNDED
 
         return frozenset(name for name, array in weights if not fits(name, array))

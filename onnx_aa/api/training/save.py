@@ -96,7 +96,7 @@ def save(model: ModelSource, params: Any, path: str | os.PathLike[str]) -> None:
                     "Give only those that `to_function` or `to_torch` took from it."
                 )
             # A key may have its scope in front.
-            use = Use(reads.get(key) or reads.get(key.rpartition("/")[2], ()))
+            use = Use(reads=reads.get(key) or reads.get(key.rpartition("/")[2], ()))
             _put(holders[key], key, weight, use, payloads)
         writer.remove_unread()
         contents = list(_contents(proto, payloads, external))

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import permutations
-from math import isclose, isfinite
 from typing import Any, NamedTuple
 
 import onnx_ir as ir
@@ -19,7 +18,7 @@ from onnx_aa.dispatch.operator import qualified_name
 from onnx_aa.kernels._kernel import FUSED
 from onnx_aa.load import nodes
 
-_MAX_DEPTH = 4
+MAX_CHAIN = 4
 """How far a search follows a chain of like nodes. It keeps the rewrites linear in time."""
 _MANY_USES = 64
 """No pattern reads one of its own values this often."""
@@ -50,6 +49,33 @@ class Value(ir.Value):
         if self._use_count < _MANY_USES:
             self._use_count = len(self.uses()) + self.is_graph_output()
         return self._use_count
+
+    @property
+    def constant_shape(self) -> tuple[int, ...] | None:
+        """Its shape, if it is a constant."""
+        return None if self.const_value is None else tuple(self.const_value.shape.numpy())
+
+    @property
+    def scalar(self) -> float | None:
+        """The number in a constant that has only one."""
+        tensor = self.const_value
+        is_number = tensor is not None and (tensor.dtype in FLOATS or tensor.dtype.is_integer())
+        return float(tensor.numpy().item()) if tensor and is_number and tensor.size == 1 else None
+
+    @property
+    def constant_list(self) -> list[int] | None:
+        """The numbers in a constant of rank 1."""
+        tensor = self.const_value
+        return tensor.numpy().tolist() if tensor is not None and len(tensor.shape) == 1 else None
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether it is a constant or a feed, perhaps transposed or converted."""
+        value = self
+        for _ in range(MAX_CHAIN):
+            if (node := value.made_by("Transpose", "Cast", "DequantizeLinear")) is not None:
+                value = node.inputs[0]
+        return value.producer() is None
 
     def made_by(self, *ops: str) -> Node | None:
         """Its producer, if that is one of these operators."""
@@ -146,6 +172,34 @@ class Node(ir.Node):
         for index, value in enumerate(inputs):
             self.replace_input_with(index, value)
 
+    def either_way(self) -> Iterator[tuple[Value, Value]]:
+        """The operands of Add or Mul, in both orders."""
+        return permutations(self.inputs, 2)
+
+    def fuse(
+        self,
+        parts: Sequence[Node],
+        op_type: str,
+        inputs: Sequence[Value | None],
+        attributes: Mapping[str, Any],
+        named_after: Node | None = None,
+    ) -> bool:
+        """Become a fused node for itself and `parts`, unless others need what those make."""
+        parts = _in_order(self, set(parts))
+        inside = Counter(value for node in [*parts, self] for value in node.inputs)
+        for part in parts:
+            if part.graph is not self.graph:  # It would run on every trip of a loop.
+                return False
+            if any(value.use_count != inside[value] or value in inputs for value in part.outputs):
+                return False
+        spelt_out = [Part(node.operation, node.inputs, node.outputs) for node in [*parts, self]]
+        source = (named_after or self).operation.source
+        self.become(Operation(source, None, fused(op_type), attributes, spelt_out, inputs))
+        self.read(inputs)
+        for part in parts:
+            part.read([])
+        return True
+
 
 def all_nodes(graph: ir.Graph) -> Iterator[Node]:
     return nodes.all_nodes(graph)  # type: ignore[return-value]
@@ -170,31 +224,6 @@ def fused(op_type: str) -> str:
     return qualified_name(FUSED, op_type)
 
 
-def fuse(
-    root: Node,
-    parts: Sequence[Node],
-    op_type: str,
-    inputs: Sequence[Value | None],
-    attributes: Mapping[str, Any],
-    named_after: Node | None = None,
-) -> bool:
-    """Turn `root` into a fused node for itself and `parts`, unless others need what those make."""
-    parts = _in_order(root, set(parts))
-    inside = Counter(value for node in [*parts, root] for value in node.inputs)
-    for part in parts:
-        if part.graph is not root.graph:  # It would run on every trip of a loop.
-            return False
-        if any(value.use_count != inside[value] or value in inputs for value in part.outputs):
-            return False
-    spelt_out = [Part(node.operation, node.inputs, node.outputs) for node in [*parts, root]]
-    source = (named_after or root).operation.source
-    root.become(Operation(source, None, fused(op_type), attributes, spelt_out, inputs))
-    root.read(inputs)
-    for part in parts:
-        part.read([])
-    return True
-
-
 def _in_order(root: Node, pending: set[Node]) -> list[Node]:
     """Those of the pending nodes that lead to `root`, each after those that it reads."""
     order = []
@@ -205,106 +234,6 @@ def _in_order(root: Node, pending: set[Node]) -> list[Node]:
     return order
 
 
-def scalar(value: Value) -> float | None:
-    """The number in a constant that has only one."""
-    tensor = value.const_value
-    if tensor is None or tensor.size != 1:
-        return None
-    if tensor.dtype not in FLOATS and not tensor.dtype.is_integer():
-        return None
-    return float(tensor.numpy().item())
-
-
-def constant_list(value: Value) -> list[int] | None:
-    """The numbers in a constant of rank 1."""
-    tensor = value.const_value
-    return tensor.numpy().tolist() if tensor is not None and len(tensor.shape) == 1 else None
-
-
 def are_constants(values: Iterable[Value | None]) -> bool:
     """Whether each value is a constant, or is left out."""
     return all(value is None or value.const_value is not None for value in values)
-
-
-def is_about(number: float, wanted: float, like: Value) -> bool:
-    """Whether a number is the wanted one, but for a few roundings in the value's type."""
-    assert like.declared_type is not None
-    return isclose(number, wanted, rel_tol=2 * float(like.declared_type.eps))
-
-
-def either_way(node: Node) -> Iterator[tuple[Value, Value]]:
-    """The operands of Add or Mul, in both orders."""
-    return permutations(node.inputs, 2)
-
-
-def with_scalar(node: Node) -> tuple[Value, float] | None:
-    """The other operand and the number, if Add or Mul has a constant scalar."""
-    numbers = ((value, scalar(other)) for value, other in either_way(node))
-    return next(((value, number) for value, number in numbers if number is not None), None)
-
-
-def is_weight(value: Value) -> bool:
-    """Whether a value is a constant or a feed, perhaps transposed or converted."""
-    for _ in range(_MAX_DEPTH):
-        if (node := value.made_by("Transpose", "Cast", "DequantizeLinear")) is None:
-            break
-        value = node.inputs[0]
-    return value.producer() is None
-
-
-def rank_of_scalars(nodes: Iterable[Node]) -> int:
-    """The rank to which the constant scalars of elementwise nodes would raise a smaller operand."""
-    values = (v for node in nodes if node.op != "ReduceMean" for v in node.inputs if v is not None)
-    tensors = (value.const_value for value in values if value.const_value is not None)
-    return max((len(tensor.shape) for tensor in tensors if tensor.size == 1), default=0)
-
-
-@dataclass
-class Product:
-    """A value as a number times other values, however the multiplications are grouped."""
-
-    coefficient: float = 1.0
-    factors: list[Value] = field(default_factory=list)
-    nodes: list[Node] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, value: Value, *, scalars_only: bool = False) -> Product:
-        """Take apart a value that only one node uses. `scalars_only` leaves a single factor."""
-        product = cls()
-        product._take(value, _MAX_DEPTH, scalars_only)
-        return product
-
-    @classmethod
-    def at(cls, node: Node) -> Product:
-        """Take apart what a node makes, whoever uses it."""
-        product = cls()
-        product._open(node, _MAX_DEPTH, scalars_only=False)
-        return product
-
-    def _take(self, value: Value, depth: int, scalars_only: bool) -> None:
-        node = value.made_by("Mul", "Div") if depth and value.use_count == 1 else None
-        if node is None or not self._open(node, depth, scalars_only):
-            self.factors.append(value)
-
-    def _open(self, node: Node, depth: int, scalars_only: bool) -> bool:
-        if (scaled := _scaled(node)) is not None:
-            operands: Sequence[Value] = [scaled[0]]
-            self.coefficient *= scaled[1]
-        elif node.op == "Mul" and not scalars_only:
-            operands = node.inputs
-        else:
-            return False
-        self.nodes.append(node)
-        for operand in operands:
-            self._take(operand, depth - 1, scalars_only)
-        return True
-
-
-def _scaled(node: Node) -> tuple[Value, float] | None:
-    """The operand and the factor, if a node multiplies or divides by a finite constant."""
-    if node.op == "Mul":
-        found = with_scalar(node)
-    else:
-        divisor = scalar(node.inputs[1])
-        found = (node.inputs[0], 1 / divisor) if divisor else None
-    return found if found is not None and found[1] and isfinite(found[1]) else None

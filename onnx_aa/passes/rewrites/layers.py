@@ -11,17 +11,7 @@ import numpy as np
 from onnx_aa.core.value_types import HostArray
 from onnx_aa.kernels._kernel import MICROSOFT
 from onnx_aa.passes.rewrites.folding import Arrays, Folder
-from onnx_aa.passes.rewrites.graph import (
-    Node,
-    Value,
-    are_constants,
-    constant_list,
-    either_way,
-    fuse,
-    fused,
-    is_weight,
-    scalar,
-)
+from onnx_aa.passes.rewrites.graph import Node, Value, are_constants, fused
 
 LINEAR, CONV = fused("Linear"), fused("Conv")
 ACTIVATIONS = ("Relu", "Clip", "Gelu", f"{MICROSOFT}.Gelu", "Swish", fused("Activation"))
@@ -32,27 +22,32 @@ _GELUS = {"none": "gelu", None: "gelu", "tanh": "gelu_tanh"}
 
 def linear_from_matmul(node: Node) -> None:
     x, weight = node.inputs
-    if is_weight(weight) and (weight.const_value is None or len(weight.const_value.shape) == 2):
-        fuse(node, [], "Linear", [x, weight, None, None], {})
+    if weight.is_weight and ((shape := weight.constant_shape) is None or len(shape) == 2):
+        node.fuse([], "Linear", [x, weight, None, None], {})
+
+
+def is_plain_gemm(node: Node) -> bool:
+    """Whether a Gemm neither scales nor transposes its input."""
+    return node.attribute("alpha") == node.attribute("beta") == 1 and not node.attribute("transA")
 
 
 def linear_from_gemm(node: Node) -> None:
-    if node.attribute("alpha") == node.attribute("beta") == 1 and not node.attribute("transA"):
+    if is_plain_gemm(node):
         attributes = {"transposed": node.attribute("transB"), "matrix_only": True}
-        fuse(node, [], "Linear", [*node.inputs[:2], node.input(2), None], attributes)
+        node.fuse([], "Linear", [*node.inputs[:2], node.input(2), None], attributes)
 
 
 def absorb_sum(node: Node) -> None:
     """A layer plus a bias, or plus a residual."""
-    for y, addend in either_way(node):
+    for y, addend in node.either_way():
         if (layer := _open_layer(y)) is None:
             continue
         op_type, (x, weight, bias, residual), attributes = _as_fused(layer)
         if residual is not None or (op_type == "Conv" and addend.const_value is not None):
             continue
-        is_bias = op_type == "Linear" and bias is None and is_weight(addend)
+        is_bias = op_type == "Linear" and bias is None and addend.is_weight
         inputs = [x, weight, addend, None] if is_bias else [x, weight, bias, addend]
-        if fuse(node, [layer], op_type, inputs, attributes, layer):
+        if node.fuse([layer], op_type, inputs, attributes, layer):
             return
 
 
@@ -70,7 +65,7 @@ def absorb_activation(node: Node) -> None:
         node = reshape
     op_type, inputs, attributes = _as_fused(layer)
     attributes = {**attributes, "activation": activation, "rank": node.attribute("rank")}
-    fuse(node, [layer], op_type, inputs, attributes, layer)
+    node.fuse([layer], op_type, inputs, attributes, layer)
 
 
 def absorb_padding(node: Node) -> None:
@@ -83,7 +78,7 @@ def absorb_padding(node: Node) -> None:
     own = node.attribute("pads") or (0,) * len(amounts)
     if len(own) == len(amounts) and min(own) >= 0:
         attributes["pads"] = tuple(map(add, own, amounts))
-        fuse(node, [pad], op_type, [pad.inputs[0], *inputs[1:]], attributes)
+        node.fuse([pad], op_type, [pad.inputs[0], *inputs[1:]], attributes)
 
 
 def _zero_border(pad: Node) -> list[int] | None:
@@ -92,7 +87,7 @@ def _zero_border(pad: Node) -> list[int] | None:
     if given is None:  # Before opset 11.
         amounts, is_zero = pad.attribute("pads"), not pad.attribute("value")
     else:
-        amounts = constant_list(given)
+        amounts = given.constant_list
         is_zero = fill is None or _plain_scalar(fill) == 0
     if not (amounts and is_zero and pad.attribute("mode") == "constant") or pad.input(3):
         return None
@@ -104,7 +99,7 @@ def _zero_border(pad: Node) -> list[int] | None:
 
 def _plain_scalar(value: Value) -> float | None:
     """The number in a constant that has only one, and a rank that Pad and Clip take."""
-    return scalar(value) if value.const_value and len(value.const_value.shape) < 2 else None
+    return value.scalar if value.constant_shape in ((), (1,)) else None
 
 
 def conv_attributes(conv: Node) -> dict[str, object]:
@@ -160,22 +155,21 @@ def batch_norm_into_conv(folder: Folder, node: Node) -> None:
 
 def channel_constant_into_conv(folder: Folder, node: Node) -> None:
     """A convolution times, or plus, a constant for each channel."""
-    for y, constant in either_way(node):
+    for y, constant in node.either_way():
         conv = _constant_conv(y, node)
         if conv is not None and constant.const_value is not None:
-            w, compute = conv.inputs[1], _scaled if node.op == "Mul" else _shifted
-            constants = folder.constants(compute, [w, conv.input(2), constant], compute, [w, w])
+            w, compute = conv.inputs[1], partial(_per_channel, node.op)
+            constants = folder.constants(node.op, [w, conv.input(2), constant], compute, [w, w])
             _become_conv(node, conv, constants)
             return
 
 
 def transpose_gemm_weight(folder: Folder, node: Node) -> None:
     """Give Gemm a constant B as a transposed view, so that no run has to transpose it."""
-    weight, tensor = node.inputs[1], node.inputs[1].const_value
-    if not node.attribute("transB") or tensor is None or len(tensor.shape) != 2:
-        return
-    if constants := transposed(folder, weight):
-        node.read([node.inputs[0], *constants, *node.inputs[2:]])
+    x, weight, *bias = node.inputs
+    is_matrix = len(weight.constant_shape or ()) == 2
+    if node.attribute("transB") and is_matrix and (constants := transposed(folder, weight)):
+        node.read([x, *constants, *bias])
         node.change(transB=0)
 
 
@@ -197,6 +191,7 @@ def _become_conv(node: Node, conv: Node, constants: Sequence[Value] | None) -> N
 
 
 def _normalized(epsilon: float, w: HostArray, b: HostArray | None, *tables: HostArray) -> Arrays:
+    """The weight and bias of a convolution that includes a batch normalisation."""
     if any(table.shape != w.shape[:1] for table in tables):
         return None
     scale, shift, mean, variance = (table.astype(np.float64) for table in tables)
@@ -204,20 +199,13 @@ def _normalized(epsilon: float, w: HostArray, b: HostArray | None, *tables: Host
     return _affine(w, b, factor, shift - mean * factor)
 
 
-def _scaled(w: HostArray, b: HostArray | None, factor: HostArray) -> Arrays:
-    return _affine(w, b, factor.ravel(), None) if _is_per_channel(factor, w) else None
-
-
-def _shifted(w: HostArray, b: HostArray | None, shift: HostArray) -> Arrays:
-    return _affine(w, b, None, shift.ravel()) if _is_per_channel(shift, w) else None
-
-
-def _is_per_channel(constant: HostArray, w: HostArray) -> bool:
-    """Whether a constant varies along no axis of the convolution's result but its channels."""
-    if constant.ndim > w.ndim:
-        return False
+def _per_channel(op: str, w: HostArray, b: HostArray | None, constant: HostArray) -> Arrays:
+    """The same for Mul or Add by a constant, if that varies along no axis but the channels."""
     batch, channels, *sizes = (1,) * (w.ndim - constant.ndim) + constant.shape
-    return {batch, *sizes} == {1} and channels in (1, w.shape[0])
+    if constant.ndim > w.ndim or {batch, *sizes} != {1} or channels not in (1, w.shape[0]):
+        return None
+    flat = constant.ravel()
+    return _affine(w, b, flat, None) if op == "Mul" else _affine(w, b, None, flat)
 
 
 def _affine(

@@ -16,20 +16,17 @@ from onnx_aa.kernels.quantized.block_weights import bnb4_weight, nbits_weight
 from onnx_aa.kernels.quantized.layers import lstm_weight
 from onnx_aa.kernels.quantized.quantization import BYTES
 from onnx_aa.passes.rewrites.folding import Arrays, Folder, call_of
-from onnx_aa.passes.rewrites.graph import (
-    Node,
-    Value,
-    are_constants,
-    either_way,
-    fuse,
-    fused,
-    is_weight,
-)
-from onnx_aa.passes.rewrites.layers import conv_attributes, transposed
+from onnx_aa.passes.rewrites.graph import Node, Value, are_constants, fused
+from onnx_aa.passes.rewrites.layers import conv_attributes, is_plain_gemm, transposed
 
 DEQUANTIZE = ("DequantizeLinear", f"{MICROSOFT}.DequantizeLinear")
 LAYERS = ("Conv", "MatMul", "Gemm")
 
+_SMALL = 2**16
+"""With fewer elements, unpacking on each run costs more time than the floats take memory."""
+_BLOCK = 128
+"""For a weight that has a scale for each whole column."""
+_CODES = (DataType.INT4, DataType.UINT4, DataType.INT8, DataType.UINT8)
 _DEEPEST = 2**31 // 255**2
 """Longer sums of bytes could wrap in int32."""
 
@@ -54,9 +51,9 @@ def integer_layer(folder: Folder, node: Node) -> None:
     if x is None or w is None or not (_reads_bytes(x) and _reads_bytes(w)):
         return
     weight, is_conv = w.inputs[0], node.op == "Conv"
-    if weight.const_value is None or x.inputs[1].const_value.size != 1 or not _is_plain(node):
+    if x.inputs[1].scalar is None or (node.op == "Gemm" and not is_plain_gemm(node)):
         return
-    shape, is_transposed = weight.const_value.shape.numpy(), bool(node.attribute("transB"))
+    shape, is_transposed = weight.constant_shape or (), bool(node.attribute("transB"))
     axis = 0 if is_conv or is_transposed else 1
     if len(shape) < 2 or (len(shape) > 2) != is_conv or not _varies_along(w, axis, shape):
         return
@@ -70,31 +67,31 @@ def integer_layer(folder: Folder, node: Node) -> None:
     inputs = [x.inputs[0], *matrix, x.input(2), w.input(2), *scale, node.input(2)]
     parts = [_own_copy(node, 0), _own_copy(node, 1)]
     if is_conv:
-        fuse(node, parts, "QuantizedConv", inputs, {**conv_attributes(node), "per_map": True})
+        node.fuse(parts, "QuantizedConv", inputs, {**conv_attributes(node), "per_map": True})
     else:
-        fuse(node, parts, "QuantizedLinear", inputs, {"matrix_only": node.op == "Gemm"})
+        node.fuse(parts, "QuantizedLinear", inputs, {"matrix_only": node.op == "Gemm"})
 
 
 def scaled_integer_layer(node: Node) -> None:
     """Cast(MatMulInteger(...)) * scale, or ConvInteger's, as dynamic quantisation writes them."""
-    for y, scale in either_way(node):
+    for y, scale in node.either_way():
         cast = y.made_by("Cast") if y.dtype == DataType.FLOAT else None
         layer = cast and cast.inputs[0].made_by("MatMulInteger", "ConvInteger")
         if cast is not None and layer is not None:
             inputs = [*map(layer.input, range(4)), scale, None]
             if layer.op == "ConvInteger":
-                fuse(node, [cast, layer], "QuantizedConv", inputs, conv_attributes(layer), layer)
+                node.fuse([cast, layer], "QuantizedConv", inputs, conv_attributes(layer), layer)
             else:
-                fuse(node, [cast, layer], "QuantizedLinear", inputs, {}, layer)
+                node.fuse([cast, layer], "QuantizedLinear", inputs, {}, layer)
             return
 
 
 def absorb_bias(node: Node) -> None:
-    for y, bias in either_way(node):
+    for y, bias in node.either_way():
         layer = y.made_by(fused("QuantizedLinear"))
-        if layer is not None and layer.inputs[-1] is None and is_weight(bias):
+        if layer is not None and layer.inputs[-1] is None and bias.is_weight:
             inputs = [*layer.inputs[:-1], bias]
-            fuse(node, [layer], "QuantizedLinear", inputs, layer.operation.changed, layer)
+            node.fuse([layer], "QuantizedLinear", inputs, layer.operation.changed, layer)
             return
 
 
@@ -105,19 +102,13 @@ def _has_constant_scales(dequantize: Node) -> bool:
 
 def _reads_bytes(dequantize: Node) -> bool:
     is_bytes = dequantize.inputs[0].dtype in BYTES and not dequantize.attribute("block_size")
-    scale = dequantize.inputs[1].const_value
-    return is_bytes and _has_constant_scales(dequantize) and len(scale.shape) < 2
-
-
-def _is_plain(node: Node) -> bool:
-    """Whether it is no Gemm that scales, or that transposes its input."""
-    is_unscaled = node.attribute("alpha") == node.attribute("beta") == 1
-    return node.op != "Gemm" or (is_unscaled and not node.attribute("transA"))
+    is_flat = len(dequantize.inputs[1].constant_shape or ()) < 2
+    return is_bytes and is_flat and _has_constant_scales(dequantize)
 
 
 def _varies_along(dequantize: Node, axis: int, shape: Sequence[int]) -> bool:
     """Whether it has one scale and zero point, or one of each for every index on this axis."""
-    shapes = {value.const_value.shape.numpy() for value in filter(None, dequantize.inputs[1:])}
+    shapes = {value.constant_shape for value in filter(None, dequantize.inputs[1:])}
     is_along = _axis_of(dequantize) in (axis, axis - len(shape))
     return shapes <= {(), (1,)} or (is_along and shapes == {(shape[axis],)})
 
@@ -142,13 +133,6 @@ def _product_of_scales(x_scale: HostArray, w_scale: HostArray) -> Arrays:
     return [product] if is_normal.all() else None
 
 
-_SMALL = 2**16
-"""With fewer elements, unpacking on each run costs more time than the floats take memory."""
-_BLOCK = 128
-"""For a weight that has a scale for each whole column."""
-_CODES = (DataType.INT4, DataType.UINT4, DataType.INT8, DataType.UINT8)
-
-
 def block_linear(folder: Folder, node: Node) -> None:
     """A product with a dequantised weight runs as MatMulNBits does."""
     w = node.inputs[1].made_by(*DEQUANTIZE)
@@ -159,7 +143,7 @@ def block_linear(folder: Folder, node: Node) -> None:
     if len(shape) != 2 or stored.size < _SMALL or not _has_constant_scales(w):
         return
     if block_size:
-        shapes = {value.const_value.shape.numpy() for value in filter(None, w.inputs[1:])}
+        shapes = {value.constant_shape for value in filter(None, w.inputs[1:])}
         is_by_depth = _axis_of(w) in (0, -2) and shapes == {(-(-shape[0] // block_size), shape[1])}
         if not is_by_depth or block_size < 16 or block_size.bit_count() != 1:
             return
@@ -170,7 +154,7 @@ def block_linear(folder: Folder, node: Node) -> None:
     repack = partial(_in_blocks, stored.dtype, size)
     if tables := folder.constants(("blocks", size), [*map(w.input, range(3))], repack, like):
         attributes = {"k": shape[0], "bits": stored.dtype.bitwidth}
-        fuse(node, [_own_copy(node, 1)], "BlockLinear", [node.inputs[0], *tables], attributes)
+        node.fuse([_own_copy(node, 1)], "BlockLinear", [node.inputs[0], *tables], attributes)
 
 
 def unpack_matmul_nbits(folder: Folder, node: Node) -> None:
@@ -186,7 +170,7 @@ def unpack_matmul_nbits(folder: Folder, node: Node) -> None:
         return [table.reshape(layout["n"], -1)]
 
     for index, table in enumerate(node.inputs[2:4], 2):
-        is_flat = table and table.const_value is not None and len(table.const_value.shape) == 1
+        is_flat = table is not None and len(table.constant_shape or ()) == 1
         if is_flat and (rows := folder.constants(("rows", layout["n"]), [table], by_row, [table])):
             node.replace_input_with(index, rows[0])
 
@@ -215,7 +199,7 @@ def unpack_lstm(folder: Folder, node: Node) -> None:
         weights += folder.constants("LSTM", stored, unpack, like) or []
     if len(weights) == 2:
         inputs = [node.inputs[0], *weights, *node.inputs[3:8]]
-        fuse(node, [], "LSTM", inputs, call_of(node).attributes)
+        node.fuse([], "LSTM", inputs, call_of(node).attributes)
 
 
 def _layout(node: Node, ignored: str) -> dict[str, Any]:
@@ -237,7 +221,7 @@ def _become_linear(
     purpose = (node.op, *unpack.keywords.items())
     if weight := folder.constants(purpose, packed, compute, [Value(node.inputs[1].name, x.dtype)]):
         # The packed inputs are constants, so the node can still run as it was.
-        fuse(node, [], "Linear", [x, *weight, bias, None], {})
+        node.fuse([], "Linear", [x, *weight, bias, None], {})
 
 
 def _in_blocks(

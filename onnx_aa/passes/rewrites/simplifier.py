@@ -14,16 +14,12 @@ from onnx_aa.dispatch.binder import Call
 from onnx_aa.dispatch.operator import qualified_name
 from onnx_aa.load import nodes
 from onnx_aa.passes.rewrites.folding import Folder, is_pure, work_of
-from onnx_aa.passes.rewrites.graph import (
-    Node,
-    Operation,
-    Value,
-    remove_dead_nodes,
-    scalar,
-)
+from onnx_aa.passes.rewrites.graph import Node, Operation, Value, remove_dead_nodes
 from onnx_aa.passes.rewrites.quantized import is_layer_weight
 from onnx_aa.passes.rewrites.upcast import Upcaster
 from onnx_aa.passes.survey import Survey
+
+_EXACT = {*FLOATS, DataType.INT32, DataType.INT64}
 
 
 class Simplifier:
@@ -114,7 +110,6 @@ class Simplifier:
 
     def _simplify(self, node: Node, done: dict[Hashable, Node]) -> None:
         """Have later nodes read other values in place of a node's outputs, where there are any."""
-        _merge_transposes(node)
         pairs = list(zip(node.outputs, self._equivalents(node, done), strict=False))
         if all(not output.is_result or value.const_value is not None for output, value in pairs):
             for source, (output, value) in zip(node.operation.source.outputs, pairs, strict=False):
@@ -123,7 +118,7 @@ class Simplifier:
 
     def _equivalents(self, node: Node, done: dict[Hashable, Node]) -> Sequence[Value]:
         """Values that there are already, or constants, which equal the node's first outputs."""
-        unchanged = _passed_through(node)
+        unchanged = _merge_transposes(node) if node.op == "Transpose" else _passed_through(node)
         # A Cast to float32 changes what the model declares, even if its input is that already.
         if unchanged is not None and unchanged.is_upcast == node.outputs[0].is_upcast:
             return [unchanged]
@@ -142,9 +137,6 @@ def _matchable_name(call: Call | None) -> str:
     return qualified_name(call.operator.domain, call.operator.op_type)
 
 
-_EXACT = {*FLOATS, DataType.INT32, DataType.INT64}
-
-
 def _passed_through(node: Node) -> Value | None:
     """The input that equals the node's first output, bit for bit."""
     match node.op:
@@ -161,8 +153,6 @@ def _passed_through(node: Node) -> Value | None:
             is_no_op = _is_one(node.inputs[1])
         case "Pow":
             is_no_op = node.inputs[0].dtype in FLOATS and _is_one(node.inputs[1])
-        case "Transpose":
-            return _before_inverse(node)
         case "Reshape":
             is_no_op = _keeps_shape(node)
         case _:
@@ -170,29 +160,18 @@ def _passed_through(node: Node) -> Value | None:
     return node.input(0) if is_no_op else None
 
 
-def _merge_transposes(node: Node) -> None:
-    """Make a Transpose of a Transpose read the first one's input."""
-    if node.op == "Transpose" and (both := _composed(node)) is not None:
-        data, perm = both
-        if perm != tuple(sorted(perm)):
-            node.read([data])
-            node.change(perm=perm)
-
-
-def _before_inverse(node: Node) -> Value | None:
-    both = _composed(node)
-    return both[0] if both is not None and both[1] == tuple(sorted(both[1])) else None
-
-
-def _composed(node: Node) -> tuple[Value, tuple[int, ...]] | None:
-    """For a pair of Transposes: what they read, and the permutation that they amount to."""
+def _merge_transposes(node: Node) -> Value | None:
+    """Have a Transpose of a Transpose do both at once. If they cancel, return what they read."""
     before = node.inputs[0].made_by("Transpose")
-    if before is None:
-        return None
-    first, second = before.attribute("perm"), node.attribute("perm")
+    first, second = before and before.attribute("perm"), node.attribute("perm")
     if not (first and second and sorted(first) == sorted(second) == list(range(len(first)))):
         return None
-    return before.inputs[0], tuple(first[axis] for axis in second)
+    data: Value = before.inputs[0]
+    if (perm := tuple(first[axis] for axis in second)) == tuple(sorted(perm)):
+        return data
+    node.read([data])
+    node.change(perm=perm)
+    return None
 
 
 def _may_train(node: Node) -> bool:
@@ -206,9 +185,7 @@ def _may_train(node: Node) -> bool:
 
 def _is_one(value: Value) -> bool:
     """Whether it is the scalar 1. One with any axis could raise the other operand's rank."""
-    tensor = value.const_value
-    is_scalar = tensor is not None and not len(tensor.shape)
-    return is_scalar and value.dtype in _EXACT and scalar(value) == 1
+    return value.constant_shape == () and value.dtype in _EXACT and value.scalar == 1
 
 
 def _keeps_shape(node: Node) -> bool:
