@@ -231,7 +231,8 @@ def _element(bound: Bound, items: Sequence[Any]) -> Any:
     if name == "Where" and not _is_symbolic(items[0]):
         return _where(*items)
     if result not in FLOATS and not any(isinstance(x, FloatOfSize | float) for x in items):
-        return _element_rule(bound)(*map(_to_integer, items))
+        rule, integers = _element_rule(bound), map(_to_integer, items)
+        return _compare(rule, *integers) if name in _COMPARISONS else rule(*integers)
 
     floats = [
         x if isinstance(x, FloatOfSize) else FloatOfSize(x) for x in filter(_is_symbolic, items)
@@ -248,7 +249,7 @@ def _element(bound: Bound, items: Sequence[Any]) -> Any:
 
 
 def _element_rule(bound: Bound) -> Rule:
-    """What an elementwise operator makes of ints, bools and symbols."""
+    """What an elementwise operator makes of its elements. Symbols compare through `_compare`."""
     name = bound.call.operator.op_type
     if name in ("Cast", "CastLike"):
         return _to_flag if bound.output_type(0) == DataType.BOOL else _to_integer
@@ -262,19 +263,14 @@ def _to_integer(a: int) -> int:
 
 
 def _to_flag(a: int) -> int:
-    return _not(_equal(a, 0))
+    return _compare(operator.ne, a, 0) if is_symbol(a) else bool(a)
 
 
-def _not(flag: int) -> int:
-    return not flag if type(flag) is bool else 1 - flag
-
-
-def _less(a: int, b: int) -> int:
-    return a < b if type(a) is type(b) is int else smaller(larger(b - a, 0), 1)
-
-
-def _equal(a: int, b: int) -> int:
-    return a == b if type(a) is type(b) is int else 1 - (_less(b, a) + _less(a, b))
+def _compare(holds: Rule, a: int, b: int) -> int:
+    """A comparison of symbols: its result for equal ones, changed where it differs for others."""
+    sides = [(b - a, holds(0, 1)), (a - b, holds(1, 0))]
+    changes = sum(smaller(larger(excess, 0), 1) for excess, y in sides if y != holds(0, 0))
+    return 1 - changes if holds(0, 0) else changes
 
 
 def _where(condition: int, x: int, y: int) -> int:
@@ -366,6 +362,14 @@ _RULES: dict[str, Rule] = {
     "Identity": lambda data: data,
     **{name: partial(_reduce, function) for name, function in _REDUCTIONS.items()},
 }
+_COMPARISONS: dict[str, Rule] = {
+    "Equal": operator.eq,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "Xor": operator.ne,
+}
 _ELEMENTWISE: dict[str, Rule] = {
     "Cast": _to_integer,
     "Add": operator.add,
@@ -378,14 +382,9 @@ _ELEMENTWISE: dict[str, Rule] = {
     "Abs": lambda a: larger(a, -a),
     "Min": lambda *sizes: reduce(smaller, sizes),
     "Max": lambda *sizes: reduce(larger, sizes),
-    "Equal": _equal,
-    "Less": _less,
-    "LessOrEqual": lambda a, b: _not(_less(b, a)),
-    "Greater": lambda a, b: _less(b, a),
-    "GreaterOrEqual": lambda a, b: _not(_less(a, b)),
-    "Not": _not,
+    **_COMPARISONS,
+    "Not": lambda flag: not flag if type(flag) is bool else 1 - flag,
     "And": smaller,
     "Or": larger,
-    "Xor": lambda a, b: _not(_equal(a, b)),
     "Where": _where,
 }
