@@ -44,7 +44,7 @@ def has_negative(sizes: Iterable[int]) -> bool:
     return False
 
 
-def is_zero(size: int) -> bool:
+def is_zero(size: float) -> bool:
     """Whether it is the number 0, as opposed to a symbol that may be."""
     return (type(size) is int or not is_symbol(size)) and size == 0
 

@@ -10,6 +10,7 @@ from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.bits import bitcast
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import _private
+from onnx_aa_backends.torch.modes import is_jit_tracing
 
 _BATCHES_VIEWS = torch.__version__ >= "2.13"
 """torch 2.4 cannot view another dtype under `vmap`. The versions between are untested.
@@ -18,6 +19,6 @@ _BATCHES_VIEWS = torch.__version__ >= "2.13"
 
 @override(bitcast)
 def torch_bitcast(ctx: Context, x: Array, *, to: DataType) -> Array:
-    if torch.jit.is_tracing() or (not _BATCHES_VIEWS and _private.is_wrapped(x)):
+    if is_jit_tracing() or (not _BATCHES_VIEWS and _private.is_wrapped(x)):
         return NotImplemented
     return x.detach().resolve_conj().resolve_neg().view(ctx.dtype(to))

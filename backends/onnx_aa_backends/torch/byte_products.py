@@ -25,7 +25,7 @@ from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import has_vnni, onednn
 from onnx_aa_backends.torch.conv_shapes import is_sound, may_miss_input
-from onnx_aa_backends.torch.modes import is_plain_inference
+from onnx_aa_backends.torch.modes import is_jit_tracing, is_plain_inference
 from onnx_aa_backends.torch.onednn import is_whole_constant, packed_once
 from onnx_aa_backends.torch.quantization import is_transformed
 
@@ -289,7 +289,7 @@ def torch_quantized_matmul(
             return sums.int()
     if not is_plain or a.device.type != "cpu" or not _has_byte_products():
         return NotImplemented
-    if is_transformed(a, b, a_zero_point, b_zero_point) or torch.jit.is_tracing():
+    if is_transformed(a, b, a_zero_point, b_zero_point) or is_jit_tracing():
         return NotImplemented
 
     # (a - p) @ (b - q) = a @ b - p * (the column sums of b) - q * (the row sums of a - p)

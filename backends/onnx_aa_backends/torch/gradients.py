@@ -11,7 +11,7 @@ import torch
 from onnx_aa.core.value_types import Array
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import FakeTensor, is_forward_mode
-from onnx_aa_backends.torch.modes import is_recording
+from onnx_aa_backends.torch.modes import is_jit_tracing, is_recording
 
 Function = Callable[..., Array]
 
@@ -31,7 +31,7 @@ def may_differentiate(x: Array) -> bool:
 
 def _is_only_exported() -> bool:
     """Whether this call goes into a program that holds no gradient, though weights require one."""
-    is_exported = _is_exporting() or torch.jit.is_tracing()
+    is_exported = _is_exporting() or is_jit_tracing()
     return is_exported and _private.innermost_transform() is None
 
 

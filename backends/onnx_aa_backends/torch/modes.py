@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -16,17 +16,19 @@ from onnx_aa_backends.torch._private import is_faking, is_forward_mode
 MODULES: WeakValueDictionary[int, Any] = WeakValueDictionary()
 """Every module of `to_torch` by its `id`, which is how a graph that Dynamo records names it."""
 
+is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+
 
 def is_recording() -> bool:
     """Whether operations go into a graph, or are being tried out for one."""
-    return is_faking() or torch.jit.is_tracing() or get_innermost_proxy_mode() is not None
+    return is_faking() or is_jit_tracing() or get_innermost_proxy_mode() is not None
 
 
 def is_plain_inference(tensors: Iterable[torch.Tensor | None]) -> bool:
     """Whether only the values of a result matter, so that an opaque function may compute them."""
     is_transformed = (
         torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
+        or is_jit_tracing()
         or _private.count_dispatch_modes() > 0
         or _private.innermost_transform() is not None
         or _private.is_autocast_enabled()

@@ -18,7 +18,7 @@ from onnx_aa.core.transfer import to_numpy
 from onnx_aa.core.value_types import Value
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import is_faking, tree_leaves
-from onnx_aa_backends.torch.modes import MODULES, is_plain_inference
+from onnx_aa_backends.torch.modes import MODULES, is_jit_tracing, is_plain_inference
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 STAYS_IN_EVAL = "_exported_for_inference"
@@ -178,7 +178,7 @@ class OnnxModule(Scope):
 
     def _run(self, feeds: Mapping[str, Value], seed: Any) -> tuple[Value, ...]:
         function, changes = self._function, dict[str, Any]()
-        if torch.jit.is_tracing():
+        if is_jit_tracing():
             # It names a tensor after the variable of its first use, and compares two calls' names.
             for feed in feeds.values():
                 getattr(feed, "shape", None)
