@@ -47,6 +47,11 @@ class Primitives:
         setattr(self, name, function)  # Later lookups do not come here.
         return function
 
+    def unguarded(self, name: str) -> Callable[..., Any]:
+        """A primitive without its guards, for a tuned form that calls it often on small arrays."""
+        native = self._backend.overrides.get(name)
+        return implementation(self._ctx, self._backend, PRIMITIVES[name], native, guarded=False)
+
 
 class Context:
     """The first argument of every kernel and primitive. It lives as long as its bound call.

@@ -53,7 +53,12 @@ def tuned(*definitions: Function) -> Callable[[F], F]:
 
 
 def implementation(
-    ctx: Any, backend: Backend, definition: Function, native: Function | None = None
+    ctx: Any,
+    backend: Backend,
+    definition: Function,
+    native: Function | None = None,
+    *,
+    guarded: bool = True,
 ) -> Function:
     """The function that runs a definition in a context. It takes the other arguments."""
     forms = [*TUNED.get(definition, ())] if backend.is_tuned else []
@@ -61,7 +66,7 @@ def implementation(
     function: Function = partial(definition, ctx)
     for form in [*forms, native] if native else forms:
         function = _unless_declined(partial(form, ctx), function)
-    for wrapper in (*rescues, *GUARDS.get(definition, ())):
+    for wrapper in (*rescues, *GUARDS.get(definition, ())) if guarded else rescues:
         function = partial(wrapper, ctx, function)
     return function
 

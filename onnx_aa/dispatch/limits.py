@@ -120,7 +120,9 @@ def size_of(*definitions: Function) -> Callable[[F], F]:
         @guard(*definitions)
         def limited(ctx: Context, run: Function, *args: Any, **kwargs: Any) -> Any:
             if size := rule(ctx, *args, **kwargs):
-                ctx.reserve(*size)
+                most = 16 * prod(size[0])  # No element has more bytes.
+                if type(most) is not int or most > ctx.limits.max_tensor_bytes:
+                    ctx.reserve(*size)
             return run(*args, **kwargs)
 
         return rule
@@ -133,7 +135,7 @@ def size_of(*definitions: Function) -> Callable[[F], F]:
 
 @size_of(take)
 def _taken(ctx: Context, x: Array, indices: Array, *, axis: int) -> Size | None:
-    if not indices.ndim:
+    if x.ndim == 1 or not indices.ndim:  # It then has no more elements than an input.
         return None
     shape = list(x.shape)
     shape[axis : axis + 1 or None] = indices.shape

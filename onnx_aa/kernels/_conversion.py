@@ -7,8 +7,8 @@ import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.core.context import Context, primitive
-from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import HALVES, NUMPY_DTYPES, SMALL_FLOATS, Array, HostArray
+from onnx_aa.kernels._choices import check_choice
 from onnx_aa.primitives.bits import SIGNED
 
 UNSIGNED_ZERO = frozenset({DataType.FLOAT8E4M3FNUZ, DataType.FLOAT8E5M2FNUZ})
@@ -143,10 +143,7 @@ def _to_power_of_two(ctx: Context, x: Array, saturate: bool, round_mode: str) ->
 
     powers = bits(_POWERS)
     starts = {"up": powers[:-1] + 1, "down": powers[1:], "nearest": bits(1.5 * _POWERS[:-1])}
-    if round_mode not in starts:
-        raise InvalidArgumentError(
-            f'round_mode "{round_mode}" is unknown. Choose from: {", ".join(starts)}.'
-        )
+    check_choice("round_mode", round_mode, starts)
     size = magnitude_bits(ctx, x)
     thresholds = ctx.asarray(starts[round_mode], size.dtype)
     y = look_up(ctx, ctx.asarray(_POWERS), count_reached(ctx, thresholds, size))

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.symbols import (
-    is_at_least,
-)
+from onnx_aa.core.symbols import is_at_least
 from onnx_aa.core.value_types import Array
 
 

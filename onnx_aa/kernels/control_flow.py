@@ -10,9 +10,7 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError, InvalidModelError
-from onnx_aa.core.symbols import (
-    as_numbers,
-)
+from onnx_aa.core.symbols import as_numbers
 from onnx_aa.core.value_types import (
     UNKNOWN,
     Array,

@@ -9,13 +9,7 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.symbols import (
-    as_numbers,
-    expect_at_least,
-    is_at_least,
-    larger,
-    smaller,
-)
+from onnx_aa.core.symbols import as_numbers, expect_at_least, is_at_least, larger, smaller
 from onnx_aa.core.value_types import Array, HostArray
 from onnx_aa.kernels._axes import move_axis, normalize_axis
 from onnx_aa.kernels._indices import positions_along

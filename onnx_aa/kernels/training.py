@@ -9,8 +9,9 @@ from typing import Any
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, UNKNOWN, Array, Type, type_name
+from onnx_aa.kernels._choices import check_choice
 from onnx_aa.kernels._kernel import Body, TypeRule, kernel
-from onnx_aa.kernels._shape_checks import check_shape
+from onnx_aa.kernels._shape_checks import as_scalar
 
 _TRAINING = "ai.onnx.preview.training"
 
@@ -119,8 +120,7 @@ def momentum(
     The inputs are all the tensors x, then their gradients g, then their v. The outputs are the new
     x and v.
     """
-    if mode not in ("standard", "nesterov"):
-        raise InvalidArgumentError(f'"mode" is "{mode}". Choose "standard" or "nesterov".')
+    check_choice("mode", mode, ("standard", "nesterov"))
     r, t = _scalars(ctx, r, t)
 
     def step(x: Array, g: Array, v: Array) -> tuple[Array, ...]:
@@ -133,9 +133,8 @@ def momentum(
 
 def _scalars(ctx: Context, r: Array, t: Array) -> list[Array]:
     """The learning rate and the update count, as the widest floats."""
-    check_shape("R", r, (), (1,))
-    check_shape("T", t, (), (1,))
-    return [ctx.xp.astype(ctx.xp.reshape(x, ()), ctx.widest_float) for x in (r, t)]
+    scalars = as_scalar(ctx, "R", r), as_scalar(ctx, "T", t)
+    return [ctx.xp.astype(x, ctx.widest_float) for x in scalars]
 
 
 def _like(ctx: Context, scalar: Array, x: Array) -> Array:

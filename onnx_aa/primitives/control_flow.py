@@ -9,9 +9,7 @@ import numpy as np
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError, TracedValueError
-from onnx_aa.core.symbols import (
-    as_numbers,
-)
+from onnx_aa.core.symbols import as_numbers
 from onnx_aa.core.value_types import Array, Value
 
 Values = Sequence[Value]

@@ -10,14 +10,11 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.symbols import (
-    as_numbers,
-    is_at_least,
-)
+from onnx_aa.core.symbols import as_numbers, is_at_least
 from onnx_aa.core.value_types import HALVES, INTEGERS, Array
 
 _RUN = 2**8
-_LONGER_THAN_ANY_LAYER = 2**15
+LONGER_THAN_ANY_LAYER = 2**15
 
 
 def widen(ctx: Context, x: Array) -> Array:
@@ -59,7 +56,7 @@ def linear(ctx: Context, x: Array, weight: Array, bias: Array | None = None) -> 
     return ctx.xp.astype(y, x.dtype, copy=False)
 
 
-def may_drift(ctx: Context, a: Array, b: Array, longest: int = _LONGER_THAN_ANY_LAYER) -> bool:
+def may_drift(ctx: Context, a: Array, b: Array, longest: int = LONGER_THAN_ANY_LAYER) -> bool:
     """Whether a product is long and thin. Libraries may add the terms of such a one one by one."""
     depth = a.shape[-1] if a.ndim else 0
     if type(depth) is not int or depth <= longest or not can_multiply(a, b):
@@ -71,7 +68,7 @@ def may_drift(ctx: Context, a: Array, b: Array, longest: int = _LONGER_THAN_ANY_
     )
 
 
-def steady_matmul(ctx: Context, a: Array, b: Array, longest: int = _LONGER_THAN_ANY_LAYER) -> Array:
+def steady_matmul(ctx: Context, a: Array, b: Array, longest: int = LONGER_THAN_ANY_LAYER) -> Array:
     """`matmul`, taken in short runs if it may drift."""
     if not may_drift(ctx, a, b, longest):
         return ctx.primitives.matmul(a, b)

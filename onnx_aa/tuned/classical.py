@@ -163,7 +163,7 @@ class _Forest:
 
     def _walk(self, rows: Array) -> Array:
         """The last edge of each walk, by tree and row."""
-        ctx, xp, take = self._ctx, self._ctx.xp, self._ctx.primitives.take
+        ctx, xp, take = self._ctx, self._ctx.xp, self._ctx.primitives.unguarded("take")
         count, width = rows.shape
         flat = xp.reshape(rows, (-1,))
         starts = xp.arange(0, count * width, width, dtype=ctx.index_dtype, device=ctx.device)

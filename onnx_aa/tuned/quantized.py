@@ -12,13 +12,13 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context
 from onnx_aa.core.overrides import tuned
 from onnx_aa.core.value_types import Array
-from onnx_aa.kernels.math.matmul import assign_blocks
 from onnx_aa.kernels.nn.mixture_of_experts import Expert, run_experts
 from onnx_aa.kernels.quantized.block_weights import bnb4_pairs
 from onnx_aa.kernels.quantized.gguf import gguf_codebook
 from onnx_aa.kernels.quantized.packing import place_values
 from onnx_aa.primitives.quantization import block_linear
 from onnx_aa.tuned.tables import keep
+from onnx_aa.tuned.tensors import assign_blocks
 
 _MOST_UNPACKED = 2**24
 """How many elements of a weight are floats at one time."""

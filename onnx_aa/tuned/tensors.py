@@ -15,12 +15,13 @@ from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._conversion import code_values, float_spacings
 from onnx_aa.kernels._indices import flat_positions
 from onnx_aa.kernels._kernel import versions_of
-from onnx_aa.kernels.math.matmul import assign_blocks, grouped_linear, squared_distances
+from onnx_aa.kernels.math.matmul import grouped_linear, squared_distances
 from onnx_aa.kernels.tensor.shapes import tile
 from onnx_aa.primitives.bits import binades
 from onnx_aa.primitives.einsum import LONG_SUM, read_equation
 from onnx_aa.primitives.indexing import slice_axis
 from onnx_aa.primitives.matmul import (
+    LONGER_THAN_ANY_LAYER,
     bounded_matmul,
     linear,
     matmul,
@@ -42,7 +43,8 @@ _read_equation = lru_cache(maxsize=1024)(read_equation)
 @rescue(matmul, linear)
 def _in_runs(ctx: Context, plain: Function, a: Array, b: Array, *args: Any, **kwargs: Any) -> Array:
     """A long, thin product in short runs, so that its rounding errors do not pile up."""
-    if not may_drift(ctx, a, b):
+    depth = a.shape[-1] if a.ndim else 0
+    if type(depth) is not int or depth <= LONGER_THAN_ANY_LAYER or not may_drift(ctx, a, b):
         return plain(a, b, *args, **kwargs)
     y, bias = (
         steady_matmul(ctx, widen(ctx, a), widen(ctx, b)),
@@ -82,6 +84,22 @@ def _in_blocks(ctx: Context, x: Array, weights: Array, groups: Array, bias: Arra
     )
     y = xp.reshape(y, (num_blocks * block_size, width))
     return take(y, xp.reshape(slots, (tokens, selections)), axis=0)
+
+
+def assign_blocks(
+    ctx: Context, groups: Array, num_groups: int, block_size: int
+) -> tuple[Array, Array]:
+    """Each row's position among the blocks, and each block's group."""
+    xp, dtype, count = ctx.xp, groups.dtype, groups.shape[0]
+    is_member = groups[:, None] == xp.arange(num_groups, dtype=dtype, device=ctx.device)
+    members = xp.astype(is_member, dtype)
+    so_far = xp.cumulative_sum(members, axis=0, dtype=dtype)
+    lengths = (so_far[-1, :] + (block_size - 1)) // block_size
+    ends = xp.cumulative_sum(lengths, dtype=dtype)
+    slots = xp.sum(members * ((ends - lengths) * block_size + so_far - 1), axis=1, dtype=dtype)
+    blocks = xp.arange(min(count, count // block_size + num_groups), dtype=dtype, device=ctx.device)
+    is_past = blocks[:, None] >= ends[: num_groups - 1]
+    return slots, xp.sum(xp.astype(is_past, dtype), axis=1, dtype=dtype)
 
 
 @tuned(squared_distances)

@@ -170,22 +170,6 @@ def grouped_linear(
     return ctx.primitives.linear(x[:, None, None, :], chosen, bias)[:, :, 0, :]
 
 
-def assign_blocks(
-    ctx: Context, groups: Array, num_groups: int, block_size: int
-) -> tuple[Array, Array]:
-    """Each row's position among the blocks, and each block's group."""
-    xp, dtype, count = ctx.xp, groups.dtype, groups.shape[0]
-    is_member = groups[:, None] == xp.arange(num_groups, dtype=dtype, device=ctx.device)
-    members = xp.astype(is_member, dtype)
-    so_far = xp.cumulative_sum(members, axis=0, dtype=dtype)
-    lengths = (so_far[-1, :] + (block_size - 1)) // block_size
-    ends = xp.cumulative_sum(lengths, dtype=dtype)
-    slots = xp.sum(members * ((ends - lengths) * block_size + so_far - 1), axis=1, dtype=dtype)
-    blocks = xp.arange(min(count, count // block_size + num_groups), dtype=dtype, device=ctx.device)
-    is_past = blocks[:, None] >= ends[: num_groups - 1]
-    return slots, xp.sum(xp.astype(is_past, dtype), axis=1, dtype=dtype)
-
-
 @kernel("Einsum", since=12, halves=True)
 def einsum(ctx: Context, inputs: Sequence[Array], equation: str) -> Array:
     """The product of the inputs, summed over the letters that the equation's output lacks.

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._elementwise import is_integer, through_floats
@@ -100,13 +98,9 @@ def _sign(ctx: Context, x: Array) -> Array:
     return 1 - 2 * ctx.xp.astype(ctx.xp.signbit(x), x.dtype)
 
 
-_FUNCTIONS: dict[str, Callable[..., Array]] = {
-    "Div": slope,
-    "Atan": angle,
-    "Less": is_left,
-    "Greater": is_above,
-}
 ATAN2_PARTS = {
-    op_type: Kernel(function=function, op_type=op_type, since=7)
-    for op_type, function in _FUNCTIONS.items()
+    "Div": Kernel(function=slope, op_type="Div", since=7),
+    "Atan": Kernel(function=angle, op_type="Atan", since=7),
+    "Less": Kernel(function=is_left, op_type="Less", since=7),
+    "Greater": Kernel(function=is_above, op_type="Greater", since=7),
 }

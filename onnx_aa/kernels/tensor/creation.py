@@ -74,11 +74,7 @@ def constant_of_shape(ctx: Context, input: tuple[int, ...], value: Array | None 
 
 @kernel("Range", since=11, exact_types=True)
 def range_(
-    ctx: Context,
-    start: Number,
-    limit: Number,
-    delta: Number,
-    stash_type: DataType = DataType.FLOAT,
+    ctx: Context, start: Number, limit: Number, delta: Number, stash_type: DataType = DataType.FLOAT
 ) -> Array:
     """y[i] = start + i * delta, for 0 <= i < ceil((limit - start) / delta).
 

@@ -7,11 +7,7 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.symbols import (
-    as_numbers,
-    is_at_least,
-    smaller,
-)
+from onnx_aa.core.symbols import as_numbers, is_at_least, smaller
 from onnx_aa.core.value_types import Array, HostArray
 from onnx_aa.kernels._axes import normalize_axis
 from onnx_aa.kernels._choices import check_choice

@@ -8,10 +8,7 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.symbols import (
-    as_numbers,
-    has_negative,
-)
+from onnx_aa.core.symbols import as_numbers, has_negative
 from onnx_aa.core.value_types import Array, Value
 from onnx_aa.kernels._conversion import convert
 from onnx_aa.kernels._kernel import Anywhere, Condition, kernel, type_from

@@ -11,10 +11,7 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.symbols import (
-    expect_at_least,
-    has_negative,
-)
+from onnx_aa.core.symbols import expect_at_least, has_negative
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._axes import move_axis, normalize_axis
 from onnx_aa.kernels._kernel import kernel

@@ -8,13 +8,7 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError, InvalidOutputCountError
-from onnx_aa.core.symbols import (
-    has_negative,
-    is_at_least,
-    is_zero,
-    larger,
-    smaller,
-)
+from onnx_aa.core.symbols import has_negative, is_at_least, is_zero, larger, smaller
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._axes import normalize_axes, normalize_axis
 from onnx_aa.kernels._choices import check_choice
