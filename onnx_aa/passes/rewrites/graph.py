@@ -44,10 +44,15 @@ class Value(ir.Value):
         return DataType.FLOAT16 if self.is_upcast else self.dtype
 
     @property
+    def readers(self) -> list[Node]:
+        """The live nodes that read it, each as often as it does."""
+        return [node for node, _ in self.uses() if isinstance(node, Node) and not node.is_dead]
+
+    @property
     def use_count(self) -> int:
-        """How often it is read or returned. `uses` copies its list, so many are counted once."""
+        """How often it is read or returned. Many uses are counted once, to keep time linear."""
         if self._use_count < _MANY_USES:
-            self._use_count = len(self.uses()) + self.is_graph_output()
+            self._use_count = len(self.readers) + self.is_graph_output()
         return self._use_count
 
     @property
@@ -136,6 +141,8 @@ class Node(ir.Node):
 
     inputs: Sequence[Any]
     outputs: Sequence[Value]
+    is_dead = False
+    """Its reads count no more. To detach them, onnx_ir takes time quadratic in their number."""
 
     def __init__(
         self, operation: Operation, inputs: Sequence[Value | None], outputs: Sequence[Value]
@@ -197,7 +204,7 @@ class Node(ir.Node):
         self.become(Operation(source, None, fused(op_type), attributes, spelt_out, inputs))
         self.read(inputs)
         for part in parts:
-            part.read([])
+            part.is_dead = True
         return True
 
 
@@ -207,17 +214,14 @@ def all_nodes(graph: ir.Graph) -> Iterator[Node]:
 
 def remove_dead_nodes(graph: ir.Graph) -> None:
     """Remove the nodes that no output needs, at any depth."""
-    dead = []
-    for node in reversed(graph):
-        is_live = any(value.is_graph_output() or value.uses() for value in node.outputs)
+    own: Sequence[Any] = list(graph)
+    for node in reversed(own):
+        node.is_dead = not any(value.readers or value.is_graph_output() for value in node.outputs)
         for body in nodes.subgraphs(node).values():
-            if not is_live:
+            if node.is_dead:
                 body.outputs.clear()
             remove_dead_nodes(body)
-        if not is_live:
-            node.resize_inputs(0)
-            dead.append(node)
-    graph.remove(dead)
+    graph.remove(node for node in own if node.is_dead)
 
 
 def fused(op_type: str) -> str:
