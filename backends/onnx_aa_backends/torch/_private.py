@@ -132,12 +132,13 @@ def value_ranges() -> Any:
 has_kernel: Callable[[str, str], bool] = _C._dispatch_has_kernel_for_dispatch_key
 
 
+# `torch.jit.is_tracing` wraps it in two Python calls, and no public function pauses that trace.
+# https://github.com/pytorch/pytorch/blob/main/torch/csrc/jit/python/python_tracer.cpp
+is_jit_tracing: Callable[[], bool] = _C._is_tracing
+
+
 @contextmanager
 def without_jit_trace() -> Iterator[None]:
-    """Pause `torch.jit.trace`, which has no public way to.
-
-    https://github.com/pytorch/pytorch/blob/main/torch/csrc/jit/python/python_tracer.cpp
-    """
     state = _C._get_tracing_state()
     _C._set_tracing_state(None)
     try:

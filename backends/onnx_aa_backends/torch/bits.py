@@ -10,7 +10,7 @@ from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.bits import bitcast
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import _private
-from onnx_aa_backends.torch.modes import is_jit_tracing
+from onnx_aa_backends.torch._private import is_jit_tracing
 
 _BATCHES_VIEWS = torch.__version__ >= "2.13"
 """torch 2.4 cannot view another dtype under `vmap`. The versions between are untested.

@@ -23,9 +23,9 @@ from onnx_aa.primitives.quantization import centered, per_map, quantized_conv, q
 from onnx_aa.primitives.windows import Windows
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import _private
-from onnx_aa_backends.torch._private import has_vnni, onednn
+from onnx_aa_backends.torch._private import has_vnni, is_jit_tracing, onednn
 from onnx_aa_backends.torch.conv_shapes import is_sound, may_miss_input
-from onnx_aa_backends.torch.modes import is_jit_tracing, is_plain_inference
+from onnx_aa_backends.torch.modes import is_plain_inference
 from onnx_aa_backends.torch.onednn import is_whole_constant, packed_once
 from onnx_aa_backends.torch.quantization import is_transformed
 

@@ -10,8 +10,8 @@ import torch
 
 from onnx_aa.core.value_types import Array
 from onnx_aa_backends.torch import _private
-from onnx_aa_backends.torch._private import FakeTensor, is_forward_mode
-from onnx_aa_backends.torch.modes import is_jit_tracing, is_recording
+from onnx_aa_backends.torch._private import FakeTensor, is_forward_mode, is_jit_tracing
+from onnx_aa_backends.torch.modes import is_recording
 
 Function = Callable[..., Array]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -11,12 +11,10 @@ from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
 
 from onnx_aa.core.context import Context
 from onnx_aa_backends.torch import _private
-from onnx_aa_backends.torch._private import is_faking, is_forward_mode
+from onnx_aa_backends.torch._private import is_faking, is_forward_mode, is_jit_tracing
 
 MODULES: WeakValueDictionary[int, Any] = WeakValueDictionary()
 """Every module of `to_torch` by its `id`, which is how a graph that Dynamo records names it."""
-
-is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
 def is_recording() -> bool:

@@ -17,8 +17,8 @@ from onnx_aa.core.seeds import Stream
 from onnx_aa.core.transfer import to_numpy
 from onnx_aa.core.value_types import Value
 from onnx_aa_backends.torch import _private
-from onnx_aa_backends.torch._private import is_faking, tree_leaves
-from onnx_aa_backends.torch.modes import MODULES, is_jit_tracing, is_plain_inference
+from onnx_aa_backends.torch._private import is_faking, is_jit_tracing, tree_leaves
+from onnx_aa_backends.torch.modes import MODULES, is_plain_inference
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 STAYS_IN_EVAL = "_exported_for_inference"
