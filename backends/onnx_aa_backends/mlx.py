@@ -12,7 +12,7 @@ import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.core.backend import Backend
-from onnx_aa.core.namespaces import amended
+from onnx_aa.core.namespaces import amended, with_nan_extremes
 from onnx_aa.core.value_types import NUMPY_DTYPES, Array, DType, HostArray
 
 mx: Any = mlx.core
@@ -29,7 +29,7 @@ def start(device: Any) -> Backend:
         raise ValueError("MLX's arrays have no device; choose it with `mx.set_default_device`")
     return Backend.from_namespace(
         "mlx",
-        _NAMESPACE,
+        with_nan_extremes(_NAMESPACE),
         # Its GPU lacks float64, and on its CPU many functions round that to float32.
         dtypes={t: dtype for t, dtype in _DTYPES.items() if dtype and t != DataType.DOUBLE},
         holds={DataType.DOUBLE: mx.float64},

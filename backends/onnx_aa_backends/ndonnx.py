@@ -9,6 +9,7 @@ import ndonnx
 from onnx_ir import DataType
 
 from onnx_aa.core.backend import Backend
+from onnx_aa.core.namespaces import with_nan_extremes
 from onnx_aa.core.value_types import Array
 
 ndx: Any = ndonnx
@@ -20,8 +21,9 @@ _LACKS = frozenset({"Det", "Inverse", "BitShift", "CumProd"})
 def start(device: Any) -> Backend:
     if device is not None:
         raise ValueError("ndonnx has no devices")
+    xp = with_nan_extremes(ndx)
     backend = Backend.from_namespace(
-        "ndonnx", ndx, lacks=_LACKS, download=lambda x: x.unwrap_numpy(), is_traced=_is_lazy
+        "ndonnx", xp, lacks=_LACKS, download=lambda x: x.unwrap_numpy(), is_traced=_is_lazy
     )
     dtypes = dict(backend.dtypes)
     held = {DataType.UINT64: dtypes.pop(DataType.UINT64)}  # It computes on these through floats.

@@ -30,6 +30,19 @@ def amended(xp: Any, **members: Any) -> Any:
     return namespace
 
 
+def keeping_nan(xp: Any, reduce: Any, x: Array, axis: Any = None, keepdims: bool = False) -> Array:
+    """`xp.max` or `xp.min` in which NaN wins, as the standard says."""
+    y = reduce(x, axis=axis, keepdims=keepdims)
+    if xp.isdtype(x.dtype, ("bool", "integral")):
+        return y
+    return xp.where(xp.any(xp.isnan(x), axis=axis, keepdims=keepdims), xp.full_like(y, np.nan), y)
+
+
+def with_nan_extremes(xp: Any) -> Any:
+    """A namespace like `xp`, for a library whose `max` and `min` may drop NaN."""
+    return amended(xp, max=partial(keeping_nan, xp, xp.max), min=partial(keeping_nan, xp, xp.min))
+
+
 _SHORT = 128
 """A sum of this many terms is left to the library."""
 _RUN = 64

@@ -202,6 +202,13 @@ def _mish(node: Node, y: Array, x: Array) -> Array:
     return x * node.ctx.xp.tanh(_softplus(node, y, x))
 
 
+def _log_softmax(node: Node, y: Array, x: Array) -> Array:
+    """A result of -inf has finite slopes, so only the rows of NaN are guarded."""
+    xp = node.ctx.xp
+    unguarded = node.run(node.hold(xp.isnan(y), x))
+    return xp.where(y == -inf, unguarded, node.ctx.guard_gradient(node.run, x))
+
+
 def _log_cum_sum_exp(node: Node, y: Array, x: Array) -> Array:
     xp, x = node.ctx.xp, widen(node.ctx, x)
     largest = float(xp.finfo(x.dtype).max)
@@ -270,7 +277,7 @@ _AT_ONE = Rule(guarded=True, is_steep=lambda x: abs(x) == 1)
 RULES: Mapping[str, Rule] = {
     **dict.fromkeys(("Mul", "Div", "Reciprocal", "Exp", "Expm1", "Log", "Log1p", "Erf"), _GUARDED),
     **dict.fromkeys(("Sin", "Cos", "Tan", "Atan", "Sinh", "Cosh", "Tanh"), _GUARDED),
-    **dict.fromkeys(("Asinh", "Atanh", "Softmax", "LogSoftmax", "Sigmoid", "Softsign"), _GUARDED),
+    **dict.fromkeys(("Asinh", "Atanh", "Softmax", "Sigmoid", "Softsign"), _GUARDED),
     **dict.fromkeys(("Swish", "SwiGLU", "GeGLU", "Activation", "WholePower"), _GUARDED),
     **dict.fromkeys(("Gelu", "QuickGelu"), _GUARDED),
     **dict.fromkeys(("Asin", "Acos", "Acosh"), _AT_ONE),
@@ -301,6 +308,7 @@ RULES: Mapping[str, Rule] = {
         needed_at=lambda n, y, x: y == 0,
     ),
     **dict.fromkeys(("CDist", "Adagrad", "Adam"), Rule(guards_roots=True)),
+    "LogSoftmax": Rule(surrogate=_log_softmax, needed_at=lambda n, y, x: ~n.ctx.xp.isfinite(y)),
     "LogCumSumExp": Rule(surrogate=_log_cum_sum_exp, needed_at=lambda n, y, x: abs(x) == inf),
     "GridSample": Rule(
         applies=_has_border,

@@ -36,8 +36,8 @@ def dynamic_quantize(ctx: Context, x: Array) -> tuple[Array, Array, Array]:
     xp, divide, quantize = ctx.xp, ctx.xp.divide, ctx.primitives.quantize
     zero, levels = (xp.full((), n, dtype=x.dtype, device=ctx.device) for n in (0, 255))
     values = zero if 0 in x.shape else x
-    low = xp.minimum(ctx.primitives.extreme(values, largest=False), zero)
-    high = xp.maximum(ctx.primitives.extreme(values, largest=True), zero)
+    low = xp.minimum(xp.min(values), zero)
+    high = xp.maximum(xp.max(values), zero)
     scale = divide(xp.where(high == low, levels, high - low), levels)
     zero_point = quantize(divide(-low, scale), None, to=DataType.UINT8)
     return quantize(divide(x, scale), zero_point, to=DataType.UINT8), scale, zero_point

@@ -158,7 +158,7 @@ class _Forest:
             # In float32, the order in which a library adds would break ties between classes.
             totals = xp.sum(votes, axis=0, dtype=ctx.widest_float)
         else:
-            totals = ctx.primitives.extreme(votes, largest=reduction == "max", axis=0)
+            totals = (xp.max if reduction == "max" else xp.min)(votes, axis=0)
         return xp.astype(totals, self._dtype, copy=False)
 
     def _walk(self, rows: Array) -> Array:

@@ -186,7 +186,7 @@ def _maxima_from_blocks(
     ys = (ys + images[:, None] * table.shape[1]) * table.shape[2]
     blocks = ys[:, None, :, :, None] + xs[None, :, :, None, :]
     maxima = ctx.primitives.take(xp.reshape(table, (-1, channels)), blocks, axis=0)
-    return xp.permute_dims(ctx.primitives.extreme(maxima, largest=True, axis=(0, 1)), (0, 3, 1, 2))
+    return xp.permute_dims(xp.max(maxima, axis=(0, 1)), (0, 3, 1, 2))
 
 
 def _block_maxima(ctx: Context, x: Array, axis: int) -> Array:

@@ -93,13 +93,6 @@ def norm(d):
     return call(x, scale, *[bias][: d.name == "layer_norm"], axis=axis, epsilon=1e-2)
 
 
-@sweep("extreme", exact=True)
-def extreme(d):
-    x = _any_numbers(d, d.shape())
-    axes = tuple(d.rng.permutation(x.ndim)[: d.integer(1, x.ndim)].tolist())
-    return call(x, largest=d.chance(), axis=d.pick(None, axes[0], axes), keepdims=d.chance())
-
-
 @sweep("top_k", exact=True)
 def top_k(d):
     shape = d.shape(20_000)

@@ -10,6 +10,7 @@ from onnx_ir import DataType
 
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import DeviceInitError
+from onnx_aa.core.namespaces import with_nan_extremes
 from onnx_aa_backends._overrides import overrides_in
 
 _TYPES = (
@@ -108,6 +109,7 @@ def _backend(device: Any) -> Backend:
     return replace(
         base,
         name="directml",
+        xp=with_nan_extremes(base.xp),
         dtypes={type_: base.dtypes[type_] for type_ in _TYPES},
         holds={},
         lacks=frozenset({"Det", "Inverse"}),

@@ -16,7 +16,7 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import batching, mlir
 
-from onnx_aa.core.namespaces import amended
+from onnx_aa.core.namespaces import amended, keeping_nan
 from onnx_aa.core.value_types import Array
 from onnx_aa_backends.jax._private import checkify, define_checkify
 from onnx_aa_backends.jax.gradients import absolute, clip, moving, tangent_of
@@ -90,10 +90,15 @@ def _in_groups(join: Any, arrays: Sequence[Array], /, *, axis: int | None = 0) -
     return _in_groups(jnp.concat, parts, axis=axis)
 
 
+_jit_reduction = partial(jax.jit, static_argnames=("axis", "keepdims"), inline=True)
+
 xp = amended(
     jnp,
     concat=partial(_in_groups, jnp.concat),
     stack=partial(_in_groups, jnp.stack),
+    # On a CPU, XLA drops NaN from large reductions.
+    max=_jit_reduction(partial(keeping_nan, jnp, jnp.max)),
+    min=_jit_reduction(partial(keeping_nan, jnp, jnp.min)),
     abs=absolute,
     clip=clip,
     divide=divide,

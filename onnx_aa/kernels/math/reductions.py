@@ -73,7 +73,7 @@ def reduce_max(ctx: Context, x: Array, axes: Axes) -> Array:
     if not count_along(x, axes):
         lowest = int(narrowest_type(ctx, x).min) if is_integer(ctx, x) else -inf
         return _reduce_nothing(ctx, x, axes, lowest)
-    return ctx.primitives.extreme(x, largest=True, axis=axes, keepdims=True)
+    return ctx.xp.max(x, axis=axes, keepdims=True)
 
 
 @_reduction("ReduceMin")
@@ -84,7 +84,7 @@ def reduce_min(ctx: Context, x: Array, axes: Axes) -> Array:
     if not count_along(x, axes):
         highest = int(narrowest_type(ctx, x).max) if is_integer(ctx, x) else inf
         return _reduce_nothing(ctx, x, axes, highest)
-    return ctx.primitives.extreme(x, largest=False, axis=axes, keepdims=True)
+    return ctx.xp.min(x, axis=axes, keepdims=True)
 
 
 @_reduction("ReduceSumSquare")

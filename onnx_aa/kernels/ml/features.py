@@ -106,7 +106,7 @@ def normalizer(ctx: Context, x: Array, norm: str) -> Array:
     if norm != "MAX":
         return ctx.primitives.unit_norm(x, x.ndim - 1, 1 if norm == "L1" else 2)[0]
     # Of magnitudes, as in scikit-learn. onnxruntime keeps their signs.
-    peak = ctx.primitives.extreme(xp.abs(x), largest=True, axis=-1, keepdims=True)
+    peak = xp.max(xp.abs(x), axis=-1, keepdims=True)
     return xp.divide(x, xp.where(peak == 0, 1.0, peak))
 
 

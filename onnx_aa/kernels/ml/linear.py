@@ -169,7 +169,7 @@ def _classify_linearly(
     scores = _linear_scores(ctx, rows, coefficients, rho[:1] * classes, classes)
     winners = xp.argmax(scores, axis=1)
     if classes == 2:  # It also reads a high score in either column as a vote for the second.
-        best = ctx.primitives.extreme(scores, largest=True, axis=1)
+        best = xp.max(scores, axis=1)
         winners = xp.where(best >= 0.5 if min(coefficients) >= 0 else best > 0, 1, winners)
     return winners, scores
 

@@ -178,7 +178,7 @@ def global_max_pool(ctx: Context, x: Array) -> Array:
     """The maximum over all spatial axes, which are kept with size 1. Of no elements it is -inf."""
 
     def peak(x: Array, axes: Ints) -> Array:
-        return ctx.primitives.extreme(x, largest=True, axis=axes, keepdims=True)
+        return ctx.xp.max(x, axis=axes, keepdims=True)
 
     return _global_pool(ctx, x, peak, of_nothing=-inf)
 

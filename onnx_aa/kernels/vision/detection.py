@@ -240,7 +240,7 @@ def pool_samples(ctx: Context, rows: Array, indices: Array, weights: Array, mode
     """[bins, channels], from the pixels [bins, taps] that each bin weighs, four for each sample."""
     pixels = ctx.primitives.take(rows, indices, axis=0)
     if mode == "max":
-        return ctx.primitives.extreme(pixels * weights[:, :, None], largest=True, axis=1)
+        return ctx.xp.max(pixels * weights[:, :, None], axis=1)
     sums = ctx.primitives.matmul(weights[:, None, :], pixels)[:, 0, :]
     return ctx.xp.divide(sums, indices.shape[1] // 4)
 
@@ -318,6 +318,6 @@ def bin_maxima(
             at = xp.arange(y.shape[-1], dtype=start.dtype, device=ctx.device)
             is_in_bin = (start[region, :, None, None] <= at) & (at < stop[region, :, None, None])
             masked = xp.where(is_in_bin, y[:, None, ...], -xp.inf)
-            y = ctx.primitives.extreme(masked, largest=True, axis=3)
+            y = xp.max(masked, axis=3)
         pooled.append(y)
     return xp.stack(pooled)
