@@ -29,7 +29,7 @@ def _jax_symbols(size: object) -> Symbols | None:
 
 
 def _symbols(package: str) -> Symbols:
-    return import_module(f"{__name__}.{package}.symbols").SYMBOLS  # type: ignore[no-any-return]
+    return import_module(f"{__name__}.{package}.namespace").SYMBOLS  # type: ignore[no-any-return]
 
 
 def _is_jax_array(value: object) -> bool:

@@ -92,10 +92,10 @@ def _adapter(device: str, names: list[str]) -> int:
 @cache
 def _backend(device: Any) -> Backend:
     """One object for each adapter, whether it is asked for by name or found from a tensor."""
-    from onnx_aa_backends.directml import _missing, limits
+    from onnx_aa_backends.directml import operations
     from onnx_aa_backends.torch import describe_device
 
-    _missing.register()
+    operations.register()
     base = describe_device(device)
 
     def is_unsupported(error: Exception) -> bool:
@@ -105,7 +105,7 @@ def _backend(device: Any) -> Backend:
         is_memory = "not enough GPU video memory" in str(error)
         return not is_memory and not is_unsupported(error) and base.is_argument_error(error)
 
-    own = overrides_in(limits.__package__)
+    own = overrides_in(__name__)
     return replace(
         base,
         name="directml",

@@ -13,11 +13,11 @@ from onnx_aa.core.backend import Backend
 from onnx_aa.core.value_types import NUMPY_DTYPES, WIDER, HostArray
 from onnx_aa_backends._overrides import overrides_in
 from onnx_aa_backends.jax._programs import with_bounded_programs
-from onnx_aa_backends.jax._refusals import refuse_later, spoiling
 from onnx_aa_backends.jax.compiler import COMPILER
 from onnx_aa_backends.jax.gradients import differentiate_as, guard_gradient, straight_through
+from onnx_aa_backends.jax.matmul import full_precision
 from onnx_aa_backends.jax.namespace import xp
-from onnx_aa_backends.jax.precision import full_precision
+from onnx_aa_backends.jax.tracing import refuse_later, spoiling
 from onnx_aa_backends.jax.widening import ADVICE, WIDENING
 
 _NARROWED = {

@@ -1,7 +1,8 @@
-"""Elementwise functions and softmax, each compiled as one XLA computation."""
+"""Elementwise functions, softmax and normalisation, each compiled as one XLA computation."""
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -21,9 +22,11 @@ from onnx_aa.primitives.activations import (
     sigmoid,
 )
 from onnx_aa.primitives.matmul import widen
-from onnx_aa.primitives.normalization import softmax
+from onnx_aa.primitives.normalization import layer_norm, rms_norm, softmax, trailing_axes
+from onnx_aa.tuned.ranges import SAFE_SUM
 from onnx_aa_backends._overrides import override
-from onnx_aa_backends.jax._staging import by_platform
+from onnx_aa_backends.jax.matmul import accumulator
+from onnx_aa_backends.jax.tracing import by_platform
 
 _relu = jax.jit(lambda x: jnp.where(x <= 0, 0, x))
 _maximum: Any = jax.custom_jvp(lambda x: jnp.maximum(x, 0))
@@ -76,3 +79,33 @@ def jax_power(ctx: Context, x: Array, exponent: Array) -> Array:
     if number in (2, 3):
         return x ** int(number)
     return x**exponent if exponent.dtype == x.dtype and ctx.is_in_users_trace(x) else NotImplemented
+
+
+@partial(jax.jit, static_argnums=(3, 4, 5))
+def _normalize(
+    x: Array, scale: Array | None, bias: Array | None, axis: int, epsilon: float, center: bool
+) -> tuple[Array, Array]:
+    y, axes = x.astype(accumulator(x)), trailing_axes(x, axis)
+    if center:  # Measured from its first element, a flat row has no mean to round.
+        y = y - jax.lax.stop_gradient(y[(..., *[slice(1)] * len(axes))])
+        y = y - y.mean(axes, keepdims=True)
+    variance = (y * y).mean(axes, keepdims=True)
+    y = y * jax.lax.rsqrt(variance + epsilon)
+    y = y if scale is None else y * scale
+    return (y if bias is None else y + bias).astype(x.dtype), variance
+
+
+@override(layer_norm)
+def jax_layer_norm(
+    ctx: Context, x: Array, scale: Array | None, bias: Array | None, *, axis: int, epsilon: float
+) -> Array:
+    y, variance = _normalize(x, scale, bias, axis, epsilon, True)
+    return y if ctx.is_in_range(variance, SAFE_SUM - epsilon) else NotImplemented
+
+
+@override(rms_norm)
+def jax_rms_norm(
+    ctx: Context, x: Array, scale: Array | None, *, axis: int, epsilon: float
+) -> Array:
+    y, square = _normalize(x, scale, None, axis, epsilon, False)
+    return y if ctx.is_in_range(square, SAFE_SUM - epsilon) else NotImplemented

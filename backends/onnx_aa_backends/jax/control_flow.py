@@ -13,9 +13,7 @@ from jax import lax
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import Error
-from onnx_aa.core.symbols import (
-    is_at_least,
-)
+from onnx_aa.core.symbols import is_at_least
 from onnx_aa.core.value_types import Array, Symbolic
 from onnx_aa.primitives.control_flow import Values, check_single, cond, loop, scan, stack_rows
 from onnx_aa.tuned.control_flow import (
@@ -27,14 +25,16 @@ from onnx_aa.tuned.control_flow import (
     unsteady_state,
 )
 from onnx_aa_backends._overrides import override
-from onnx_aa_backends.jax._refusals import is_exported, only_if, refuse_later
-from onnx_aa_backends.jax._staging import (
+from onnx_aa_backends.jax.tracing import (
     OnHost,
     describe,
     has_host_part,
     hide,
+    is_exported,
     is_staging,
     layout,
+    only_if,
+    refuse_later,
     reveal,
     traced_once,
     upload,

@@ -1,7 +1,12 @@
-"""Products at full precision. By default, accelerators round float32 operands."""
+"""Products and attention at full precision.
+
+By default, JAX rounds float32 operands to TF32 on a GPU and to bfloat16 on a TPU.
+"""
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -10,13 +15,13 @@ import jax.numpy as jnp
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.run import current_run
-from onnx_aa.core.symbols import is_symbol
+from onnx_aa.core.symbols import is_at_least, is_symbol
 from onnx_aa.core.value_types import Array, DType
+from onnx_aa.primitives.attention import attention
 from onnx_aa.primitives.einsum import einsum
 from onnx_aa.primitives.matmul import can_multiply, linear, matmul
 from onnx_aa.tuned.tensors import as_sublists
 from onnx_aa_backends._overrides import override
-from onnx_aa_backends.jax.precision import precision
 
 _FEW_ROWS = 64
 """With AVX2, 8 to 56 rows take 60 to 76% of the time that way. From 64 on, it gains nothing."""
@@ -71,3 +76,85 @@ def jax_einsum(ctx: Context, equation: str, *operands: Array) -> Array:
     is_wide_float = operands[0].dtype in (jnp.float32, jnp.float64)
     arguments = as_sublists(ctx, equation, operands) if is_wide_float else None
     return NotImplemented if arguments is None else jnp.einsum(*arguments, precision=precision())
+
+
+def precision() -> jax.lax.Precision | None:
+    """The highest, unless the user has set a default. `jit` traces anew when that changes."""
+    is_chosen = jax.config.jax_default_matmul_precision is not None  # type: ignore[attr-defined]
+    return None if is_chosen else jax.lax.Precision.HIGHEST
+
+
+def full_precision() -> AbstractContextManager[Any]:
+    """The same as a scope, which holds for this thread alone."""
+    return nullcontext() if precision() is None else jax.default_matmul_precision("highest")
+
+
+_MOST_SCORES_AT_ONCE = 2**20
+"""Past its cache, a CPU is twice as fast with the scores of one head at a time."""
+
+
+@partial(jax.jit, static_argnums=(4, 5))
+def _attention(
+    q: Array, k: Array, v: Array, mask: Array | None, scale: float, is_causal: bool
+) -> Array:
+    """`jax.nn.dot_product_attention` keeps to float32, and averages where all is masked."""
+    wide, (batch, groups, keys, _) = accumulator(q), k.shape
+
+    def product(a: Array, b: Array) -> Array:
+        stacked = a.reshape(batch, groups, -1, a.shape[-1])
+        return jnp.matmul(stacked, b.astype(wide), precision=precision()).reshape(*q.shape[:3], -1)
+
+    scores = product(q.astype(wide) * scale, k.mT)
+    if mask is None and not is_causal:
+        return product(jax.nn.softmax(scores), v).astype(q.dtype)
+    bias = jnp.zeros(keys, wide)
+    if mask is not None:
+        bias = jnp.where(mask, bias, -jnp.inf) if mask.dtype == bool else bias + mask.astype(wide)
+    if is_causal:
+        bias = jnp.where(jnp.tri(q.shape[2], keys, dtype=bool), bias, -jnp.inf)
+    is_blind = jnp.all(bias == -jnp.inf, axis=-1, keepdims=True)
+    y = product(jax.nn.softmax(scores + jnp.where(is_blind, 0, bias)), v)
+    return jnp.where(is_blind, 0, y).astype(q.dtype)
+
+
+@partial(jax.jit, static_argnums=(4, 5))
+def _attention_by_head(
+    q: Array, k: Array, v: Array, mask: Array | None, scale: float, is_causal: bool
+) -> Array:
+    groups = k.shape[1]
+
+    def part(x: Array | None, group: Array) -> Array:
+        if x is None or x.ndim < 3 or x.shape[-3] == 1:
+            return x
+        heads = x.shape[-3] // groups
+        return jax.lax.dynamic_slice_in_dim(x, group * heads, heads, axis=x.ndim - 3)
+
+    def attend(group: Array) -> Array:
+        return _attention(*(part(x, group) for x in (q, k, v, mask)), scale, is_causal)
+
+    return jax.lax.map(attend, jnp.arange(groups)).swapaxes(0, 1).reshape(*q.shape[:3], -1)
+
+
+@override(attention)
+def jax_attention(
+    ctx: Context,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None = None,
+    *,
+    scale: float,
+    is_causal: bool = False,
+) -> Array:
+    if q.size == 0 or v.size == 0:
+        return NotImplemented
+    scores = (*q.shape[:3], k.shape[2])
+    ctx.reserve(scores, accumulator(q))
+    whole, by_head = (
+        partial(form, scale=scale, is_causal=is_causal) for form in (_attention, _attention_by_head)
+    )
+    if not (ctx.on_cpu and is_at_least(prod(scores), _MOST_SCORES_AT_ONCE + 1)):
+        return whole(q, k, v, mask)
+    if ctx.is_in_users_trace(q):
+        return jax.lax.platform_dependent(q, k, v, mask, cpu=by_head, default=whole)
+    return by_head(q, k, v, mask)

@@ -1,4 +1,4 @@
-"""The array API for JAX, with a division that is correctly rounded, and torch's slopes at kinks."""
+"""The array API for JAX, mended where XLA rounds or drops NaN, and its symbolic sizes."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import batching, mlir
 
+from onnx_aa.core.backend import Symbols
 from onnx_aa.core.namespaces import amended, keeping_nan
 from onnx_aa.core.value_types import Array
-from onnx_aa_backends.jax._private import checkify, define_checkify
+from onnx_aa_backends.jax._private import checkify, define_checkify, shape_assertion
 from onnx_aa_backends.jax.gradients import absolute, clip, moving, tangent_of
 
 
@@ -103,4 +104,25 @@ xp = amended(
     clip=clip,
     divide=divide,
     reciprocal=partial(divide, 1.0),
+)
+
+
+def _is_natural(size: Any) -> bool:
+    try:
+        return bool(size >= 0)
+    except jax.errors.InconclusiveDimensionOperation:
+        return False
+
+
+def _expect_natural(size: Any, problem: str) -> None:
+    shape_assertion(jnp.asarray(size) >= 0, error_message=problem.replace("{", "("))
+
+
+SYMBOLS = Symbols(
+    simplify=lambda size: size,
+    is_natural=_is_natural,
+    maximum=jax.core.max_dim,
+    minimum=jax.core.min_dim,
+    expect_natural=_expect_natural,
+    to_array=lambda size, dtype, device: jnp.asarray(size).astype(dtype),
 )

@@ -23,8 +23,7 @@ from onnx_aa.core.backend import Widening
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array, Value
 from onnx_aa_backends.jax._private import checkify, define_checkify
-from onnx_aa_backends.jax._refusals import refuse_later
-from onnx_aa_backends.jax._staging import is_staging
+from onnx_aa_backends.jax.tracing import is_staging, refuse_later
 
 ADVICE = 'Call `jax.config.update("jax_enable_x64", True)` to keep 64 bits.'
 

@@ -15,10 +15,7 @@ import numpy as np
 from jax import lax
 
 from onnx_aa.core.context import Context
-from onnx_aa.core.symbols import (
-    has_symbols,
-    is_at_least,
-)
+from onnx_aa.core.symbols import has_symbols, is_at_least
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.fused import fused_conv
 from onnx_aa.primitives.matmul import widen
@@ -36,9 +33,9 @@ from onnx_aa.primitives.windows import (
 )
 from onnx_aa.tuned.windows import find_maxima_by_axes, max_by_axes, suits_taps, sum_by_axes
 from onnx_aa_backends._overrides import override
-from onnx_aa_backends.jax._staging import by_platform
 from onnx_aa_backends.jax.gradients import differentiate_as
-from onnx_aa_backends.jax.precision import precision
+from onnx_aa_backends.jax.matmul import precision
+from onnx_aa_backends.jax.tracing import by_platform
 
 _MOST_UNROLLED_TAPS = 49
 _FEW_WINDOWS, _FEW_TAPS = 64, 9

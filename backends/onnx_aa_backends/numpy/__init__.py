@@ -11,7 +11,7 @@ from onnx_ir import DataType
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.value_types import NUMPY_DTYPES, WIDER, Array
 from onnx_aa_backends._overrides import overrides_in
-from onnx_aa_backends.numpy.caches import is_growing_cache
+from onnx_aa_backends.numpy.attention import is_growing_cache
 from onnx_aa_backends.numpy.constants import note_constant
 from onnx_aa_backends.numpy.namespace import xp
 

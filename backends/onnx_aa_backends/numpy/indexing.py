@@ -1,14 +1,16 @@
-"""Indexing with NumPy's own reads and writes."""
+"""Indexing, selection and views of bits, with NumPy's own reads and writes."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 import numpy as np
+from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.indexing import pad, scatter, take
+from onnx_aa.primitives.bits import bitcast
+from onnx_aa.primitives.indexing import pad, scatter, take, top_k
 from onnx_aa_backends._overrides import override
 
 _REDUCTIONS: dict[str, np.ufunc] = {
@@ -58,3 +60,24 @@ def numpy_scatter(
     else:
         _REDUCTIONS[reduction].at(y, indices, updates)
     return y
+
+
+@override(bitcast)
+def numpy_bitcast(ctx: Context, x: Array, *, to: DataType) -> Array:
+    return np.asarray(x).view(ctx.dtype(to))
+
+
+@override(top_k)
+def numpy_top_k(ctx: Context, x: Array, k: int, *, largest: bool) -> Array:
+    size = x.shape[-1]
+    if not 0 < 2 * k <= size:
+        return NotImplemented
+    position = size - k if largest else k - 1
+    limit = np.partition(x, position)[..., position, None]
+    # Written so that NaN counts as the largest.
+    is_chosen = ~(x < limit) if largest else x <= limit
+    if (np.count_nonzero(is_chosen, axis=-1) != k).any():  # A tie reaches past the k-th element.
+        return NotImplemented
+    chosen = (np.flatnonzero(is_chosen) % size).reshape(*x.shape[:-1], k)
+    order = top_k(ctx, np.take_along_axis(x, chosen, -1), k, largest=largest)
+    return np.take_along_axis(chosen, order, -1)

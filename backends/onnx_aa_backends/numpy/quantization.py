@@ -1,6 +1,6 @@
-"""Quantisation in place, and exact products of bytes through BLAS.
+"""Quantisation in place, and products with weights of bytes or of a few bits through BLAS.
 
-A weight stays bytes. Converting it takes as long as multiplying it by about five rows.
+A weight keeps its size. Converting bytes takes as long as multiplying them by about five rows.
 """
 
 from __future__ import annotations
@@ -13,9 +13,11 @@ import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
+from onnx_aa.core.memory import release_pages
 from onnx_aa.core.value_types import Array, HostArray
 from onnx_aa.primitives.fused import quantized_linear
 from onnx_aa.primitives.quantization import (
+    block_linear,
     dequantize,
     dynamic_quantize,
     per_map,
@@ -24,6 +26,7 @@ from onnx_aa.primitives.quantization import (
     quantized_matmul,
 )
 from onnx_aa.tuned.quantized import dynamic_steps, steps_of
+from onnx_aa_backends._in_place import Tiles
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.numpy.constants import is_constant, made_once
 
@@ -186,3 +189,34 @@ def _exact_run(
 
     given = None if zero_point is None else zero_point.tobytes()
     return int(made_once(weight, ("exact run", by_output), measure, given))
+
+
+@override(block_linear)
+def numpy_block_linear(
+    ctx: Context,
+    x: Array,
+    codes: Array,
+    scales: Array,
+    zero_points: Array | None,
+    bias: Array | None,
+    *,
+    bits: int,
+    may_round: bool,
+) -> Array:
+    if not (x.size and codes.size) or x.dtype != np.float32:
+        return NotImplemented
+
+    def pack() -> Tiles:
+        tiles = Tiles.of(ctx, codes, scales, zero_points, bits)
+        for table in (codes, scales):
+            release_pages(table.ctypes.data, table.nbytes)
+        return tiles
+
+    if not (is_constant(codes) and is_constant(scales)):
+        return NotImplemented
+    if zero_points is not None and not is_constant(zero_points):
+        return NotImplemented
+    given: Any = (id(scales), id(zero_points), bits)
+    # The tables are kept with it, so that their ids stay theirs.
+    tiles, *_ = made_once(codes, "tiles", lambda: (pack(), scales, zero_points), given)
+    return tiles.linear(ctx, x, bias)

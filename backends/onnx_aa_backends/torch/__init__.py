@@ -18,7 +18,7 @@ from onnx_aa.core.errors import Error
 from onnx_aa.core.libraries import get_backend
 from onnx_aa.core.value_types import NUMPY_DTYPES, SMALL_FLOATS, HostArray, writable
 from onnx_aa_backends._overrides import overrides_in
-from onnx_aa_backends.torch import _private, autocast
+from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import FakeTensor, base_or_self
 from onnx_aa_backends.torch.compiler import compiler_for
 from onnx_aa_backends.torch.gradients import (
@@ -29,7 +29,7 @@ from onnx_aa_backends.torch.gradients import (
     straight_through,
 )
 from onnx_aa_backends.torch.layers import make_module
-from onnx_aa_backends.torch.modes import is_recording
+from onnx_aa_backends.torch.modes import is_recording, unmixed
 from onnx_aa_backends.torch.namespace import xp
 
 _CONSTANT = "_onnx_aa_constant"
@@ -96,8 +96,8 @@ def describe_device(device: torch.device) -> Backend:
         is_signal=_is_signal,
         needs_gradient=_needs_gradient,
         wait=lambda results: _synchronize(device),
-        mixes_floats=autocast.is_enabled,
-        unmixed=autocast.unmixed,
+        mixes_floats=_private.is_autocast_enabled,
+        unmixed=unmixed,
         gradient=lambda function, xs: torch.func.grad(lambda xs: function(*xs))(tuple(xs)),
         make_module=make_module,
         compiler=compiler_for(device),

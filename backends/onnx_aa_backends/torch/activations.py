@@ -1,4 +1,4 @@
-"""Elementwise functions and softmax as single torch calls."""
+"""Elementwise functions, softmax and normalisation as single torch calls."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.nn import functional
 
 from onnx_aa.core.context import Context
-from onnx_aa.core.symbols import (
-    is_at_least,
-)
+from onnx_aa.core.symbols import is_at_least
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.activations import (
     clip,
@@ -25,12 +24,13 @@ from onnx_aa.primitives.activations import (
     sigmoid,
 )
 from onnx_aa.primitives.matmul import widen
-from onnx_aa.primitives.normalization import softmax
+from onnx_aa.primitives.normalization import layer_norm, rms_norm, softmax, trailing_axes
+from onnx_aa.tuned.ranges import SAFE_SUM
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch.gradients import may_differentiate
-from onnx_aa_backends.torch.modes import is_compiled_for_cpu, is_recorded_on_cpu
-from onnx_aa_backends.torch.substitutes import drifts
+from onnx_aa_backends.torch.inductor import drifts
+from onnx_aa_backends.torch.modes import is_compiled_for_cpu, is_plain_inference, is_recorded_on_cpu
 
 _FUSED_GELU_FROM = 2**12
 """torch's exact GELU is off by up to 1e-6 on a CPU, which is much for small negative results. It
@@ -135,3 +135,60 @@ def _as_number(ctx: Context, x: Array | float) -> Any:
         x.requires_grad or _private.is_wrapped(x) or forward_ad.unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
     )
     return x if is_differentiated or ctx.is_traced(x) else x.item()
+
+
+def _fuses(parameter: Array | None, x: Array, shape: torch.Size) -> bool:
+    return parameter is None or (parameter.shape == shape and parameter.dtype is x.dtype)
+
+
+@override(layer_norm)
+def torch_layer_norm(
+    ctx: Context, x: Array, scale: Array | None, bias: Array | None, *, axis: int, epsilon: float
+) -> Array:
+    shape = x.shape[axis:]
+    is_fused = _fuses(scale, x, shape) and _fuses(bias, x, shape)
+    if x.numel() == 0 or not epsilon > SAFE_SUM:
+        return NotImplemented
+    if not is_fused and (scale is None or bias is None):
+        return NotImplemented
+    rows, weight, shift = (x, scale, bias) if is_fused else (widen(ctx, x), None, None)
+    if x.dtype is torch.float16 or ctx.is_in_users_trace(x):  # No square of a float16 overflows.
+        y = functional.layer_norm(rows, shape, weight, shift, epsilon)
+    else:
+        y, _, inverse = torch.native_layer_norm(rows, shape, weight, shift, epsilon)
+        if not (inverse.min().item() > 0 if ctx.may_read(x) else ctx.assume(inverse > 0)):
+            return NotImplemented
+    return y if is_fused else torch.addcmul(widen(ctx, bias), y, widen(ctx, scale)).to(x.dtype)
+
+
+@override(rms_norm)
+def torch_rms_norm(
+    ctx: Context, x: Array, scale: Array | None, *, axis: int, epsilon: float
+) -> Array:
+    shape = x.shape[axis:]
+    if x.numel() == 0 or not _fuses(scale, x, shape) or not epsilon > SAFE_SUM:
+        return NotImplemented
+    if (
+        x.is_cpu
+        and x.dtype is torch.float32
+        and is_plain_inference([x, scale])
+        and _is_token(x, shape)
+    ):
+        square = torch.linalg.vector_norm(x).item() ** 2 / x.numel() + epsilon
+        if SAFE_SUM < square < 1e38:
+            y = x.mul(square**-0.5)
+            return y if scale is None else y.mul_(scale)
+    # torch 2.4 would square halves as they are.
+    wide, scale = widen(ctx, x), None if scale is None else widen(ctx, scale)
+    if ctx.is_in_users_trace(x):
+        return functional.rms_norm(wide, list(shape), scale, epsilon).to(x.dtype)
+    square = (wide * wide).mean(trailing_axes(x, axis), keepdim=True)
+    if not (square.max().item() < torch.inf if ctx.may_read(x) else ctx.assume(square < torch.inf)):
+        return NotImplemented
+    y = wide * (square + epsilon).rsqrt()
+    return (y if scale is None else y * scale).to(x.dtype)
+
+
+def _is_token(x: Array, shape: torch.Size) -> bool:
+    """A language model normalises one short row at a time, which takes fewer calls."""
+    return bool(x.numel() == shape.numel() <= 2**14)

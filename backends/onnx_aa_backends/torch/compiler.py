@@ -17,10 +17,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from onnx_aa.core.backend import Changes, Code, Compiler, FlexibleCode
 from onnx_aa.core.value_types import Array
-from onnx_aa_backends.torch import _private, graph_passes
+from onnx_aa_backends.torch import _private, inductor
 from onnx_aa_backends.torch._private import FakeTensorMode, is_fake
 from onnx_aa_backends.torch.modes import is_plain_inference
-from onnx_aa_backends.torch.substitutes import SUBSTITUTES
 
 _DYNAMIC_QUANTIZATION = frozenset(
     {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QuantizedLinear"}
@@ -87,16 +86,16 @@ def _through_inductor(
         traced = list(to_trace(examples))
         record = make_fx(
             lambda *arrays: list(function(*arrays)),
-            SUBSTITUTES,
+            inductor.DECOMPOSITIONS,
             tracing_mode="symbolic" if any(map(is_fake, traced)) else "fake",
             _allow_non_fake_inputs=True,
         )
         module = record(*traced)
-        graph_passes.prepare(module)
+        inductor.prepare(module)
         modules: list[ModuleType] = _private.inductor_modules()
         before = len(modules)
         try:
-            code = _private.inductor_compile(module, traced, graph_passes.inductor_options(module))
+            code = _private.inductor_compile(module, traced, inductor.options(module))
         finally:
             _disown(modules, before)
         shared = _shared_results(code, examples)

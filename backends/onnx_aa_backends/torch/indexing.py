@@ -1,22 +1,26 @@
-"""Padding and writing by index, without changing any tensor in place."""
+"""Indexing, padding, selection and views of bits, without changing any tensor in place."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 import torch
+from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
-from onnx_aa.core.symbols import (
-    has_symbols,
-    is_at_least,
-    is_zero,
-)
+from onnx_aa.core.symbols import has_symbols, is_at_least, is_zero
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.indexing import pad, scatter, take, take_along_axis
+from onnx_aa.primitives.bits import bitcast
+from onnx_aa.primitives.indexing import pad, scatter, take, take_along_axis, top_k
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.torch import _private
+from onnx_aa_backends.torch._private import is_jit_tracing
 from onnx_aa_backends.torch.gradients import may_differentiate
-from onnx_aa_backends.torch.modes import is_plain_inference, is_recorded_on_cpu, is_recording
+from onnx_aa_backends.torch.modes import (
+    is_plain_inference,
+    is_recorded_on_cpu,
+    is_recording,
+)
 
 _INDEX_TYPES = (torch.int64, torch.int32)
 _REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
@@ -100,3 +104,26 @@ def torch_scatter(
         return NotImplemented
     targets = indices.reshape(by_row).expand(updates.shape)
     return x.scatter_reduce(0, targets, updates, _REDUCTIONS[reduction])
+
+
+_BATCHES_VIEWS = torch.__version__ >= "2.13"
+"""torch 2.4 cannot view another dtype under `vmap`. The versions between are untested.
+`torch.jit.trace` never can."""
+
+
+@override(bitcast)
+def torch_bitcast(ctx: Context, x: Array, *, to: DataType) -> Array:
+    if is_jit_tracing() or (not _BATCHES_VIEWS and _private.is_wrapped(x)):
+        return NotImplemented
+    return x.detach().resolve_conj().resolve_neg().view(ctx.dtype(to))
+
+
+@override(top_k)
+def torch_top_k(ctx: Context, x: Array, k: int, *, largest: bool) -> Array:
+    if not x.is_cpu or ctx.is_traced(x) or k >= x.shape[-1]:
+        return NotImplemented
+    # torch breaks ties as it likes. One more element shows whether any tie bears on the result.
+    values, indices = torch.topk(x, k + 1, largest=largest)
+    earlier, later = values[..., :-1], values[..., 1:]
+    is_strict = earlier > later if largest else earlier < later
+    return indices[..., :k] if is_strict.all() else NotImplemented

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -47,3 +47,15 @@ def is_recorded_on_cpu(x: torch.Tensor) -> bool:
 def is_compiled_for_cpu(ctx: Context, x: torch.Tensor) -> bool:
     """Whether that graph is a session's own. One that the user traces may run anywhere."""
     return is_recorded_on_cpu(x) and not ctx.is_in_users_trace(x)
+
+
+def unmixed(run: Callable[..., Any]) -> Callable[..., Any]:
+    """The function with `torch.autocast` off, for a kernel whose results it would spoil."""
+
+    def run_unmixed(*inputs: Any) -> Any:
+        if not _private.is_autocast_enabled():
+            return run(*inputs)
+        with _private.without_autocast():
+            return run(*inputs)
+
+    return run_unmixed

@@ -1,4 +1,4 @@
-"""The array API for torch, where array-api-compat's would give a wrong result."""
+"""The array API for torch, where array-api-compat's would be wrong, and its symbolic sizes."""
 
 from __future__ import annotations
 
@@ -7,8 +7,12 @@ from typing import Any
 import array_api_compat.torch as compat
 import torch
 
+from onnx_aa.core.backend import Symbols
+from onnx_aa.core.errors import SymbolicSizeError
 from onnx_aa.core.namespaces import amended
+from onnx_aa.core.run import current_run
 from onnx_aa.core.value_types import Array
+from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch.modes import is_recording
 
 
@@ -40,3 +44,36 @@ def arange(start: Any, /, stop: Any = None, step: Any = 1, **options: Any) -> Ar
 
 
 xp = amended(compat, arange=arange, divide=divide)
+
+
+def _simplify(size: Any) -> Any:
+    expression = size.node.expr
+    return int(expression) if expression.is_number else size
+
+
+def _is_natural(size: Any) -> bool:
+    """torch itself takes every size to be 2 or more, and then runs an exported graph on 1."""
+    bounds = _private.value_ranges()
+    expression, known = size.node.expr, size.node.shape_env.var_to_range
+    ranges = {symbol: known[symbol] for symbol in expression.free_symbols}
+    widened = {
+        symbol: bounds.ValueRanges(1, r.upper) for symbol, r in ranges.items() if r.lower == 2
+    }
+    return bool(bounds.bound_sympy(expression, ranges | widened).lower >= 0)
+
+
+def _expect_natural(size: Any, problem: str) -> None:
+    if not current_run().is_compiling:
+        _private.assert_scalar(size >= 0, problem)
+    elif size < 0:  # This is a guard, so a session compiles anew where it fails.
+        raise SymbolicSizeError(problem)
+
+
+SYMBOLS = Symbols(
+    simplify=_simplify,
+    is_natural=_is_natural,
+    maximum=torch.sym_max,
+    minimum=torch.sym_min,
+    expect_natural=_expect_natural,
+    to_array=lambda size, dtype, device: torch.full((), size, dtype=dtype, device=device),
+)

@@ -13,10 +13,7 @@ from typing import Any, Unpack
 import torch
 
 from onnx_aa.core.context import Context
-from onnx_aa.core.symbols import (
-    has_symbols,
-    is_at_least,
-)
+from onnx_aa.core.symbols import has_symbols, is_at_least
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.fused import fused_conv, fused_linear
 from onnx_aa.primitives.windows import Placement, Windows

@@ -1,17 +1,28 @@
-"""Between floats and integers, in place."""
+"""Quantisation in place, and products with weights of a few bits, which stay that small."""
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import torch
 from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
+from onnx_aa.core.memory import release_pages
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.quantization import dequantize, dynamic_quantize, quantize
+from onnx_aa.primitives.quantization import (
+    block_linear,
+    dequantize,
+    dynamic_quantize,
+    quantize,
+    split_fields,
+    zero_points_of,
+)
 from onnx_aa.tuned.quantized import dynamic_steps, steps_of
+from onnx_aa_backends._in_place import Tiles
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import is_wrapped
 from onnx_aa_backends.torch.modes import is_plain_inference
 from onnx_aa_backends.torch.onednn import is_whole_constant, packed_once
@@ -69,3 +80,71 @@ def is_all_zero(x: Array) -> bool:
     if not (x.is_cpu and is_whole_constant(x) and is_plain_inference([x])):
         return False
     return not packed_once(x, "any", lambda: bool(x.any()))
+
+
+_BLOCK_SIZES = (32, 64, 128, 256)
+_MOST_ROWS = 128
+"""torch's own product unpacks the weight again for every four rows."""
+_PACKED_TOGETHER = 2**12
+"""A multiple of the 64 outputs that torch's layout interleaves."""
+
+
+@override(block_linear)
+def torch_block_linear(
+    ctx: Context,
+    x: Array,
+    codes: Array,
+    scales: Array,
+    zero_points: Array | None,
+    bias: Array | None,
+    *,
+    bits: int,
+    may_round: bool,
+) -> Array:
+    tables = (codes, scales) if zero_points is None else (codes, scales, zero_points)
+    if not (x.is_cpu and x.dtype is torch.float32 and is_plain_inference([x, bias])):
+        return NotImplemented
+    if not (x.numel() and codes.numel() and all(map(is_whole_constant, tables))):
+        return NotImplemented
+    (width, blocks, length), depth = codes.shape, x.shape[-1]
+    is_regular = 2 * length in _BLOCK_SIZES and depth == 2 * length * blocks and not width % 16
+    is_native = may_round and bits == 4 and is_regular and _has_4_bit_products()
+
+    def pack() -> Any:
+        arguments = (ctx, codes, scales, zero_points)
+        packed = _pack_4_bits(*arguments) if is_native else Tiles.of(*arguments, bits)
+        for table in tables:
+            release_pages(table.data_ptr(), table.nbytes)
+        return packed, tables[1:]  # Their addresses must stay theirs.
+
+    if is_native and x.numel() > _MOST_ROWS * depth:
+        return NotImplemented
+    packed, _ = packed_once(
+        codes, ("blocks", is_native, bits), pack, [t.data_ptr() for t in tables]
+    )
+    if not is_native:
+        return packed.linear(ctx, x, bias)
+    rows = x.reshape(-1, depth).bfloat16().contiguous()
+    y = _private.int4_product(rows, packed[0], 2 * length, packed[1]).float()
+    return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], width)
+
+
+def _pack_4_bits(
+    ctx: Context, codes: Array, scales: Array, zero_points: Array | None
+) -> tuple[Array, Array]:
+    """torch takes a weight for `(code - 8) * scale + shift`."""
+    weight: Array = torch.empty_like(codes.flatten(1), memory_format=torch.contiguous_format)
+    for part, packed in zip(
+        codes.split(_PACKED_TOGETHER), weight.split(_PACKED_TOGETHER), strict=True
+    ):
+        fields = split_fields(ctx, part, 4).flatten(1).int().contiguous()
+        packed.copy_(_private.pack_int4(fields, 1))
+    shifts = (8 - zero_points_of(ctx, zero_points, scales, 4)) * scales
+    return weight, torch.stack([scales.T.bfloat16(), shifts.T.bfloat16()], -1).contiguous()
+
+
+@cache
+def _has_4_bit_products() -> bool:
+    """Other processors get a plain loop."""
+    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return is_x86 and _private.int4_product is not None

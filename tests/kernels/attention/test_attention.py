@@ -57,7 +57,7 @@ def test_the_guards_for_torch_2_4_give_the_same_result(library, monkeypatch):
 @pytest.mark.parametrize("is_causal", [0, 1])
 @pytest.mark.parametrize("mask", [None, SEEN, normal(4, 3, 5), normal(2, 1, 3, 5)])
 def test_attention_head_by_head(library, monkeypatch, mask, is_causal):
-    monkeypatch.setattr("onnx_aa_backends.jax.attention._MOST_SCORES_AT_ONCE", 0)
+    monkeypatch.setattr("onnx_aa_backends.jax.matmul._MOST_SCORES_AT_ONCE", 0)
     assert_matches_reference(library, "Attention", Q, K, V, mask, is_causal=is_causal, opset=24)
 
 

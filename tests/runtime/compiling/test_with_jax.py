@@ -87,7 +87,7 @@ def test_convolution_and_attention_keep_a_batch_sharded(library, monkeypatch, ax
 
     if jax.device_count() < 2:
         pytest.skip("sharding takes two devices")
-    monkeypatch.setattr("onnx_aa_backends.jax.attention._MOST_SCORES_AT_ONCE", 200)
+    monkeypatch.setattr("onnx_aa_backends.jax.matmul._MOST_SCORES_AT_ONCE", 200)
     graph = onnx.parser.parse_graph("""g (x) => (y) {
         c = Conv <pads = [1, 1, 1, 1]> (x, w)
         s = Add(c, x)

@@ -1,8 +1,4 @@
-"""`block_linear` for libraries that write in place: a weight becomes floats a tile at a time.
-
-The codes keep their size. They lie with the outputs last, so that every pass over a tile has long
-rows, and each field is signed, so that moving it to the top of its byte centres it.
-"""
+"""What NumPy and torch, which write in place, share: `block_linear` by tiles, and cache buffers."""
 
 from __future__ import annotations
 
@@ -20,6 +16,12 @@ _FEW_ROWS = 8
 
 @dataclass(frozen=True)
 class Tiles:
+    """A weight of `block_linear`, which becomes floats a tile at a time.
+
+    The codes keep their size. They lie with the outputs last, so that every pass over a tile has
+    long rows, and each field is signed, so that moving it to the top of its byte centres it.
+    """
+
     bits: int
     codes: list[Array]
     """Each is int8 [blocks, bytes, outputs]. Field `i` of the bytes holds part `i` of a block."""
@@ -83,3 +85,12 @@ def _outputs_last(ctx: Context, x: Array) -> Array:
     turned = ctx.xp.empty((*x.shape[1:], len(x)), dtype=x.dtype, device=ctx.device)
     turned[...] = ctx.xp.moveaxis(x, 0, -1)
     return turned
+
+
+LEAST_BYTES = 2**17
+"""A smaller key-value cache is copied as fast as it is looked up."""
+
+
+def with_room(length: int) -> int:
+    """How many rows a cache's new buffer gets. In all, each row is copied about five times."""
+    return length + length // 4 + 16

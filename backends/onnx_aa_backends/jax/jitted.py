@@ -1,4 +1,4 @@
-"""The portable recurrent layers under `jax.jit`, where their loop is one `lax.scan`."""
+"""Portable forms under `jax.jit`, where each is one program and a layer's loop one `lax.scan`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ import jax
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
+from onnx_aa.primitives.quantization import block_linear
 from onnx_aa.primitives.recurrent import gru, lstm, rnn
+from onnx_aa.tuned.networks import overlaps
+from onnx_aa.tuned.quantized import block_linear_in_slices
 from onnx_aa_backends._overrides import override
 
 _ARRAY_OPTIONS = ("mask", "peepholes")
@@ -28,3 +31,17 @@ def _compiled(layer: Callable[..., Any]) -> Callable[..., Any]:
 
 for _layer in (rnn, gru, lstm):
     override(_layer)(_compiled(_layer))
+
+
+@override(block_linear)
+def jax_block_linear(ctx: Context, *arrays: Array, bits: int, may_round: bool) -> Array:
+    portable = partial(block_linear_in_slices, ctx, bits=bits, may_round=may_round)
+    return ctx.once((block_linear, bits), lambda: jax.jit(portable))(*arrays)
+
+
+@override(overlaps)
+def jax_overlaps(
+    ctx: Context, table: Array, numbers: Array, threshold: float, *, first: int
+) -> Array:
+    compiled = ctx.once(overlaps, lambda: jax.jit(partial(overlaps, ctx), static_argnames="first"))
+    return compiled(table, numbers, threshold, first=first)
