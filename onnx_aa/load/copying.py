@@ -270,35 +270,39 @@ def _measure(root: ir.Graph, sizes: Mapping[ir.OperatorIdentifier, _Size]) -> _S
 def attach_gradient_bodies(model: ir.Model, limits: Limits) -> None:
     """Give each Gradient node the part of the graph that it differentiates, as a subgraph."""
     sizes: dict[ir.Node, int] = {}
-
-    def attach(node: ir.Node, graph: ir.Graph, root: ir.Graph) -> None:
-        if node.op_identifier() != _GRADIENT or "body" in node.attributes:
-            return
-        where = f'Gradient, node "{nodes.node_name(node)}"'
-        if node in sizes:
-            raise InvalidModelError(f'{where}: its "y" depends on its own results. Name another.')
-        sizes[node] = 0
-        *sources, y = _named_values(node, graph, root, where)
-        live, part = {y}, []
-        for other in reversed(graph):
-            if other.op_type != "Constant" and live.intersection(other.outputs).difference(sources):
-                attach(other, graph, root)  # A gradient of a gradient.
-                part.append(other)
-                live.update(nodes.reads(other))
-        body = _copy_part(model, sources, part[::-1], y, f"{nodes.node_name(node)}/")
-        node.attributes["body"], sizes[node] = ir.AttrGraph("body", body), _measure(body, {}).nodes
-        if sum(sizes.values()) > limits.max_nodes:
-            raise LimitError(
-                f"{where}: the model's gradients take more than {limits.max_nodes:,} nodes, which "
-                "is the limit. If that is intended, pass `limits=aa.Limits(max_nodes=...)`."
-            )
-
     for root in nodes.roots(model):
         for graph, _ in reversed(list(nodes.graphs(root))):
             for node in graph:
-                attach(node, graph, root)
+                _attach(model, limits, sizes, root, node)
     if sizes:
         nodes.sort_and_check(model)
+
+
+def _attach(
+    model: ir.Model, limits: Limits, sizes: dict[ir.Node, int], root: ir.Graph, node: ir.Node
+) -> None:
+    """`sizes` has the number of nodes in each body so far, and 0 for one that is begun."""
+    graph = node.graph
+    if graph is None or node.op_identifier() != _GRADIENT or "body" in node.attributes:
+        return
+    where = f'Gradient, node "{nodes.node_name(node)}"'
+    if node in sizes:
+        raise InvalidModelError(f'{where}: its "y" depends on its own results. Name another.')
+    sizes[node] = 0
+    *sources, y = _named_values(node, graph, root, where)
+    live, part = {y}, []
+    for other in reversed(graph):
+        if other.op_type != "Constant" and live.intersection(other.outputs).difference(sources):
+            _attach(model, limits, sizes, root, other)  # A gradient of a gradient.
+            part.append(other)
+            live.update(nodes.reads(other))
+    body = _copy_part(model, sources, part[::-1], y, f"{nodes.node_name(node)}/")
+    node.attributes["body"], sizes[node] = ir.AttrGraph("body", body), _measure(body, {}).nodes
+    if sum(sizes.values()) > limits.max_nodes:
+        raise LimitError(
+            f"{where}: the model's gradients take more than {limits.max_nodes:,} nodes, which "
+            "is the limit. If that is intended, pass `limits=aa.Limits(max_nodes=...)`."
+        )
 
 
 def _named_values(node: ir.Node, graph: ir.Graph, root: ir.Graph, where: str) -> list[ir.Value]:

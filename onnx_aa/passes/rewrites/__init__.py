@@ -61,8 +61,9 @@ def rewrite(
 
 def sweep(graph: ir.Graph, rules: Sequence[Rule]) -> None:
     """Offer each node that makes floats to the rules for its operator."""
+    offered = {op for ops, _ in rules for op in ops}
     for node in all_nodes(graph):
-        for ops, rule in rules:
+        for ops, rule in rules if node.op in offered else ():
             if node.op in ops and node.outputs[0].dtype in FLOATS:
                 rule(node)
     remove_dead_nodes(graph)

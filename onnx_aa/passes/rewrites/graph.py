@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import permutations
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import onnx_ir as ir
 from onnx_ir import DataType
@@ -154,16 +154,16 @@ class Node(ir.Node):
         """Compute something else, in the same place."""
         self.operation, self.op, self.attribute = operation, operation.op, operation.attribute
         source, self.name = operation.source, nodes.node_name(operation.source)
-        self.attributes.clear()
+        self.attributes.data = {} if operation.parts else dict(source.attributes.data)
         if operation.parts:
             self.domain, self.op_type, self.version = FUSED, self.op.removeprefix(f"{FUSED}."), 1
             self.meta[FUSED] = nodes.Fusion(source, operation.spell_out)
         else:
             self.domain, self.op_type, self.version = source.domain, source.op_type, source.version
-            self.attributes.update(source.attributes.data)
         for name, value in operation.changed.items():
             if value is not None and value != ():
                 self.attributes[name] = convert_attribute(name, value)
+        self.bodies = [x for x in operation.changed.values() if type(x) is ir.Graph]
         self.meta[nodes.OWN_KERNEL] = None if operation.parts else source.meta.get(nodes.OWN_KERNEL)
         self.meta[nodes.UNMIXED] = bool(self.outputs) and self.outputs[0].is_upcast
 
@@ -209,15 +209,19 @@ class Node(ir.Node):
 
 
 def all_nodes(graph: ir.Graph) -> Iterator[Node]:
-    return nodes.all_nodes(graph)  # type: ignore[return-value]
+    """The nodes at any depth, each after those whose results it reads."""
+    for node in cast(Iterable[Node], graph):
+        for body in node.bodies:
+            yield from all_nodes(body)
+        yield node
 
 
 def remove_dead_nodes(graph: ir.Graph) -> None:
     """Remove the nodes that no output needs, at any depth."""
-    own: Sequence[Any] = list(graph)
+    own = cast(list[Node], list(graph))
     for node in reversed(own):
         node.is_dead = not any(value.readers or value.is_graph_output() for value in node.outputs)
-        for body in nodes.subgraphs(node).values():
+        for body in node.bodies:
             if node.is_dead:
                 body.outputs.clear()
             remove_dead_nodes(body)
