@@ -67,7 +67,7 @@ def jax_softmax(ctx: Context, x: Array, *, axis: int) -> Array:
 
 @override(clip)
 def jax_clip(ctx: Context, x: Array, low: Array | float, high: Array | float) -> Array:
-    return ctx.xp.clip(x, low, high).astype(x.dtype) if ctx.is_in_users_trace(x) else NotImplemented
+    return ctx.xp.clip(x, low, high).astype(x.dtype) if ctx.is_traced(x) else NotImplemented
 
 
 @override(power)
