@@ -14,9 +14,7 @@ from onnx_aa.core import transfer
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import DispatchError, Error, FallbackWarning, InvalidArgumentError
 from onnx_aa.core.limits import Limits
-from onnx_aa.core.symbols import (
-    has_symbols,
-)
+from onnx_aa.core.symbols import has_symbols
 from onnx_aa.core.value_types import FLOATS, Value, element_type
 from onnx_aa.dispatch.binder import Bound, Call, bind, host_for
 

@@ -14,10 +14,7 @@ import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.symbols import (
-    is_symbol,
-    through_floats,
-)
+from onnx_aa.core.symbols import is_symbol, through_floats
 from onnx_aa.core.value_types import HOST_ARRAYS, Array, FloatOfSize, HostArray, Symbolic
 from onnx_aa.dispatch.signature import to_data_type
 from onnx_aa.kernels._kernel import Anywhere, Body, Condition, Shaped

@@ -8,7 +8,7 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.value_types import HALVES, NUMPY_DTYPES, SMALL_FLOATS, Array, HostArray
-from onnx_aa.kernels._choices import check_choice
+from onnx_aa.kernels._checks import check_choice
 from onnx_aa.primitives.bits import SIGNED
 
 UNSIGNED_ZERO = frozenset({DataType.FLOAT8E4M3FNUZ, DataType.FLOAT8E5M2FNUZ})

@@ -10,9 +10,9 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import INTEGERS, Array
+from onnx_aa.kernels._checks import check_broadcasts
 from onnx_aa.kernels._conversion import convert
 from onnx_aa.kernels._kernel import kernel
-from onnx_aa.kernels._shape_checks import check_broadcasts
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -21,7 +21,7 @@ from onnx_aa.core.value_types import (
     element_type,
     type_name,
 )
-from onnx_aa.kernels._axes import move_axis, normalize_axis
+from onnx_aa.kernels._checks import move_axis, normalize_axis
 from onnx_aa.kernels._kernel import Anywhere, Body, Condition, kernel
 
 Types = Type | Sequence[Type]

@@ -9,8 +9,8 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, Array
+from onnx_aa.kernels._checks import check_rank, check_shape
 from onnx_aa.kernels._kernel import MICROSOFT, contrib, kernel
-from onnx_aa.kernels._shape_checks import check_rank, check_shape
 from onnx_aa.kernels.attention._heads import head_size, refuse_options
 from onnx_aa.kernels.attention.linear import linear_attention
 from onnx_aa.kernels.nn.activations import softplus

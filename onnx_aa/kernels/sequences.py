@@ -18,9 +18,8 @@ from onnx_aa.core.value_types import (
     element_type,
     type_name,
 )
-from onnx_aa.kernels._axes import normalize_axis
+from onnx_aa.kernels._checks import check_shape, normalize_axis
 from onnx_aa.kernels._kernel import Anywhere, Body, Shaped, kernel
-from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels.tensor.slicing import concat, cut
 
 Attributes = Mapping[str, Any]

@@ -11,10 +11,9 @@ from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.symbols import as_numbers, expect_at_least, is_at_least, larger, smaller
 from onnx_aa.core.value_types import Array, HostArray
-from onnx_aa.kernels._axes import move_axis, normalize_axis
+from onnx_aa.kernels._checks import check_shape, move_axis, normalize_axis
 from onnx_aa.kernels._indices import positions_along
 from onnx_aa.kernels._kernel import kernel, type_from
-from onnx_aa.kernels._shape_checks import check_shape
 
 
 @kernel("DFT", since=17)

@@ -9,9 +9,8 @@ from typing import Any
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, UNKNOWN, Array, Type, type_name
-from onnx_aa.kernels._choices import check_choice
+from onnx_aa.kernels._checks import as_scalar, check_choice
 from onnx_aa.kernels._kernel import Body, TypeRule, kernel
-from onnx_aa.kernels._shape_checks import as_scalar
 
 _TRAINING = "ai.onnx.preview.training"
 

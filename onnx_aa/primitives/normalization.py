@@ -7,12 +7,7 @@ from typing import NamedTuple
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.matmul import widen
-from onnx_aa.primitives.reductions import (
-    Axes,
-    log_total_exp,
-    mean,
-    norm,
-)
+from onnx_aa.primitives.reductions import Axes, log_total_exp, mean, norm
 
 
 class Standardized(NamedTuple):

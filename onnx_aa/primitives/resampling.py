@@ -13,10 +13,7 @@ import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.core.context import Context, primitive
-from onnx_aa.core.symbols import (
-    has_symbols,
-    is_at_least,
-)
+from onnx_aa.core.symbols import has_symbols, is_at_least
 from onnx_aa.core.value_types import Array, DType, HostArray
 
 

@@ -10,8 +10,8 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.overrides import tuned
 from onnx_aa.core.value_types import Array
+from onnx_aa.kernels._checks import check_broadcasts, check_shape
 from onnx_aa.kernels._kernel import FUSED, kernel
-from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape
 from onnx_aa.kernels.attention import group_query as gqa
 from onnx_aa.kernels.attention._heads import attend, merge_heads
 from onnx_aa.kernels.attention.rotary import rotate

@@ -10,7 +10,7 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.symbols import as_numbers, is_at_least
 from onnx_aa.core.value_types import FLOATS, Array
-from onnx_aa.kernels._shape_checks import check_shape, check_together
+from onnx_aa.kernels._checks import check_shape, check_together
 from onnx_aa.primitives.attention import as_bias, both_masks, grouped_matmul, scores_of
 from onnx_aa.primitives.matmul import widen
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, Array
+from onnx_aa.kernels._checks import check_broadcasts, check_shape, check_together
 from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import contrib
-from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape, check_together
 from onnx_aa.kernels.attention._heads import (
     Stage,
     attend,

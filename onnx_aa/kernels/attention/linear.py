@@ -5,9 +5,8 @@ from __future__ import annotations
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array
-from onnx_aa.kernels._choices import check_choice
+from onnx_aa.kernels._checks import check_choice, check_rank, check_shape
 from onnx_aa.kernels._kernel import contrib, kernel
-from onnx_aa.kernels._shape_checks import check_rank, check_shape
 from onnx_aa.kernels.attention._heads import head_size, scale_or_default
 from onnx_aa.kernels.nn.activations import softplus
 from onnx_aa.kernels.quantized.quantization import NARROW_FLOATS

@@ -7,8 +7,8 @@ from itertools import accumulate, pairwise
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, HALVES, Array
+from onnx_aa.kernels._checks import check_broadcasts, check_shape
 from onnx_aa.kernels._kernel import contrib
-from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape
 from onnx_aa.kernels.attention._heads import (
     Stage,
     append_to_past,

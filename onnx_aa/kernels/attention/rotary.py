@@ -5,10 +5,9 @@ from __future__ import annotations
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, Array
-from onnx_aa.kernels._choices import check_choice
+from onnx_aa.kernels._checks import check_choice, check_shape
 from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import contrib, kernel
-from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels.attention._heads import merge_heads, positions, split_heads
 from onnx_aa.primitives.matmul import widen
 

@@ -11,9 +11,9 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError, InvalidModelError
 from onnx_aa.core.value_types import INTEGERS, UNKNOWN, Array, Type, type_name
+from onnx_aa.kernels._checks import check_broadcasts, check_shape
 from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import Body, kernel
-from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape
 from onnx_aa.kernels.attention._heads import (
     Stage,
     append_to_past,

@@ -11,9 +11,9 @@ from functools import reduce
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array
+from onnx_aa.kernels._checks import as_scalar, check_shape
 from onnx_aa.kernels._elementwise import binary_kernel, is_integer, narrowest_type, through_floats
 from onnx_aa.kernels._kernel import kernel
-from onnx_aa.kernels._shape_checks import as_scalar, check_shape
 
 
 @binary_kernel("Add", halves=True)

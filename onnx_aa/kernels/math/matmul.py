@@ -9,10 +9,9 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.value_types import FLOATS, INTEGERS, Array
-from onnx_aa.kernels._choices import check_choice
+from onnx_aa.kernels._checks import check_broadcasts, check_choice, check_rank, check_shape
 from onnx_aa.kernels._indices import checked_indices, diagonals
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
-from onnx_aa.kernels._shape_checks import check_broadcasts, check_rank, check_shape
 from onnx_aa.primitives.matmul import widen
 
 

@@ -11,7 +11,7 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context
 from onnx_aa.core.symbols import as_numbers
 from onnx_aa.core.value_types import Array, DType
-from onnx_aa.kernels._axes import normalize_axis
+from onnx_aa.kernels._checks import normalize_axis
 from onnx_aa.kernels._elementwise import is_integer, narrowest_type, through_floats
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.kernels.math.arithmetic import truncated_quotient

@@ -12,7 +12,7 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array, DType, HostArray, Type
-from onnx_aa.kernels._choices import check_choice
+from onnx_aa.kernels._checks import check_choice
 
 Attributes: TypeAlias = Mapping[str, Any]
 

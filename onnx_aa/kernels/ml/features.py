@@ -22,10 +22,9 @@ from onnx_aa.core.value_types import (
     Value,
     element_type,
 )
-from onnx_aa.kernels._choices import check_choice
+from onnx_aa.kernels._checks import check_choice, check_shape
 from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import ML, kernel
-from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels.ml._common import Attributes, as_float, check_length, floats, label_type
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array
-from onnx_aa.kernels._choices import check_choice
+from onnx_aa.kernels._checks import check_choice
 from onnx_aa.kernels._kernel import ML, kernel
 from onnx_aa.kernels.ml._common import (
     as_float,

@@ -16,7 +16,7 @@ from onnx_aa.core.symbols import (
     simplified,
 )
 from onnx_aa.core.value_types import Array
-from onnx_aa.kernels._shape_checks import check_shape
+from onnx_aa.kernels._checks import check_shape
 from onnx_aa.primitives.indexing import slice_axis
 from onnx_aa.primitives.windows import Windows
 

@@ -10,9 +10,9 @@ from typing import TypeAlias
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, Array
+from onnx_aa.kernels._checks import check_broadcasts, check_shape
 from onnx_aa.kernels._elementwise import is_integer
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
-from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape
 from onnx_aa.primitives.recurrent import Activation
 
 _CONTRIB = {"domain": MICROSOFT, "constraints": {"T": FLOATS}}

@@ -14,12 +14,10 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.symbols import (
-    as_numbers,
-)
+from onnx_aa.core.symbols import as_numbers
 from onnx_aa.core.value_types import FLOATS, Array
+from onnx_aa.kernels._checks import check_shape
 from onnx_aa.kernels._kernel import contrib, kernel
-from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels.nn._windows import (
     SAME,
     Ints,

@@ -13,9 +13,8 @@ from typing import Unpack
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, Array
-from onnx_aa.kernels._choices import check_choice
+from onnx_aa.kernels._checks import check_broadcasts, check_choice
 from onnx_aa.kernels._kernel import FUSED, MICROSOFT, F, kernel
-from onnx_aa.kernels._shape_checks import check_broadcasts
 from onnx_aa.kernels.math.matmul import gemm_7
 from onnx_aa.kernels.nn._windows import Ints, WindowAttributes, conv_windows
 from onnx_aa.kernels.nn.activations import GEMM_ACTIVATIONS

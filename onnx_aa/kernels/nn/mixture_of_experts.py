@@ -11,9 +11,8 @@ from typing import TypeAlias
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array
-from onnx_aa.kernels._choices import check_choice
+from onnx_aa.kernels._checks import check_choice, check_shape, check_together
 from onnx_aa.kernels._kernel import contrib
-from onnx_aa.kernels._shape_checks import check_shape, check_together
 from onnx_aa.kernels.attention._heads import refuse_options
 from onnx_aa.kernels.quantized.block_weights import check_blocks
 from onnx_aa.kernels.quantized.quantization import NARROW_FLOATS

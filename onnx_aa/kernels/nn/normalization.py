@@ -9,10 +9,16 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, Array
-from onnx_aa.kernels._axes import normalize_axes, normalize_axis
+from onnx_aa.kernels._checks import (
+    check_broadcasts,
+    check_rank,
+    check_shape,
+    check_together,
+    normalize_axes,
+    normalize_axis,
+)
 from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import contrib, kernel, type_from
-from onnx_aa.kernels._shape_checks import check_broadcasts, check_rank, check_shape, check_together
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.normalization import trailing_axes
 

@@ -9,20 +9,12 @@ from typing import Unpack
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.symbols import (
-    has_negative,
-    is_at_least,
-)
+from onnx_aa.core.symbols import has_negative, is_at_least
 from onnx_aa.core.value_types import Array
+from onnx_aa.kernels._checks import check_shape
 from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import kernel
-from onnx_aa.kernels._shape_checks import check_shape
-from onnx_aa.kernels.nn._windows import (
-    Ints,
-    WindowAttributes,
-    place_windows,
-    spatial_sizes,
-)
+from onnx_aa.kernels.nn._windows import Ints, WindowAttributes, place_windows, spatial_sizes
 from onnx_aa.primitives.windows import Windows
 
 

@@ -9,9 +9,9 @@ from typing import TypeAlias, TypedDict, Unpack
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array
+from onnx_aa.kernels._checks import check_shape
 from onnx_aa.kernels._indices import checked_range
 from onnx_aa.kernels._kernel import kernel
-from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels.nn.activations import recurrent_activations
 from onnx_aa.primitives.recurrent import Activation, State
 

@@ -7,11 +7,9 @@ from math import prod
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.value_types import Array
-from onnx_aa.kernels._axes import normalize_axis
-from onnx_aa.kernels._choices import check_choice
+from onnx_aa.kernels._checks import check_choice, check_shape, normalize_axis
 from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import kernel
-from onnx_aa.kernels._shape_checks import check_shape
 
 
 @kernel("Softmax", since=13, halves=True)

@@ -10,11 +10,9 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array
-from onnx_aa.kernels._axes import normalize_axis
-from onnx_aa.kernels._choices import check_choice
+from onnx_aa.kernels._checks import check_broadcasts, check_choice, check_shape, normalize_axis
 from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import FUSED, contrib, kernel
-from onnx_aa.kernels._shape_checks import check_broadcasts, check_shape
 from onnx_aa.kernels.quantized.quantization import NARROW_FLOATS, dequantize_linear
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.quantization import split_fields, unpack_blocks, zero_points_of

@@ -6,8 +6,8 @@ from typing import Unpack
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
+from onnx_aa.kernels._checks import as_scalar, check_shape
 from onnx_aa.kernels._kernel import FUSED, kernel
-from onnx_aa.kernels._shape_checks import as_scalar, check_shape
 from onnx_aa.kernels.nn._windows import WindowAttributes, conv_windows
 from onnx_aa.kernels.quantized.matmul import in_steps
 from onnx_aa.kernels.quantized.quantization import per_channel, to_quantized

@@ -17,9 +17,9 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array, HostArray
+from onnx_aa.kernels._checks import check_shape
 from onnx_aa.kernels._conversion import from_codes, look_up, values_by_code
 from onnx_aa.kernels._kernel import kernel, type_from
-from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.primitives.quantization import split_fields
 
 

@@ -8,9 +8,9 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
+from onnx_aa.kernels._checks import as_scalar, check_shape, check_together
 from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import FUSED, contrib, kernel
-from onnx_aa.kernels._shape_checks import as_scalar, check_shape, check_together
 from onnx_aa.kernels.attention._heads import positions, refuse_options
 from onnx_aa.kernels.attention.multi_head import self_attention
 from onnx_aa.kernels.nn.recurrent import RecurrentAttributes, lstm

@@ -12,8 +12,8 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array, Type
+from onnx_aa.kernels._checks import as_scalar, check_broadcasts, check_shape, check_together
 from onnx_aa.kernels._kernel import FUSED, contrib, kernel
-from onnx_aa.kernels._shape_checks import as_scalar, check_broadcasts, check_shape, check_together
 from onnx_aa.kernels.quantized.quantization import (
     BYTES,
     SINGLE,

@@ -14,7 +14,7 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array, DType
-from onnx_aa.kernels._axes import move_axis, normalize_axis
+from onnx_aa.kernels._checks import move_axis, normalize_axis
 from onnx_aa.kernels._kernel import kernel, type_from
 
 

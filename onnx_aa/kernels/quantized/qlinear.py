@@ -10,9 +10,8 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array
-from onnx_aa.kernels._axes import move_axis
+from onnx_aa.kernels._checks import as_scalar, check_rank, move_axis
 from onnx_aa.kernels._kernel import F, contrib
-from onnx_aa.kernels._shape_checks import as_scalar, check_rank
 from onnx_aa.kernels.nn._windows import WindowAttributes
 from onnx_aa.kernels.nn.pooling import average_pool_1, global_average_pool, max_pool
 from onnx_aa.kernels.nn.softmax import softmax, softmax_1

@@ -10,10 +10,9 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, HALVES, Array, Type
-from onnx_aa.kernels._axes import normalize_axis
+from onnx_aa.kernels._checks import as_scalar, check_shape, normalize_axis
 from onnx_aa.kernels._conversion import convert
 from onnx_aa.kernels._kernel import contrib, kernel
-from onnx_aa.kernels._shape_checks import as_scalar, check_shape
 
 BYTES = (DataType.INT8, DataType.UINT8)
 NARROW_FLOATS = (DataType.FLOAT, *HALVES)

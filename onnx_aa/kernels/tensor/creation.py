@@ -23,10 +23,9 @@ from onnx_aa.core.symbols import (
 )
 from onnx_aa.core.transfer import type_of
 from onnx_aa.core.value_types import HALVES, Array, Type
-from onnx_aa.kernels._axes import normalize_axis
+from onnx_aa.kernels._checks import check_shape, normalize_axis
 from onnx_aa.kernels._indices import diagonals, positions_along
 from onnx_aa.kernels._kernel import Number, kernel, type_from
-from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.primitives.matmul import widen
 
 _LITERALS = {"float": DataType.FLOAT, "int": DataType.INT64, "string": DataType.STRING}

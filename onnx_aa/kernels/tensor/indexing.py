@@ -9,8 +9,7 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.symbols import as_numbers, is_at_least, smaller
 from onnx_aa.core.value_types import Array, HostArray
-from onnx_aa.kernels._axes import normalize_axis
-from onnx_aa.kernels._choices import check_choice
+from onnx_aa.kernels._checks import check_choice, check_shape, normalize_axis
 from onnx_aa.kernels._indices import (
     check_element_indices,
     checked_indices,
@@ -20,7 +19,6 @@ from onnx_aa.kernels._indices import (
     reshape_along,
 )
 from onnx_aa.kernels._kernel import kernel
-from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.primitives.indexing import slice_axis
 from onnx_aa.primitives.matmul import widen
 

@@ -10,9 +10,9 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.symbols import as_numbers, has_negative
 from onnx_aa.core.value_types import Array, Value
+from onnx_aa.kernels._checks import as_scalar, check_shape
 from onnx_aa.kernels._conversion import convert
 from onnx_aa.kernels._kernel import Anywhere, Condition, kernel, type_from
-from onnx_aa.kernels._shape_checks import as_scalar, check_shape
 from onnx_aa.primitives.matmul import widen
 from onnx_aa.primitives.random import Distribution
 

@@ -13,7 +13,7 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.symbols import expect_at_least, has_negative
 from onnx_aa.core.value_types import Array
-from onnx_aa.kernels._axes import move_axis, normalize_axis
+from onnx_aa.kernels._checks import move_axis, normalize_axis
 from onnx_aa.kernels._kernel import kernel
 
 

@@ -13,10 +13,8 @@ from onnx_aa.core.symbols import (
     simplified,
 )
 from onnx_aa.core.value_types import Array, Symbolic, Value
-from onnx_aa.kernels._axes import normalize_axes, normalize_axis
-from onnx_aa.kernels._choices import check_choice
+from onnx_aa.kernels._checks import check_choice, check_shape, normalize_axes, normalize_axis
 from onnx_aa.kernels._kernel import Shaped, kernel
-from onnx_aa.kernels._shape_checks import check_shape
 
 
 @kernel("Identity", halves=True)

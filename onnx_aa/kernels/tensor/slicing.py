@@ -10,11 +10,15 @@ from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError, InvalidOutputCountError
 from onnx_aa.core.symbols import has_negative, is_at_least, is_zero, larger, smaller
 from onnx_aa.core.value_types import Array
-from onnx_aa.kernels._axes import normalize_axes, normalize_axis
-from onnx_aa.kernels._choices import check_choice
+from onnx_aa.kernels._checks import (
+    as_scalar,
+    check_choice,
+    check_rank,
+    normalize_axes,
+    normalize_axis,
+)
 from onnx_aa.kernels._indices import diagonals
 from onnx_aa.kernels._kernel import kernel
-from onnx_aa.kernels._shape_checks import as_scalar, check_rank
 from onnx_aa.primitives.indexing import slice_axis
 
 Span = tuple[int, int, int, int]

@@ -11,9 +11,8 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array, DType, HostArray
-from onnx_aa.kernels._choices import check_choice
+from onnx_aa.kernels._checks import check_choice, check_shape
 from onnx_aa.kernels._kernel import kernel
-from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.kernels.ml.encoders import Finder, finder
 
 

@@ -10,9 +10,8 @@ import numpy as np
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array, HostArray
-from onnx_aa.kernels._choices import check_choice
+from onnx_aa.kernels._checks import check_choice, check_shape
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
-from onnx_aa.kernels._shape_checks import check_shape
 
 _ON_HOST = "it works on strings"
 _TURKIC_LOWER, _TURKIC_UPPER = {"I": "\N{LATIN SMALL LETTER DOTLESS I}"}, {"i": "İ"}

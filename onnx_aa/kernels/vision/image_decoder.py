@@ -10,9 +10,8 @@ import numpy as np
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import DispatchError, InvalidArgumentError, LimitError
 from onnx_aa.core.value_types import Array, HostArray
-from onnx_aa.kernels._choices import check_choice
+from onnx_aa.kernels._checks import check_choice, check_shape
 from onnx_aa.kernels._kernel import kernel
-from onnx_aa.kernels._shape_checks import check_shape
 
 if TYPE_CHECKING:
     from PIL.Image import Image

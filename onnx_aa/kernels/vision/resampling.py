@@ -19,11 +19,9 @@ from onnx_aa.core.symbols import (
     through_floats,
 )
 from onnx_aa.core.value_types import INTEGERS, NUMPY_DTYPES, Array, HostArray
-from onnx_aa.kernels._axes import normalize_axes
-from onnx_aa.kernels._choices import check_choice
+from onnx_aa.kernels._checks import check_choice, check_shape, normalize_axes
 from onnx_aa.kernels._elementwise import wide_integers_as_floats
 from onnx_aa.kernels._kernel import kernel
-from onnx_aa.kernels._shape_checks import check_shape
 from onnx_aa.primitives.resampling import (
     ROUNDINGS,
     TRANSFORMATIONS,

@@ -27,11 +27,7 @@ from onnx_aa.runtime.compiling.phases import (
     phases,
     shape_of,
 )
-from onnx_aa.runtime.compiling.recording import (
-    UntraceableError,
-    Versions,
-    failure,
-)
+from onnx_aa.runtime.compiling.recording import UntraceableError, Versions, failure
 from onnx_aa.runtime.plan import Kind, Plan, Stage, Step, step_by_step
 
 _LEAST_STEPS = 4

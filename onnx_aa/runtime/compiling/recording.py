@@ -29,7 +29,7 @@ from onnx_aa.core.value_types import (
     Value,
     read_only,
 )
-from onnx_aa.dispatch.random import Draw
+from onnx_aa.dispatch.guards import Draw
 from onnx_aa.runtime.compiling.phases import (
     History,
     Outline,

@@ -1,8 +1,9 @@
-"""Checks that an input has the shape that the others call for."""
+"""Checks of a kernel's arguments: shapes, axes and choices."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
@@ -59,4 +60,35 @@ def check_together(**pair: Array | None) -> None:
     if (a is None) != (b is None):
         raise InvalidArgumentError(
             f'only one of "{first}" and "{second}" is given. Give both or neither.'
+        )
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    """Count a possibly negative axis from the front."""
+    if not -rank <= axis < rank:
+        advice = f"Choose one from {-rank} to {rank - 1}." if rank else "A scalar has no axes."
+        raise InvalidArgumentError(f"axis {axis} is out of range for rank {rank}. {advice}")
+    return axis % rank
+
+
+def normalize_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    """Count distinct axes from the front, keeping their order."""
+    normalized = tuple(normalize_axis(axis, rank) for axis in axes)
+    if len(set(normalized)) < len(normalized):
+        raise InvalidArgumentError(
+            f"axes {list(axes)} name the same axis twice at rank {rank}. List each axis once."
+        )
+    return normalized
+
+
+def move_axis(xp: Any, x: Array, source: int, destination: int) -> Array:
+    """`xp.moveaxis` for one axis, which `torch.vmap` can batch only if it is given tuples."""
+    return xp.moveaxis(x, (source,), (destination,))
+
+
+def check_choice(name: str, value: str | int, choices: Collection[str | int]) -> None:
+    if value not in choices:
+        raise InvalidArgumentError(
+            f'"{name}" is {value!r}, which this operator does not know. Choose from: '
+            f"{', '.join(map(str, choices))}."
         )
