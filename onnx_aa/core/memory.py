@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
@@ -43,6 +45,12 @@ def keep_freed_memory() -> None:
     arithmetic. See "dynamic mmap threshold" in mallopt(3); a user's own settings switch it off.
     """
     np.empty(_LARGEST_REUSED_BLOCK, dtype=np.uint8)
+
+
+def trim_heap() -> None:
+    """Hand freed memory back to the system. glibc keeps all that lies below a block in use."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 class TensorOwner:

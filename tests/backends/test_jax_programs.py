@@ -51,3 +51,23 @@ def test_users_programs_are_not_compiled_again(library, count):
     own(x), x.T
     assert count() == before
     assert own._cache_size() == 1
+
+
+def test_traces_of_old_shapes_go_too_but_not_the_users(library, count, monkeypatch):
+    import jax
+    from onnx_aa_backends.jax._private import traces
+
+    def own(x):
+        return x * 3
+
+    def traced():
+        return [key[0]() for key in traces.cache_keys()]
+
+    session = library.session(MODEL)
+    jax.make_jaxpr(jax.jit(own))(1.0)
+    run(session, range(121, 124))
+    before = len(traced())
+    monkeypatch.setattr("onnx_aa_backends.jax._programs._MOST_TRACES", 0)
+    run(session, [124])
+    assert len(traced()) < before
+    assert own in traced()

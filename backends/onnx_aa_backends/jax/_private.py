@@ -12,7 +12,7 @@ import jax
 from jax._src import checkify as _checkify
 from jax._src import lib, pjit
 from jax._src.export import shape_poly
-from jax._src.interpreters import pxla
+from jax._src.interpreters import partial_eval, pxla
 
 # A primitive's rule for `checkify` has no public name.
 # https://github.com/jax-ml/jax/blob/main/jax/_src/checkify.py
@@ -42,6 +42,8 @@ def evaluate_size(size: Any, symbols: Mapping[str, Any]) -> Any:
 # The caches that hold compiled programs. `jax.clear_caches` would also drop the user's.
 # https://github.com/jax-ml/jax/blob/main/jax/_src/pjit.py
 # https://github.com/jax-ml/jax/blob/main/jax/_src/interpreters/pxla.py
+# https://github.com/jax-ml/jax/blob/main/jax/_src/interpreters/partial_eval.py
+traces: Any = partial_eval.trace_to_jaxpr
 signatures: Any = pjit._infer_params_cached
 lowerings: Any = pjit._pjit_lower
 jaxpr_functions: Any = pjit._get_jaxpr_as_fun

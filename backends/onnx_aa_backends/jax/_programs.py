@@ -13,7 +13,7 @@ from threading import RLock
 from typing import Any, TypeAlias, TypeVar
 from weakref import finalize, ref
 
-from onnx_aa.core.memory import after_release
+from onnx_aa.core.memory import after_release, trim_heap
 from onnx_aa_backends.jax import _private
 
 T = TypeVar("T")
@@ -21,6 +21,8 @@ T = TypeVar("T")
 KEPT_RUNS, KEPT_PROGRAMS = 8, 32
 """A plan keeps what its latest compiling runs added, or its latest programs if that is more.
 Of all the plans that are gone, the latest programs stay, which the next plan may need again."""
+_MOST_TRACES = 2**12
+"""JAX keeps a jaxpr for each shape that a function has seen. That one cache of its has no bound."""
 
 _Keys: TypeAlias = set[tuple[Any, ref[Any]]]
 """What one run has added to those caches."""
@@ -70,14 +72,16 @@ def _new_keys() -> _Keys:
 def _orphan(plan_id: int) -> None:
     with _lock:
         _orphans.extend(_runs.pop(plan_id))
-        _trim(_orphans, 0)
+        if _trim(_orphans, 0):
+            trim_heap()
 
 
-def _trim(runs: deque[_Keys], kept_runs: int) -> None:
-    while len(runs) > kept_runs and sum(map(len, list(runs))) > KEPT_PROGRAMS * len(
-        _private.PROGRAM_CACHES
-    ):
+def _trim(runs: deque[_Keys], kept_runs: int) -> bool:
+    """Evict the programs of the oldest runs, and return whether there were any."""
+    count, most_keys = len(runs), KEPT_PROGRAMS * len(_private.PROGRAM_CACHES)
+    while len(runs) > kept_runs and sum(map(len, list(runs))) > most_keys:
         _evict(runs.popleft())
+    return len(runs) < count
 
 
 def _evict(keys: _Keys) -> None:
@@ -94,6 +98,12 @@ def _evict(keys: _Keys) -> None:
     calls = _private.signatures.cache_keys()
     for function in {call[0]() for call in calls if call[2][0].fun_sourceinfo in sources} - {None}:
         _private.clear_calls(function)
+    if _private.traces.cache_info().currsize > _MOST_TRACES:
+        # The latest jaxprs stay in `signatures`, so that their programs are still found.
+        for function in {key[0]() for key in _private.traces.cache_keys()}:
+            module = getattr(getattr(function, "func", function), "__module__", None) or ""
+            if module.startswith(("jax.", "onnx_aa")):
+                _private.traces.evict_weakref(function)
 
 
 if _private.release_buffers:
