@@ -8,8 +8,8 @@ the state as it is. `activations=None` stands for the layer's usual ones.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.value_types import Array
@@ -101,6 +101,12 @@ def lstm(
         return [gate(gates, o, c) * squash(c), c]
 
     return _recur(ctx, step, linear(x, w.T, _total_bias(b)), state, mask)
+
+
+def is_usual(options: Mapping[str, Any]) -> bool:
+    """Whether a layer's keywords ask for no mask, peepholes, coupled gates or other activations."""
+    has_arrays = options.get("mask") is not None or options.get("peepholes") is not None
+    return not (has_arrays or options.get("activations") or options.get("input_forget"))
 
 
 def _total_bias(b: Array) -> Array:

@@ -135,3 +135,14 @@ def fused_attention(
 def _require(fits: object) -> None:
     if not fits:
         raise InvalidArgumentError("its inputs do not fit the fused kernel.")
+
+
+# For the backends' own `extend_cache`, where each cache is a view of a buffer's first rows
+
+LEAST_CACHE_BYTES = 2**17
+"""A smaller key-value cache is copied as fast as it is looked up."""
+
+
+def with_room(length: int) -> int:
+    """How many rows a cache's new buffer gets. In all, each row is copied about five times."""
+    return length + length // 4 + 16

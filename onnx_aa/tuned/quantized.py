@@ -16,7 +16,7 @@ from onnx_aa.kernels.nn.mixture_of_experts import Expert, run_experts
 from onnx_aa.kernels.quantized.block_weights import bnb4_pairs
 from onnx_aa.kernels.quantized.gguf import gguf_codebook
 from onnx_aa.kernels.quantized.packing import place_values
-from onnx_aa.primitives.quantization import block_linear
+from onnx_aa.primitives.quantization import block_linear, per_map
 from onnx_aa.tuned.tables import keep
 from onnx_aa.tuned.tensors import assign_blocks
 
@@ -72,6 +72,9 @@ def _by_expert(ctx: Context, expert: Expert, count: int, rows: Array, chosen: Ar
 
 # For the backends' own quantisers
 
+EXACT = 2**24
+"""float32 holds every integer up to this."""
+
 
 def dynamic_steps(least: float, most: float) -> tuple[float, int, bool] | None:
     """For float32 values in this range: the scale, the zero point, and whether any saturates.
@@ -91,3 +94,23 @@ def dynamic_steps(least: float, most: float) -> tuple[float, int, bool] | None:
 def steps_of(type_: DataType) -> tuple[int, int]:
     """The least and the greatest value of an integer type."""
     return int(type_.min), int(type_.max)
+
+
+def rescaled(
+    ctx: Context, sums: Array, offset: Array | None, scale: Array, bias: Array | None, axes: int = 0
+) -> Array:
+    """`float32(sums + offset) * scale + bias`, in place on exact sums of float32 or int32.
+
+    So many axes follow that of the outputs.
+    """
+    xp = ctx.xp
+    if offset is not None:
+        # The sum of two exact floats is rounded once, as that of the integers would be.
+        if max(-int(offset.min()), int(offset.max())) > EXACT:
+            sums = xp.astype(sums, xp.int32, copy=False)
+        sums += per_map(ctx, xp.astype(offset, sums.dtype), axes)
+    y = sums if sums.dtype == scale.dtype else xp.astype(sums, scale.dtype)
+    y *= per_map(ctx, scale, axes) if axes else scale
+    if bias is not None:
+        y += per_map(ctx, bias, axes) if axes else bias
+    return y

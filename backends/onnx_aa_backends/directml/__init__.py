@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from onnx_ir import DataType
@@ -11,7 +11,6 @@ from onnx_ir import DataType
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import DeviceInitError
 from onnx_aa.core.namespaces import with_nan_extremes
-from onnx_aa_backends._overrides import overrides_in
 
 _TYPES = (
     DataType.BOOL,
@@ -38,7 +37,9 @@ _FROM_TORCH = (
     "sigmoid",
     "softmax",
 )
-"""The overrides of torch that stay within what DirectML has. No other is used."""
+"""The overrides of torch that stay within what DirectML has."""
+_BY_RANK = {"conv": (4,), "conv_transpose": (4,), "resize": (4,), "max_pool": (3, 4)}
+"""Those that do so for an input of these ranks."""
 
 _GAPS = (
     "DirectML kernel is not implemented",
@@ -92,10 +93,10 @@ def _adapter(device: str, names: list[str]) -> int:
 @cache
 def _backend(device: Any) -> Backend:
     """One object for each adapter, whether it is asked for by name or found from a tensor."""
-    from onnx_aa_backends.directml import operations
+    from onnx_aa_backends.directml import _missing
     from onnx_aa_backends.torch import describe_device
 
-    operations.register()
+    _missing.register()
     base = describe_device(device)
 
     def is_unsupported(error: Exception) -> bool:
@@ -105,7 +106,11 @@ def _backend(device: Any) -> Backend:
         is_memory = "not enough GPU video memory" in str(error)
         return not is_memory and not is_unsupported(error) and base.is_argument_error(error)
 
-    own = overrides_in(__name__)
+    def for_rank(name: str, ctx: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        is_accepted = x.ndim in _BY_RANK[name]
+        return base.overrides[name](ctx, x, *args, **kwargs) if is_accepted else NotImplemented
+
+    own = {name: partial(for_rank, name) for name in _BY_RANK}
     return replace(
         base,
         name="directml",

@@ -17,15 +17,9 @@ from onnx_aa_backends.jax.compiler import COMPILER
 from onnx_aa_backends.jax.gradients import differentiate_as, guard_gradient, straight_through
 from onnx_aa_backends.jax.matmul import full_precision
 from onnx_aa_backends.jax.namespace import xp
-from onnx_aa_backends.jax.tracing import refuse_later, spoiling
-from onnx_aa_backends.jax.widening import ADVICE, WIDENING
+from onnx_aa_backends.jax.tracing import is_tracer, refuse_later, spoiling
+from onnx_aa_backends.jax.widening import ADVICE, NARROWED, WIDENING
 
-_NARROWED = {
-    DataType.INT64: DataType.INT32,
-    DataType.UINT64: DataType.UINT32,
-    DataType.DOUBLE: DataType.FLOAT,
-    DataType.COMPLEX128: DataType.COMPLEX64,
-}
 _SMALL = WIDER.keys() - {DataType.UINT16, DataType.UINT32}
 # float6 arrays cannot be made, and concatenating 2-bit ones aborts the process.
 _HELD = {type_ for type_ in _SMALL if type_.bitwidth in (4, 8)}
@@ -36,7 +30,7 @@ def start(device: Any) -> Backend:
     if isinstance(device, str):
         platform, _, index = device.partition(":")
         device = jax.devices(platform)[int(index or 0)]
-    narrowed = {} if jax.config.jax_enable_x64 else _NARROWED  # type: ignore[attr-defined]
+    narrowed = {} if jax.config.jax_enable_x64 else NARROWED  # type: ignore[attr-defined]
     lacking = {DataType.STRING, *_SMALL, *narrowed}
 
     on_cpu = (device or jax.devices()[0]).platform == "cpu"
@@ -61,12 +55,12 @@ def start(device: Any) -> Backend:
         overrides=overrides_in(__name__),
         on_cpu=on_cpu,
         around_run=lambda plan, run: with_bounded_programs(plan, spoiling(run)),
-        is_traced=lambda x: isinstance(x, jax.core.Tracer),
+        is_traced=is_tracer,
         guard_gradient=guard_gradient,
         detach=jax.lax.stop_gradient,
         differentiate_as=differentiate_as,
         straight_through=straight_through,
-        may_differentiate=lambda x: isinstance(x, jax.core.Tracer),
+        may_differentiate=is_tracer,
         untraced=jax.ensure_compile_time_eval,
         release=lambda x, borrowed: _computed(x) if on_cpu else x,  # JAX's arrays never change.
         refuse_later=refuse_later,
@@ -81,7 +75,7 @@ def start(device: Any) -> Backend:
 
 def _computed(x: Any) -> Any:
     """Raise what went wrong in making an array. NumPy aborts on one that found no memory."""
-    return x if isinstance(x, jax.core.Tracer) else x.block_until_ready()
+    return x if is_tracer(x) else x.block_until_ready()
 
 
 def _key_data(seed: jax.Array) -> jax.Array:

@@ -13,7 +13,7 @@ from jax.extend.core import Jaxpr, Var
 from onnx_aa.core.backend import Changes, Code, Compiler, FlexibleCode
 from onnx_aa.core.value_types import Array
 from onnx_aa_backends.jax._padded import Padded, resized, size_at
-from onnx_aa_backends.jax.tracing import is_staging
+from onnx_aa_backends.jax.tracing import is_staging, is_tracer
 
 _OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}
 """Otherwise a Cast to a half and back may round nothing."""
@@ -71,7 +71,7 @@ def _size(atoms: Sequence[Any]) -> int:
 
 
 def _accepts(arrays: Sequence[Array]) -> bool:
-    return not (any(isinstance(x, jax.core.Tracer) for x in arrays) or is_staging())
+    return not (any(map(is_tracer, arrays)) or is_staging())
 
 
 def _describe(x: Array) -> Hashable:

@@ -32,6 +32,7 @@ from onnx_aa_backends.jax.tracing import (
     hide,
     is_exported,
     is_staging,
+    is_tracer,
     layout,
     only_if,
     refuse_later,
@@ -235,7 +236,7 @@ def _numbers(run: LoopRun) -> Array:
 
 
 def _pays(steps: int, values: Any) -> bool:
-    is_transformed = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(values))
+    is_transformed = any(map(is_tracer, jax.tree.leaves(values)))
     return (is_transformed and is_at_least(steps, _LONG)) or is_staging()
 
 

@@ -13,6 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from onnx_aa.core.value_types import Array
+from onnx_aa_backends.jax.tracing import is_tracer
 
 Function = Callable[..., Array]
 
@@ -36,7 +37,7 @@ _abs.defjvps(lambda move, y, x: move * jnp.sign(x))
 
 def absolute(x: Array, /) -> Array:
     """`abs` with torch's slope of 0 at zero. JAX's own has 1."""
-    is_real = isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.floating)
+    is_real = is_tracer(x) and jnp.issubdtype(x.dtype, jnp.floating)
     return _abs(x) if is_real else jnp.abs(x)
 
 
@@ -78,7 +79,7 @@ def guard_gradient(function: Function, arrays: Sequence[Array], is_steep: Functi
 
 def _with_tangent(tangent: Function, y: Array, arrays: Sequence[Array]) -> Array:
     """`y`, with the tangent `tangent(y, arrays, moves)` in place of its own."""
-    traced = {index: x for index, x in enumerate(arrays) if isinstance(x, jax.core.Tracer)}
+    traced = {index: x for index, x in enumerate(arrays) if is_tracer(x)}
     known = [None if index in traced else x for index, x in enumerate(arrays)]
 
     @jax.custom_jvp
@@ -88,7 +89,7 @@ def _with_tangent(tangent: Function, y: Array, arrays: Sequence[Array]) -> Array
     def derivative(primals: Any, tangents: Any) -> tuple[Array, Array]:
         moves = {i: t for i, t in tangents[1].items() if not isinstance(t, SymbolicZero)}
         y = attach(*primals)  # For the next derivative.
-        return y, tangent(y, _merge(known, primals[1]), moves)
+        return y, tangent(y, replaced(known, primals[1]), moves)
 
     attach.defjvp(derivative, symbolic_zeros=True)
     return attach(y, traced) if traced else y
@@ -96,7 +97,7 @@ def _with_tangent(tangent: Function, y: Array, arrays: Sequence[Array]) -> Array
 
 def _is_known_to_hold(condition: Array) -> bool:
     """Where looking stalls no device, it is far quicker than guarding what needs no guard."""
-    if isinstance(condition, jax.core.Tracer):
+    if is_tracer(condition):
         return False
     return all(device.platform == "cpu" for device in condition.devices()) and bool(condition.all())
 
@@ -108,14 +109,14 @@ def moving(tangents: Sequence[Array]) -> dict[int, Array]:
 
 def tangent_of(function: Function, inputs: Sequence[Array], moves: dict[int, Array]) -> Array:
     varied = {index: inputs[index] for index in moves}
-    return jax.jvp(lambda varied: function(*_merge(inputs, varied)), [varied], [moves])[1]
+    return jax.jvp(lambda varied: function(*replaced(inputs, varied)), [varied], [moves])[1]
 
 
 def _gated_tangent(
     function: Function, inputs: Sequence[Array], moves: dict[int, Array], passes: Array
 ) -> Array:
     def gated(*given: Array) -> Array:
-        return function(*_merge(given, {index: _gate(passes, given[index]) for index in moves}))
+        return function(*replaced(given, {index: _gate(passes, given[index]) for index in moves}))
 
     return tangent_of(gated, inputs, moves)
 
@@ -136,7 +137,8 @@ def _gate(passes: Array, x: Array) -> Array:
     return jnp.where(passes, x, jax.lax.stop_gradient(x))
 
 
-def _merge(arrays: Sequence[Array], replacements: dict[int, Array]) -> list[Array]:
+def replaced(arrays: Sequence[Array], replacements: dict[int, Array]) -> list[Array]:
+    """The arrays, with others at some positions."""
     return [replacements.get(index, x) for index, x in enumerate(arrays)]
 
 
@@ -144,18 +146,29 @@ def _scaled(factor: Array, slope: Array) -> Array:
     return jnp.where(factor == 0, 0, factor * slope)
 
 
-def _batched(arrays: Sequence[Array], axes: Sequence[int | None]) -> tuple[Array, int]:
-    pairs = zip(arrays, axes, strict=True)
-    factor, slope = (x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs)
-    return _scale.bind(*jnp.broadcast_arrays(factor, slope)), 0
+def elementwise_primitive(name: str, lowering: Callable[..., Any]) -> Any:
+    """A primitive of two operands and a result that all have one shape and dtype."""
+    primitive: Any = Primitive(name)
+
+    def batch(arrays: Sequence[Array], axes: Sequence[int | None]) -> tuple[Array, int]:
+        pairs = zip(arrays, axes, strict=True)
+        a, b = (x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs)
+        return primitive.bind(*aligned(a, b)), 0
+
+    primitive.def_impl(jax.disable_jit(False)(jax.jit(primitive.bind)))
+    primitive.def_abstract_eval(lambda a, b: a)
+    batching.primitive_batchers[primitive] = batch
+    mlir.register_lowering(primitive, lowering)
+    return primitive
+
+
+def aligned(a: Array, b: Array) -> tuple[Array, Array]:
+    """Both with one shape, dtype and sharding."""
+    return jnp.where(True, a, b), jnp.where(False, a, b)
 
 
 # JAX transposes only what it knows to be linear, so `_scaled` must be a primitive.
-_scale: Any = Primitive("scale_unless_zero")
-_scale.def_impl(_scaled)
-_scale.def_abstract_eval(lambda factor, slope: factor)
-mlir.register_lowering(_scale, mlir.lower_fun(_scaled, multiple_results=False))
-batching.primitive_batchers[_scale] = _batched
+_scale = elementwise_primitive("scale_unless_zero", mlir.lower_fun(_scaled, multiple_results=False))
 ad.defbilinear(  # type: ignore[no-untyped-call]
     _scale,
     lambda gradient, _, slope: _scale.bind(gradient, slope),

@@ -22,6 +22,7 @@ from onnx_aa.primitives.einsum import einsum
 from onnx_aa.primitives.matmul import can_multiply, linear, matmul
 from onnx_aa.tuned.tensors import as_sublists
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends.jax.tracing import by_platform
 
 _FEW_ROWS = 64
 """With AVX2, 8 to 56 rows take 60 to 76% of the time that way. From 64 on, it gains nothing."""
@@ -93,7 +94,7 @@ _MOST_SCORES_AT_ONCE = 2**20
 """Past its cache, a CPU is twice as fast with the scores of one head at a time."""
 
 
-@partial(jax.jit, static_argnums=(4, 5))
+@partial(jax.jit, static_argnames=("scale", "is_causal"))
 def _attention(
     q: Array, k: Array, v: Array, mask: Array | None, scale: float, is_causal: bool
 ) -> Array:
@@ -117,7 +118,7 @@ def _attention(
     return jnp.where(is_blind, 0, y).astype(q.dtype)
 
 
-@partial(jax.jit, static_argnums=(4, 5))
+@partial(jax.jit, static_argnames=("scale", "is_causal"))
 def _attention_by_head(
     q: Array, k: Array, v: Array, mask: Array | None, scale: float, is_causal: bool
 ) -> Array:
@@ -150,11 +151,7 @@ def jax_attention(
         return NotImplemented
     scores = (*q.shape[:3], k.shape[2])
     ctx.reserve(scores, accumulator(q))
-    whole, by_head = (
-        partial(form, scale=scale, is_causal=is_causal) for form in (_attention, _attention_by_head)
-    )
     if not (ctx.on_cpu and is_at_least(prod(scores), _MOST_SCORES_AT_ONCE + 1)):
-        return whole(q, k, v, mask)
-    if ctx.is_in_users_trace(q):
-        return jax.lax.platform_dependent(q, k, v, mask, cpu=by_head, default=whole)
-    return by_head(q, k, v, mask)
+        return _attention(q, k, v, mask, scale, is_causal)
+    forms = _attention_by_head, _attention
+    return by_platform(ctx, *forms, q, k, v, mask, scale=scale, is_causal=is_causal)

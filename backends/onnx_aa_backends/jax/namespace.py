@@ -11,16 +11,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters import batching, mlir
+from jax.interpreters import mlir
 
 from onnx_aa.core.backend import Symbols
 from onnx_aa.core.namespaces import amended, keeping_nan
 from onnx_aa.core.value_types import Array
 from onnx_aa_backends.jax._private import checkify, define_checkify, shape_assertion
-from onnx_aa_backends.jax.gradients import absolute, clip, moving, tangent_of
+from onnx_aa_backends.jax.gradients import (
+    absolute,
+    aligned,
+    clip,
+    elementwise_primitive,
+    moving,
+    tangent_of,
+)
 
 
 def divide(x: Array, y: Array, /) -> Array:
@@ -30,8 +36,7 @@ def divide(x: Array, y: Array, /) -> Array:
 
 @jax.custom_jvp
 def _quotient(x: Array, y: Array) -> Array:
-    # `where` gives the two one shape, dtype and sharding.
-    return _divide.bind(jnp.where(True, x, y), jnp.where(False, x, y))
+    return _divide.bind(*aligned(x, y))
 
 
 @partial(_quotient.defjvp, symbolic_zeros=True)
@@ -63,22 +68,13 @@ def _lower(ctx: Any, *operands: Any, through_float64: bool = False) -> Any:
     return [stablehlo.convert(x.type, quotient)]
 
 
-def _batch(arrays: Sequence[Array], axes: Sequence[int | None]) -> tuple[Array, int]:
-    pairs = zip(arrays, axes, strict=True)
-    return _quotient(*(x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs)), 0
-
-
 def _checkify(first: Any, error: Any, enabled: Any, x: Array, y: Array) -> Any:
     return checkify.error_checks[lax.div_p](*first, error, enabled, x, y)[0], _divide.bind(x, y)
 
 
 # Only a primitive's lowering sees the shape that `vmap` gives, and knows the platform.
-_divide: Any = Primitive("rounded_div")
-_divide.def_impl(jax.disable_jit(False)(jax.jit(_divide.bind)))
-_divide.def_abstract_eval(lambda x, y: x)
-batching.primitive_batchers[_divide] = _batch
+_divide = elementwise_primitive("rounded_div", _lower)
 define_checkify(_divide, _checkify)
-mlir.register_lowering(_divide, _lower)
 # XLA's float32 division for CUDA is `div.full`, which is off by up to 2 ULP.
 mlir.register_lowering(_divide, partial(_lower, through_float64=True), platform="cuda")
 

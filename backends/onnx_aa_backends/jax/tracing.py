@@ -84,7 +84,7 @@ def _spoilt(values: Any, has_failed: Array) -> Any:
     def spoil(x: Any) -> Any:
         if isinstance(x, SharedList):
             return list(map(spoil, x))
-        if not isinstance(x, jax.core.Tracer):
+        if not is_tracer(x):
             return x
         if jnp.issubdtype(x.dtype, jnp.integer):
             limits = jnp.iinfo(x.dtype)  # type: ignore[no-untyped-call]
@@ -171,10 +171,14 @@ class OnHost:
     value: Value = field(compare=False)
 
 
+def is_tracer(x: object) -> bool:
+    return isinstance(x, jax.core.Tracer)
+
+
 def is_staging() -> bool:
     """Whether operations are being recorded, as under `jit`, and not run one by one."""
     is_eager = _current_trace(()) is _EAGER
-    return not is_eager and isinstance(lax.iota(np.int32, 1), jax.core.Tracer)
+    return not is_eager and is_tracer(lax.iota(np.int32, 1))
 
 
 def hide(values: Any) -> Any:

@@ -18,19 +18,24 @@ from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
+from onnx_ir import DataType
 
 from onnx_aa.core.backend import Widening
 from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.value_types import Array, Value
+from onnx_aa.core.value_types import NUMPY_DTYPES, Array, Value
 from onnx_aa_backends.jax._private import checkify, define_checkify
-from onnx_aa_backends.jax.tracing import is_staging, refuse_later
+from onnx_aa_backends.jax.gradients import replaced, tangent_of
+from onnx_aa_backends.jax.tracing import is_staging, is_tracer, refuse_later
 
 ADVICE = 'Call `jax.config.update("jax_enable_x64", True)` to keep 64 bits.'
 
-_NARROW = {
-    jnp.dtype(wide): jnp.dtype(narrow)
-    for wide, narrow in [("i8", "i4"), ("u8", "u4"), ("f8", "f4"), ("c16", "c8")]
+NARROWED = {
+    DataType.INT64: DataType.INT32,
+    DataType.UINT64: DataType.UINT32,
+    DataType.DOUBLE: DataType.FLOAT,
+    DataType.COMPLEX128: DataType.COMPLEX64,
 }
+_NARROW = {NUMPY_DTYPES[wide]: NUMPY_DTYPES[narrow] for wide, narrow in NARROWED.items()}
 _wide: Any = Primitive("with_x64")
 _wide.multiple_results = True
 
@@ -38,7 +43,7 @@ _wide.multiple_results = True
 def _run(function: Callable[[Sequence[Value]], Any], values: Sequence[Value]) -> Any:
     if is_staging():
         return _recorded(lambda: function(values))
-    tracers, with_tracers = _take_out(list(values), _is_tracer)
+    tracers, with_tracers = _take_out(list(values), is_tracer)
     return _at_once(lambda *arrays: function(with_tracers(arrays)), tracers)
 
 
@@ -77,7 +82,7 @@ def _recorded(function: Callable[[], Any]) -> Any:
         traced = jax.make_jaxpr(flat)()
     # The caller's trace would narrow a 64-bit constant.
     operands, with_operands = _take_out(
-        list(traced.consts), lambda x: _is_tracer(x) or (_is_array(x) and x.dtype not in _NARROW)
+        list(traced.consts), lambda x: is_tracer(x) or (_is_array(x) and x.dtype not in _NARROW)
     )
     body = _Body(traced.jaxpr, with_operands)
     return with_results(_wide.bind(*operands, body=body))
@@ -113,27 +118,20 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, body: _Body
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, body: _Body) -> Any:
-    moving = [index for index, t in enumerate(tangents) if not isinstance(t, ad.Zero)]
-
-    def push() -> Any:
-        of_moving = partial(_with_some, body, primals, moving)
-        return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])[1]
-
+    moves = {index: t for index, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
     results = _wide.bind(*primals, body=body)
-    pairs = zip(body.results, _recorded(push), strict=True)
+    pairs = zip(body.results, _recorded(lambda: tangent_of(body, primals, moves)), strict=True)
     return results, [t if _is_float(y) else ad.Zero(y.to_tangent_aval()) for y, t in pairs]
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, body: _Body) -> Any:
-    linear = [index for index, x in enumerate(operands) if isinstance(x, ad.UndefinedPrimal)]
+    linear = {i: x.aval for i, x in enumerate(operands) if isinstance(x, ad.UndefinedPrimal)}
 
     def pull() -> Any:
-        of_linear = partial(_with_some, body, operands, linear)
-        transposed = jax.linear_transpose(of_linear, *(operands[i].aval for i in linear))
-        return transposed(list(map(ad.instantiate_zeros, cotangents)))
+        transposed = jax.linear_transpose(lambda new: body(*replaced(operands, new)), linear)
+        return list(transposed(list(map(ad.instantiate_zeros, cotangents)))[0].values())
 
-    found = dict(zip(linear, _recorded(pull), strict=True))
-    return [found.get(index) for index in range(len(operands))]
+    return replaced([None] * len(operands), dict(zip(linear, _recorded(pull), strict=True)))
 
 
 def _checkify(first: Any, error: Any, enabled: Any, *operands: Array, body: _Body) -> Any:
@@ -148,11 +146,6 @@ def _checkify(first: Any, error: Any, enabled: Any, *operands: Array, body: _Bod
 
     leaves, results = _recorded(check)
     return jax.tree.unflatten(structure, leaves), results
-
-
-def _with_some(body: _Body, operands: Sequence[Any], places: Sequence[int], *new: Array) -> Any:
-    changed = dict(zip(places, new, strict=True))
-    return body(*(changed.get(index, x) for index, x in enumerate(operands)))
 
 
 _wide.def_impl(lambda *operands, body: body(*operands))
@@ -175,16 +168,11 @@ def _take_out(
         leaves[index] = None
 
     def put_in(others: Sequence[Any]) -> Any:
-        new = dict(zip(places, others, strict=True))
         return jax.tree.unflatten(
-            structure, [new.get(index, leaf) for index, leaf in enumerate(leaves)]
+            structure, replaced(leaves, dict(zip(places, others, strict=True)))
         )
 
     return taken, put_in
-
-
-def _is_tracer(x: Any) -> bool:
-    return isinstance(x, jax.core.Tracer)
 
 
 def _is_array(x: Any) -> bool:
@@ -200,8 +188,8 @@ def _narrow(x: Array, what: str, may_outgrow: bool) -> Array:
         return x
     with jax.enable_x64(True):
         narrow, fits = _narrowed(x)
-        if not _is_tracer(fits):
-            return narrow if fits or (_is_tracer(x) and _is_float(x)) else x
+        if not is_tracer(fits):
+            return narrow if fits or (is_tracer(x) and _is_float(x)) else x
         if _is_float(x):
             return narrow
         error = InvalidArgumentError(

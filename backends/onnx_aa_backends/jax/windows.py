@@ -34,6 +34,7 @@ from onnx_aa.primitives.windows import (
 from onnx_aa.tuned.windows import find_maxima_by_axes, max_by_axes, suits_taps, sum_by_axes
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.jax.gradients import differentiate_as
+from onnx_aa_backends.jax.jitted import jitted
 from onnx_aa_backends.jax.matmul import precision
 from onnx_aa_backends.jax.tracing import by_platform
 
@@ -259,8 +260,7 @@ def _as_one_call(ctx: Context, x: Array, windows: Windows, pool: Callable[..., A
     """A portable pool under `jit`. Otherwise each of its many steps would be compiled alone."""
     if has_symbols(x.shape[2:]):
         return NotImplemented
-    compiled = ctx.once(pool, lambda: jax.jit(partial(pool, ctx), static_argnames="windows"))
-    return compiled(x, windows=_hashable(windows))
+    return jitted(pool)(ctx, x, windows=_hashable(windows))
 
 
 def _hashable(windows: Windows) -> Windows:

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import array_api_compat.numpy as compat
 import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.core.backend import Backend
-from onnx_aa.core.value_types import NUMPY_DTYPES, WIDER, Array
+from onnx_aa.core.namespaces import with_steady_sums
+from onnx_aa.core.value_types import NUMPY_DTYPES, WIDER, Array, DType
 from onnx_aa_backends._overrides import overrides_in
+from onnx_aa_backends._prepacking import note_constant
 from onnx_aa_backends.numpy.attention import is_growing_cache
-from onnx_aa_backends.numpy.constants import note_constant
-from onnx_aa_backends.numpy.namespace import xp
 
 _HELD = WIDER.keys() - {DataType.UINT16, DataType.UINT32}
 
@@ -28,7 +29,7 @@ def start(device: Any) -> Backend:
         dtypes={t: dtype for t, dtype in NUMPY_DTYPES.items() if t not in _HELD},
         holds={t: NUMPY_DTYPES[t] for t in _HELD},
         upload=np.asarray,
-        upload_constant=note_constant,
+        upload_constant=lambda array: note_constant(array) if array.ndim else array,
         download=np.asarray,
         overrides=overrides_in(__name__),
         release=_release,
@@ -47,3 +48,36 @@ def _memory_of(x: Array) -> int:
     while (base := getattr(x, "base", None)) is not None:
         x = base
     return id(x)
+
+
+def _astype(x: Array, dtype: DType, /, *, copy: bool = True, **more: Any) -> Array:
+    return compat.astype(x, dtype, copy=copy, **more) if more else x.astype(dtype, copy=copy)
+
+
+def _reshape(x: Array, /, shape: tuple[int, ...], **more: Any) -> Array:
+    is_plain = type(x) is np.ndarray and not more
+    return x.reshape(shape) if is_plain else compat.reshape(x, shape, **more)
+
+
+def _permute_dims(x: Array, /, axes: tuple[int, ...]) -> Array:
+    return x.transpose(axes) if type(x) is np.ndarray else compat.permute_dims(x, axes)
+
+
+def _matrix_transpose(x: Array, /) -> Array:
+    return x.mT if type(x) is np.ndarray else compat.matrix_transpose(x)
+
+
+def _stack(arrays: Any, /, axis: int = 0, **more: Any) -> Array:
+    if len(arrays) == 1 and axis >= 0 and type(x := arrays[0]) is np.ndarray and not more:
+        return x[(*[slice(None)] * axis, None)].copy()
+    return compat.stack(arrays, axis=axis, **more)
+
+
+xp = with_steady_sums(compat)
+vars(xp).update(
+    astype=_astype,
+    reshape=_reshape,
+    permute_dims=_permute_dims,
+    matrix_transpose=_matrix_transpose,
+    stack=_stack,
+)

@@ -12,7 +12,7 @@ import numpy as np
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array, HostArray, read_only
 from onnx_aa.primitives.attention import as_bias, attention, both_masks, causal_mask, extend_cache
-from onnx_aa_backends._in_place import LEAST_BYTES, with_room
+from onnx_aa.tuned.attention import LEAST_CACHE_BYTES, with_room
 from onnx_aa_backends._overrides import override
 
 _BLOCK = 2**17
@@ -121,7 +121,7 @@ class Filling:
 @override(extend_cache)
 def numpy_extend_cache(ctx: Context, past: Array, new: Array) -> Array:
     """The caches share their rows, and so are read-only."""
-    if past.nbytes < LEAST_BYTES or past.dtype != new.dtype:
+    if past.nbytes < LEAST_CACHE_BYTES or past.dtype != new.dtype:
         return NotImplemented
     length, buffer = past.shape[2] + new.shape[2], past.base
     if not (is_growing_cache(past) and _fillings[id(buffer)].append(buffer, past, new)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -12,9 +12,9 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.fused import fused_linear
 from onnx_aa.primitives.matmul import can_multiply, linear, matmul
-from onnx_aa.primitives.recurrent import Activation, State, lstm
+from onnx_aa.primitives.recurrent import State, is_usual, lstm
 from onnx_aa_backends._overrides import override
-from onnx_aa_backends.numpy.constants import in_other_order
+from onnx_aa_backends._prepacking import is_constant, prepacked
 
 _PAGE = 4096
 _BEYOND_CACHES = 2**22
@@ -53,8 +53,9 @@ def numpy_fused_linear(
 ) -> Array:
     if x.dtype.char not in "fd":
         return NotImplemented
-    if x.size == len(weight) and _streams_badly(weight):
-        weight = in_other_order(weight)
+    if x.size == len(weight) and _streams_badly(weight) and is_constant(weight):
+        order = "F" if weight.flags.c_contiguous else "C"
+        weight = prepacked(weight, "other order", partial(weight.copy, order))
     y = ctx.primitives.linear(x, weight, bias)
     if residual is not None:
         y += residual
@@ -71,21 +72,9 @@ def _streams_badly(weight: Array) -> bool:
 
 @override(lstm)
 def numpy_lstm(
-    ctx: Context,
-    x: Array,
-    w: Array,
-    r: Array,
-    b: Array,
-    state: State,
-    *,
-    mask: Array | None = None,
-    activations: Sequence[Activation] | None = None,
-    peepholes: Array | None = None,
-    input_forget: bool = False,
+    ctx: Context, x: Array, w: Array, r: Array, b: Array, state: State, **options: Any
 ) -> Any:
-    if mask is not None or peepholes is not None or activations or input_forget:
-        return NotImplemented
-    if x.dtype.char not in "fd":
+    if x.dtype.char not in "fd" or not is_usual(options):
         return NotImplemented
     (steps, batch, inputs), size = x.shape, r.shape[1]
     projected = x.reshape(steps * batch, inputs) @ w.T

@@ -25,13 +25,10 @@ from onnx_aa.primitives.quantization import (
     quantized_conv,
     quantized_matmul,
 )
-from onnx_aa.tuned.quantized import dynamic_steps, steps_of
-from onnx_aa_backends._in_place import Tiles
+from onnx_aa.tuned.quantized import EXACT, dynamic_steps, rescaled, steps_of
 from onnx_aa_backends._overrides import override
-from onnx_aa_backends.numpy.constants import is_constant, made_once
+from onnx_aa_backends._prepacking import Tiles, is_constant, prepacked
 
-_EXACT = 2**24
-"""float32 holds every integer up to this."""
 _TILE = 2**18
 """For a few rows, this much of a weight is converted at a time, so that it stays in the cache."""
 _FEW_ROWS = 16
@@ -93,7 +90,7 @@ def numpy_quantized_linear(
 ) -> Array:
     if not (a.size and b.size):
         return NotImplemented
-    return _scaled(_product(a, b, a_zero_point, b_zero_point), scale, bias)
+    return rescaled(ctx, _product(a, b, a_zero_point, b_zero_point), None, scale, bias)
 
 
 @override(quantized_conv)
@@ -110,7 +107,7 @@ def numpy_quantized_conv(
 ) -> Array:
     if not (x.size and w.size):
         return NotImplemented
-    w_zero_point, spatial = per_map(ctx, w_zero_point, w.ndim - 1), x.ndim - 2
+    w_zero_point = per_map(ctx, w_zero_point, w.ndim - 1)
     run, group = _exact_run(w, w_zero_point, np.asarray), placement["group"]
     if not run or (group > 1 and run < w.shape[1]):
         return NotImplemented
@@ -120,27 +117,13 @@ def numpy_quantized_conv(
         part = image[:, channels] if group == 1 else image
         return ctx.primitives.conv(part, filters[:, channels], None, **placement)
 
-    sums = _in_runs(convolve, w.shape[1], run)
-    if offset is not None:
-        # The sum of two exact floats is rounded once, as that of the integers would be.
-        is_exact = max(-int(offset.min()), int(offset.max())) <= _EXACT
-        sums = sums if is_exact else sums.astype(np.int32, copy=False)
-        sums += per_map(ctx, offset.astype(sums.dtype), spatial)
-    return _scaled(sums, per_map(ctx, scale, spatial), per_map(ctx, bias, spatial))
+    return rescaled(ctx, _in_runs(convolve, w.shape[1], run), offset, scale, bias, x.ndim - 2)
 
 
 def _centered(x: HostArray, zero_point: HostArray | None, dtype: Any = np.float32) -> HostArray:
     y = x.astype(dtype)
     if zero_point is not None and np.count_nonzero(zero_point):
         y -= zero_point.astype(dtype)
-    return y
-
-
-def _scaled(sums: HostArray, scale: HostArray, bias: HostArray | None) -> HostArray:
-    y = sums.astype(scale.dtype, copy=False)
-    y *= scale
-    if bias is not None:
-        y += bias
     return y
 
 
@@ -173,7 +156,7 @@ def _exact_run(
     zero, so no partial sum exceeds 255 times that of an output's weights of one sign.
     """
     _, channels, *kernel = by_output(weight).shape
-    always = _EXACT // (255 * 255 * prod(kernel))
+    always = EXACT // (255 * 255 * prod(kernel))
     if channels <= always or not is_constant(weight):
         return always
 
@@ -182,13 +165,13 @@ def _exact_run(
         signs = [np.maximum(x, 0).reshape(len(w), channels, -1) for x in (w, -w)]
         while run > always:
             parts = (x[:, start : start + run] for x in signs for start in range(0, channels, run))
-            if all(255 * part.sum((1, 2), np.int64).max() <= _EXACT for part in parts):
+            if all(255 * part.sum((1, 2), np.int64).max() <= EXACT for part in parts):
                 return int(run)
             run = (run + 1) // 2 if run > 1 else 0
         return always
 
     given = None if zero_point is None else zero_point.tobytes()
-    return int(made_once(weight, ("exact run", by_output), measure, given))
+    return int(prepacked(weight, ("exact run", by_output), measure, given))
 
 
 @override(block_linear)
@@ -203,20 +186,15 @@ def numpy_block_linear(
     bits: int,
     may_round: bool,
 ) -> Array:
-    if not (x.size and codes.size) or x.dtype != np.float32:
+    tables = (codes, scales) if zero_points is None else (codes, scales, zero_points)
+    if not (x.size and codes.size and x.dtype == np.float32 and all(map(is_constant, tables))):
         return NotImplemented
 
-    def pack() -> Tiles:
+    def pack() -> tuple[Tiles, object]:
         tiles = Tiles.of(ctx, codes, scales, zero_points, bits)
-        for table in (codes, scales):
+        for table in tables:
             release_pages(table.ctypes.data, table.nbytes)
-        return tiles
+        return tiles, tables[1:]  # Their ids must stay theirs.
 
-    if not (is_constant(codes) and is_constant(scales)):
-        return NotImplemented
-    if zero_points is not None and not is_constant(zero_points):
-        return NotImplemented
-    given: Any = (id(scales), id(zero_points), bits)
-    # The tables are kept with it, so that their ids stay theirs.
-    tiles, *_ = made_once(codes, "tiles", lambda: (pack(), scales, zero_points), given)
+    tiles, _ = prepacked(codes, "tiles", pack, (id(scales), id(zero_points), bits))
     return tiles.linear(ctx, x, bias)

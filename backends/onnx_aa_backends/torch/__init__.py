@@ -18,6 +18,7 @@ from onnx_aa.core.errors import Error
 from onnx_aa.core.libraries import get_backend
 from onnx_aa.core.value_types import NUMPY_DTYPES, SMALL_FLOATS, HostArray, writable
 from onnx_aa_backends._overrides import overrides_in
+from onnx_aa_backends._prepacking import note_constant
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import FakeTensor, base_or_self
 from onnx_aa_backends.torch.compiler import compiler_for
@@ -33,7 +34,7 @@ from onnx_aa_backends.torch.modes import is_recording, unmixed
 from onnx_aa_backends.torch.namespace import xp
 
 _CONSTANT = "_onnx_aa_constant"
-"""Marks a tensor that later runs read again."""
+"""Marks the memory of a tensor that later runs read again."""
 
 _GAP = re.compile(
     r"(?i:not implemented for)|Unsupported \w+ padding mode"
@@ -122,11 +123,6 @@ def is_traced(x: torch.Tensor) -> bool:
     return _private.is_batched(x) or isinstance(x, FakeTensor) or x.is_meta or is_recording()
 
 
-def is_constant(x: torch.Tensor) -> bool:
-    """Whether a tensor is a model's constant, or a view of one."""
-    return hasattr(base_or_self(x), _CONSTANT)
-
-
 def _from_numpy(array: HostArray) -> torch.Tensor:
     if array.dtype in _AS_BITS:
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_AS_BITS[array.dtype])
@@ -139,8 +135,8 @@ def _constant(array: HostArray, device: torch.device) -> torch.Tensor:
     order: Literal["C", "F"] = "F" if array.ndim == 2 and array.flags.fnc else "C"
     # Sharing is safe: no kernel writes to an input, and `_release` copies what users get.
     tensor = _from_numpy(writable(np.require(array, requirements=[order, "A"]))).to(device)
-    for owner in (base_or_self(tensor), _owner(tensor)):
-        setattr(owner, _CONSTANT, True)
+    note_constant(base_or_self(tensor))
+    setattr(_owner(tensor), _CONSTANT, True)
     return tensor
 
 

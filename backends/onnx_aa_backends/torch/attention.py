@@ -14,7 +14,7 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.symbols import is_at_least
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.attention import attention, both_masks, causal_mask, extend_cache
-from onnx_aa_backends._in_place import LEAST_BYTES, with_room
+from onnx_aa.tuned.attention import LEAST_CACHE_BYTES, with_room
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import data_address, is_forward_mode, is_lazy_copy
@@ -112,7 +112,7 @@ def torch_extend_cache(ctx: Context, past: Array, new: Array) -> Array:
         is_lazy_copy and past.is_cpu and past.dtype is new.dtype and is_plain_inference([past, new])
     ):
         return NotImplemented
-    if past.nbytes < LEAST_BYTES:
+    if past.nbytes < LEAST_CACHE_BYTES:
         return NotImplemented
     middle, length = past.shape[2], past.shape[2] + new.shape[2]
     storage = past.untyped_storage()

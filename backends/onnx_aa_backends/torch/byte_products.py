@@ -11,7 +11,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, Unpack
 
 import torch
 
@@ -20,18 +20,19 @@ from onnx_aa.core.memory import release_pages
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.fused import quantized_linear
 from onnx_aa.primitives.quantization import centered, per_map, quantized_conv, quantized_matmul
-from onnx_aa.primitives.windows import Windows
+from onnx_aa.primitives.windows import Placement, Windows
+from onnx_aa.tuned.quantized import EXACT, rescaled
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import has_vnni, is_jit_tracing, onednn
 from onnx_aa_backends.torch.conv_shapes import is_sound, may_miss_input
 from onnx_aa_backends.torch.modes import is_plain_inference
-from onnx_aa_backends.torch.onednn import is_whole_constant, packed_once
+from onnx_aa_backends.torch.onednn import HAS_ONEDNN, has_avx, is_whole_constant, packed_once
 from onnx_aa_backends.torch.quantization import is_transformed
 
-_EXACT = 2**24
-"""float32, which oneDNN's sums come as, holds every integer up to this."""
 _POINTWISE = ((1, 1), (0, 0), (1, 1), 1)
+_PLAIN_SUMS: Any = (1.0, 0, torch.float32, "none", [], "")
+"""The last arguments of oneDNN's layers: the result is not quantised, and nothing follows it."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,11 @@ class _Packed:
         return torch.cat([x, x.gather(-1, self.repeated.expand(*x.shape[:-1], -1))], -1)
 
     def exact(self, sums: Array, offset: int) -> Array | None:
-        """The sums, unless rounded. oneDNN may take off the zero point's share in float32."""
-        if self.largest < _EXACT:
+        """The float32 sums, unless rounded. oneDNN may take off the zero point's share so too."""
+        if self.largest < EXACT:
             return sums
         least, most = torch.aminmax(sums)
-        return sums if max(-least.item(), most.item()) + offset * self.total < _EXACT else None
+        return sums if max(-least.item(), most.item()) + offset * self.total < EXACT else None
 
 
 @override(quantized_linear)
@@ -77,8 +78,7 @@ def torch_quantized_linear(
     if (sums := _product(ctx, a, b, a_zero_point, b_zero_point)) is None:
         return NotImplemented
     # oneDNN could scale and add the bias too, but would round once where ONNX rounds twice.
-    y = sums.mul_(scale)
-    return y if bias is None else y.add_(bias)
+    return rescaled(ctx, sums, None, scale, bias)
 
 
 def _product(
@@ -94,12 +94,12 @@ def _product(
 
     packed = packed_once(b, "bytes", pack, _content(b_zero_point))
     a, offset = _unsigned(a, a_zero_point)
-    rows, (one, zero) = packed.spread(a), _unit()
+    rows = packed.spread(a)
     if as_conv:
         y = _convolve(rows.reshape(1, 1, -1, rows.shape[-1]), offset, packed, _POINTWISE)
         return packed.exact(y.permute(0, 2, 3, 1).reshape(*a.shape[:-1], -1), offset)
     y = onednn.qlinear_pointwise.default(
-        rows, 1.0, offset, packed.weight, one, zero, None, 1.0, 0, torch.float32, "none", [], ""
+        rows, 1.0, offset, packed.weight, *_unit(), None, *_PLAIN_SUMS
     )
     return packed.exact(y, offset)
 
@@ -115,34 +115,24 @@ def torch_quantized_conv(
     scale: Array,
     bias: Array | None,
     *,
-    strides: Sequence[int],
-    pads: Sequence[tuple[int, int]],
-    dilations: Sequence[int],
     group: int,
+    **placement: Unpack[Placement],
 ) -> Array:
     if x.ndim > 4 or not _suits(x, w, x_zero_point, w_zero_point, offset, scale, bias):
         return NotImplemented
-    windows, spatial = Windows(w.shape[2:], strides, dilations, pads), x.ndim - 2
+    windows = Windows(w.shape[2:], **placement)
     if 0 in windows.counts(x.shape[2:]):
         return NotImplemented
     if group == 1:
         sums = _dense_conv(ctx, x, w, x_zero_point, w_zero_point, windows)
-    elif w[0].numel() * 255 * 255 <= _EXACT and torch.backends.mkldnn.enabled:
+    elif w[0].numel() * 255 * 255 <= EXACT and torch.backends.mkldnn.enabled:
         # These have few weights, and no pieces could be added to them.
         image = centered(ctx, x, x_zero_point, torch.float32)
         filters = centered(ctx, w, per_map(ctx, w_zero_point, w.ndim - 1), torch.float32)
-        sums = ctx.primitives.conv(image, filters, None, group=group, **windows.placement)
+        sums = ctx.primitives.conv(image, filters, None, group=group, **placement)
     else:
         sums = None
-    if sums is None:
-        return NotImplemented
-    if offset is not None:
-        # The sum of two exact floats is rounded once, as that of the integers would be.
-        least, most = torch.aminmax(offset)
-        sums = sums if max(-least.item(), most.item()) <= _EXACT else sums.int()
-        sums = sums.add_(per_map(ctx, offset.to(sums.dtype), spatial)).float()
-    y = sums.mul_(per_map(ctx, scale, spatial))
-    return y if bias is None else y.add_(per_map(ctx, bias, spatial))
+    return NotImplemented if sums is None else rescaled(ctx, sums, offset, scale, bias, x.ndim - 2)
 
 
 def _dense_conv(
@@ -179,23 +169,8 @@ def _dense_conv(
 
 def _convolve(image: Array, offset: int, packed: _Packed, placement: Sequence[Any]) -> Array:
     """The image has its channels last, and the result on axis 1."""
-    x, (one, zero) = image.contiguous().permute(0, 3, 1, 2), _unit()
-    return onednn.qconv2d_pointwise.default(
-        x,
-        1.0,
-        offset,
-        packed.weight,
-        one,
-        zero,
-        None,
-        *placement,
-        1.0,
-        0,
-        torch.float32,
-        "none",
-        [],
-        "",
-    )
+    x, convolve = image.contiguous().permute(0, 3, 1, 2), onednn.qconv2d_pointwise.default
+    return convolve(x, 1.0, offset, packed.weight, *_unit(), None, *placement, *_PLAIN_SUMS)
 
 
 def _pack(
@@ -243,13 +218,12 @@ def _suits(x: Array, weight: Array, *others: Array | None) -> bool:
     )
 
 
-def _content(zero_point: Array | None) -> bytes | None:
-    def read() -> bytes:
-        return bytes(zero_point.numpy().tobytes())  # type: ignore[union-attr]
-
+def _content(zero_point: Array | None) -> object:
     if zero_point is None:
         return None
-    return packed_once(zero_point, "content", read) if is_whole_constant(zero_point) else read()
+    if not is_whole_constant(zero_point):
+        return zero_point.numpy().tobytes()
+    return packed_once(zero_point, "content", lambda: zero_point.numpy().tobytes())
 
 
 def _unsigned(x: Array, zero_point: Array | None) -> tuple[Array, int]:
@@ -268,13 +242,8 @@ def _unit() -> tuple[Array, Array]:
 
 @cache
 def _has_operators() -> bool:
-    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     names = ("qconv_prepack", "qconv2d_pointwise", "qlinear_prepack", "qlinear_pointwise")
-    return (
-        is_x86
-        and torch.backends.mkldnn.is_available()
-        and all(hasattr(onednn, name) for name in names)
-    )
+    return has_avx() and HAS_ONEDNN and all(hasattr(onednn, name) for name in names)
 
 
 @override(quantized_matmul)
@@ -322,4 +291,4 @@ def _has_byte_products() -> bool:
     # Without AVX-512 VNNI, `_int_mm` overflows or is a plain loop:
     # https://github.com/pytorch/pytorch/pull/136942
     is_capped = any(os.environ.get(f"{name}_MAX_CPU_ISA") for name in ("ONEDNN", "DNNL"))
-    return bool(torch.backends.mkldnn.is_available() and has_vnni() and not is_capped)
+    return HAS_ONEDNN and has_vnni() and not is_capped

@@ -15,10 +15,12 @@ from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
 from onnx_aa.core.context import Context
 from onnx_aa.core.symbols import is_at_least
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.recurrent import Activation, State, gru, lstm
+from onnx_aa.primitives.recurrent import State, gru, is_usual, lstm
+from onnx_aa.primitives.windows import Windows
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import is_forward_mode, is_wrapped
+from onnx_aa_backends.torch.conv_shapes import CONV_TRANSPOSES, CONVS
 
 _cudnn: Any = torch.backends.cudnn
 
@@ -32,41 +34,31 @@ def cudnn_would_round(x: Array, kind: str) -> bool:
     )
 
 
-def exact_convolution(
-    x: Array,
-    w: Array,
-    bias: Array | None,
-    strides: Sequence[int],
-    padding: Sequence[int],
-    dilations: Sequence[int],
-    group: int,
-    *,
-    transposed: bool,
+def convolution(
+    x: Array, w: Array, bias: Array | None, windows: Windows, group: int, *, transposed: bool
 ) -> Array:
-    """cuDNN's convolution with TF32 off for this call alone."""
-    deterministic = _cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-    return _private.convolution(
-        x,
-        w,
-        bias,
-        strides,
-        padding,
-        dilations,
-        transposed,
-        [0] * len(padding),
-        group,
-        benchmark=_cudnn.benchmark,
-        deterministic=deterministic,
-        cudnn_enabled=True,
-        allow_tf32=False,
-    )
+    """torch's own, for even padding. If cuDNN would round, TF32 is off for this call alone."""
+    _, strides, dilations, pads = windows
+    layer = (x, w, bias, strides, [before for before, _ in pads])
+    if cudnn_would_round(x, "conv"):
+        deterministic = _cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+        settings = {"benchmark": _cudnn.benchmark, "deterministic": deterministic}
+        placement = (dilations, transposed, [0] * len(pads), group)
+        return _private.convolution(
+            *layer, *placement, **settings, cudnn_enabled=True, allow_tf32=False
+        )
+    if transposed:
+        return CONV_TRANSPOSES[x.ndim](*layer, 0, group, dilations)
+    return CONVS[x.ndim](*layer, dilations, group)
 
 
-def is_replayed(*tensors: Array | None) -> bool:
-    """Whether a gradient, `vmap` or a compiler will redo the call, by the global setting."""
+def replay_would_round(x: Array, *others: Array | None) -> bool:
+    """Whether a gradient, `vmap` or a compiler will redo a convolution in TF32, by the setting."""
+    if not cudnn_would_round(x, "conv"):
+        return False
     if get_innermost_proxy_mode() is not None or _private.innermost_transform() is not None:
         return True
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *others))
 
 
 def _allows_tf32(settings: Any) -> bool:
@@ -81,20 +73,9 @@ _LEAST_STEPS = 4
 
 @override(lstm)
 def torch_lstm(
-    ctx: Context,
-    x: Array,
-    w: Array,
-    r: Array,
-    b: Array,
-    state: State,
-    *,
-    mask: Array | None = None,
-    activations: Sequence[Activation] | None = None,
-    peepholes: Array | None = None,
-    input_forget: bool = False,
+    ctx: Context, x: Array, w: Array, r: Array, b: Array, state: State, **options: Any
 ) -> Array:
-    is_plain = mask is None and activations is None and peepholes is None and not input_forget
-    if not is_plain or not _is_supported(ctx, x, w, r, b, *state):
+    if not is_usual(options) or not _is_supported(ctx, x, w, r, b, *state):
         return NotImplemented
     weights = _reorder(w, r, b, gates=(0, 2, 3, 1))
     y, h, c = torch.lstm(x, list(map(_layer_state, state)), weights, **_one_layer())
@@ -103,19 +84,10 @@ def torch_lstm(
 
 @override(gru)
 def torch_gru(
-    ctx: Context,
-    x: Array,
-    w: Array,
-    r: Array,
-    b: Array,
-    state: State,
-    *,
-    mask: Array | None = None,
-    activations: Sequence[Activation] | None = None,
-    linear_before_reset: bool = False,
+    ctx: Context, x: Array, w: Array, r: Array, b: Array, state: State, **options: Any
 ) -> Array:
-    is_plain = mask is None and activations is None and linear_before_reset
-    if not is_plain or not _is_supported(ctx, x, w, r, b, *state):
+    is_torchs = options.pop("linear_before_reset", False) and is_usual(options)
+    if not is_torchs or not _is_supported(ctx, x, w, r, b, *state):
         return NotImplemented
     y, h = torch.gru(x, _layer_state(state[0]), _reorder(w, r, b, gates=(1, 0, 2)), **_one_layer())
     return y, [h[0]]

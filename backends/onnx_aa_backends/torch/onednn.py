@@ -18,14 +18,14 @@ from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.fused import fused_conv, fused_linear
 from onnx_aa.primitives.windows import Placement, Windows
 from onnx_aa_backends._overrides import override
-from onnx_aa_backends.torch import _private, is_constant
-from onnx_aa_backends.torch._private import base_of, base_or_self, mkldnn
+from onnx_aa_backends._prepacking import is_constant, prepacked
+from onnx_aa_backends.torch import _private
+from onnx_aa_backends.torch._private import base_or_self, mkldnn
 from onnx_aa_backends.torch.activations import gelu_may_have_overflowed
 from onnx_aa_backends.torch.conv_shapes import is_sound, may_miss_input
 from onnx_aa_backends.torch.modes import is_compiled_for_cpu, is_plain_inference
 
-_PACKED = "_onnx_aa_packed"
-"""A constant's packed forms are kept on it, and go when it does."""
+HAS_ONEDNN: bool = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
 _LEAST_PRODUCTS = 2**19
 """A call costs 15 µs or more, which is the time of about this many multiplications."""
 _MOST_TO_PACK = 2**24
@@ -158,9 +158,15 @@ def packed_conv_transpose(
 
 
 @cache
+def has_avx() -> bool:
+    """Without it, torch multiplies small integers in a plain loop."""
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+@cache
 def _has_operators() -> bool:
     names = ["_linear_pointwise", "_convolution_pointwise", "_convolution_transpose_pointwise"]
-    return torch.backends.mkldnn.is_available() and all(hasattr(mkldnn, name) for name in names)
+    return HAS_ONEDNN and all(hasattr(mkldnn, name) for name in names)
 
 
 def _suits(x: Array, weight: Array, *others: Array | None) -> bool:
@@ -188,25 +194,23 @@ def is_even(pads: Sequence[tuple[int, int]]) -> bool:
 
 def is_whole_constant(weight: Array) -> bool:
     """Slices of a constant are not packed: there could be any number, and each would be kept."""
-    return is_constant(weight) and (
-        base_of(weight) is None or base_of(weight).numel() == weight.numel()
-    )
+    base = base_or_self(weight)
+    return is_constant(base) and (base is weight or base.numel() == weight.numel())
 
 
 def packed_once(weight: Array, use: Hashable, pack: Callable[[], Any], shape: object = None) -> Any:
-    """Keep what `pack` gives, for the latest `shape` of input alone.
+    """`prepacked` for a view of a constant, and for the latest `shape` of input alone.
 
     The layout that oneDNN wants can depend on that shape. Handed another packed layout, it converts
     on every call, up to 200 times more slowly than it convolves.
     """
-    owner: torch.Tensor = base_or_self(weight)
-    forms = owner.__dict__.setdefault(_PACKED, {})
-    key = (use, weight.shape, weight.stride(), weight.storage_offset())
-    kept = forms.get(key)
-    if kept is None or kept[0] != shape:
+
+    def pack_for_any_mode() -> Any:
         with torch.inference_mode(False):
-            kept = forms[key] = (shape, pack())
-    return kept[1]
+            return pack()
+
+    view = (use, weight.shape, weight.stride(), weight.storage_offset())
+    return prepacked(base_or_self(weight), view, pack_for_any_mode, shape)
 
 
 def _as_image(x: Array) -> Array:

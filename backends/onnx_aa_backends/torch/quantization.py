@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import cache
 from typing import Any
 
 import torch
@@ -20,12 +19,12 @@ from onnx_aa.primitives.quantization import (
     zero_points_of,
 )
 from onnx_aa.tuned.quantized import dynamic_steps, steps_of
-from onnx_aa_backends._in_place import Tiles
 from onnx_aa_backends._overrides import override
+from onnx_aa_backends._prepacking import Tiles
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import is_wrapped
 from onnx_aa_backends.torch.modes import is_plain_inference
-from onnx_aa_backends.torch.onednn import is_whole_constant, packed_once
+from onnx_aa_backends.torch.onednn import has_avx, is_whole_constant, packed_once
 
 
 @override(quantize)
@@ -108,7 +107,8 @@ def torch_block_linear(
         return NotImplemented
     (width, blocks, length), depth = codes.shape, x.shape[-1]
     is_regular = 2 * length in _BLOCK_SIZES and depth == 2 * length * blocks and not width % 16
-    is_native = may_round and bits == 4 and is_regular and _has_4_bit_products()
+    has_kernel = bits == 4 and has_avx() and _private.int4_product is not None
+    is_native = may_round and is_regular and has_kernel
 
     def pack() -> Any:
         arguments = (ctx, codes, scales, zero_points)
@@ -141,10 +141,3 @@ def _pack_4_bits(
         packed.copy_(_private.pack_int4(fields, 1))
     shifts = (8 - zero_points_of(ctx, zero_points, scales, 4)) * scales
     return weight, torch.stack([scales.T.bfloat16(), shifts.T.bfloat16()], -1).contiguous()
-
-
-@cache
-def _has_4_bit_products() -> bool:
-    """Other processors get a plain loop."""
-    is_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return is_x86 and _private.int4_product is not None

@@ -28,8 +28,8 @@ from onnx_aa.tuned.windows import store, suits_taps
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import onednn
 from onnx_aa_backends.torch._private import is_faking, is_forward_mode
-from onnx_aa_backends.torch.conv_shapes import CONV_TRANSPOSES, CONVS, is_sound, may_miss_input
-from onnx_aa_backends.torch.cudnn import cudnn_would_round, exact_convolution, is_replayed
+from onnx_aa_backends.torch.conv_shapes import CONVS, is_sound, may_miss_input
+from onnx_aa_backends.torch.cudnn import convolution, replay_would_round
 
 _ByRank: TypeAlias = Mapping[int, Callable[..., Array]]
 
@@ -52,29 +52,21 @@ def torch_conv(
     bound: int | None = None,
     **placement: Unpack[Placement],
 ) -> Array:
-    would_round = cudnn_would_round(x, "conv")
-    if not _is_supported(x) or 0 in w.shape or (would_round and is_replayed(x, w, bias)):
+    if not _is_supported(x) or 0 in w.shape or replay_would_round(x, w, bias):
         return NotImplemented
     windows = Windows(w.shape[2:], **placement)
-    _, strides, dilations, pads = windows
     is_listed = is_sound(x, w, windows)
     if not is_listed and x.element_size() == 2:  # More shapes are sound in float32.
         x32, w32, bias32 = (None if t is None else widen(ctx, t) for t in (x, w, bias))
         return ctx.primitives.conv(x32, w32, bias32, group=group, **placement).to(x.dtype)
     if not is_listed or _unfolds_too_much(x, w, windows.counts):
         return NotImplemented
-    if not onednn.is_even(pads) or may_miss_input(x.shape[2:], windows):
+    if not onednn.is_even(windows.pads) or may_miss_input(x.shape[2:], windows):
         if windows.is_mostly_padding(x.shape):
             return NotImplemented
-        x, pads = _pad(ctx, x, pads, 0), [(0, 0)] * len(pads)
-    placement["pads"] = pads
-    y = onednn.packed_conv(ctx, x, w, bias, activation=None, group=group, **placement)
-    if y is not NotImplemented:
-        return y
-    padding = [pad for pad, _ in pads]
-    if would_round:
-        return exact_convolution(x, w, bias, strides, padding, dilations, group, transposed=False)
-    return CONVS[x.ndim](x, w, bias, strides, padding, dilations, group)
+        x, windows = _pad(ctx, x, windows.pads, 0), _unpadded(windows)
+    y = onednn.packed_conv(ctx, x, w, bias, activation=None, group=group, **windows.placement)
+    return convolution(x, w, bias, windows, group, transposed=False) if y is NotImplemented else y
 
 
 @override(conv_transpose)
@@ -88,8 +80,8 @@ def torch_conv_transpose(
     **placement: Unpack[Placement],
 ) -> Array:
     windows = Windows(w.shape[2:], **placement)
-    sizes, (_, strides, dilations, pads) = windows.covered(x.shape[2:]), windows
-    if not _is_supported(x) or 0 in w.shape or 0 in sizes:
+    sizes, pads = windows.covered(x.shape[2:]), windows.pads
+    if not _is_supported(x) or 0 in w.shape or 0 in sizes or replay_would_round(x, w, bias):
         return NotImplemented
     dtype = x.dtype
     if x.is_cpu:  # Without oneDNN, overlapping windows would be added up as halves.
@@ -99,21 +91,9 @@ def torch_conv_transpose(
     y = onednn.packed_conv_transpose(x, w, bias, windows, group)
     if y is not NotImplemented:
         return y.to(dtype)
-    would_round = cudnn_would_round(x, "conv")
-    if would_round and is_replayed(x, w, bias):
-        return NotImplemented
-
-    def native(bias: Array | None, padding: Sequence[int]) -> Array:
-        if would_round:
-            return exact_convolution(
-                x, w, bias, strides, padding, dilations, group, transposed=True
-            )
-        return CONV_TRANSPOSES[x.ndim](x, w, bias, strides, padding, 0, group, dilations)
-
     if onednn.is_even(pads):
-        padding = [before for before, _ in pads]
-        return native(bias, padding).to(dtype)
-    whole = native(None, [0] * len(pads))
+        return convolution(x, w, bias, windows, group, transposed=True).to(dtype)
+    whole = convolution(x, w, None, _unpadded(windows), group, transposed=True)
     # Some devices cannot pad and cut in one call.
     margins = [(larger(-before, 0), larger(-after, 0)) for before, after in pads]
     starts = [larger(before, 0) for before, _ in pads]
@@ -133,10 +113,8 @@ def torch_max_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
     if x.ndim == 3:
         return torch_max_pool(ctx, x[:, :, None], windows=_as_row(windows))[:, :, 0]
     x, padding = _pool_padding(ctx, x, windows, -inf)
-    pool, options = (
-        _MAX_POOLS[x.ndim],
-        (windows.kernel, windows.strides, padding, windows.dilations),
-    )
+    pool = _MAX_POOLS[x.ndim]
+    options = (windows.kernel, windows.strides, padding, windows.dilations)
     is_wide = x.ndim == 4 and is_at_least(x.shape[1], _VECTOR_LENGTH)
     if x.is_cpu and is_wide and not ctx.is_in_users_trace(x) and x.is_contiguous():
         # A CPU pools with vector instructions only across channels that lie side by side.
@@ -177,6 +155,10 @@ def _unfolds_too_much(x: Array, w: Array, count: Callable[[Sequence[int]], Seque
     return not has_onednn and is_at_least(
         prod(w.shape[1:]) * prod(count(x.shape[2:])), _MOST_UNFOLDED + 1
     )
+
+
+def _unpadded(windows: Windows) -> Windows:
+    return windows._replace(pads=((0, 0),) * len(windows.pads))
 
 
 def _as_row(windows: Windows) -> Windows:

@@ -194,7 +194,7 @@ def test_one_row_against_a_large_weight(library, shape, order, rows):
 
 
 def test_only_a_constant_weight_is_kept_in_another_order_and_it_goes_with_its_session():
-    from onnx_aa_backends.numpy.constants import _forms
+    from onnx_aa_backends._prepacking import _forms
 
     def copies():
         gc.collect()

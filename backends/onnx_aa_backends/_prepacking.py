@@ -1,12 +1,38 @@
-"""What NumPy and torch, which write in place, share: `block_linear` by tiles, and cache buffers."""
+"""Knows a model's constants from other arrays, and keeps their prepacked forms while they live."""
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import Any
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.quantization import split_fields, zero_points_of
+
+_forms: dict[int, dict[Hashable, tuple[object, Any]]] = {}
+"""By the `id` of each constant: what has been made of it, for each use."""
+
+
+def note_constant(array: Array) -> Array:
+    if id(array) not in _forms:
+        _forms[id(array)] = {}
+        weakref.finalize(array, _forms.pop, id(array), None)
+    return array
+
+
+def is_constant(array: Array) -> bool:
+    return id(array) in _forms
+
+
+def prepacked(constant: Array, use: Hashable, pack: Callable[[], Any], given: object = None) -> Any:
+    """Keep what `pack` gives, for as long as what else it depends on, `given`, stays equal."""
+    forms = _forms[id(constant)]
+    if (kept := forms.get(use)) is None or kept[0] != given:
+        kept = forms[use] = (given, pack())
+    return kept[1]
+
 
 _SIZE, _NARROWEST = 2**20, 128
 """A tile has about so many elements, but at least so many outputs."""
@@ -85,12 +111,3 @@ def _outputs_last(ctx: Context, x: Array) -> Array:
     turned = ctx.xp.empty((*x.shape[1:], len(x)), dtype=x.dtype, device=ctx.device)
     turned[...] = ctx.xp.moveaxis(x, 0, -1)
     return turned
-
-
-LEAST_BYTES = 2**17
-"""A smaller key-value cache is copied as fast as it is looked up."""
-
-
-def with_room(length: int) -> int:
-    """How many rows a cache's new buffer gets. In all, each row is copied about five times."""
-    return length + length // 4 + 16
