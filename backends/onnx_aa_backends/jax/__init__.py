@@ -17,7 +17,7 @@ from onnx_aa_backends.jax.compiler import COMPILER
 from onnx_aa_backends.jax.gradients import differentiate_as, guard_gradient, straight_through
 from onnx_aa_backends.jax.matmul import full_precision
 from onnx_aa_backends.jax.namespace import xp
-from onnx_aa_backends.jax.tracing import is_tracer, refuse_later, spoiling
+from onnx_aa_backends.jax.tracing import is_tracer, poisoning, refuse_later
 from onnx_aa_backends.jax.widening import ADVICE, NARROWED, WIDENING
 
 _SMALL = WIDER.keys() - {DataType.UINT16, DataType.UINT32}
@@ -54,7 +54,7 @@ def start(device: Any) -> Backend:
         download=lambda x: np.asarray(_computed(x)),
         overrides=overrides_in(__name__),
         on_cpu=on_cpu,
-        around_run=lambda plan, run: with_bounded_programs(plan, spoiling(run)),
+        around_run=lambda plan, run: with_bounded_programs(plan, poisoning(run)),
         is_traced=is_tracer,
         guard_gradient=guard_gradient,
         detach=jax.lax.stop_gradient,

@@ -26,19 +26,19 @@ from onnx_aa.tuned.control_flow import (
 )
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.jax.tracing import (
-    OnHost,
+    StaticValue,
     describe,
     has_host_part,
-    hide,
     is_exported,
     is_staging,
     is_tracer,
     layout,
     only_if,
     refuse_later,
-    reveal,
-    traced_once,
+    trace_cached,
+    unwrap_static,
     upload,
+    wrap_static,
 )
 
 Results = tuple[Values, Sequence[Array] | None]
@@ -61,10 +61,10 @@ def jax_cond(
 
     def take(run: Callable[[], Values], is_taken: Array) -> Any:
         with only_if(is_taken):
-            return hide(list(run()))
+            return wrap_static(list(run()))
 
     pairs = ((if_true, condition), (if_false, ~condition))
-    branches = [traced_once(partial(take, *pair)) for pair in pairs]
+    branches = [trace_cached(partial(take, *pair)) for pair in pairs]
     first, second = (branch.eval_shape() for branch in branches)
     # A host value that both branches give stays on the host.
     differs = [layout(a) != layout(b) for a, b in zip(first, second, strict=True)]
@@ -72,11 +72,11 @@ def jax_cond(
     def placed(branch: Callable[[], Values]) -> Callable[[], Values]:
         return lambda: [upload(ctx, y) if differs[i] else y for i, y in enumerate(branch())]
 
-    branches = [traced_once(placed(branch)) for branch in branches]
+    branches = [trace_cached(placed(branch)) for branch in branches]
     for index, (a, b) in enumerate(zip(*(branch.eval_shape() for branch in branches), strict=True)):
         if layout(a) != layout(b):
             raise unequal_branches(index, describe(a), describe(b))
-    return reveal(lax.cond(condition, *branches))
+    return unwrap_static(lax.cond(condition, *branches))
 
 
 @override(scan)
@@ -84,13 +84,17 @@ def jax_scan(
     ctx: Context, body: Callable[..., Values], state: Values, inputs: Sequence[Array]
 ) -> Any:
     length = inputs[0].shape[0]
-    if not length or not _pays(length, [state, inputs]) or has_host_part(hide(list(inputs))):
+    if (
+        not length
+        or not _is_worth_staging(length, [state, inputs])
+        or has_host_part(wrap_static(list(inputs)))
+    ):
         return NotImplemented
-    body, first = repeatable(body), hide(list(state))
+    body, first = repeatable(body), wrap_static(list(state))
 
-    @traced_once
+    @trace_cached
     def step(old: Values, slices: Values) -> tuple[Values, Values]:
-        return _split(ctx, hide(list(body(*reveal(old), *slices))), old)
+        return _split(ctx, wrap_static(list(body(*unwrap_static(old), *slices))), old)
 
     slices = [_abstract(x.shape[1:], x.dtype) for x in inputs]
     try:
@@ -101,7 +105,7 @@ def jax_scan(
         return NotImplemented
     _reserve(ctx, length, outputs)
     last, stacked = lax.scan(step, first, list(inputs))
-    return reveal(last), stacked
+    return unwrap_static(last), stacked
 
 
 @override(loop)
@@ -131,32 +135,32 @@ class _Trip:
         ctx, body = run.ctx, repeatable(run.body)
         is_true = np.ones(run.condition.shape, dtype=bool)  # Or the body would not run.
 
-        @traced_once
+        @trace_cached
         def step(trip: Array, is_taken: Array, old: Values) -> tuple[Array, Values, Values]:
             with only_if(is_taken):
-                going, *results = hide(list(body(trip, is_true, *reveal(old))))
-            check_single(reveal(going), "the condition")
-            going = upload(ctx, going) if isinstance(reveal(going), Symbolic) else going
+                going, *results = wrap_static(list(body(trip, is_true, *unwrap_static(old))))
+            check_single(unwrap_static(going), "the condition")
+            going = upload(ctx, going) if isinstance(unwrap_static(going), Symbolic) else going
             return going, *_split(ctx, results, old)
 
         self.step, self.state = step, state
         trip = _abstract((), ctx.index_dtype)
         going, self.new_state, self.outputs = step.eval_shape(trip, _abstract((), bool), state)
-        self.always_goes_on = isinstance(going, OnHost) and bool(going.value.item())
+        self.always_goes_on = isinstance(going, StaticValue) and bool(going.value.item())
         self.changes = [layout(a) != layout(b) for a, b in zip(state, self.new_state, strict=True)]
 
     def advance(self, trip: Array, is_taken: Array, state: Values) -> tuple[Array, Values]:
         going, state, _ = self.step(trip, is_taken, state)
-        return jnp.reshape(reveal(going), ()), state
+        return jnp.reshape(unwrap_static(going), ()), state
 
 
 def _roll(run: LoopRun) -> Results | None:
     """The remaining trips as one `lax.scan`, or None if the next one must run in Python."""
     ctx, left = run.ctx, _trips_left(run)
-    if not _pays(left or 0, run.state):
+    if not _is_worth_staging(left or 0, run.state):
         return None
     try:
-        trip = _Trip(run, hide(list(run.state)))
+        trip = _Trip(run, wrap_static(list(run.state)))
     except _NEEDS_VALUES:
         return None
     if any(trip.changes) or not _are_arrays(trip.outputs):
@@ -174,10 +178,10 @@ def _roll(run: LoopRun) -> Results | None:
         lambda old, i: trip.step(i, np.True_, old)[1:], trip.state, _numbers(run)
     )
     if run.rows:
-        if layout(hide(list(map(ctx.to_device, run.rows[0])))) != layout(trip.outputs):
+        if layout(wrap_static(list(map(ctx.to_device, run.rows[0])))) != layout(trip.outputs):
             return None  # Stacking them in Python says what is wrong.
         stacked = [jnp.insert(y, 0, row, 0) for y, row in zip(stacked, run.rows[0], strict=True)]
-    return reveal(last), stacked
+    return unwrap_static(last), stacked
 
 
 def _until_traced_end(run: LoopRun, traced_trips: Array | None) -> Values:
@@ -185,7 +189,7 @@ def _until_traced_end(run: LoopRun, traced_trips: Array | None) -> Values:
     ctx = run.ctx
     check_single(run.condition, "the condition")
     run.condition = ctx.to_device(run.condition)
-    trip = _Trip(run, hide(list(run.state)))
+    trip = _Trip(run, wrap_static(list(run.state)))
     if trip.outputs:
         raise rows_of_unknown_length()
     while any(trip.changes):
@@ -206,7 +210,7 @@ def _masked_scan(run: LoopRun, trip: _Trip) -> Values:
         return lax.cond(going, lambda: trip.advance(number, going, state), lambda: carry), None
 
     (_, last), _ = lax.scan(step, (jnp.reshape(run.condition, ()), trip.state), _numbers(run))
-    return list(reveal(last))
+    return list(unwrap_static(last))
 
 
 def _while_loop(run: LoopRun, trip: _Trip, traced_trips: Array | None) -> Values:
@@ -222,7 +226,7 @@ def _while_loop(run: LoopRun, trip: _Trip, traced_trips: Array | None) -> Values
         lambda carry: (carry[0] + 1, *trip.advance(carry[0], wants_more(*carry[:2]), carry[2])),
         (ctx.asarray(len(run.rows)), jnp.reshape(run.condition, ()), trip.state),
     )
-    return list(reveal(refuse_later(last, wants_more(number, going), too_many_trips(limit))))
+    return list(unwrap_static(refuse_later(last, wants_more(number, going), too_many_trips(limit))))
 
 
 def _trips_left(run: LoopRun) -> int | None:
@@ -235,7 +239,7 @@ def _numbers(run: LoopRun) -> Array:
     return jnp.arange(len(run.rows), run.most, dtype=run.ctx.index_dtype)
 
 
-def _pays(steps: int, values: Any) -> bool:
+def _is_worth_staging(steps: int, values: Any) -> bool:
     is_transformed = any(map(is_tracer, jax.tree.leaves(values)))
     return (is_transformed and is_at_least(steps, _LONG)) or is_staging()
 

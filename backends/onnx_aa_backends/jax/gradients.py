@@ -65,12 +65,12 @@ def guard_gradient(function: Function, arrays: Sequence[Array], is_steep: Functi
     def tangent(y: Array, inputs: Sequence[Array], moves: dict[int, Array]) -> Array:
         is_finite = jnp.isfinite(y)
         is_smooth = is_finite if is_steep is None else is_finite & ~is_steep(*inputs)
-        total = jnp.where(is_smooth, _gated_tangent(function, inputs, moves, is_smooth), 0)
+        total = jnp.where(is_smooth, _masked_tangent(function, inputs, moves, is_smooth), 0)
         if _is_known_to_hold(is_finite):
             return total
-        gated = [_gate(~is_finite, x) for x in inputs]
+        masked = [_mask_gradient(~is_finite, x) for x in inputs]
         for index, move in moves.items():
-            slope = guard_gradient(partial(_slope, function, index), gated, None)
+            slope = guard_gradient(partial(_slope, function, index), masked, None)
             total += jnp.where(is_finite, 0, _times_slope(move, slope, y))
         return total
 
@@ -102,7 +102,7 @@ def _is_known_to_hold(condition: Array) -> bool:
     return all(device.platform == "cpu" for device in condition.devices()) and bool(condition.all())
 
 
-def moving(tangents: Sequence[Array]) -> dict[int, Array]:
+def nonzero_tangents(tangents: Sequence[Array]) -> dict[int, Array]:
     """The tangents that are not known to be 0, by position."""
     return {index: t for index, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
 
@@ -112,13 +112,15 @@ def tangent_of(function: Function, inputs: Sequence[Array], moves: dict[int, Arr
     return jax.jvp(lambda varied: function(*replaced(inputs, varied)), [varied], [moves])[1]
 
 
-def _gated_tangent(
+def _masked_tangent(
     function: Function, inputs: Sequence[Array], moves: dict[int, Array], passes: Array
 ) -> Array:
-    def gated(*given: Array) -> Array:
-        return function(*replaced(given, {index: _gate(passes, given[index]) for index in moves}))
+    def masked(*given: Array) -> Array:
+        return function(
+            *replaced(given, {index: _mask_gradient(passes, given[index]) for index in moves})
+        )
 
-    return tangent_of(gated, inputs, moves)
+    return tangent_of(masked, inputs, moves)
 
 
 def _slope(function: Function, index: int, *inputs: Array) -> Array:
@@ -133,7 +135,7 @@ def _times_slope(move: Array, slope: Array, y: Array) -> Array:
     return product.sum(reduced, keepdims=True)
 
 
-def _gate(passes: Array, x: Array) -> Array:
+def _mask_gradient(passes: Array, x: Array) -> Array:
     return jnp.where(passes, x, jax.lax.stop_gradient(x))
 
 

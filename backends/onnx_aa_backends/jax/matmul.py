@@ -113,9 +113,9 @@ def _attention(
         bias = jnp.where(mask, bias, -jnp.inf) if mask.dtype == bool else bias + mask.astype(wide)
     if is_causal:
         bias = jnp.where(jnp.tri(q.shape[2], keys, dtype=bool), bias, -jnp.inf)
-    is_blind = jnp.all(bias == -jnp.inf, axis=-1, keepdims=True)
-    y = product(jax.nn.softmax(scores + jnp.where(is_blind, 0, bias)), v)
-    return jnp.where(is_blind, 0, y).astype(q.dtype)
+    is_fully_masked = jnp.all(bias == -jnp.inf, axis=-1, keepdims=True)
+    y = product(jax.nn.softmax(scores + jnp.where(is_fully_masked, 0, bias)), v)
+    return jnp.where(is_fully_masked, 0, y).astype(q.dtype)
 
 
 @partial(jax.jit, static_argnames=("scale", "is_causal"))

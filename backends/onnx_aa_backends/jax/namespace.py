@@ -24,7 +24,7 @@ from onnx_aa_backends.jax.gradients import (
     aligned,
     clip,
     elementwise_primitive,
-    moving,
+    nonzero_tangents,
     tangent_of,
 )
 
@@ -42,7 +42,7 @@ def _quotient(x: Array, y: Array) -> Array:
 @partial(_quotient.defjvp, symbolic_zeros=True)
 def _quotient_and_tangent(operands: Any, tangents: Any) -> tuple[Array, Array]:
     """An operand that stands still is left out, since it would add 0 / 0."""
-    return _quotient(*operands), tangent_of(operator.truediv, operands, moving(tangents))
+    return _quotient(*operands), tangent_of(operator.truediv, operands, nonzero_tangents(tangents))
 
 
 _compiled_quotient = jax.jit(_quotient, inline=True)

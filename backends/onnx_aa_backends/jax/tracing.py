@@ -28,7 +28,7 @@ from onnx_aa.core.value_types import Array, Symbolic, Value
 from onnx_aa_backends.jax._private import checkify, define_checkify
 
 
-class _Refusal(NamedTuple):
+class _DeferredError(NamedTuple):
     kind: type[Error]
     message: str
     in_export: Literal["pass", "refuse"]
@@ -36,11 +36,11 @@ class _Refusal(NamedTuple):
 
 # Raising takes a callback into Python, which `jax.export` forbids. Only a primitive's lowering
 # knows whether it is for export.
-_check: Any = Primitive("refuse")
+_check: Any = Primitive("deferred_check")
 _is_exported: Any = Primitive("is_exported")
 
 _trace_state: Any = get_opaque_trace_state
-_counts: ContextVar[Array | bool] = ContextVar("counts", default=True)
+_is_taken: ContextVar[Array | bool] = ContextVar("is_taken", default=True)
 _failures: ContextVar[list[tuple[object, Array]] | None] = ContextVar("failures", default=None)
 """The flags of the checks so far, each with the trace that it belongs to."""
 
@@ -52,16 +52,16 @@ def refuse_later(
 
     Exported code cannot raise: it either leaves the check out, or is refused as a whole.
     """
-    refusal = _Refusal(type(error), str(error), in_export)
-    has_failed = _check.bind(is_faulty & _counts.get(), refusal=refusal)
+    deferred = _DeferredError(type(error), str(error), in_export)
+    has_failed = _check.bind(is_faulty & _is_taken.get(), deferred=deferred)
     if (failures := _failures.get()) is None:
-        return _spoilt(values, has_failed)
+        return _poisoned(values, has_failed)
     failures.append((_trace_state(), has_failed))
     return jax.tree.map(lambda x: jnp.where(has_failed, jnp.zeros((), x.dtype), x), values)
 
 
-def spoiling(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function, with all its traced results spoilt if any check within it fails."""
+def poisoning(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, with all its traced results poisoned if any check within it fails."""
 
     def call(*arguments: Any) -> Any:
         failures: list[tuple[object, Array]] = []
@@ -73,17 +73,17 @@ def spoiling(function: Callable[..., Any]) -> Callable[..., Any]:
         if (outer := _failures.get()) is not None:
             outer += failures
         flags = [flag for trace, flag in failures if trace == _trace_state()]
-        return _spoilt(results, reduce(jnp.logical_or, flags)) if flags else results
+        return _poisoned(results, reduce(jnp.logical_or, flags)) if flags else results
 
     return call
 
 
-def _spoilt(values: Any, has_failed: Array) -> Any:
+def _poisoned(values: Any, has_failed: Array) -> Any:
     """The values, or if the flag is set NaN, False, or the integer that is farthest from zero."""
 
-    def spoil(x: Any) -> Any:
+    def poison(x: Any) -> Any:
         if isinstance(x, SharedList):
-            return list(map(spoil, x))
+            return list(map(poison, x))
         if not is_tracer(x):
             return x
         if jnp.issubdtype(x.dtype, jnp.integer):
@@ -94,17 +94,17 @@ def _spoilt(values: Any, has_failed: Array) -> Any:
         # As a factor, NaN reaches the gradient too.
         return jnp.where(has_failed, x * jnp.where(has_failed, jnp.nan, 1).astype(x.dtype), x)
 
-    return jax.tree.map(spoil, values)
+    return jax.tree.map(poison, values)
 
 
 @contextmanager
 def only_if(condition: Array) -> Iterator[None]:
     """Under `vmap`, a branch or a trip also runs for the items that do not take it."""
-    token = _counts.set(condition & _counts.get())
+    token = _is_taken.set(condition & _is_taken.get())
     try:
         yield
     finally:
-        _counts.reset(token)
+        _is_taken.reset(token)
 
 
 def is_exported() -> Array:
@@ -112,9 +112,9 @@ def is_exported() -> Array:
     return _is_exported.bind()
 
 
-def _raise_if_any(is_faulty: Array, *, refusal: _Refusal) -> Array:
+def _raise_if_any(is_faulty: Array, *, deferred: _DeferredError) -> Array:
     if is_faulty.any():
-        raise refusal.kind(refusal.message)
+        raise deferred.kind(deferred.message)
     return is_faulty
 
 
@@ -122,22 +122,24 @@ def _for_export(ctx: Any) -> bool:
     return bool(ctx.module_context.lowering_parameters.for_export)
 
 
-def _lower_check(ctx: Any, operand: Any, *, refusal: _Refusal) -> Any:
+def _lower_check(ctx: Any, operand: Any, *, deferred: _DeferredError) -> Any:
     def check(is_faulty: Array) -> Array:
         if not _for_export(ctx):
-            call = partial(jax.pure_callback, partial(_raise_if_any, refusal=refusal), is_faulty)
+            call = partial(jax.pure_callback, partial(_raise_if_any, deferred=deferred), is_faulty)
             return is_faulty | lax.cond(is_faulty.any(), call, lambda x: x, is_faulty)
-        if refusal.in_export == "refuse":
-            raise InvalidArgumentError(f"exported code cannot report it if {refusal.message}")
+        if deferred.in_export == "refuse":
+            raise InvalidArgumentError(f"exported code cannot report it if {deferred.message}")
         return jnp.zeros_like(is_faulty)
 
     return mlir.lower_fun(check, multiple_results=False)(ctx, operand)
 
 
-def _checkify(first: Any, error: Any, enabled: Any, is_faulty: Array, *, refusal: _Refusal) -> Any:
+def _checkify(
+    first: Any, error: Any, enabled: Any, is_faulty: Array, *, deferred: _DeferredError
+) -> Any:
     if not enabled & (checkify.user_checks | checkify.index_checks):
-        return error, _check.bind(is_faulty, refusal=refusal)
-    message = refusal.message.replace("{", "{{").replace("}", "}}")
+        return error, _check.bind(is_faulty, deferred=deferred)
+    message = deferred.message.replace("{", "{{").replace("}", "}}")
     failure = checkify.FailedCheckError(checkify.get_traceback(), message)
     return checkify.assert_func(*first, error, is_faulty.any(), failure), is_faulty
 
@@ -147,7 +149,7 @@ def _lower_is_exported(ctx: Any) -> Any:
 
 
 _check.def_impl(_raise_if_any)
-_check.def_abstract_eval(lambda is_faulty, refusal: is_faulty)
+_check.def_abstract_eval(lambda is_faulty, deferred: is_faulty)
 batching.defvectorized(_check)  # type: ignore[no-untyped-call]
 define_checkify(_check, _checkify)
 mlir.register_lowering(_check, _lower_check, cacheable=False)
@@ -164,7 +166,7 @@ with jax.core.eval_context():
 
 @jax.tree_util.register_static
 @dataclass(frozen=True)
-class OnHost:
+class StaticValue:
     """A host value that passes through JAX as it is. Two are equal if their contents are."""
 
     key: object
@@ -181,51 +183,51 @@ def is_staging() -> bool:
     return not is_eager and is_tracer(lax.iota(np.int32, 1))
 
 
-def hide(values: Any) -> Any:
+def wrap_static(values: Any) -> Any:
     """Keep JAX from tracing the host values in nested lists."""
 
     def wrap(x: Value) -> Value:
         if isinstance(x, SharedList):
-            return hide(list(x))
+            return wrap_static(list(x))
         if not transfer.is_on_host(x):
             return x
         if isinstance(x, Symbolic):
-            return OnHost(id(x) if x.array is not None else repr(x), x)
+            return StaticValue(id(x) if x.array is not None else repr(x), x)
         if isinstance(x, dict):
-            return OnHost(repr(x), x)
+            return StaticValue(repr(x), x)
         content = tuple(x.flat) if x.dtype == object else x.tobytes()
-        return OnHost((x.dtype, x.shape, content), x)
+        return StaticValue((x.dtype, x.shape, content), x)
 
     return jax.tree.map(wrap, values, is_leaf=lambda x: isinstance(x, dict))
 
 
-def reveal(values: Any) -> Any:
-    """Undo `hide`."""
+def unwrap_static(values: Any) -> Any:
+    """Undo `wrap_static`."""
     return jax.tree.map(
-        lambda x: x.value if isinstance(x, OnHost) else x,
+        lambda x: x.value if isinstance(x, StaticValue) else x,
         values,
-        is_leaf=lambda x: isinstance(x, OnHost),
+        is_leaf=lambda x: isinstance(x, StaticValue),
     )
 
 
-def has_host_part(hidden: Value) -> bool:
-    leaves = jax.tree.leaves(hidden, is_leaf=lambda x: isinstance(x, OnHost))
-    return any(isinstance(leaf, OnHost) for leaf in leaves)
+def has_host_part(wrapped: Value) -> bool:
+    leaves = jax.tree.leaves(wrapped, is_leaf=lambda x: isinstance(x, StaticValue))
+    return any(isinstance(leaf, StaticValue) for leaf in leaves)
 
 
-def upload(ctx: Context, hidden: Value) -> Value:
-    """Bring a hidden value to the device, as far as the device has its type."""
-    return hide(ctx.to_device(reveal(hidden))) if has_host_part(hidden) else hidden
+def upload(ctx: Context, wrapped: Value) -> Value:
+    """Bring a wrapped value to the device, as far as the device has its type."""
+    return wrap_static(ctx.to_device(unwrap_static(wrapped))) if has_host_part(wrapped) else wrapped
 
 
-def layout(hidden: Value) -> object:
+def layout(wrapped: Value) -> object:
     """What lax needs to be the same in both branches, or before and after a trip."""
-    leaves, structure = jax.tree.flatten(hidden)
+    leaves, structure = jax.tree.flatten(wrapped)
     return structure, [(x.shape, x.dtype) for x in leaves]
 
 
-def describe(hidden: Value) -> str:
-    value = reveal(hidden)
+def describe(wrapped: Value) -> str:
+    value = unwrap_static(wrapped)
     if isinstance(value, list):
         return f"a sequence of ({', '.join(map(describe, value))})"
     if isinstance(value, Symbolic):
@@ -233,9 +235,9 @@ def describe(hidden: Value) -> str:
     return f"{value.dtype}{list(value.shape)}" if hasattr(value, "shape") else repr(value)
 
 
-def traced_once(function: Callable[..., Any]) -> Any:
+def trace_cached(function: Callable[..., Any]) -> Any:
     """The function with an `eval_shape`, whose trace a later call uses again."""
-    return jax.jit(spoiling(function), inline=True)
+    return jax.jit(poisoning(function), inline=True)
 
 
 def by_platform(

@@ -36,32 +36,32 @@ NARROWED = {
     DataType.COMPLEX128: DataType.COMPLEX64,
 }
 _NARROW = {NUMPY_DTYPES[wide]: NUMPY_DTYPES[narrow] for wide, narrow in NARROWED.items()}
-_wide: Any = Primitive("with_x64")
-_wide.multiple_results = True
+_with_x64: Any = Primitive("with_x64")
+_with_x64.multiple_results = True
 
 
 def _run(function: Callable[[Sequence[Value]], Any], values: Sequence[Value]) -> Any:
     if is_staging():
-        return _recorded(lambda: function(values))
-    tracers, with_tracers = _take_out(list(values), is_tracer)
-    return _at_once(lambda *arrays: function(with_tracers(arrays)), tracers)
+        return _staged(lambda: function(values))
+    tracers, with_tracers = _partition(list(values), is_tracer)
+    return _run_eagerly(lambda *arrays: function(with_tracers(arrays)), tracers)
 
 
-def _at_once(function: Callable[..., Any], tracers: Sequence[Array]) -> Any:
+def _run_eagerly(function: Callable[..., Any], tracers: Sequence[Array]) -> Any:
     """Under `grad` alone, values stay readable. Only the backward pass is recorded."""
     with_results: Any = None
 
     def forward(*arrays: Array) -> list[Array]:
         nonlocal with_results
         with jax.enable_x64(True):
-            results, with_results = _take_out(function(*arrays), _is_array)
+            results, with_results = _partition(function(*arrays), _is_array)
         return results
 
     def with_tangents(primals: Sequence[Array], tangents: Sequence[Array]) -> Any:
-        floats, with_floats = _take_out(list(primals), _is_float)
+        floats, with_floats = _partition(list(primals), _is_float)
         with jax.enable_x64(True):
             results, linear = jax.linearize(lambda *xs: forward(*with_floats(xs)), *floats)
-        return results, _recorded(lambda: linear(*filter(_is_float, tangents)))
+        return results, _staged(lambda: linear(*filter(_is_float, tangents)))
 
     differentiable = jax.custom_jvp(forward)
     differentiable.defjvp(with_tangents)
@@ -69,23 +69,23 @@ def _at_once(function: Callable[..., Any], tracers: Sequence[Array]) -> Any:
     return with_results(results)
 
 
-def _recorded(function: Callable[[], Any]) -> Any:
+def _staged(function: Callable[[], Any]) -> Any:
     """Call a function as one primitive, whose operands are the arrays that it captures."""
     with_results: Any = None
 
     def flat() -> list[Array]:
         nonlocal with_results
-        results, with_results = _take_out(function(), _is_array)
+        results, with_results = _partition(function(), _is_array)
         return results
 
     with jax.enable_x64(True):
         traced = jax.make_jaxpr(flat)()
     # The caller's trace would narrow a 64-bit constant.
-    operands, with_operands = _take_out(
+    operands, with_operands = _partition(
         list(traced.consts), lambda x: is_tracer(x) or (_is_array(x) and x.dtype not in _NARROW)
     )
     body = _Body(traced.jaxpr, with_operands)
-    return with_results(_wide.bind(*operands, body=body))
+    return with_results(_with_x64.bind(*operands, body=body))
 
 
 class _Body:
@@ -113,14 +113,14 @@ def _lower(ctx: Any, *operands: Any, body: _Body) -> Any:
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, body: _Body) -> Any:
-    results = _recorded(lambda: jax.vmap(body, tuple(axes))(*operands))
+    results = _staged(lambda: jax.vmap(body, tuple(axes))(*operands))
     return results, [0] * len(results)
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, body: _Body) -> Any:
     moves = {index: t for index, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-    results = _wide.bind(*primals, body=body)
-    pairs = zip(body.results, _recorded(lambda: tangent_of(body, primals, moves)), strict=True)
+    results = _with_x64.bind(*primals, body=body)
+    pairs = zip(body.results, _staged(lambda: tangent_of(body, primals, moves)), strict=True)
     return results, [t if _is_float(y) else ad.Zero(y.to_tangent_aval()) for y, t in pairs]
 
 
@@ -131,7 +131,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, body: _Body) -> Any:
         transposed = jax.linear_transpose(lambda new: body(*replaced(operands, new)), linear)
         return list(transposed(list(map(ad.instantiate_zeros, cotangents)))[0].values())
 
-    return replaced([None] * len(operands), dict(zip(linear, _recorded(pull), strict=True)))
+    return replaced([None] * len(operands), dict(zip(linear, _staged(pull), strict=True)))
 
 
 def _checkify(first: Any, error: Any, enabled: Any, *operands: Array, body: _Body) -> Any:
@@ -144,20 +144,20 @@ def _checkify(first: Any, error: Any, enabled: Any, *operands: Array, body: _Bod
         leaves, structure = jax.tree.flatten(found)
         return [x.astype(_NARROW.get(x.dtype, x.dtype)) for x in map(jnp.asarray, leaves)], results
 
-    leaves, results = _recorded(check)
+    leaves, results = _staged(check)
     return jax.tree.unflatten(structure, leaves), results
 
 
-_wide.def_impl(lambda *operands, body: body(*operands))
-_wide.def_abstract_eval(lambda *operands, body: body.results)
-mlir.register_lowering(_wide, _lower, cacheable=False)
-batching.primitive_batchers[_wide] = _batch
-ad.primitive_jvps[_wide] = _jvp
-ad.primitive_transposes[_wide] = _transpose
-define_checkify(_wide, _checkify)
+_with_x64.def_impl(lambda *operands, body: body(*operands))
+_with_x64.def_abstract_eval(lambda *operands, body: body.results)
+mlir.register_lowering(_with_x64, _lower, cacheable=False)
+batching.primitive_batchers[_with_x64] = _batch
+ad.primitive_jvps[_with_x64] = _jvp
+ad.primitive_transposes[_with_x64] = _transpose
+define_checkify(_with_x64, _checkify)
 
 
-def _take_out(
+def _partition(
     tree: Any, is_wanted: Callable[[Any], bool]
 ) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
     """Some items of nested lists, and a function that puts others in their places."""
@@ -167,12 +167,12 @@ def _take_out(
     for index in places:
         leaves[index] = None
 
-    def put_in(others: Sequence[Any]) -> Any:
+    def combine(others: Sequence[Any]) -> Any:
         return jax.tree.unflatten(
             structure, replaced(leaves, dict(zip(places, others, strict=True)))
         )
 
-    return taken, put_in
+    return taken, combine
 
 
 def _is_array(x: Any) -> bool:
@@ -183,7 +183,7 @@ def _is_float(x: Any) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.inexact))
 
 
-def _narrow(x: Array, what: str, may_outgrow: bool) -> Array:
+def _narrow(x: Array, what: str, may_overflow: bool) -> Array:
     if x.dtype not in _NARROW:
         return x
     with jax.enable_x64(True):
@@ -195,7 +195,7 @@ def _narrow(x: Array, what: str, may_outgrow: bool) -> Array:
         error = InvalidArgumentError(
             f"{what} does not fit in {narrow.dtype}, which it is in a trace with x64 off. {ADVICE}"
         )
-        return refuse_later(narrow, ~fits, error, "refuse" if may_outgrow else "pass")
+        return refuse_later(narrow, ~fits, error, "refuse" if may_overflow else "pass")
 
 
 @partial(jax.jit, inline=True)

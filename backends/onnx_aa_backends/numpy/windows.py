@@ -129,7 +129,7 @@ def _spread(ctx: Context, x: Array, w: Array, windows: Windows, group: int) -> A
     shape = (batch, maps, *windows.kernel, *counts)
     room = max(_FEW_COLUMNS, _MOST_OVERLAP * batch * maps * prod(sizes))
     if prod(shape) > room and max(windows.kernel) > 1:
-        first, second = (_spread(ctx, x, *half, group) for half in _halves(w, windows))
+        first, second = (_spread(ctx, x, *half, group) for half in _split_kernel(w, windows))
         return first + second
     ctx.reserve(shape, x.dtype)
     filters = w.reshape(group, channels // group, prod(w.shape[1:]))
@@ -138,7 +138,7 @@ def _spread(ctx: Context, x: Array, w: Array, windows: Windows, group: int) -> A
     return ctx.primitives.fold(columns, windows=windows, sizes=sizes)
 
 
-def _halves(w: Array, windows: Windows) -> Iterator[tuple[Array, Windows]]:
+def _split_kernel(w: Array, windows: Windows) -> Iterator[tuple[Array, Windows]]:
     """Each half of the kernel's longest axis, with a margin where the other half's taps were."""
     taps = max(windows.kernel)
     axis, pads = list(windows.kernel).index(taps), list(windows.pads)

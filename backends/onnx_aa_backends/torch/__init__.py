@@ -54,7 +54,7 @@ _AS_BITS = {
     for t, dtype in _DTYPES.items()
     if t in {DataType.BFLOAT16, *SMALL_FLOATS}
 }
-"""The ml_dtypes types, which cross to and from NumPy as integers."""
+"""The ml_dtypes types, which go to and from NumPy as integers."""
 _FROM_BITS = {dtype: numpy_dtype for numpy_dtype, dtype in _AS_BITS.items()}
 
 

@@ -24,7 +24,7 @@ from onnx_aa_backends.torch.modes import is_plain_inference
 
 _IS_RECENT = torch.__version__ >= "2.5"
 """Since then query heads can share keys, and a query that sees no key gives zeros on a CPU."""
-_HIDDEN = -(2.0**100)
+_MASKED = -(2.0**100)
 """A mask from here down leaves nothing of the score that it is added to."""
 _VECTOR_WIDTH = 16
 """With fewer keys and no mask, the CPU kernel turns a row of NaN scores into zeros."""
@@ -69,11 +69,11 @@ def torch_attention(
     is_boolean = seen.dtype is torch.bool
     if seen.dtype in (torch.float32, torch.bfloat16) and not q.is_cpu:
         # CUDA's kernel multiplies by log2(e), which turns the lowest float into -inf.
-        seen = torch.maximum(seen, seen / 2 + _HIDDEN / 2)
-    is_blind = (~seen if is_boolean else seen == -inf).all(dim=-1, keepdim=True)
-    seen = seen.masked_fill(is_blind, is_boolean)
+        seen = torch.maximum(seen, seen / 2 + _MASKED / 2)
+    is_fully_masked = (~seen if is_boolean else seen == -inf).all(dim=-1, keepdim=True)
+    seen = seen.masked_fill(is_fully_masked, is_boolean)
     y = scaled_dot_product_attention(q, k, v, seen, scale=scale, **options)
-    return y.masked_fill(is_blind, 0)
+    return y.masked_fill(is_fully_masked, 0)
 
 
 def _can_fuse(q: Array, k: Array, v: Array, mask: Array | None) -> bool:

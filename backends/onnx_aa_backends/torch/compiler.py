@@ -97,7 +97,7 @@ def _through_inductor(
         try:
             code = _private.inductor_compile(module, traced, inductor.options(module))
         finally:
-            _disown(modules, before)
+            _unload(modules, before)
         shared = _shared_results(code, examples)
 
     def run(arrays: Sequence[Array]) -> Sequence[Array]:
@@ -112,7 +112,7 @@ def _plain(x: Array) -> Array:
     return x.resolve_conj().resolve_neg().contiguous()
 
 
-def _disown(modules: list[ModuleType], start: int) -> None:
+def _unload(modules: list[ModuleType], start: int) -> None:
     """Inductor keeps each module that it generates, and so the frozen weights in it, for ever."""
     for module in modules[start:]:
         if sys.modules.get(module.__name__) is module:

@@ -71,7 +71,7 @@ def torch_cond(
 
 def _branch(ctx: Context, condition: Array, *branches: Callable[[], Values]) -> Values:
     captures = Captures(ctx)
-    first, second = (captures.try_out(branch) for branch in branches)
+    first, second = (captures.dry_run(branch) for branch in branches)
     # A host value that both branches give stays on the host.
     results = list(first)
     differing = [
@@ -131,8 +131,8 @@ def _while_loop(run: LoopRun) -> Values:
         check_single(going, "the condition")
         return [trip + 1, ctx.to_device(going).reshape(()), *results]
 
-    captures.try_out(lambda *values: [goes_on(*values)], *carried)
-    _, _, *results = captures.try_out(take_trip, *carried)
+    captures.dry_run(lambda *values: [goes_on(*values)], *carried)
+    _, _, *results = captures.dry_run(take_trip, *carried)
     if len(results) > len(run.state):
         raise rows_of_unknown_length()
     _check_steady(run.state, results)
@@ -154,7 +154,7 @@ def torch_scan(
     captures = Captures(ctx)
     state, inputs = list(map(captures.own, state)), list(map(captures.own, inputs))
     own = (*state, *(x[0].clone() for x in inputs))
-    _check_steady(state, captures.try_out(body, *own))
+    _check_steady(state, captures.dry_run(body, *own))
     operands = captures.operands()
     results = _private.control_flow_operator("scan")(
         captures.graph(body, own + operands), state, inputs, operands
@@ -193,7 +193,7 @@ def _describe(x: Value) -> str:
     return f"a tensor of shape {list(x.shape)}" if hasattr(x, "shape") else "no tensor"
 
 
-class _Watch(TorchFunctionMode):
+class _CaptureMode(TorchFunctionMode):
     """Passes each tensor that goes into an operation through `read`, and notes what comes out."""
 
     def __init__(self, read: Callable[[Array], Array], made: dict[int, Array]) -> None:
@@ -223,14 +223,14 @@ class Captures:
         self._ctx = ctx
         self._found: dict[int, Array] = {}
 
-    def try_out(self, body: Callable[..., Values], *inputs: Array) -> Values:
+    def dry_run(self, body: Callable[..., Values], *inputs: Array) -> Values:
         """The results of a body, which leaves no trace in the graph."""
         made = {id(x): x for x in inputs}
 
         def read(x: Array) -> Array:
             return x if id(x) in made else self._found.setdefault(id(x), x)
 
-        with disable_proxy_modes_tracing(), _Watch(read, made):
+        with disable_proxy_modes_tracing(), _CaptureMode(read, made):
             results: Values = repeatable(body)(*inputs)
         for y in device_arrays(results):
             read(y)
@@ -242,18 +242,18 @@ class Captures:
         return tuple(x if base_of(x) is None and is_fake(x) else x.clone() for x in found)
 
     def graph(self, body: Callable[..., Any], inputs: Sequence[Array]) -> Any:
-        """A body that has been tried out. `inputs` are its own, and then the `operands`."""
+        """A body after its dry run. `inputs` are its own, and then the `operands`."""
         count = len(inputs) - len(self._found)
 
         def closed(*arrays: Array) -> Any:
-            stand_ins = dict(zip(self._found, arrays[count:], strict=True))
-            with _Watch(lambda x: stand_ins.get(id(x), x), {}):
+            placeholders = dict(zip(self._found, arrays[count:], strict=True))
+            with _CaptureMode(lambda x: placeholders.get(id(x), x), {}):
                 results = repeatable(body)(*arrays[:count])
                 return (
                     self.own(results) if torch.is_tensor(results) else tuple(map(self.own, results))
                 )
 
-        # What only tries a call out needs no graph.
+        # A dry run needs no graph.
         return materialize_as_graph(closed, tuple(inputs)) if get_innermost_proxy_mode() else closed
 
     def own(self, x: Value) -> Array:

@@ -110,11 +110,13 @@ class _Guarded(torch.autograd.Function):
 def _pullback(
     function: Function, arrays: Sequence[Array], varied: Sequence[int], passes: Array
 ) -> Any:
-    def gated(given: dict[int, Array]) -> Array:
-        gates = (_gate(passes, given[i]) if i in given else x for i, x in enumerate(arrays))
-        return function(*gates)
+    def masked(given: dict[int, Array]) -> Array:
+        inputs = (
+            _mask_gradient(passes, given[i]) if i in given else x for i, x in enumerate(arrays)
+        )
+        return function(*inputs)
 
-    return torch.func.vjp(gated, {index: arrays[index] for index in varied})
+    return torch.func.vjp(masked, {index: arrays[index] for index in varied})
 
 
 def _recordable(
@@ -125,8 +127,10 @@ def _recordable(
     A result that is not finite gets a slope so large that any gradient but 0 overflows.
     """
     varied = [x.is_floating_point() and may_differentiate(x) for x in arrays]
-    y = function(*(_gate(is_smooth, x) if v else x for x, v in zip(arrays, varied, strict=True)))
-    y = _gate(is_smooth, y)
+    y = function(
+        *(_mask_gradient(is_smooth, x) if v else x for x, v in zip(arrays, varied, strict=True))
+    )
+    y = _mask_gradient(is_smooth, y)
     wide = torch.promote_types(y.dtype, torch.float32)
     total = y
     for x in compress(arrays, varied):
@@ -137,7 +141,7 @@ def _recordable(
     return torch.where(is_finite, y, total)
 
 
-def _gate(passes: Array, x: Array) -> Array:
+def _mask_gradient(passes: Array, x: Array) -> Array:
     return torch.where(passes, x, detach(x))
 
 

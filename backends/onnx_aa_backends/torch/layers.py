@@ -182,7 +182,7 @@ class LayeredModule(OnnxModule):
         return tensors
 
     def _layer_parameters(self) -> Iterator[torch.Tensor]:
-        """Unlike its other parameters, these have their stand-ins during `_run_on`."""
+        """Unlike its other parameters, these are replaced by traced tensors during `_run_on`."""
         return (x for path in self._kinds for x in self._layer(path).parameters())
 
     def _arguments(self) -> list[torch.Tensor]:

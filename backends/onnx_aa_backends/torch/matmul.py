@@ -14,7 +14,7 @@ from onnx_aa_backends.torch import onednn
 
 
 def multiplies_natively(x: Array) -> bool:
-    # Few processors multiply float16, and torch's emulation is far slower than widening.
+    # Few processors multiply float16, and torch's emulation is far slower than float32.
     return bool(x.is_floating_point() and not (x.dtype is torch.float16 and x.is_cpu))
 
 

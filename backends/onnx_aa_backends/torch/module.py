@@ -170,7 +170,7 @@ class OnnxModule(Scope):
         return list(self._weights().values())
 
     def _run_on(self, arguments: Any, feeds: Mapping[str, Value], seed: Any) -> tuple[Value, ...]:
-        """Run with stand-ins for `_arguments`."""
+        """Run with traced tensors in place of `_arguments`."""
         return self._run(dict(zip(self._function.weights, arguments, strict=True), **feeds), seed)
 
     def _find_device(self, feeds: Mapping[str, Value]) -> torch.device:

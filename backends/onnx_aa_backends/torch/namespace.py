@@ -56,10 +56,10 @@ def _is_natural(size: Any) -> bool:
     bounds = _private.value_ranges()
     expression, known = size.node.expr, size.node.shape_env.var_to_range
     ranges = {symbol: known[symbol] for symbol in expression.free_symbols}
-    widened = {
+    from_one = {
         symbol: bounds.ValueRanges(1, r.upper) for symbol, r in ranges.items() if r.lower == 2
     }
-    return bool(bounds.bound_sympy(expression, ranges | widened).lower >= 0)
+    return bool(bounds.bound_sympy(expression, ranges | from_one).lower >= 0)
 
 
 def _expect_natural(size: Any, problem: str) -> None:
