@@ -148,14 +148,14 @@ def _scaled(factor: Array, slope: Array) -> Array:
     return jnp.where(factor == 0, 0, factor * slope)
 
 
-def elementwise_primitive(name: str, lowering: Callable[..., Any]) -> Any:
-    """A primitive of two operands and a result that all have one shape and dtype."""
+def elementwise_primitive(name: str, lowering: Function, align: Function) -> Any:
+    """A primitive of two operands and a result of one shape, which `align(a, b)` gives them."""
     primitive: Any = Primitive(name)
 
     def batch(arrays: Sequence[Array], axes: Sequence[int | None]) -> tuple[Array, int]:
         pairs = zip(arrays, axes, strict=True)
         a, b = (x if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs)
-        return primitive.bind(*aligned(a, b)), 0
+        return primitive.bind(*align(a, b)), 0
 
     primitive.def_impl(jax.disable_jit(False)(jax.jit(primitive.bind)))
     primitive.def_abstract_eval(lambda a, b: a)
@@ -164,13 +164,9 @@ def elementwise_primitive(name: str, lowering: Callable[..., Any]) -> Any:
     return primitive
 
 
-def aligned(a: Array, b: Array) -> tuple[Array, Array]:
-    """Both with one shape, dtype and sharding."""
-    return jnp.where(True, a, b), jnp.where(False, a, b)
-
-
 # JAX transposes only what it knows to be linear, so `_scaled` must be a primitive.
-_scale = elementwise_primitive("scale_unless_zero", mlir.lower_fun(_scaled, multiple_results=False))
+_lower_scaled = mlir.lower_fun(_scaled, multiple_results=False)
+_scale = elementwise_primitive("scale_unless_zero", _lower_scaled, jnp.broadcast_arrays)
 ad.defbilinear(  # type: ignore[no-untyped-call]
     _scale,
     lambda gradient, _, slope: _scale.bind(gradient, slope),

@@ -21,7 +21,6 @@ from onnx_aa.core.value_types import Array
 from onnx_aa_backends.jax._private import checkify, define_checkify, shape_assertion
 from onnx_aa_backends.jax.gradients import (
     absolute,
-    aligned,
     clip,
     elementwise_primitive,
     nonzero_tangents,
@@ -34,9 +33,14 @@ def divide(x: Array, y: Array, /) -> Array:
     return _compiled_quotient(x, y) if is_real else jnp.divide(x, y)
 
 
+def _aligned(a: Array, b: Array) -> tuple[Array, Array]:
+    """Both with one shape, dtype and sharding."""
+    return jnp.where(True, a, b), jnp.where(False, a, b)
+
+
 @jax.custom_jvp
 def _quotient(x: Array, y: Array) -> Array:
-    return _divide.bind(*aligned(x, y))
+    return _divide.bind(*_aligned(x, y))
 
 
 @partial(_quotient.defjvp, symbolic_zeros=True)
@@ -73,7 +77,7 @@ def _checkify(first: Any, error: Any, enabled: Any, x: Array, y: Array) -> Any:
 
 
 # Only a primitive's lowering sees the shape that `vmap` gives, and knows the platform.
-_divide = elementwise_primitive("rounded_div", _lower)
+_divide = elementwise_primitive("rounded_div", _lower, _aligned)
 define_checkify(_divide, _checkify)
 # XLA's float32 division for CUDA is `div.full`, which is off by up to 2 ULP.
 mlir.register_lowering(_divide, partial(_lower, through_float64=True), platform="cuda")
