@@ -3,18 +3,14 @@
 from importlib.metadata import version as _version
 
 from onnx_aa import ops, testing
-from onnx_aa.api.dask.batches import map_batches
+from onnx_aa.api.dask import map_batches
+from onnx_aa.api.eager import EagerContext, dispatch
 from onnx_aa.api.eager.call import opset, use
-from onnx_aa.api.eager.context import EagerContext, dispatch
-from onnx_aa.api.onnxruntime import (
+from onnx_aa.api.onnxruntime import install_as_onnxruntime
+from onnx_aa.api.onnxruntime.options import (
     ExecutionMode,
     ExecutionOrder,
     GraphOptimizationLevel,
-    InferenceSession,
-    IOBinding,
-    ModelMetadata,
-    NodeArg,
-    OrtValue,
     RunOptions,
     SessionOptions,
     disable_telemetry_events,
@@ -27,7 +23,8 @@ from onnx_aa.api.onnxruntime import (
     set_default_logger_verbosity,
     set_seed,
 )
-from onnx_aa.api.onnxruntime.install import install_as_onnxruntime
+from onnx_aa.api.onnxruntime.session import InferenceSession, ModelMetadata, NodeArg
+from onnx_aa.api.onnxruntime.values import IOBinding, OrtValue
 from onnx_aa.api.session import Session
 from onnx_aa.api.training.function import to_function, to_torch
 from onnx_aa.api.training.save import save

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from onnx_aa.api.eager.context import Namespace as _Namespace
+from onnx_aa.api.eager import Namespace as _Namespace
 
 _default = _Namespace("")
 ml = _Namespace("ai.onnx.ml")

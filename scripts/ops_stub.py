@@ -7,7 +7,7 @@ from pathlib import Path
 from onnx_ir import DataType
 
 from onnx_aa import ops
-from onnx_aa.api.eager.context import Namespace
+from onnx_aa.api.eager import Namespace
 from onnx_aa.dispatch import registry
 from onnx_aa.dispatch.operator import Operator
 from onnx_aa.kernels._kernel import KERNELS

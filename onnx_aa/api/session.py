@@ -8,6 +8,7 @@ from itertools import count
 from typing import Any, Self
 
 import numpy as np
+import onnx_ir as ir
 
 from onnx_aa.api import stored
 from onnx_aa.core import transfer
@@ -168,9 +169,14 @@ class Session:
         feeds = {} if feeds is None else feeds
         is_usual = type(feeds) is dict and self._required <= feeds.keys() <= self._inputs.keys()
         if not (is_usual and (output_names is None or type(output_names) is list)):
-            self._check_names(output_names, feeds)
+            if isinstance(output_names, str | Mapping) or not isinstance(feeds, Mapping):
+                raise InvalidArgumentError(
+                    "`run` takes a list of output names (or None), then a dict of feeds by name, "
+                    'as in `run(None, {"x": x})`.'
+                )
+            check_feed_names(self._program.model.graph, feeds)
         if self._choice is None:
-            self._backend = backend = _follow(feeds.values())
+            self._backend = backend = backend_of_feeds(feeds.values())
         elif self._follows_mode:
             self._backend = backend = get_backend(*self._choice)
         else:
@@ -181,23 +187,24 @@ class Session:
         with running(draws=Draws(self._run_numbers)):
             return program.run(backend, feeds, names)
 
-    def _check_names(self, output_names: Sequence[str] | None, feeds: Mapping[str, Value]) -> None:
-        if isinstance(output_names, str | Mapping) or not isinstance(feeds, Mapping):
-            raise InvalidArgumentError(
-                "`run` takes a list of output names (or None), then a dict of feeds by name, as "
-                'in `run(None, {"x": x})`.'
+
+def check_feed_names(graph: ir.Graph, feeds: Mapping[str, Value]) -> None:
+    """Raise unless each feed is for an input, and each input without an initializer has one."""
+    if not isinstance(feeds, Mapping):
+        raise InvalidArgumentError(f"the feeds are a {type(feeds).__name__}. Give a dict by name.")
+    inputs = {str(value.name): value for value in graph.inputs}
+    required = [name for name, value in inputs.items() if not value.is_initializer()]
+    expected = ", ".join(required) or "none"
+    for name in feeds.keys() - inputs.keys():
+        raise InvalidArgumentError(
+            f'the model has no input "{name}".{did_you_mean(str(name), list(inputs))} '
+            f"Its inputs are: {expected}."
+        )
+    for name in required:
+        if name not in feeds:
+            raise InvalidValueError(
+                f'the input "{name}" has no feed. Give one feed for each of: {expected}.'
             )
-        expected = ", ".join(str(value.name) for value in self._program.inputs) or "none"
-        for name in feeds.keys() - self._inputs.keys():
-            raise InvalidArgumentError(
-                f'the model has no input "{name}".{did_you_mean(str(name), list(self._inputs))} '
-                f"Its inputs are: {expected}."
-            )
-        for value in self._program.inputs:
-            if value.name not in feeds:
-                raise InvalidValueError(
-                    f'the input "{value.name}" has no feed. Feed all of: {expected}.'
-                )
 
 
 def with_declared_types(session: Session) -> Session:
@@ -227,11 +234,11 @@ def describe_values(inputs: Sequence[ValueInfo], outputs: Sequence[ValueInfo]) -
     return f"({listed(inputs)}) -> ({listed(outputs)})"
 
 
-def _follow(feeds: Iterable[Value]) -> Backend:
+def backend_of_feeds(feeds: Iterable[Value]) -> Backend:
     """The backend of the first feed that is not NumPy's."""
     for feed in feeds:
         if type(feed) is not np.ndarray and (library_of(feed) or transfer.is_sequence(feed)):
-            backend = backend_of(feed) if library_of(feed) else _follow(feed)
+            backend = backend_of(feed) if library_of(feed) else backend_of_feeds(feed)
             if not backend.is_host:
                 return backend
     return host()

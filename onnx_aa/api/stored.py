@@ -1,20 +1,21 @@
-"""A model and its options as plain data, for pickles. Users keep these: old ones must load."""
+"""A loaded model as a proto, and as plain data for pickles, of which old ones must load."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 import onnx
 import onnx_ir as ir
+from onnx import helper
 
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import Error, InvalidArgumentError
 from onnx_aa.core.libraries import get_backend
 from onnx_aa.core.limits import Limits
-from onnx_aa.core.value_types import MapOf, SequenceOf, Type, tensor_to_numpy
+from onnx_aa.core.value_types import MapOf, SequenceOf, Type, declared_type, tensor_to_numpy
 from onnx_aa.load import read
 from onnx_aa.load.copying import copy_model
 
@@ -33,11 +34,7 @@ def to_plain(model: ir.Model, options: Mapping[str, Any]) -> dict[str, Any]:
             constants[name] = tensor_to_numpy(tensor)
             del graph.initializers[name]
             value.const_value = None
-    proto = ir.to_proto(model)
-    infos = [*proto.graph.input, *proto.graph.output]
-    for value, info in zip([*graph.inputs, *graph.outputs], infos, strict=True):
-        if "type" in value.meta:  # onnx_ir has no maps.
-            info.type.CopyFrom(_type_proto(value.meta["type"]))
+    proto = to_proto(model)
     options = {n: v for n, v in options.items() if n not in _OF_THIS_MACHINE}
     options["limits"] = asdict(options.get("limits") or Limits())
     return {"onnx": proto.SerializeToString(), "constants": constants, "options": options}
@@ -60,9 +57,19 @@ def backend_name(backend: Backend) -> str:
     )
 
 
-def _type_proto(type_: Type) -> onnx.TypeProto:
+def type_proto(type_: Type, shape: Sequence[int | None] | None = None) -> onnx.TypeProto:
     if isinstance(type_, SequenceOf):
-        return onnx.helper.make_sequence_type_proto(_type_proto(type_.element))
+        return helper.make_sequence_type_proto(type_proto(type_.element))
     if isinstance(type_, MapOf):
-        return onnx.helper.make_map_type_proto(type_.key, _type_proto(type_.value))
-    return onnx.helper.make_tensor_type_proto(type_, None)
+        return helper.make_map_type_proto(type_.key, type_proto(type_.value, ()))
+    return helper.make_tensor_type_proto(type_, shape)
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    """Return a loaded model as a proto with its weights in it. Map types are put back."""
+    proto = ir.to_proto(model)
+    values = [*model.graph.inputs, *model.graph.outputs]
+    for value, info in zip(values, [*proto.graph.input, *proto.graph.output], strict=True):
+        if "type" in value.meta:
+            info.type.CopyFrom(type_proto(declared_type(value)))
+    return proto

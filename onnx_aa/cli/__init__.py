@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 
 from onnx_aa import __version__
-from onnx_aa.cli import bench, reports, running, testing  # noqa: F401  (They register commands.)
+from onnx_aa.cli import research, running  # noqa: F401  (They register commands.)
 from onnx_aa.cli.arguments import COMMANDS
 from onnx_aa.core.errors import Error
 from onnx_aa.core.output import plain
@@ -25,10 +25,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, (run, add_arguments) in sorted(COMMANDS.items()):
+    for name, (run, options) in sorted(COMMANDS.items()):
         summary = str(run.__doc__).partition("\n")[0]
         command = commands.add_parser(name, help=summary, description=run.__doc__)
-        add_arguments(command)
+        for add_to in options:
+            add_to(command)
         command.set_defaults(command=run)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name need not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")

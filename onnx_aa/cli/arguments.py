@@ -6,73 +6,36 @@ import sys
 import zipfile
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from math import prod
+from operator import methodcaller
 from pathlib import Path
 
 import numpy as np
 from onnx_ir import DataType
 
+from onnx_aa.api.session import Session
 from onnx_aa.core.errors import InvalidArgumentError, LimitError
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.output import replacing
 from onnx_aa.core.transfer import type_of
 from onnx_aa.core.value_types import NUMPY_DTYPES, WIDER, HostArray, element_type, parse_type
 from onnx_aa.load import read
+from onnx_aa.research.watch import program_of
 from onnx_aa.runtime.feeds import ValueInfo
 
 Main = Callable[[Namespace], int]
+Option = Callable[[ArgumentParser], object]
 
-COMMANDS: dict[str, tuple[Main, Callable[[ArgumentParser], object]]] = {}
+COMMANDS: dict[str, tuple[Main, Sequence[Option]]] = {}
+
+option = partial(methodcaller, "add_argument")
+"""Takes the arguments of `ArgumentParser.add_argument`, and gives an `Option`."""
 
 
-def command(
-    name: str, add_arguments: Callable[[ArgumentParser], object] = lambda parser: None
-) -> Callable[[Main], Main]:
+def command(name: str, *options: Option) -> Callable[[Main], Main]:
     """Register a function as a subcommand. Its docstring is the help."""
-    return lambda main: COMMANDS.setdefault(name, (main, add_arguments))[0]
-
-
-def add_model(parser: ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="an ONNX file")
-
-
-def add_backend(parser: ArgumentParser) -> None:
-    parser.add_argument("--backend", default="numpy", help="numpy (the default), torch, jax, ...")
-    parser.add_argument("--device", help='the device of that backend, such as "cuda"')
-
-
-def add_inputs(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "inputs",
-        nargs="*",
-        metavar="INPUT",
-        help="an .npz file of inputs by name, NAME=FILE.npy, or .npy files in the model's order; "
-        "without any, inputs are random",
-    )
-    parser.add_argument("--seed", type=_whole, default=0, help="of random inputs (default: 0)")
-    parser.add_argument(
-        "--dim",
-        type=_dimension,
-        action="append",
-        default=[],
-        metavar="NAME=SIZE",
-        help="the size of a named dimension of random inputs (default: 1); may be repeated",
-    )
-
-
-def feeds_from(arguments: Namespace, inputs: Sequence[ValueInfo]) -> dict[str, HostArray]:
-    """The feeds that the options of `add_inputs` stand for."""
-    if arguments.inputs:
-        return _read_all(arguments.inputs, inputs)
-    sizes = dict(arguments.dim)
-    named = {size for info in inputs for size in info.shape or () if isinstance(size, str)}
-    for name in sizes.keys() - named:
-        raise InvalidArgumentError(
-            f'no input has a dimension named "{name}". Those with a name are: '
-            f"{', '.join(sorted(named)) or 'none'}."
-        )
-    generator = np.random.default_rng(arguments.seed)
-    return {info.name: _draw(generator, info, sizes) for info in inputs}
+    return lambda main: COMMANDS.setdefault(name, (main, options))[0]
 
 
 def _whole(text: str) -> int:
@@ -86,6 +49,54 @@ def _dimension(text: str) -> tuple[str, int]:
     if not name:
         raise ArgumentTypeError(f"{text!r} is not like batch=8")
     return name, _whole(size)
+
+
+MODEL = option("model", type=Path, metavar="MODEL", help="an ONNX file")
+
+
+BACKEND = [
+    option("--backend", default="numpy", help="numpy (the default), torch, jax, ..."),
+    option("--device", help='the device of that backend, such as "cuda"'),
+]
+
+
+INPUTS = [
+    option(
+        "inputs",
+        nargs="*",
+        metavar="INPUT",
+        help="an .npz file of inputs by name, NAME=FILE.npy, or .npy files in the model's order; "
+        "without any, inputs are random",
+    ),
+    option("--seed", type=_whole, default=0, help="of random inputs (default: 0)"),
+    option(
+        "--dim",
+        type=_dimension,
+        action="append",
+        default=[],
+        metavar="NAME=SIZE",
+        help="the size of a named dimension of random inputs (default: 1); may be repeated",
+    ),
+]
+
+
+def feeds_from(arguments: Namespace, session: Session | None = None) -> dict[str, HostArray]:
+    """Return the feeds that `INPUTS` stand for. Without a session, the model need not run."""
+    graph = (program_of(session).model if session else read(arguments.model, Limits())).graph
+    inputs = [ValueInfo.of(value) for value in graph.inputs if not value.is_initializer()]
+    if arguments.inputs:
+        return _read_all(arguments.inputs, inputs)
+    sizes = dict(arguments.dim)
+    named = {size for info in inputs for size in info.shape or () if isinstance(size, str)}
+    for name in sizes.keys() - named:
+        raise InvalidArgumentError(
+            f'no input has a dimension named "{name}". Those with a name are: '
+            f"{', '.join(sorted(named)) or 'none'}."
+        )
+    generator = np.random.default_rng(arguments.seed)
+    if feeds := {info.name: _draw(generator, info, sizes) for info in inputs}:
+        print(f"Inputs are random, with seed {arguments.seed}.", file=sys.stderr)
+    return feeds
 
 
 def _element_type(info: ValueInfo) -> DataType | None:
@@ -128,9 +139,8 @@ def _read_all(specs: Sequence[str], inputs: Sequence[ValueInfo]) -> dict[str, Ho
 
 
 def _read(spec: str) -> list[tuple[str | None, HostArray]]:
-    name, _, path = (
-        ("", "", spec) if "=" not in spec or Path(spec).exists() else spec.partition("=")
-    )
+    is_named = "=" in spec and not Path(spec).exists()
+    name, path = spec.split("=", 1) if is_named else ("", spec)
     try:
         content = np.load(path, allow_pickle=False)
         if isinstance(content, np.ndarray):
@@ -184,16 +194,3 @@ def write_arrays(path: Path, arrays: Mapping[str, HostArray]) -> None:
             for name, x in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, storable(x))
-
-
-def feeds_for(model: Path, arguments: Namespace) -> dict[str, HostArray]:
-    """The feeds of a model, which we need not be able to run."""
-    inputs = [value for value in read(model, Limits()).graph.inputs if not value.is_initializer()]
-    return announced_feeds(arguments, list(map(ValueInfo.of, inputs)))
-
-
-def announced_feeds(arguments: Namespace, inputs: Sequence[ValueInfo]) -> dict[str, HostArray]:
-    feeds = feeds_from(arguments, inputs)
-    if feeds and not arguments.inputs:
-        print(f"Inputs are random, with seed {arguments.seed}.", file=sys.stderr)
-    return feeds

@@ -1,34 +1,42 @@
-"""The subcommands that run a model, or say where it can run."""
+"""The subcommands that run or time a model, or say where it can run."""
 
 from __future__ import annotations
 
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from importlib.resources import files
+from importlib.util import find_spec
 from pathlib import Path
+from time import perf_counter
 from timeit import repeat
 
 import numpy as np
 
+from onnx_aa.api.onnxruntime.values import moved_to
 from onnx_aa.api.session import Session
 from onnx_aa.api.training.save import refuse_data_file
 from onnx_aa.cli.arguments import (
-    add_backend,
-    add_inputs,
-    add_model,
-    announced_feeds,
+    BACKEND,
+    INPUTS,
+    MODEL,
     command,
+    feeds_from,
+    option,
     storable,
     write_arrays,
 )
-from onnx_aa.core.errors import DeviceInitError, Error, InvalidArgumentError
+from onnx_aa.core.backend import Backend
+from onnx_aa.core.errors import DeviceInitError, DispatchError, Error, InvalidArgumentError
 from onnx_aa.core.libraries import available_backends, get_backend, libraries
-from onnx_aa.core.output import plain, print_table
+from onnx_aa.core.output import plain, print_table, replacing
 from onnx_aa.core.transfer import to_numpy
 from onnx_aa.core.value_types import NUMPY_DTYPES, HostArray, Value
 from onnx_aa.load import naming_file
+from onnx_aa.research.profile import ROUNDS, Cost, chrome_trace, interleave, profile
 from onnx_aa.runtime.lower import placements
+from onnx_aa.runtime.plan import RUN_LOOP
 from onnx_aa.runtime.program import Options, Program
 
 _DIGITS_SHOWN = 8
@@ -84,33 +92,30 @@ def _print_digits(images: HostArray) -> None:
 _SHOWN = 6
 
 
-def _run_arguments(parser: ArgumentParser) -> None:
-    add_model(parser)
-    add_inputs(parser)
-    add_backend(parser)
-    parser.add_argument(
+@command(
+    "run",
+    MODEL,
+    *INPUTS,
+    *BACKEND,
+    option(
         "-o", "--output", type=Path, metavar="FILE", help="an .npz file, or .npy for one result"
-    )
-    parser.add_argument(
+    ),
+    option(
         "--value",
         action="append",
         metavar="NAME",
         help="compute this value, which need not be an output; may be repeated",
-    )
-
-
-@command("run", _run_arguments)
+    ),
+)
 def run_command(arguments: Namespace) -> int:
     """Run a model on .npy or .npz files, or on seeded random inputs."""
     if arguments.output and arguments.output.suffix not in (".npy", ".npz"):
-        raise InvalidArgumentError(
-            f'the output file "{arguments.output}" must end in .npy or .npz.'
-        )
+        raise InvalidArgumentError(f'the output "{arguments.output}" must end in .npy or .npz.')
     if arguments.output:
         with naming_file(arguments.model):
             refuse_data_file(arguments.output, arguments.model)
     session = Session(arguments.model, arguments.backend, arguments.device)
-    feeds = announced_feeds(arguments, session.get_inputs())
+    feeds = feeds_from(arguments, session)
     names = arguments.value or [info.name for info in session.get_outputs()]
     results = zip(names, to_numpy(session.run(names, feeds)), strict=True)
     arrays = dict(item for name, value in results for item in _arrays(name, value))
@@ -143,13 +148,12 @@ def _first_values(x: HostArray) -> str:
     return " ".join(texts) + " ..." * (x.size > _SHOWN)
 
 
-def _check_arguments(parser: ArgumentParser) -> None:
-    add_model(parser)
-    add_backend(parser)
-    parser.add_argument("--nodes", action="store_true", help="list every node, not a summary")
-
-
-@command("check", _check_arguments)
+@command(
+    "check",
+    MODEL,
+    *BACKEND,
+    option("--nodes", action="store_true", help="list every node, not a summary"),
+)
 def check_command(arguments: Namespace) -> int:
     """List everything that a backend lacks for a model, and where each node runs.
 
@@ -178,11 +182,9 @@ def check_command(arguments: Namespace) -> int:
     return 0
 
 
-def _backends_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("names", nargs="*", metavar="NAME", help='try these, such as "torch:cuda"')
-
-
-@command("backends", _backends_arguments)
+@command(
+    "backends", option("names", nargs="*", metavar="NAME", help='try these, such as "torch:cuda"')
+)
 def backends_command(arguments: Namespace) -> int:
     """List the backends, and say why any of them does not start."""
     names = arguments.names or sorted(libraries())
@@ -198,8 +200,158 @@ def _describe(name: str) -> list[str]:
     device = "its default device" if backend.device is None else backend.device
     types = f"{len(backend.storage)} of {len(NUMPY_DTYPES)} element types"
     narrowed = " (64-bit ones narrowed)" if backend.narrowed else ""
-    return [
-        name,
-        "yes",
-        f"on {device}; {types}{narrowed}; {len(backend.overrides)} native primitives",
+    native = f"{len(backend.overrides)} native primitives"
+    return [name, "yes", f"on {device}; {types}{narrowed}; {native}"]
+
+
+_ONNXRUNTIME = "onnxruntime"
+
+Feeds = Mapping[str, HostArray]
+Run = Callable[[], object]
+
+
+@command(
+    "bench",
+    MODEL,
+    *INPUTS,
+    option(
+        "--on",
+        nargs="+",
+        metavar="ENGINE",
+        help='backends, such as "torch" or "jax:gpu", and "onnxruntime" (default: all that are '
+        "installed, except strict)",
+    ),
+    option("--device", help='where backends other than NumPy run, such as "cuda"'),
+    option(
+        "--compile", action="store_true", help="also time each backend that can compile, compiled"
+    ),
+    option(
+        "--trace", type=Path, metavar="FILE.json", help="write each node's time as a Chrome trace"
+    ),
+    option("--rounds", type=int, default=ROUNDS, help=f"(default: {ROUNDS})"),
+)
+def bench_command(arguments: Namespace) -> int:
+    """Time a model on each backend and on onnxruntime, and list time by operator.
+
+    The engines take turns in one process. A run's time is the median over the rounds of the best
+    in a short burst, with the feeds already on the device. The first result includes loading the
+    model and compiling it, but not importing the library.
+    """
+    if arguments.rounds < 1:
+        raise InvalidArgumentError(f"--rounds is {arguments.rounds}. Give 1 or more.")
+    if arguments.trace and arguments.trace.suffix != ".json":
+        raise InvalidArgumentError(f'--trace is "{arguments.trace}". Name a .json file.')
+    feeds = feeds_from(arguments, Session(arguments.model))
+    names = arguments.on or _installed()
+    backends = _backends(names, arguments.device, strict=bool(arguments.on))
+
+    runs, first, failures = {}, {}, {}
+    for name, start in _engines(arguments, backends, _ONNXRUNTIME in names):
+        try:
+            began = perf_counter()
+            run = start(arguments.model, feeds)
+            run()
+            runs[name], first[name] = run, perf_counter() - began
+        except Error as error:
+            failures[name] = error
+    if not runs:
+        raise next(iter(failures.values()))
+
+    seconds, baseline = interleave(runs, arguments.rounds), next(iter(runs))
+    rows = [
+        [name, f"{time * 1e3:.3f}", f"{time / seconds[baseline]:.2f}", f"{first[name] * 1e3:.0f}"]
+        for name, time in seconds.items()
     ]
+    print_table(["engine", "run (ms)", f"over {baseline}", "first result (ms)"], rows)
+    for name, failure in failures.items():
+        print(f"{name} cannot run it: {plain(failure)}")
+    working = {name: backend for name, backend in backends.items() if name in runs}
+    runs.clear()  # Each holds a copy of the weights.
+    profiles = {}
+    for name, backend in working.items():
+        print(f"\nTime by operator on {name}, interpreted, waiting for each node:")
+        placed = {key: moved_to(backend, feed) for key, feed in feeds.items()}
+        profiles[name] = profile(arguments.model, backend, placed, arguments.rounds)
+        _print_costs(profiles[name].costs)
+    if arguments.trace:
+        with replacing(arguments.trace) as scratch:
+            scratch.write_text(chrome_trace(profiles), encoding="utf-8")
+        print(f"\nOpen {arguments.trace} in Perfetto or chrome://tracing to see each node.")
+    return 0
+
+
+def _installed() -> list[str]:
+    names = [name for name in available_backends() if name != "strict"]
+    return [*names, _ONNXRUNTIME] if find_spec(_ONNXRUNTIME) else names
+
+
+def _backends(names: Sequence[str], device: str | None, strict: bool) -> dict[str, Backend]:
+    """The backends by label. Unless `strict`, those without the device are passed over."""
+    backends = {}
+    for name in (name for name in names if name != _ONNXRUNTIME):
+        takes_device = device is not None and name != "numpy" and ":" not in name
+        label = f"{name}:{device}" if takes_device else name
+        try:
+            backends[label] = get_backend(label)
+        except DeviceInitError as error:
+            if strict:
+                raise
+            print(f"Leaving out {name}: {plain(error)}")
+    return backends
+
+
+def _engines(
+    arguments: Namespace, backends: Mapping[str, Backend], with_onnxruntime: bool
+) -> Iterator[tuple[str, Callable[[Path, Feeds], Run]]]:
+    """For each row, how to load the model. The first row is the baseline."""
+    if with_onnxruntime:
+        yield _onnxruntime(arguments.device)
+    for name, backend in backends.items():
+        yield name, partial(_start_session, backend, False)
+        if arguments.compile and backend.compiler is not None:
+            yield f"{name} compiled", partial(_start_session, backend, True)
+
+
+def _start_session(backend: Backend, compiled: bool, model: Path, feeds: Feeds) -> Run:
+    session = Session(model, backend, compile=compiled)
+    placed = {name: moved_to(backend, feed) for name, feed in feeds.items()}
+    return lambda: backend.wait(session.run(None, placed))
+
+
+def _onnxruntime(device: str | None) -> tuple[str, Callable[[Path, Feeds], Run]]:
+    if find_spec(_ONNXRUNTIME) is None:
+        raise InvalidArgumentError("onnxruntime is not installed. Install it, or leave it out.")
+    import onnxruntime
+
+    kind, _, index = (device or "cpu").partition(":")
+    cuda = "CUDAExecutionProvider"
+    on_gpu = kind in ("cuda", "gpu") and cuda in onnxruntime.get_available_providers()
+    provider = (cuda, {"device_id": index or "0"}) if on_gpu else "CPUExecutionProvider"
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+
+    def start(model: Path, feeds: Feeds) -> Run:
+        try:
+            session = onnxruntime.InferenceSession(model, options, providers=[provider])
+        except Exception as error:  # Its exceptions share no base class.
+            raise DispatchError(f"onnxruntime refuses the model: {error}") from error
+
+        def run() -> object:
+            try:
+                return session.run(None, feeds)
+            except Exception as error:
+                raise DispatchError(f"onnxruntime fails on these inputs: {error}") from error
+
+        return run
+
+    return _ONNXRUNTIME + ("" if device is None else f":{device if on_gpu else 'cpu'}"), start
+
+
+def _print_costs(costs: Sequence[Cost]) -> None:
+    total = sum(cost.seconds for cost in costs)
+    rows = [
+        [name, "" if name == RUN_LOOP else calls, f"{seconds * 1e3:.3f}", f"{seconds / total:.1%}"]
+        for name, calls, seconds in costs
+    ]
+    rows.append(["all", "", f"{total * 1e3:.3f}", ""])
+    print_table(["operator", "calls", "ms", "share"], rows)

@@ -7,8 +7,7 @@ replaced by the first's, which leaves each layer only its own error.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -20,20 +19,12 @@ from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.libraries import host
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.output import table_lines
-from onnx_aa.core.value_types import (
-    FLOATS,
-    NUMPY_DTYPES,
-    HostArray,
-    Value,
-    declared_type,
-    element_type,
-)
+from onnx_aa.core.value_types import FLOATS, HostArray, Value, declared_type, element_type
 from onnx_aa.load import ModelSource
-from onnx_aa.research.comparison import as_declared, title_of
-from onnx_aa.research.comparison.distance import FLOAT_DTYPES, form, relative_error
-from onnx_aa.research.comparison.engines import Feeds, named_feeds
+from onnx_aa.research.comparison import title_of
+from onnx_aa.research.comparison.distance import has_same_shapes, is_float, relative_error
 from onnx_aa.research.report import BaseReport, NodeResult, OutputResult, Result
-from onnx_aa.research.watch import Progress, Recording, Watcher, program_of
+from onnx_aa.research.watch import Feeds, Watcher, host_feeds, program_of, searching
 from onnx_aa.runtime.plan import Step
 
 _ROWS = 15
@@ -73,32 +64,46 @@ class Diff(BaseReport):
     def _findings(self) -> list[list[str]]:
         return [[f"{len(self.ranking):,} values are matched, and {len(self.unmatched):,} are not."]]
 
-    def _blocks(self) -> list[list[str]]:
+    def _table(self) -> list[str]:
         rows = [
             [layer.name, layer.op_type, f"{layer.own_error:.1e}", f"{layer.drift:.1e}"]
             for layer in self.ranking[:_ROWS]
         ]
-        table = table_lines(["value", "operator", "own error", "drift"], rows)
-        return [[self._headline()], table, *self._findings()]
+        return table_lines(["value", "operator", "own error", "drift"], rows)
 
 
-class _Corrected(Watcher):
-    """A run in which some values are measured against others, and then replaced by them."""
+class _Recording(Watcher):
+    """One run on NumPy, as written."""
 
-    def __init__(self, session: Session, right: Mapping[ir.Value, Value]) -> None:
-        super().__init__(session, host())
-        self._right = right
-        self.errors: dict[ir.Value, float] = {}
+    def __init__(self, session: Session, feeds: Feeds, show: Callable[[str], None]) -> None:
+        super().__init__(session)
+        self._show = show
+        self.values: dict[ir.Value, Value] = {}
+        """What each node of the main graph gave, in the order of the run."""
+        self.outputs = dict(zip(self.program.outputs, self.run(feeds), strict=True))
 
-    def compute(self, step: Step, *inputs: Value) -> Sequence[Value]:
+    def computed(self, step: Step, node: ir.Node, outputs: Sequence[ir.Value]) -> None:
+        if not self.path:
+            self._show(f"value {len(self.values) + 1:,} of a run of {self.total:,} nodes")
+            self.values.update({value: self.shared(value) for value in outputs})
+
+
+def _own_errors(session: Session, feeds: Feeds, right: Values) -> dict[ir.Value, float]:
+    """Return the errors of some values, in a run that replaces each by the right one."""
+    errors = {}
+
+    def corrected(step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
         results = list(step.run(*inputs))
         for index, value in enumerate(step.node.outputs[: len(results)] if step.node else ()):
-            y, right = results[index], self._right.get(value)
-            is_tensor = isinstance(y, np.ndarray | np.generic) and isinstance(right, np.ndarray)
-            if is_tensor and form(y, any_float=True) == form(right, any_float=True):
-                self.errors[value] = relative_error(y, right)
-                results[index] = np.asarray(right, y.dtype)
+            y, expected = results[index], right.get(value)
+            is_tensor = isinstance(y, np.ndarray | np.generic) and isinstance(expected, np.ndarray)
+            if is_tensor and has_same_shapes(y, expected):
+                errors[value] = relative_error(y, expected)
+                results[index] = np.asarray(expected, y.dtype)
         return results
+
+    Watcher(session, corrected).run(feeds)
+    return errors
 
 
 def diff(
@@ -117,28 +122,27 @@ def diff(
     """
     a, b = (Session(model, host(), optimize=False, limits=limits) for model in (model_a, model_b))
     first, second = program_of(a), program_of(b)
-    inputs = _ends("inputs", first.inputs, second.inputs)
-    outputs = _ends("outputs", first.outputs, second.outputs)
-    feeds = as_declared(a, named_feeds(feeds))
-    with closing(Progress(progress)) as show, np.errstate(all="ignore"):
-        run_a = Recording(a, feeds, show)
+    inputs = _pair_by_name("inputs", first.inputs, second.inputs)
+    outputs = _pair_by_name("outputs", first.outputs, second.outputs)
+    feeds = host_feeds(first.model.graph, feeds)
+    with searching("Comparing", progress) as show:
+        run_a = _Recording(a, feeds, show)
         feeds_b = {name: feed for name, feed in feeds.items() if name in second.feedable}
-        feeds_b |= {str(to.name): _for(to, feeds[str(v.name)]) for v, to in inputs.items()}
-        run_b = Recording(b, feeds_b, show)
+        feeds_b |= {str(to.name): _cast_feed(to, feeds[str(v.name)]) for v, to in inputs.items()}
+        run_b = _Recording(b, feeds_b, show)
         show("matching values")
         made = {v: to for v, to in outputs.items() if v in run_a.values and to in run_b.values}
         pairs = match(run_a.values, run_b.values, inputs | made)
         show("each layer on identical inputs")
-        corrected = _Corrected(b, {other: run_a.values[value] for value, other in pairs.items()})
-        corrected.run(feeds_b)
+        own_errors = _own_errors(b, feeds_b, {to: run_a.values[v] for v, to in pairs.items()})
 
         layers = []
         for value, other in pairs.items():
             drift = relative_error(run_b.values[other], run_a.values[value])
             op_type = node.op_type if (node := value.producer()) else ""
-            own = corrected.errors.get(other, drift)
+            own = own_errors.get(other, drift)
             layers.append(Layer(str(value.name), op_type, str(other.name), own, drift))
-        ys, others = (dict(zip(r.program.outputs, r.outputs, strict=True)) for r in (run_a, run_b))
+        ys, others = run_a.outputs, run_b.outputs
         errors = {str(v.name): relative_error(others[to], ys[v]) for v, to in outputs.items()}
 
     floats = (v for v in run_a.values if element_type(run_a.lowering.type_of(v)) in FLOATS)
@@ -156,7 +160,7 @@ def _result(error: float, drift: float | None) -> dict[str, Result]:
     return {"B": Result("differs" if error else "inherited" if drift else "same", error, drift)}
 
 
-def _ends(kind: str, ours: Sequence[ir.Value], theirs: Sequence[ir.Value]) -> Pairs:
+def _pair_by_name(kind: str, ours: Sequence[ir.Value], theirs: Sequence[ir.Value]) -> Pairs:
     """Pair inputs or outputs by name, and those that are left over by position."""
     named = {value.name: value for value in theirs}
     pairs = {value: named[value.name] for value in ours if value.name in named}
@@ -173,10 +177,10 @@ def _ends(kind: str, ours: Sequence[ir.Value], theirs: Sequence[ir.Value]) -> Pa
     return pairs
 
 
-def _for(declared: ir.Value, feed: Value) -> Value:
+def _cast_feed(declared: ir.Value, feed: Value) -> Value:
     type_ = declared_type(declared)
-    if isinstance(feed, np.ndarray) and isinstance(type_, ir.DataType) and type_ in NUMPY_DTYPES:
-        converted = feed.astype(NUMPY_DTYPES[type_], copy=False) if feed.dtype != object else feed
+    if isinstance(feed, np.ndarray) and isinstance(type_, ir.DataType) and type_:
+        converted = feed.astype(type_.numpy(), copy=False) if feed.dtype != object else feed
         if type_ in FLOATS or np.array_equal(converted, feed):
             return converted
     return feed
@@ -221,7 +225,7 @@ class _Matcher:
         for value in self._unmatched():
             groups[self._a[value].shape][0].append(value)
         for other, x in self._b.items():
-            if _is_float(x) and other not in self._taken:
+            if is_float(x) and other not in self._taken:
                 groups[x.shape][1].append(other)
         for shape, (ours, theirs) in groups.items():
             if not (ours and theirs) or np.prod(shape) < _FEWEST:
@@ -230,19 +234,19 @@ class _Matcher:
             gaps = np.stack([np.linalg.norm(samples - _sample(self._a[v]), axis=1) for v in ours])
             for row, (value, column) in enumerate(zip(ours, gaps.argmin(axis=1), strict=True)):
                 other = self._after_quantising(value, theirs[column])
-                is_telling = gaps[:, column].argmin() == row and np.ptp(samples[column]) > 0
-                if is_telling and self._fits(value, other) and self._gap(value, other) < _NEAR:
+                is_mutual = gaps[:, column].argmin() == row and np.ptp(samples[column]) > 0
+                if is_mutual and self._fits(value, other) and self._gap(value, other) < _NEAR:
                     self._pair(value, other)
 
     def by_structure(self) -> None:
         """Pair the results of one operator on paired inputs, however far apart they are."""
         for value in self._unmatched():
-            twins = (self._after_quantising(value, twin) for twin in self._twins(value))
+            twins = (self._after_quantising(value, twin) for twin in self._same_operator(value))
             if others := [other for other in twins if self._fits(value, other)]:
                 gaps = [self._gap(value, other) for other in others]
                 self._pair(value, others[gaps.index(min(gaps))])
 
-    def _twins(self, value: ir.Value) -> Iterator[ir.Value]:
+    def _same_operator(self, value: ir.Value) -> Iterator[ir.Value]:
         node = value.producer()
         assert node is not None
         read = [self.pairs[v] for v in node.inputs if v is not None and v in self.pairs]
@@ -262,11 +266,11 @@ class _Matcher:
         return result
 
     def _unmatched(self) -> list[ir.Value]:
-        return [value for value, x in self._a.items() if _is_float(x) and value not in self.pairs]
+        return [value for value, x in self._a.items() if is_float(x) and value not in self.pairs]
 
     def _fits(self, value: ir.Value, other: ir.Value) -> bool:
         is_free = other in self._b and other not in self._taken
-        return is_free and form(self._a[value], True) == form(self._b[other], True)
+        return is_free and has_same_shapes(self._a[value], self._b[other])
 
     def _gap(self, value: ir.Value, other: ir.Value) -> float:
         return relative_error(self._b[other], self._a[value])
@@ -274,10 +278,6 @@ class _Matcher:
     def _pair(self, value: ir.Value, other: ir.Value) -> None:
         self.pairs[value] = other
         self._taken.add(other)
-
-
-def _is_float(x: Value) -> bool:
-    return isinstance(x, np.ndarray) and x.dtype in FLOAT_DTYPES
 
 
 def _sample(x: HostArray) -> HostArray:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +15,7 @@ from onnx_ir import DataType
 from onnx_aa.api.session import Session
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import Error
-from onnx_aa.core.libraries import available_backends, get_backend
+from onnx_aa.core.libraries import available_backends, get_backend, host
 from onnx_aa.core.output import plain
 from onnx_aa.core.transfer import to_numpy, type_of
 from onnx_aa.core.value_types import NUMPY_DTYPES, HostArray, Value, element_type
@@ -29,7 +29,6 @@ from onnx_aa.research.generation.cases import (
     find_operator,
     function_body,
     inferred_types,
-    run_portable,
 )
 from onnx_aa.research.oracle import oracle
 
@@ -87,27 +86,15 @@ def disagreements(case: Case, backends: Iterable[Backend]) -> Iterator[Disagreem
     """Our backends must agree even on our own choices. ONNX's definitions need not share those."""
     checks = {}
     for backend in backends:
-        checks[f"{backend}"] = on_backend(case, backend, native=True)
-        checks[f"{backend}, portable"] = on_backend(case, backend, native=False)
+        if (narrowed := _as_narrowed(case, backend)) is not None:
+            checks[f"{backend}"] = _attempt(narrowed, case.model, backend, native=True)
+            checks[f"{backend}, portable"] = _attempt(narrowed, case.model, backend, native=False)
     if case.choice is None:
         # A body defines the real numbers. Many overflow or cancel on a hard case.
-        checks[BODY] = None if case.hard else against_body(case)
+        if not case.hard and (body := function_body(case.model)) is not None:
+            checks[BODY] = _attempt(case, body, host(), native=False)
         checks[INFERENCE] = against_inference(case)
     return (Disagreement(case, witness, text) for witness, text in checks.items() if text)
-
-
-def on_backend(case: Case, backend: Backend, *, native: bool) -> str | None:
-    def run() -> list[Value]:
-        session = Session(case.model, backend, optimize=native, native=native, fallback="allow")
-        return session.run(None, case.feeds)
-
-    narrowed = _as_narrowed(case, backend)
-    return None if narrowed is None else _attempt(narrowed, run)
-
-
-def against_body(case: Case) -> str | None:
-    body = function_body(case.model)
-    return None if body is None else _attempt(case, lambda: run_portable(body, case.feeds))
 
 
 def against_inference(case: Case) -> str | None:
@@ -117,7 +104,9 @@ def against_inference(case: Case) -> str | None:
         return f"raises: {str(error).strip()}"
     for index, (type_, value) in enumerate(zip(types, case.outputs, strict=True)):
         if not _fits(type_, value):
-            inferred = _spelling(type_)
+            shape = ir.serde.deserialize_type_proto_for_shape(type_)
+            element = ir.serde.deserialize_type_proto_for_type(type_)
+            inferred = f"{element}{'' if shape is None else shape}".lower()
             return f"output {index} is inferred as {inferred}, but is {_summary(value)}"
     return None
 
@@ -139,9 +128,11 @@ def describe(case: Case) -> str:
     return f"{node.op_type}({', '.join(inputs + attributes)})"
 
 
-def _attempt(case: Case, run: Callable[[], Sequence[Value]]) -> str | None:
+def _attempt(case: Case, model: onnx.ModelProto, backend: Backend, native: bool) -> str | None:
+    """Return how a run of a model differs from what the case expects, if it does."""
     try:
-        return difference(case, run())
+        session = Session(model, backend, optimize=native, native=native, fallback="allow")
+        return difference(case, session.run(None, case.feeds))
     except Error as error:
         return f"raises: {error}"
 
@@ -212,13 +203,6 @@ def _summary(value: Value) -> str:
     if value is None:
         return "nothing"
     return f"{element_type(type_of(value)).name.lower()}{list(np.shape(value))}"
-
-
-def _spelling(type_: onnx.TypeProto) -> str:
-    shape = ir.serde.deserialize_type_proto_for_shape(type_)
-    return (
-        f"{ir.serde.deserialize_type_proto_for_type(type_)}{'' if shape is None else shape}".lower()
-    )
 
 
 def _fits(type_: onnx.TypeProto, value: Value) -> bool:

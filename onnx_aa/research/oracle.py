@@ -12,6 +12,7 @@ from onnx_ir import DataType
 from onnx_aa.api.session import Session
 from onnx_aa.core.errors import Error
 from onnx_aa.core.libraries import host
+from onnx_aa.core.limits import Limits
 from onnx_aa.core.value_types import HALVES, NUMPY_DTYPES, Value, element_type
 from onnx_aa.dispatch.binder import Bound, bind
 from onnx_aa.dispatch.parameters import Role
@@ -25,27 +26,22 @@ _NARROW = {*HALVES, DataType.FLOAT}
 def oracle(model: ModelSource, feeds: Mapping[str, Value]) -> list[Value]:
     """A model's outputs. Every value has the type that the model gives it."""
     session = Session(model, host().definitions, optimize=False)
-    return _InFloat64(session, host().definitions).run(feeds)
+    return Watcher(session, _in_float64, host().definitions).run(feeds)
 
 
-class _InFloat64(Watcher):
-    def compute(self, step: Step, *inputs: Value) -> Sequence[Value]:
-        bound = step.bound
-        if bound is None or step.kind is Kind.SHAPE or not (narrow := _narrow_inputs(bound)):
-            return step.run(*inputs)
-        types = [
-            DataType.DOUBLE if i in narrow else t for i, t in enumerate(bound.call.input_types)
-        ]
-        run = step.run  # Where a schema has no float64, its kernel takes such arrays all the same.
-        with suppress(Error):
-            run = bind(
-                replace(bound.call, input_types=types), bound.backend, self.program.limits
-            ).run
-        results = run(*(x.astype(np.float64) if i in narrow else x for i, x in enumerate(inputs)))
-        return [
-            y if y is None else y.astype(NUMPY_DTYPES[element_type(bound.output_type(index))])
-            for index, y in enumerate(results)
-        ]
+def _in_float64(step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
+    bound = step.bound
+    if bound is None or step.kind is Kind.SHAPE or not (narrow := _narrow_inputs(bound)):
+        return step.run(*inputs)
+    types = [DataType.DOUBLE if i in narrow else t for i, t in enumerate(bound.call.input_types)]
+    run = step.run  # Where a schema has no float64, its kernel takes such arrays all the same.
+    with suppress(Error):
+        run = bind(replace(bound.call, input_types=types), bound.backend, Limits()).run
+    results = run(*(x.astype(np.float64) if i in narrow else x for i, x in enumerate(inputs)))
+    return [
+        y if y is None else y.astype(NUMPY_DTYPES[element_type(bound.output_type(index))])
+        for index, y in enumerate(results)
+    ]
 
 
 def _narrow_inputs(bound: Bound) -> set[int]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -25,13 +26,16 @@ def write_case(
     folder: str | os.PathLike[str],
     model: onnx.ModelProto,
     feeds: Mapping[str, Value],
-    outputs: Sequence[Value],
+    outputs: Sequence[Value] = (),
 ) -> Path:
-    """Write model.onnx and test_data_set_0/{input,output}_N.pb, numbered in the graph's order."""
+    """Write model.onnx and test_data_set_0/{input,output}_N.pb, numbered in the graph's order.
+
+    Without `outputs`, as where nothing could compute them, the case has no files for them.
+    """
     graph = model.graph
     fed = [declared for declared in graph.input if declared.name in feeds]
     files = {f"input_{i}.pb": _proto(feeds[v.name], v) for i, v in enumerate(fed)}
-    for index, (declared, value) in enumerate(zip(graph.output, outputs, strict=True)):
+    for index, (declared, value) in enumerate(zip(graph.output, outputs, strict=bool(outputs))):
         files[f"output_{index}.pb"] = _proto(value, declared)
 
     data, target = Path(folder, "test_data_set_0"), Path(folder, "model.onnx")
@@ -40,8 +44,7 @@ def write_case(
             f'"{target}" is a model that was not saved as a case, and would be lost. Choose '
             "another folder."
         )
-    marked = onnx.ModelProto()
-    marked.CopyFrom(model)
+    marked = deepcopy(model)
     marked.producer_name = _PRODUCER
     try:
         data.mkdir(parents=True, exist_ok=True)
@@ -67,24 +70,19 @@ def _is_case(path: Path) -> bool:
 
 
 def _proto(value: Value, declared: onnx.ValueInfoProto) -> Any:
-    proto = _untitled(to_numpy(value), declared.type)
+    proto = _unnamed_proto(to_numpy(value), declared.type)
     proto.name = declared.name
     return proto
 
 
-def _untitled(value: Value, type_: onnx.TypeProto) -> Any:
-    if value is None:
-        return onnx.OptionalProto()
-    if type_.HasField("optional_type"):
-        content = type_.optional_type.elem_type
-        is_sequence = content.HasField("sequence_type")
-        kind = onnx.OptionalProto.SEQUENCE if is_sequence else onnx.OptionalProto.TENSOR
-        return helper.make_optional("", kind, _untitled(value, content))
+def _unnamed_proto(value: Value, type_: onnx.TypeProto) -> Any:
+    if value is None or type_.HasField("optional_type"):
+        return numpy_helper.from_optional(value)
     if isinstance(value, list | tuple):
         item = type_.sequence_type.elem_type
         is_map = item.HasField("map_type") or any(isinstance(x, Mapping) for x in value)
         items = onnx.SequenceProto.MAP if is_map else onnx.SequenceProto.TENSOR
-        return helper.make_sequence("", items, [_untitled(x, item) for x in value])
+        return helper.make_sequence("", items, [_unnamed_proto(x, item) for x in value])
     if isinstance(value, Mapping):
         return _map(value, type_.map_type)
     return numpy_helper.from_array(np.asarray(value))

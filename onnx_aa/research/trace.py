@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import array_api_compat
 import numpy as np
 import onnx_ir as ir
 
-from onnx_aa.api.session import Session, _follow
+from onnx_aa.api.session import Session, backend_of_feeds, check_feed_names
 from onnx_aa.core import transfer
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import Error, InvalidArgumentError
@@ -21,7 +21,7 @@ from onnx_aa.core.value_types import NUMPY_DTYPES, UNKNOWN, Array, Type, Value, 
 from onnx_aa.dispatch.operator import did_you_mean
 from onnx_aa.load import ModelSource
 from onnx_aa.load.nodes import node_name
-from onnx_aa.research.watch import Watcher
+from onnx_aa.research.watch import Watcher, program_of
 from onnx_aa.runtime.plan import Step
 
 Trips = tuple[int, ...]
@@ -47,27 +47,21 @@ class Info:
     """The trip of each enclosing Loop or Scan, outermost first."""
 
 
-@dataclass
-class _Record:
+class _Entry(NamedTuple):
+    """What a value held in one trip."""
+
     value: ir.Value
     type: Type
     path: str
-    kept: deque[tuple[Trips, Value]] = field(default_factory=deque)
-
-
-@dataclass(frozen=True)
-class _Sighting:
-    record: _Record
     trip: Trips
     content: Value
 
 
 class _Recorder(Watcher):
-    def __init__(self, session: Session, backend: Backend, dead_nodes: bool, keep: int) -> None:
-        super().__init__(session, backend, dead_nodes)
-        self._keep = keep
-        self.records: dict[ir.Value, _Record] = {}
-        self.first: dict[str, _Sighting] = {}
+    def __init__(self, session: Session, dead_nodes: bool, keep_trips: int) -> None:
+        super().__init__(session, backend=session.backend, dead_nodes=dead_nodes)
+        self.entries = defaultdict[ir.Value, deque[_Entry]](lambda: deque(maxlen=keep_trips))
+        self.first: dict[str, _Entry] = {}
         self._seen: set[ir.Graph] = set()
 
     def entered(self, graph: ir.Graph, inputs: Sequence[ir.Value]) -> None:
@@ -84,21 +78,18 @@ class _Recorder(Watcher):
         for value in outputs:
             self._inspect(self._record(value))
 
-    def _record(self, value: ir.Value) -> _Record:
-        if value not in self.records:
-            kept: deque[tuple[Trips, Value]] = deque(maxlen=self._keep)
-            self.records[value] = _Record(value, self.lowering.type_of(value), self.path, kept)
-        self.records[value].kept.append((self.trips, self.read(value)))
-        return self.records[value]
+    def _record(self, value: ir.Value) -> _Entry:
+        entry = _Entry(value, self.lowering.type_of(value), self.path, self.trips, self.read(value))
+        self.entries[value].append(entry)
+        return entry
 
-    def _inspect(self, record: _Record) -> None:
-        trip, content = record.kept[-1]
-        for x in () if "nan" in self.first else _floats(content):
+    def _inspect(self, entry: _Entry) -> None:
+        for x in () if "nan" in self.first else _floats(entry.content):
             xp = backend_of(x).xp
             if not bool(xp.all(xp.isfinite(x))):
-                self.first.setdefault("nonfinite", _Sighting(record, trip, content))
+                self.first.setdefault("nonfinite", entry)
                 if bool(xp.any(xp.isnan(x))):
-                    self.first.setdefault("nan", _Sighting(record, trip, content))
+                    self.first.setdefault("nan", entry)
 
 
 def _floats(content: Value) -> Iterator[Array]:
@@ -116,37 +107,33 @@ def _floats(content: Value) -> Iterator[Array]:
 class Trace(Mapping[str, Value]):
     """The values of one run by name, in the order in which they came about."""
 
-    def __init__(self, recorder: _Recorder, backend: Backend) -> None:
-        self._backend = backend
-        self._records = _by_key(list(recorder.records.values()))
-        self._keys = {record.value: key for key, record in self._records.items()}
-        self._first = recorder.first
+    def __init__(self, recorder: _Recorder) -> None:
+        self._backend, self._first = recorder.session.backend, recorder.first
+        self._keys = _keys([entries[-1] for entries in recorder.entries.values()])
+        self._entries = {key: recorder.entries[value] for value, key in self._keys.items()}
 
     def __repr__(self) -> str:
         return f"<Trace of {len(self):,} values on {self._backend}>"
 
     def __len__(self) -> int:
-        return len(self._records)
+        return len(self._entries)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._records)
+        return iter(self._entries)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._records
+        return name in self._entries
 
     def __getitem__(self, name: str) -> Value:
-        record = self._find(name)
-        return self._publish(record, record.kept[-1][1])
+        return self._publish(self._find(name)[-1])
 
     def info(self, name: str) -> Info:
         """The node, shape, dtype and device of a value."""
-        record = self._find(name)
-        return self._describe(_Sighting(record, *record.kept[-1]))
+        return self._describe(self._find(name)[-1])
 
     def trips(self, name: str) -> dict[Trips, Value]:
         """A value in each of the trips that were kept, by the trip of each enclosing loop."""
-        record = self._find(name)
-        return {trip: self._publish(record, content) for trip, content in record.kept}
+        return {entry.trip: self._publish(entry) for entry in self._find(name)}
 
     @property
     def first_nonfinite(self) -> Info | None:
@@ -158,49 +145,49 @@ class Trace(Mapping[str, Value]):
         """The same for NaN alone, since many models mask with infinities on purpose."""
         return self._describe(self._first["nan"]) if "nan" in self._first else None
 
-    def _find(self, name: str) -> _Record:
-        if name not in self._records:
-            paths = [key for key, record in self._records.items() if record.value.name == name]
+    def _find(self, name: str) -> Sequence[_Entry]:
+        if name not in self._entries:
+            paths = [key for value, key in self._keys.items() if value.name == name]
             hint = f" Several subgraphs have one: {', '.join(paths)}." if paths else ""
-            hint = hint or did_you_mean(str(name), list(self._records))
+            hint = hint or did_you_mean(str(name), list(self._entries))
             raise KeyError(f'the run has no value "{name}".{hint}')
-        return self._records[name]
+        return self._entries[name]
 
-    def _publish(self, record: _Record, content: Value) -> Value:
-        published = transfer.publish(self._backend.wide, content, record.type)
+    def _publish(self, entry: _Entry) -> Value:
+        published = transfer.publish(self._backend.wide, entry.content, entry.type)
         return transfer.narrow_result(self._backend, published, "a value")
 
-    def _describe(self, sighting: _Sighting) -> Info:
-        record = sighting.record
-        node, content = record.value.producer(), self._publish(record, sighting.content)
+    def _describe(self, entry: _Entry) -> Info:
+        node, content = entry.value.producer(), self._publish(entry)
         is_tensor = library_of(content) is not None
-        element = element_type(record.type) or element_type(transfer.type_of(content))
+        element = element_type(entry.type) or element_type(transfer.type_of(content))
         sample = content[0] if isinstance(content, list) and content else content
         device = None if transfer.is_on_host(sample) else array_api_compat.device(sample)
         return Info(
-            name=self._keys[record.value],
+            name=self._keys[entry.value],
             node=None if node is None else node_name(node),
             op_type=None if node is None else node.op_type,
             shape=tuple(content.shape) if is_tensor else None,
             dtype=None if element == UNKNOWN else NUMPY_DTYPES[element],
             device=str(device or "cpu"),
-            subgraph=record.path,
-            trip=sighting.trip,
+            subgraph=entry.path,
+            trip=entry.trip,
         )
 
 
-def _by_key(records: Sequence[_Record]) -> dict[str, _Record]:
-    """A value goes by its name, or by its path where a subgraph's value shares that name."""
-    counts = Counter(record.value.name for record in records)
-    keyed: dict[str, _Record] = {}
-    for record in records:
-        key = str(record.value.name)
-        if record.path and counts[key] > 1:
-            key = record.path + key
-            while key in keyed or key in counts:  # Nodes may share a name too.
+def _keys(entries: Sequence[_Entry]) -> dict[ir.Value, str]:
+    """Return each value's key: its name, or its path where a subgraph's value shares that name."""
+    counts = Counter(entry.value.name for entry in entries)
+    keys = {}
+    for entry in entries:
+        key = str(entry.value.name)
+        if entry.path and counts[key] > 1:
+            key = entry.path + key
+            while key in counts:  # Nodes may share a name too.
                 key += "'"
-        keyed[key] = record
-    return keyed
+            counts[key] = 1
+        keys[entry.value] = key
+    return keys
 
 
 def trace(
@@ -224,23 +211,26 @@ def trace(
     if not isinstance(keep_trips, int) or keep_trips < 1:
         raise InvalidArgumentError(f"keep_trips is {keep_trips!r}. Give a number of at least 1.")
     feeds = {} if feeds is None else feeds
-    if not isinstance(feeds, Mapping):
-        raise InvalidArgumentError(f"the feeds are a {type(feeds).__name__}. Give a dict by name.")
-    if backend is None and not {"device", "providers"} & options.keys():
-        backend = _follow(feeds.values())
+    if (
+        backend is None
+        and isinstance(feeds, Mapping)
+        and not {"device", "providers"} & options.keys()
+    ):
+        backend = backend_of_feeds(feeds.values())
     session = Session(model, backend, **{**options, "optimize": False})
+    check_feed_names(program_of(session).model.graph, feeds)
     # Many values are views of a feed, which the caller may change later.
     own = deepcopy(transfer.to_numpy(feeds))
     try:
-        recorder = _Recorder(session, session.backend, True, keep_trips)
+        recorder = _Recorder(session, True, keep_trips)
         recorder.run(own)
     except Error:  # A node that no output needs must not stop a model that runs without it.
-        recorder = _Recorder(session, session.backend, False, keep_trips)
+        recorder = _Recorder(session, False, keep_trips)
         try:
             recorder.run(own)
         except Error as error:
             if recorder.running is not None:
-                vars(error)["trace"] = Trace(recorder, session.backend)
+                vars(error)["trace"] = Trace(recorder)
                 error.add_note("The values before this node are in the error's `trace`.")
             raise
-    return Trace(recorder, session.backend)
+    return Trace(recorder)

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from time import monotonic
+from typing import TypeAlias
 
 import numpy as np
 import onnx_ir as ir
 
-from onnx_aa.api.session import Session
+from onnx_aa.api.session import Session, backend_of_feeds, check_feed_names
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.libraries import host
 from onnx_aa.core.sequences import plain
+from onnx_aa.core.transfer import admit, publish, to_numpy
 from onnx_aa.core.value_types import NUMPY_DTYPES, SequenceOf, Type, Value, element_type, read_only
 from onnx_aa.load import nodes
 from onnx_aa.passes.survey import Constants
@@ -24,6 +28,10 @@ from onnx_aa.runtime.lower import Lowering
 from onnx_aa.runtime.plan import Kind, Plan, Stage, Step, run_steps, step_by_step
 from onnx_aa.runtime.program import Program
 
+Feeds: TypeAlias = Mapping[str, Value]
+Compute: TypeAlias = Callable[[Step, Sequence[Value]], Sequence[Value]]
+"""Gives the results of a step from its inputs."""
+
 _CONTROL_FLOW = ("cond", "loop", "scan")
 """A library's own versions of these trace their bodies, in which no value can then be seen."""
 _TRANSFERS = (Kind.UPLOAD, Kind.DOWNLOAD)
@@ -31,6 +39,18 @@ _TRANSFERS = (Kind.UPLOAD, Kind.DOWNLOAD)
 
 def program_of(session: Session) -> Program:
     return session._program
+
+
+def host_feeds(graph: ir.Graph, feeds: Feeds | None) -> dict[str, Value]:
+    """Return checked copies of the feeds, as NumPy arrays of the model's types."""
+    check_feed_names(graph, feeds := {} if feeds is None else feeds)
+    copies = {}
+    for value in graph.inputs:
+        if (name := str(value.name)) in feeds:
+            # Lists and narrowed integers pass on the backend that they come from.
+            type_, feed = check_feed(backend_of_feeds([feeds[name]]), value, feeds[name])
+            copies[name] = deepcopy(publish(host(), admit(host(), to_numpy(feed), type_), type_))
+    return copies
 
 
 class _WithDeadNodes(Lowering):
@@ -47,14 +67,23 @@ class _Scope:
 
 
 class Watcher:
-    """One run of a session's model as it is written. Subclasses fill in the hooks."""
+    """One run of a session's model as it is written. Subclasses fill in the hooks.
 
-    def __init__(self, session: Session, backend: Backend, dead_nodes: bool = False) -> None:
-        self._session = session
+    `compute` runs each node, on `backend` or else on NumPy.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        compute: Compute = lambda step, inputs: step.run(*inputs),
+        backend: Backend | None = None,
+        dead_nodes: bool = False,
+    ) -> None:
+        self.session, self._compute = session, compute
+        self._given = backend = backend or host()
         self.program = program = program_of(session)
         native = backend.overrides if program.options.native else {}
         kept = {name: function for name, function in native.items() if name not in _CONTROL_FLOW}
-        self._given = backend
         self.backend = replace(backend.wide, overrides=kept)
         self.lowering = (_WithDeadNodes if dead_nodes else Lowering)(
             self.backend,
@@ -79,9 +108,6 @@ class Watcher:
     def entered(self, graph: ir.Graph, inputs: Sequence[ir.Value]) -> None:
         """A graph is about to run on these inputs."""
 
-    def compute(self, step: Step, *inputs: Value) -> Sequence[Value]:
-        return step.run(*inputs)
-
     def computed(self, step: Step, node: ir.Node, outputs: Sequence[ir.Value]) -> None:
         """A node has run. `read` still gives its inputs."""
 
@@ -89,12 +115,9 @@ class Watcher:
         """No later node reads the value."""
 
     def read(self, value: ir.Value) -> Value:
-        tensor = self.lowering.constant(value)
-        return (
-            self.lowering.constants.on_host(tensor)
-            if tensor is not None
-            else plain(self._live[value])
-        )
+        if (tensor := self.lowering.constant(value)) is not None:
+            return self.lowering.constants.on_host(tensor)
+        return plain(self._live[value])
 
     def shared(self, value: ir.Value) -> Value:
         """A value of a run on the host in its public form, which no one can change."""
@@ -107,8 +130,8 @@ class Watcher:
         return content
 
     def run(self, feeds: Mapping[str, Value]) -> list[Value]:
-        self._session._check_names(None, feeds)
         graph = self.program.model.graph
+        check_feed_names(graph, feeds)
         types: dict[ir.Value, Type] = {}
         inputs = []
         for declared in graph.inputs:
@@ -158,7 +181,7 @@ class Watcher:
                 continue
             last_used = pending.intersection([*nodes.reads(step.node), *step.node.outputs])
             pending -= last_used
-            hooked = replace(step, run=partial(self.compute, step), frees=())
+            hooked = replace(step, run=lambda *xs, step=step: self._compute(step, xs), frees=())
             stages.append(partial(self._run_node, step, hooked, last_used))
         return stages[::-1]
 
@@ -187,46 +210,24 @@ QUIET_SECONDS = 2.0
 """A run that is over sooner shows nothing."""
 
 
-class Progress:
-    """A terminal gets one line that is rewritten, and a log a new line every few seconds."""
+@contextmanager
+def searching(task: str, shows_progress: bool) -> Iterator[Callable[[str], None]]:
+    """Yield a function that shows progress on stderr. NumPy's warnings are off meanwhile.
 
-    def __init__(self, is_wanted: bool, task: str = "Comparing") -> None:
-        self._due = monotonic() + QUIET_SECONDS if is_wanted else float("inf")
-        self._task, self._width = task, 0
+    A terminal gets one line that is rewritten, and a log a new line every few seconds.
+    """
+    due, width = monotonic() + QUIET_SECONDS, 0
 
-    def __call__(self, state: str) -> None:
-        if monotonic() < self._due:
-            return
-        line = f"{self._task}: {state}"
-        if sys.stderr.isatty():
-            self._rewrite(line)
-            self._due = monotonic() + 0.1
-        else:
-            print(line, file=sys.stderr, flush=True)
-            self._due = monotonic() + 5
+    def show(state: str) -> None:
+        nonlocal due, width
+        if shows_progress and monotonic() >= due:
+            line, is_terminal = f"{task}: {state}", sys.stderr.isatty()
+            print(line.ljust(width), end="\r" if is_terminal else "\n", file=sys.stderr, flush=True)
+            due, width = (monotonic() + 0.1, len(line)) if is_terminal else (monotonic() + 5, 0)
 
-    def close(self) -> None:
-        if self._width:
-            self._rewrite("")
-
-    def _rewrite(self, line: str) -> None:
-        print(f"{line:{self._width}}", end="\r", file=sys.stderr, flush=True)
-        self._width = len(line)
-
-
-class Recording(Watcher):
-    """One run on NumPy, as written."""
-
-    def __init__(
-        self, session: Session, feeds: Mapping[str, Value], progress: Callable[[str], None]
-    ) -> None:
-        super().__init__(session, host())
-        self._progress = progress
-        self.values: dict[ir.Value, Value] = {}
-        """What each node of the main graph gave, in the order of the run."""
-        self.outputs = self.run(feeds)
-
-    def computed(self, step: Step, node: ir.Node, outputs: Sequence[ir.Value]) -> None:
-        if not self.path:
-            self._progress(f"value {len(self.values) + 1:,} of a run of {self.total:,} nodes")
-            self.values.update({value: self.shared(value) for value in outputs})
+    try:
+        with np.errstate(all="ignore"):
+            yield show
+    finally:
+        if width:
+            print(" " * width, end="\r", file=sys.stderr, flush=True)

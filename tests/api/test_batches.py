@@ -12,7 +12,7 @@ import onnxruntime
 import pytest
 
 import onnx_aa as aa
-from onnx_aa.api.dask import batches
+from onnx_aa.api import dask as batches
 from tests.support import assert_matches, parse
 
 pytestmark = pytest.mark.libraries

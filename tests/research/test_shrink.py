@@ -10,7 +10,7 @@ import pytest
 
 import onnx_aa as aa
 from onnx_aa.cli import main
-from onnx_aa.cli.testing import _split
+from onnx_aa.cli.research import _split
 from tests.research.planted import LAYERS, X, operators, read_case
 from tests.support import parse
 
@@ -87,6 +87,6 @@ def test_command_follows_one_exit_status(tmp_path, monkeypatch):
 
 
 def test_command_keeps_its_backslashes_on_windows(monkeypatch):
-    monkeypatch.setattr("onnx_aa.cli.testing.os", SimpleNamespace(sep="\\"))
+    monkeypatch.setattr("onnx_aa.cli.research.os", SimpleNamespace(sep="\\"))
     words = _split(r'C:\bin\run.exe "D:\my models\" --tag=#1')
     assert words == [r"C:\bin\run.exe", "D:\\my models\\", "--tag=#1"]

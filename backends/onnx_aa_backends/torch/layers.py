@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from onnx_aa.api.training.function import ModelFunction
+from onnx_aa.api.training.layers import Layer, Layout
 from onnx_aa.api.training.layers.calls import calling_layers
-from onnx_aa.api.training.layers.layout import Layer, Layout
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Value

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import IntEnum
 from itertools import chain
@@ -20,10 +21,6 @@ from onnx_aa.dispatch.operator import did_you_mean
 from onnx_aa.load.weights import Replacement
 from onnx_aa.runtime.plan import Step
 
-_RANDOM_OPERATORS = {
-    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
-    *("Bernoulli", "Multinomial"),
-}
 _seed: int | None = None
 
 
@@ -156,11 +153,9 @@ def get_available_providers() -> list[str]:
     """onnxruntime's names for the backends that start here. This imports their libraries."""
     available = []
     for provider in EXECUTION_PROVIDERS:
-        try:
+        with suppress(DeviceInitError):
             start_provider(provider)
-        except DeviceInitError:
-            continue
-        available.append(provider)
+            available.append(provider)
     return available
 
 
@@ -188,7 +183,8 @@ def seed_random_nodes(model: ir.Model) -> bool:
     for node in model.graph.all_nodes():
         # Only from opset 12 on has a Dropout a seed, and the input that makes it draw.
         is_dropout = node.op_type == "Dropout" and len(node.inputs) == 3
-        is_random = not node.domain and (is_dropout or node.op_type in _RANDOM_OPERATORS)
+        always_draws = node.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
+        is_random = not node.domain and (is_dropout or always_draws)
         if is_random and "seed" not in node.attributes:
             seed = int(seeds.integers(2**24))  # float32 holds these exactly.
             node.attributes.add((ir.AttrInt64 if is_dropout else ir.AttrFloat32)("seed", seed))

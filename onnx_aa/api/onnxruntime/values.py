@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from math import prod
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 from onnx_ir import DataType
@@ -54,7 +54,7 @@ class OrtValue:
     ) -> Self:
         if not isinstance(numpy_obj, np.ndarray):
             raise InvalidArgumentError(f"got a {type(numpy_obj).__name__}. Give a NumPy array.")
-        return cls(moved(numpy_obj, device_type, device_id), device_type)
+        return cls(moved_to(device(device_type, device_id), numpy_obj), device_type)
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: HostArray, /, onnx_element_type: int) -> Self:
@@ -154,8 +154,8 @@ def device(device_type: str, device_id: int) -> Backend:
     return get_backend(start_provider((_PROVIDERS[device_type], {"device_id": device_id}))).wide
 
 
-def moved(value: Value, device_type: str, device_id: int) -> Value:
-    backend = device(device_type, device_id)
+def moved_to(backend: Backend, value: Value) -> Value:
+    """Return a value as a user of the backend's library would have it."""
     if backend.is_host:
         return transfer.to_numpy(value)
     type_ = transfer.type_of(value)
@@ -173,7 +173,7 @@ def at_address(
             "sizes of 0 or more, and the `data_ptr()` of a tensor."
         )
     if 0 in shape:
-        return moved(np.zeros(shape, dtype), device_type, device_id)
+        return moved_to(device(device_type, device_id), np.zeros(shape, dtype))
     if device_type == "cpu":
         memory = (ctypes.c_char * (prod(shape) * dtype.itemsize)).from_address(address)
         return np.frombuffer(memoryview(memory), dtype).reshape(shape)
@@ -250,18 +250,14 @@ def in_c_order(value: Value) -> Value:
     return xp.reshape(xp.reshape(value, (-1,)), value.shape)
 
 
-class _Device(NamedTuple):
-    type: str
-    id: int
-
-
 class IOBinding:
     """A bound input is read at each run, so it may be changed in place between them."""
 
     def __init__(self, session: Any) -> None:
         self._session = session
         self._feeds: dict[str, Value] = {}
-        self._places: dict[str, OrtValue | _Device] = {}
+        self._places: dict[str, OrtValue | tuple[Backend, str]] = {}
+        """For each output: its buffer, or the backend and the type of its device."""
         self._results: list[OrtValue] = []
 
     def bind_cpu_input(self, name: str, arr_on_cpu: HostArray) -> None:
@@ -294,8 +290,7 @@ class IOBinding:
         buffer_ptr: int | None = None,
     ) -> None:
         if buffer_ptr is None:
-            device(device_type, device_id)
-            self._places[name] = _Device(device_type, device_id)
+            self._places[name] = device(device_type, device_id), device_type
         elif element_type is None or shape is None:
             raise InvalidArgumentError("a `buffer_ptr` needs `element_type` and `shape` too.")
         else:
@@ -328,8 +323,8 @@ class IOBinding:
         results = []
         values = run(list(self._places), self._feeds)
         for (name, place), value in zip(self._places.items(), values, strict=True):
-            if isinstance(place, _Device):
-                place = OrtValue(in_c_order(moved(value, *place)), place.type)
+            if isinstance(place, tuple):
+                place = OrtValue(in_c_order(moved_to(place[0], value)), place[1])
             else:
                 write(value_of(place), value, f'the output "{name}"')
             results.append(place)

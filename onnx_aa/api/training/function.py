@@ -7,12 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import onnx_ir as ir
-from onnx_ir import DataType
 
 from onnx_aa.api import stored
 from onnx_aa.api.session import Session, chosen_backend, describe_values
+from onnx_aa.api.training.layers import take_layers
 from onnx_aa.api.training.layers.calls import DOMAIN
-from onnx_aa.api.training.layers.layout import take_layers
 from onnx_aa.api.training.modes import Modes, in_mode, updated
 from onnx_aa.api.training.split import Names, Split, is_used, split_weights
 from onnx_aa.core import transfer
@@ -20,7 +19,7 @@ from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.seeds import Stream
-from onnx_aa.core.value_types import Array, HostArray, Value, element_type, read_only
+from onnx_aa.core.value_types import Array, HostArray, Value, element_type, parse_type, read_only
 from onnx_aa.dispatch.operator import did_you_mean
 from onnx_aa.load import ModelSource, naming_file, nodes
 from onnx_aa.passes.float_ranges import FITS, Fit, convert_floats, fit_of, float_type
@@ -74,13 +73,11 @@ class ModelFunction:
         return cls(model, plain["weights"], options)
 
     def __getstate__(self) -> dict[str, Any]:
-        backend = chosen_backend(self.session())
-        own = {"misfits": self.out_of_range, "statistics": transfer.to_numpy(self.statistics)}
-        return {
-            **self.to_plain(),
-            "backend": backend,
+        return self.to_plain() | {
+            "backend": chosen_backend(self.session()),
+            "misfits": self.out_of_range,
+            "statistics": transfer.to_numpy(self.statistics),
             "fixed": transfer.to_numpy(self._constants),
-            **own,
         }
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
@@ -210,7 +207,7 @@ class ModelFunction:
         backend, declared = session.backend, {info.name: info.type for info in session.get_inputs()}
         arrays = {}
         for name, weight in weights.items():
-            type_ = DataType[str(declared[name]).removeprefix("tensor(")[:-1].upper()]
+            type_ = element_type(parse_type(str(declared[name])))
             converted = convert_floats(weight, type_)
             arrays[name] = transfer.publish(backend, read_only(converted), type_)
         return arrays
@@ -289,10 +286,8 @@ def to_torch(
             f"`to_torch` needs a backend of torch's, but the options choose {backend}. Leave out "
             "`backend` and `providers`, or use `to_function`."
         )
-    parameters, buffers = map(
-        function.initial, (split.parameters, split.statistics | split.constants)
-    )
-    return backend.make_module(function, parameters, buffers, *layout)
+    buffers = function.initial(split.statistics | split.constants)
+    return backend.make_module(function, function.initial(split.parameters), buffers, *layout)
 
 
 def _split(

@@ -84,14 +84,9 @@ def constant_input(node: ir.Node, index: int) -> ir.TensorProtocol | None:
 
 def origin(value: ir.Value) -> ir.Value:
     """What a value is a copy of, in any type."""
-    producer = value.producer()
-    if (
-        producer is None
-        or producer.op_type not in ("Identity", "Cast")
-        or not any(producer.inputs[:1])
-    ):
-        return value
-    return origin(next(filter(None, producer.inputs)))
+    node = value.producer()
+    sources = node.inputs[:1] if node is not None and node.op_type in ("Identity", "Cast") else ()
+    return next(map(origin, filter(None, sources)), value)
 
 
 def _is_seeded_dropout(node: ir.Node) -> bool:

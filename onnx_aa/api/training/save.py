@@ -20,12 +20,12 @@ from onnx import AttributeProto, TensorProto
 from onnx_ir import DataType
 
 from onnx_aa import load
-from onnx_aa.api.training.layers.layout import misread_key
+from onnx_aa.api.training.layers import misread_key
 from onnx_aa.api.training.layers.origins import Origin, Writer
 from onnx_aa.api.training.layers.sites import is_copy
 from onnx_aa.api.training.split import Holder, holders_by_key, split_weights
 from onnx_aa.core import transfer
-from onnx_aa.core.errors import Error, InvalidArgumentError
+from onnx_aa.core.errors import Error, InvalidArgumentError, located
 from onnx_aa.core.libraries import library_of
 from onnx_aa.core.output import replacing
 from onnx_aa.core.value_types import FLOATS, HostArray
@@ -149,9 +149,8 @@ def _refuse_data_file(path: Path, proto: onnx.ModelProto, external: ExternalData
 
 def _put(holder: Holder, key: str, weight: Any, use: Use, payloads: Payloads) -> None:
     if isinstance(holder, AttributeProto) and holder.floats:
-        holder.floats[:] = _checked(
-            key, weight, use, DataType.FLOAT, (len(holder.floats),)
-        ).tolist()
+        shape = (len(holder.floats),)
+        holder.floats[:] = _checked(key, weight, use, DataType.FLOAT, shape).tolist()
         return
     tensor = _dense(holder)
     array = _checked(key, weight, use, DataType(tensor.data_type), tuple(tensor.dims))
@@ -180,15 +179,10 @@ def _dense(holder: Holder) -> TensorProto:
 
 
 def _checked(key: str, weight: Any, use: Use, type_: DataType, shape: tuple[int, ...]) -> HostArray:
-    try:
-        is_array = library_of(weight) is not None
-        array = (
-            transfer.to_numpy(weight) if is_array else transfer.from_python(weight, DataType.DOUBLE)
-        )
-        given = transfer.type_of(array)
-    except Error as error:
-        error.locate(f'weight "{key}"')
-        raise
+    with located(f'weight "{key}"'):
+        if library_of(weight) is None:
+            weight = transfer.from_python(weight, DataType.DOUBLE)
+        given = transfer.type_of(array := transfer.to_numpy(weight))
     if type_ not in FLOATS or given not in FLOATS:
         raise InvalidArgumentError(
             f'the weight "{key}" is {type_.name.lower()} in the model, and is given as '
@@ -199,12 +193,9 @@ def _checked(key: str, weight: Any, use: Use, type_: DataType, shape: tuple[int,
             f'the weight "{key}" has the shape {list(array.shape)}, but {list(shape)} in the '
             "model. Give it in that shape."
         )
-    try:
+    with located(f'weight "{key}"'):
         remedy = "The model stores it in that type: rescale it, or save into a wider model."
         return convert_or_refuse(array, type_, use, remedy)
-    except Error as error:
-        error.locate(f'weight "{key}"')
-        raise
 
 
 def _parts(message: Any, kind: type[T]) -> Iterator[T]:

@@ -74,8 +74,9 @@ def split_weights(
 
     # The calls of a function all have the very tensor that the function stores.
     values: dict[int, list[ir.Value]] = {}
-    for value in filter(is_used, _constants(graph)):
-        values.setdefault(id(value.const_value), []).append(value)
+    for value in (v for body, _ in nodes.graphs(graph) for v in nodes.named_values(body).values()):
+        if value.const_value is not None and is_used(value):
+            values.setdefault(id(value.const_value), []).append(value)
     split, learns = Split(model, {}, {}, {}), partial(trains, opsets=model.opset_imports)
     taken = []
     for key, tensor in tensors.items():
@@ -97,12 +98,6 @@ def split_weights(
     remove_unused(graph)
     load.record_versions(graph)
     return split
-
-
-def _constants(root: ir.Graph) -> Iterator[ir.Value]:
-    for graph, _ in nodes.graphs(root):
-        values = [*graph.initializers.values(), *(v for node in graph for v in node.outputs)]
-        yield from (value for value in values if value.const_value is not None)
 
 
 def _is_weight(tensor: ir.TensorProtocol, values: Sequence[ir.Value], sizes: FloatSizes) -> bool:
@@ -193,8 +188,7 @@ Names = str | Sequence[str] | None
 
 def cut(graph: ir.Graph, inputs: Names, outputs: Names, survey: Survey) -> None:
     """Change a graph in place. `survey` knows its types."""
-    made = (value for node in graph for value in node.outputs)
-    values = {v.name: v for v in [*graph.inputs, *graph.initializers.values(), *made] if v.name}
+    values = nodes.named_values(graph)
     if outputs is not None:
         graph.outputs[:] = _find(values, outputs, "outputs")
     given = [value for value in graph.inputs if not value.is_initializer()]
@@ -275,7 +269,7 @@ def tensors_by_key(model: ir.Model) -> dict[str, ir.TensorProtocol]:
 def holders_by_key(model: onnx.ModelProto) -> dict[str, Holder]:
     """The same keys, in a proto."""
     graph = model.graph
-    functions = {_identifier(f.domain, f.name, f.overload) for f in model.functions}
+    functions = {(canonical_domain(f.domain), f.name, f.overload) for f in model.functions}
     entries = list(_stored_in_proto(graph, "", functions))
     for function in model.functions:
         scope = _function_scope(function)
@@ -298,10 +292,6 @@ def _by_key(entries: Sequence[Stored[T]], main_names: Collection[str | None]) ->
 def _function_scope(function: Any) -> str:
     parts = (function.domain, function.name, function.overload)
     return "".join(f"{part}/" for part in parts if part)
-
-
-def _identifier(domain: str, name: str, overload: str) -> ir.OperatorIdentifier:
-    return canonical_domain(domain), name, overload
 
 
 def _stored_in(graph: ir.Graph, scope: str, model: ir.Model) -> Iterator[Stored[ir.TensorProtocol]]:
@@ -335,15 +325,13 @@ def _stored_in_proto(
         yield from ((scope, name, (graph, name)) for name in sparse)
     for node in graph.node:
         output = next(filter(None, node.output), "")
-        identifier = _identifier(node.domain, node.op_type, node.overload)
+        identifier = canonical_domain(node.domain), node.op_type, node.overload
+        is_constant = identifier == ("", "Constant", "")
         for attribute in node.attribute:
             if attribute.HasField("g"):
-                yield from _stored_in_proto(
-                    attribute.g, f"{scope}{output}/{attribute.name}/", functions
-                )
-            elif identifier == ("", "Constant", "") and (
-                _holds_tensor(attribute) or attribute.floats
-            ):
+                inner = f"{scope}{output}/{attribute.name}/"
+                yield from _stored_in_proto(attribute.g, inner, functions)
+            elif is_constant and (_holds_tensor(attribute) or attribute.floats):
                 yield scope, output, attribute
             elif identifier in functions and _holds_tensor(attribute):
                 yield scope, f"{output}/{attribute.name}", attribute

@@ -1,7 +1,7 @@
 """`aa.compare`: runs one model on several engines, and finds where they part.
 
-`replay` has the `engines` run each node, as an `excerpt`, and `whole` the whole model. The `judge`
-tells rounding from divergence, by `distance` and by a `perturbation` of the inputs. `shrinking`
+`replay` has the `engines` run each node, as an `excerpt`, and then they run the whole model here.
+The `judge` tells rounding from divergence, by `distance` and by noise on the inputs. `shrinking`
 cuts a fault down to the nodes that show it.
 """
 
@@ -9,28 +9,42 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
-from copy import deepcopy
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
-from onnx_aa.api.session import Session, _follow
+from onnx_aa.api.session import Session
 from onnx_aa.core.errors import Error, InvalidArgumentError
 from onnx_aa.core.libraries import host
 from onnx_aa.core.limits import Limits
-from onnx_aa.core.transfer import admit, publish, to_numpy
+from onnx_aa.core.transfer import admit as admit
+from onnx_aa.core.transfer import publish as publish
+from onnx_aa.core.transfer import to_numpy as to_numpy
+from onnx_aa.core.value_types import Value as Value
 from onnx_aa.dispatch.registry import Kernels
 from onnx_aa.kernels._kernel import KERNELS
 from onnx_aa.load import ModelSource, load, nodes
-from onnx_aa.research.comparison.engines import Feeds, Subject, make_engines, named_feeds
+from onnx_aa.research.comparison.distance import relative_error
+from onnx_aa.research.comparison.engines import Answer, Engine, Task, make_engines, output_names
+from onnx_aa.research.comparison.excerpt import Excerpt
+from onnx_aa.research.comparison.judge import (
+    Judge,
+    describe_difference,
+    describe_error,
+    divergence,
+    failure,
+)
 from onnx_aa.research.comparison.replay import Replayer
-from onnx_aa.research.comparison.whole import WholeRuns
-from onnx_aa.research.report import FarApart, Report
-from onnx_aa.research.watch import Progress, program_of
-from onnx_aa.runtime.feeds import check_feed
+from onnx_aa.research.comparison.shrinking import Fails, shrink
+from onnx_aa.research.report import Case, Divergence, FarApart, OutputResult, Report, Result
+from onnx_aa.research.watch import Feeds, host_feeds, program_of, searching
+from onnx_aa.runtime.feeds import check_feed as check_feed
 
 _FAR = 0.01
 """Outputs that differ by more than this do not agree, even where rounding is the cause."""
@@ -52,7 +66,6 @@ def compare(
         limits: By default those of the first Session among the engines.
         progress: Whether a long run shows on stderr how far it has come.
     """
-    feeds = named_feeds(feeds)
     listed = engines.values() if isinstance(engines, Mapping) else engines
     sessions = [e for e in listed if isinstance(e, Session)] if hasattr(listed, "__len__") else []
     limits = limits or next((program_of(session).limits for session in sessions), Limits())
@@ -61,28 +74,27 @@ def compare(
     session = Session(model, host(), optimize=False, **options)
     for given in sessions:
         _require_same_graph(given, model, program_of(session).model)
-    names = [info.name for info in session.get_outputs()]
-    subject = Subject(model, as_declared(session, feeds), names, limits)
+    feeds = host_feeds(program_of(session).model.graph, feeds)
 
-    with closing(Progress(progress)) as show, np.errstate(all="ignore"):
-        replayer = Replayer(session, started, options, show)
+    with searching("Comparing", progress) as show:
+        replayer, outputs = Replayer(session, started, options, show), []
         try:
-            replayer.run(subject.feeds)
+            replayer.run(feeds)
         except Error as error:
             if replayer.running is None:
                 raise
-            outputs, divergences, failures = [], [], [replayer.stopped_by(replayer.running, error)]
+            replayer.record_failure(replayer.excerpt([replayer.running], {}), "onnx_aa", error)
         else:
-            whole = WholeRuns(subject, session, replayer, options, show)
+            whole = _WholeRuns(replayer, model, feeds)
             whole.compare(started)
-            outputs, divergences, failures = whole.outputs, whole.divergences, whole.failures
+            outputs = whole.outputs
     return Report(
         model=title_of(model, session),
         engines=[engine.name for engine in started],
         nodes=list(replayer.results.values()),
         outputs=outputs,
-        divergences=[*replayer.divergences.values(), *divergences],
-        failures=[*replayer.failures.values(), *failures],
+        divergences=list(replayer.divergences.values()),
+        failures=list(replayer.failures.values()),
         far_apart=[
             FarApart(output.name, engine, result.error, replayer.amplifiers.get(engine))
             for output in outputs
@@ -138,13 +150,141 @@ def _new_operators(sessions: Sequence[Session]) -> Kernels:
     }
 
 
-def as_declared(session: Session, feeds: Feeds) -> Feeds:
-    """Copies of the feeds as NumPy arrays of the model's types, which every engine takes."""
-    converted = dict(feeds)
-    for value in program_of(session).model.graph.inputs:
-        if (name := str(value.name)) in feeds:
-            # Lists and narrowed integers pass on the backend that they come from.
-            type_, feed = check_feed(_follow([feeds[name]]), value, feeds[name])
-            feed = admit(host(), to_numpy(feed), type_)
-            converted[name] = deepcopy(publish(host(), feed, type_))
-    return converted
+_TRIALS_IN_SEARCH = 4
+
+
+class _WholeRuns:
+    """The engines' runs of the whole model, in which their graph optimisers take part.
+
+    What they find is added to the replayer's divergences and failures.
+    """
+
+    def __init__(self, replayer: Replayer, model: ModelSource, feeds: Feeds) -> None:
+        self._replayer, self._options, program = replayer, replayer.options, replayer.program
+        self._values, names = program.outputs, [str(value.name) for value in program.outputs]
+        like = list(map(replayer.shared, program.outputs))
+        self._task = Task(model, feeds, names, like, program.limits)
+        self._judge = Judge(program.model, feeds, self._options)
+        self.outputs = [OutputResult(name, {}, {}) for name in names]
+
+    def compare(self, engines: Sequence[Engine]) -> None:
+        baseline: Answer | None = None
+        for engine in engines:
+            self._replayer.progress(f"the whole model on {engine.name}")
+            try:
+                answer = engine.run(self._task)
+            except Exception as error:
+                self._fail(engine, error)
+                continue
+            truths = self._judge.truth or ()
+            for output, y, truth in zip(self.outputs, answer.outputs, truths, strict=False):
+                output.float64_errors[engine.name] = relative_error(y, truth)
+            if baseline is None:
+                baseline = answer
+            else:
+                self._compare(answer, baseline)
+        for output in self.outputs:
+            if any(result.verdict == "random" for result in output.results.values()):
+                output.float64_errors.clear()
+
+    def _fail(self, engine: Engine, error: Exception) -> None:
+        for output in self.outputs:
+            output.results[engine.name] = Result("failed", detail=describe_error(error))
+        if engine.name not in self._replayer.failures:
+            found = failure("whole-model failure", self._excerpt(self._values), engine.name, error)
+            case = partial(self._shrunk, found, partial(self._raises, engine, type(error)), None)
+            self._replayer.failures[engine.name] = replace(found, _case=case)
+
+    def _compare(self, one: Answer, other: Answer) -> None:
+        name = one.engine.name
+        is_known = name in self._replayer.divergences
+        verdicts = self._judge.verdicts(one, other, investigate=not is_known)
+        for index, (output, verdict) in enumerate(zip(self.outputs, verdicts, strict=True)):
+            error = relative_error(one.outputs[index], other.outputs[index])
+            result = Result(verdict, None if verdict == "random" else error)
+            if verdict == "diverged":
+                detail = describe_difference(output.name, index, one, other)
+                result = Result("inherited" if is_known else verdict, error, detail=detail)
+            output.results[name] = result
+        if "diverged" in verdicts and not is_known:
+            self._replayer.divergences[name] = self._locate(verdicts.index("diverged"), one, other)
+
+    def _locate(self, index: int, one: Answer, other: Answer) -> Divergence:
+        """Bisect for the earliest value that is wrong when the model is cut off after it."""
+        value, truth = self._values[index], self._judge.truth
+        sides = [Answer(side.engine, [side.outputs[index]]) for side in (one, other)]
+        excerpt = self._excerpt([value])
+        found = divergence("whole model", excerpt, sides[0], sides[1], 0, truth and [truth[index]])
+        suspects, cleared = list(excerpt.nodes[:-1]), set[ir.Node]()
+        while suspects:
+            self._replayer.progress(f"{len(suspects):,} nodes may hold {one.engine.name}'s fault")
+            node = suspects[len(suspects) // 2]
+            read = [v for v in node.outputs if v.name and (v.uses() or v.is_graph_output())]
+            excerpt = self._excerpt(read)
+            if (earlier := self._probe(excerpt, one.engine, other.engine)) is not None:
+                found, suspects = earlier, list(excerpt.nodes[:-1])
+            else:
+                cleared.update(excerpt.nodes, [node])
+            suspects = [suspect for suspect in suspects if suspect not in cleared]
+        engines = one.engine, other.engine
+        nearer = next((e for e in engines if e.name == found.nearer and not e.float_dtype), None)
+        fails = partial(self._diverge, engines)
+        return replace(found, _case=partial(self._shrunk, found, fails, nearer))
+
+    def _shrunk(self, found: Divergence, fails: Fails, nearer: Engine | None) -> Case:
+        model, feeds, _ = case = found._case()
+        with np.errstate(all="ignore"):
+            if not fails(model, dict(feeds)):  # It takes a session's own weights to show it.
+                return case
+            model, feeds = shrink(model, feeds, fails, limits=self._task.limits)
+            task = self._task_for(model, feeds)
+            return (
+                model,
+                feeds,
+                nearer.for_other_models().run(task).outputs if nearer else task.like,
+            )
+
+    def _task_for(self, model: onnx.ModelProto, feeds: Feeds) -> Task:
+        like = Session(model, host(), optimize=False, **self._options).run(None, feeds)
+        return Task(model, feeds, output_names(model), like, self._task.limits)
+
+    def _diverge(self, engines: Sequence[Engine], model: onnx.ModelProto, feeds: Feeds) -> bool:
+        with suppress(Exception):
+            task = self._task_for(model, feeds)
+            one, other = (engine.for_other_models().run(task) for engine in engines)
+            judge = Judge(model, feeds, self._options, trials=_TRIALS_IN_SEARCH)
+            return "diverged" in judge.verdicts(one, other)
+        return False
+
+    def _raises(
+        self, engine: Engine, kind: type[Exception], model: onnx.ModelProto, feeds: Feeds
+    ) -> bool:
+        task = self._task_for(model, feeds)  # A model that we refuse too shows nothing.
+        try:
+            engine.for_other_models().run(task)
+        except Exception as error:
+            return type(error) is kind
+        return False
+
+    def _probe(self, excerpt: Excerpt, *engines: Engine) -> Divergence | None:
+        with suppress(Exception):  # An engine that cannot run this part tells nothing about it.
+            one, other = (engine.run_part(excerpt, self._task) for engine in engines)
+            part = excerpt.generic
+            feeds = part.feeds(excerpt.inputs)
+            judge = Judge(part.model, feeds, self._options, trials=_TRIALS_IN_SEARCH)
+            if "diverged" in (verdicts := judge.verdicts(one, other)):
+                index = verdicts.index("diverged")
+                return divergence("whole model", excerpt, one, other, index, judge.truth)
+        return None
+
+    def _excerpt(self, outputs: Sequence[ir.Value]) -> Excerpt:
+        """The nodes that some values need."""
+        lowering = self._replayer.lowering
+        live, needed = set(outputs), []
+        for node in reversed(self._replayer.program.model.graph):
+            if any(v in live and lowering.constant(v) is None for v in node.outputs):
+                needed.append(node)
+                live.update(nodes.reads(node))
+        names = [str(value.name) for value in outputs]
+        results = self._replayer.session.run(names, self._task.feeds)
+        return self._replayer.excerpt(needed[::-1], dict(zip(outputs, results, strict=True)))

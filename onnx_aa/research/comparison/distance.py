@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -11,6 +11,10 @@ from onnx_aa.core.value_types import FLOATS, NUMPY_DTYPES, HostArray, Value
 
 FLOAT_DTYPES = frozenset(NUMPY_DTYPES[type_] for type_ in FLOATS)
 _PIECE = 2**15
+
+
+def is_float(x: Value) -> bool:
+    return isinstance(x, np.ndarray | np.generic) and x.dtype in FLOAT_DTYPES
 
 
 def tensors(value: Value) -> list[HostArray]:
@@ -42,6 +46,11 @@ def form(value: Value, any_float: bool = False, shapes: bool = True) -> str:
     x = np.asarray(value)
     name = "float" if any_float and x.dtype in FLOAT_DTYPES else str(x.dtype)
     return f"{'string' if x.dtype.kind in 'USO' else name}{list(x.shape) if shapes else ''}"
+
+
+def has_same_shapes(a: Value, b: Value) -> bool:
+    """Return whether two values have one structure, shapes and types, taking all floats for one."""
+    return form(a, any_float=True) == form(b, any_float=True)
 
 
 def is_identical(a: Value, b: Value) -> bool:
@@ -82,7 +91,7 @@ def pieces(a: HostArray, b: HostArray) -> Iterator[tuple[int, HostArray, HostArr
 
 def relative_error(a: Value, b: Value) -> float:
     """|a - b| / |b| in the L2 norm, or |a - b| where b is all zeros. Infinite for other shapes."""
-    if form(a, any_float=True) != form(b, any_float=True):
+    if not has_same_shapes(a, b):
         return math.inf
     pairs = list(zip(tensors(a), tensors(b), strict=True))
     if all(x is y or np.array_equal(x, y) for x, y in pairs):
@@ -94,6 +103,11 @@ def relative_error(a: Value, b: Value) -> float:
     return gap_norm / (norm or 1.0)
 
 
+def largest_error(a: Sequence[Value], b: Sequence[Value]) -> float:
+    """Return the largest relative error among a node's or a model's outputs."""
+    return max(map(relative_error, a, b), default=0.0)
+
+
 def _norm(x: HostArray) -> float:
     # Dividing first keeps the squares of float64's extremes in range.
     largest = float(x.max())
@@ -102,7 +116,7 @@ def _norm(x: HostArray) -> float:
 
 def largest_difference(a: Value, b: Value) -> tuple[str, str, str]:
     """Where two values differ most, and what each has there."""
-    if form(a, any_float=True) != form(b, any_float=True):
+    if not has_same_shapes(a, b):
         return "", form(a), form(b)
     largest, found = 0.0, ("", form(a), form(b))
     for x, y in zip(tensors(a), tensors(b), strict=True):

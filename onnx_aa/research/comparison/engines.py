@@ -6,9 +6,9 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
@@ -17,6 +17,7 @@ from onnx_ir import DataType
 
 from onnx_aa import load
 from onnx_aa.api.session import Session
+from onnx_aa.api.stored import to_proto
 from onnx_aa.core import transfer
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import DeviceInitError, InvalidArgumentError
@@ -25,39 +26,41 @@ from onnx_aa.core.limits import Limits
 from onnx_aa.core.value_types import HALVES, NUMPY_DTYPES, Value
 from onnx_aa.load import ModelSource
 from onnx_aa.passes.float_ranges import MAY_OVERFLOW, float_type
-from onnx_aa.research.comparison.excerpt import Excerpt, whole_proto
-from onnx_aa.research.watch import program_of
+from onnx_aa.research.comparison.excerpt import Excerpt
+from onnx_aa.research.watch import Feeds, program_of
 from onnx_aa.runtime.program import Options
 
-Feeds: TypeAlias = Mapping[str, Value]
 Run: TypeAlias = Callable[[Feeds], Any]
-Replay: TypeAlias = Callable[[Mapping[ir.Value, Value]], list[Value]]
+Replay: TypeAlias = Callable[[Mapping[ir.Value, Value]], "Answer"]
 """Runs an excerpt on the contents of its inputs."""
 
 _PREPARED = 512
 """How many one-node models an engine keeps ready."""
 
 
-def named_feeds(feeds: Feeds | None) -> Feeds:
-    if not isinstance(feeds, Mapping | None):
-        raise InvalidArgumentError(f"the feeds are a {type(feeds).__name__}. Give a dict by name.")
-    return feeds or {}
+def own_proto(source: ModelSource, limits: Limits) -> onnx.ModelProto:
+    """Return a copy of a model, with any external data in it."""
+    is_proto = isinstance(source, onnx.ModelProto)
+    return deepcopy(source) if is_proto else to_proto(load.read(source, limits))  # type: ignore[return-value]
 
 
-@dataclass(frozen=True)
-class Subject:
-    """The model as the user gave it."""
+class Task(NamedTuple):
+    """A model to run whole."""
 
-    source: load.ModelSource
+    source: ModelSource
     feeds: Feeds
-    output_names: Sequence[str]
+    names: Sequence[str]
+    """Of the outputs."""
+    like: Sequence[Value]
+    """The outputs of a run as written, which have the types that are due."""
     limits: Limits
 
-    def proto(self) -> onnx.ModelProto:
-        """A copy of its own for the caller, with any external data in it."""
-        if isinstance(self.source, onnx.ModelProto):
-            return deepcopy(self.source)
-        return whole_proto(load.read(self.source, self.limits))
+
+class Answer(NamedTuple):
+    """What one engine gave."""
+
+    engine: Engine
+    outputs: Sequence[Value]
 
 
 class Engine(ABC):
@@ -65,28 +68,39 @@ class Engine(ABC):
     float_dtype: DataType | None = None
     """The type that it gives all floats."""
     narrowed: Mapping[DataType, DataType] = {}
+    takes_generic_models = True
+    """It needs no shapes and takes weights as feeds, so like nodes share their setup."""
+
+    def __init__(self) -> None:
+        self._cached = lru_cache(_PREPARED if self.takes_generic_models else 0)(self._load_node)
 
     @abstractmethod
-    def run_whole(self, subject: Subject) -> Any:
-        """Run the model as the engine's users do, with any optimiser that it has."""
+    def _load_node(self, model: bytes, is_shape_arithmetic: bool) -> Run: ...
 
     @abstractmethod
-    def prepare(self, excerpt: Excerpt, is_shape_arithmetic: bool = False) -> Replay: ...
+    def _load_whole(self, task: Task) -> Run: ...
 
-    def run_other(self, subject: Subject) -> Any:
-        """Run, in the same way, a model other than the one that is being compared."""
-        return self.run_whole(subject)
+    def for_other_models(self) -> Engine:
+        """Return the same engine, without a session of the model that is being compared."""
+        return self
 
-    def run_part(self, excerpt: Excerpt, subject: Subject) -> Any:
-        """Run the model up to one of its values, optimiser included."""
-        part = excerpt.faithful()
-        names = [output.name for output in part.model.graph.output]
-        return self.run_whole(
-            Subject(part.model, part.feeds(excerpt.inputs), names, subject.limits)
-        )
+    def run(self, task: Task) -> Answer:
+        """Run a model as the engine's users do, with any optimiser that it has."""
+        return self._answer(self._load_whole(task)(task.feeds), task.names, task.like)
 
-    def tidy(self, results: Any, names: Sequence[str], like: Sequence[Value]) -> list[Value]:
-        """An engine's answer as a list of NumPy values. `like` has the types that are due."""
+    def run_part(self, excerpt: Excerpt, task: Task) -> Answer:
+        """Run the task's model up to some of its values, optimiser included."""
+        model, feeds, like = excerpt.case()
+        return self.run(Task(model, feeds, output_names(model), like, task.limits))
+
+    def prepare(self, excerpt: Excerpt, is_shape_arithmetic: bool) -> Replay:
+        part = excerpt.generic if self.takes_generic_models else excerpt.concrete()
+        run = self._cached(part.serialized, is_shape_arithmetic)
+        names, like = output_names(part.model), list(excerpt.outputs.values())
+        return lambda contents: self._answer(run(part.feeds(contents)), names, like)
+
+    def _answer(self, results: Any, names: Sequence[str], like: Sequence[Value]) -> Answer:
+        """Return what an engine gave as a list of NumPy values, in the types of `like`."""
         if isinstance(results, Mapping) and all(name in results for name in names):
             results = [results[name] for name in names]
         elif hasattr(results, "shape"):
@@ -97,11 +111,11 @@ class Engine(ABC):
                 f"the model that it was given has {len(names)} outputs, but it returned {got}. An "
                 "engine must run the model that it is given, and return a list or a dict."
             )
-        return list(map(self._widen, transfer.to_numpy(list(results)), like))
+        return Answer(self, list(map(self._undo_narrowing, transfer.to_numpy(list(results)), like)))
 
-    def _widen(self, value: Value, like: Value) -> Value:
+    def _undo_narrowing(self, value: Value, like: Value) -> Value:
         if isinstance(value, list) and isinstance(like, list) and like:
-            return [self._widen(item, like[0]) for item in value]
+            return [self._undo_narrowing(item, like[0]) for item in value]
         for wide, narrow in self.narrowed.items():
             dtypes = getattr(like, "dtype", None), getattr(value, "dtype", None)
             if dtypes == (NUMPY_DTYPES[wide], NUMPY_DTYPES[narrow]):
@@ -109,28 +123,14 @@ class Engine(ABC):
         return value
 
 
-class _KnownEngine(Engine):
-    """One that needs no shapes and takes weights as feeds, so like nodes share their setup."""
-
-    def __init__(self) -> None:
-        self._cached = lru_cache(_PREPARED)(self._start)
-
-    @abstractmethod
-    def _start(self, model: bytes, is_shape_arithmetic: bool) -> Run: ...
-
-    def prepare(self, excerpt: Excerpt, is_shape_arithmetic: bool = False) -> Replay:
-        part = excerpt.generic
-        run = self._cached(part.serialized, is_shape_arithmetic)
-        names = [output.name for output in part.model.graph.output]
-        like = list(excerpt.outputs.values())
-        return lambda contents: self.tidy(run(part.feeds(contents)), names, like)
+def output_names(model: onnx.ModelProto) -> list[str]:
+    return [output.name for output in model.graph.output]
 
 
-class _Own(_KnownEngine):
+class _Own(Engine):
     def __init__(self, backend: Backend, options: Options, session: Session | None) -> None:
         super().__init__()
         self._backend, self._options, self._session = backend, options, session
-        self._as_written: Session | None = None
         self.narrowed = backend.narrowed
         if options.float_dtype is not None:
             self.float_dtype = float_type(options.float_dtype)
@@ -142,33 +142,29 @@ class _Own(_KnownEngine):
         ]
         name = backend.name if backend.on_cpu else str(backend)
         self.name = f"{name} ({', '.join(notes)})" if notes else name
+        if self.float_dtype in HALVES:  # Rewrites would hide what the type loses.
+            self._options, self._session = replace(options, optimize=False, compile=False), None
 
-    def _start(self, model: bytes, is_shape_arithmetic: bool) -> Run:
+    def _load_node(self, model: bytes, is_shape_arithmetic: bool) -> Run:
         options = replace(self._options, optimize=False, compile=False, fallback="allow")
         if is_shape_arithmetic:  # A session does this on the host, in the model's own types.
             options = replace(options, float_dtype=None)
         backend = host() if is_shape_arithmetic else self._backend
-        return partial(_experiment(model, backend, options).run, None)
+        return partial(_rounding_session(model, backend, options).run, None)
 
-    def run_whole(self, subject: Subject) -> Any:
-        if self.float_dtype in HALVES:  # Rewrites would hide what the type loses.
-            options = replace(self._options, optimize=False, compile=False)
-            self._as_written = self._as_written or _experiment(
-                subject.source, self._backend, options
-            )
-            return self._as_written.run(subject.output_names, subject.feeds)
-        session = self._session or Session(subject.source, self._backend, limits=subject.limits)
-        return session.run(subject.output_names, subject.feeds)
+    def _load_whole(self, task: Task) -> Run:
+        session = self._session or _rounding_session(task.source, self._backend, self._options)
+        return partial(session.run, task.names)
 
-    def run_other(self, subject: Subject) -> Any:
-        session = _experiment(subject.source, self._backend, self._options)
-        return _Own(self._backend, self._options, session).run_whole(subject)
+    def for_other_models(self) -> Engine:
+        return _Own(self._backend, self._options, None)
 
-    def run_part(self, excerpt: Excerpt, subject: Subject) -> Any:
-        return self.run_whole(replace(subject, output_names=[str(v.name) for v in excerpt.outputs]))
+    def run_part(self, excerpt: Excerpt, task: Task) -> Answer:
+        names = [str(value.name) for value in excerpt.outputs]
+        return self.run(task._replace(names=names, like=list(excerpt.outputs.values())))
 
 
-def _experiment(model: ModelSource, backend: Backend, options: Options) -> Session:
+def _rounding_session(model: ModelSource, backend: Backend, options: Options) -> Session:
     """A session that rounds any feed to its `float_dtype`, even one that overflows."""
     session = Session(model, backend, **vars(options))
     for value in program_of(session).model.graph.inputs:
@@ -176,7 +172,7 @@ def _experiment(model: ModelSource, backend: Backend, options: Options) -> Sessi
     return session
 
 
-class _OnnxRuntime(_KnownEngine):
+class _OnnxRuntime(Engine):
     name = "onnxruntime"
 
     def __init__(self) -> None:
@@ -199,46 +195,38 @@ class _OnnxRuntime(_KnownEngine):
         session = self._module.InferenceSession(model, options, ["CPUExecutionProvider"])
         return lambda feeds: session.run(None, dict(feeds))
 
-    def _start(self, model: bytes, is_shape_arithmetic: bool) -> Run:
+    def _load_node(self, model: bytes, is_shape_arithmetic: bool) -> Run:
         return self._session(model, is_whole=False)
 
-    def run_whole(self, subject: Subject) -> Any:
-        source = subject.source
-        is_path = isinstance(source, str | os.PathLike)
-        model = os.fsdecode(source) if is_path else subject.proto().SerializeToString()  # type: ignore[arg-type]
-        return self._session(model, is_whole=True)(subject.feeds)
+    def _load_whole(self, task: Task) -> Run:
+        if isinstance(task.source, str | os.PathLike):
+            return self._session(os.fsdecode(task.source), is_whole=True)
+        return self._session(own_proto(task.source, task.limits).SerializeToString(), is_whole=True)
 
 
-class _Reference(_KnownEngine):
-    name = "reference"
+class _OnCopies(Engine):
+    """An engine that gets copies of everything, which it is free to change."""
 
-    def _start(self, model: bytes | onnx.ModelProto, is_shape_arithmetic: bool = False) -> Run:
-        from onnx.reference import ReferenceEvaluator
+    def __init__(self, name: str, load: Callable[[onnx.ModelProto], Run], is_generic: bool) -> None:
+        self.name, self._load, self.takes_generic_models = name, load, is_generic
+        super().__init__()
 
-        evaluator = ReferenceEvaluator(model)
-        return lambda feeds: evaluator.run(None, deepcopy(dict(feeds)))
+    def _load_node(self, model: bytes, is_shape_arithmetic: bool) -> Run:
+        run = self._load(onnx.load_from_string(model))
+        return lambda feeds: run(deepcopy(feeds))
 
-    def run_whole(self, subject: Subject) -> Any:
-        return self._start(subject.proto())(subject.feeds)
-
-
-class _Users(Engine):
-    """It gets copies of everything, which it is free to change."""
-
-    def __init__(self, name: str, prepare: Callable[[onnx.ModelProto], Run]) -> None:
-        self.name, self._prepare = name, prepare
-
-    def prepare(self, excerpt: Excerpt, is_shape_arithmetic: bool = False) -> Replay:
-        part = excerpt.faithful()
-        names = [output.name for output in part.model.graph.output]
-        run, like = self._prepare(part.model), list(excerpt.outputs.values())
-        return lambda contents: self.tidy(run(deepcopy(part.feeds(contents))), names, like)
-
-    def run_whole(self, subject: Subject) -> Any:
-        return self._prepare(subject.proto())(deepcopy(subject.feeds))
+    def _load_whole(self, task: Task) -> Run:
+        run = self._load(own_proto(task.source, task.limits))
+        return lambda feeds: run(deepcopy(feeds))
 
 
-def _prepare_backend(module: Any, model: onnx.ModelProto) -> Run:
+def _load_reference(model: onnx.ModelProto) -> Run:
+    from onnx.reference import ReferenceEvaluator
+
+    return partial(ReferenceEvaluator(model).run, None)
+
+
+def _load_backend(module: Any, model: onnx.ModelProto) -> Run:
     order = [info.name for info in model.graph.input]
     prepared = module.prepare(model, "CPU")
     return lambda feeds: prepared.run([feeds[name] for name in order if name in feeds])
@@ -256,9 +244,9 @@ def make_engine(given: Any, limits: Limits) -> Engine:
         return _Own(get_backend(given), Options(limits=limits), None)
     name = getattr(given, "__name__", type(given).__name__)
     if hasattr(given, "prepare"):
-        return _Users(name, partial(_prepare_backend, given))
+        return _OnCopies(name, partial(_load_backend, given), is_generic=False)
     if callable(given):
-        return _Users(name, lambda model: partial(given, model))
+        return _OnCopies(name, lambda model: partial(given, model), is_generic=False)
     raise InvalidArgumentError(
         f"{given!r:.80} is no engine. Give a name, a Session, an `onnx.backend` module, or a "
         "function `(model, feeds) -> outputs`."
@@ -283,4 +271,7 @@ def make_engines(given: Sequence[Any] | Mapping[str, Any], limits: Limits) -> li
     return list(engines.values())
 
 
-OUTSIDE: dict[str, Callable[[], Engine]] = {"onnxruntime": _OnnxRuntime, "reference": _Reference}
+OUTSIDE: dict[str, Callable[[], Engine]] = {
+    "onnxruntime": _OnnxRuntime,
+    "reference": partial(_OnCopies, "reference", _load_reference, is_generic=True),
+}

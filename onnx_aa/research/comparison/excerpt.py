@@ -12,18 +12,16 @@ import onnx
 import onnx_ir as ir
 from onnx import helper, numpy_helper
 
+from onnx_aa.api.stored import type_proto
 from onnx_aa.core import transfer
 from onnx_aa.core.value_types import (
-    NUMPY_DTYPES,
     UNKNOWN,
-    MapOf,
-    SequenceOf,
     Type,
     Value,
-    declared_type,
     element_type,
 )
 from onnx_aa.load import nodes
+from onnx_aa.research.report import Case
 
 _SMALL = 64
 """The most elements of a constant that a generic model holds. Larger ones are fed to it."""
@@ -53,6 +51,13 @@ class Runnable:
         return bytes(self.model.SerializeToString())
 
 
+def outer_values(part: Sequence[ir.Node], outputs: Sequence[ir.Value] = ()) -> list[ir.Value]:
+    """Return what some nodes read, and those of `outputs`, that none of the nodes makes."""
+    made = {value for node in part for value in node.outputs}
+    read = [*(value for node in part for value in nodes.reads(node)), *outputs]
+    return [value for value in read if value not in made]
+
+
 @dataclass(frozen=True, eq=False)
 class Excerpt:
     source: ir.Model
@@ -76,9 +81,14 @@ class Excerpt:
         # Subgraphs read outer values by name.
         return self._build({} if self.has_subgraphs else names, held, shapes=False)
 
-    def faithful(self) -> Runnable:
-        """As the original has it, for engines that need shapes and weights, and for a report."""
+    def concrete(self) -> Runnable:
+        """Return it with the original's names, shapes and weights."""
         return self._build({}, self._constants, shapes=True)
+
+    def case(self, outputs: Sequence[Value] | None = None) -> Case:
+        """Return the concrete model, its feeds, and these outputs or else its own."""
+        part = self.concrete()
+        return part.model, part.feeds(self.inputs), outputs or list(self.outputs.values())
 
     @cached_property
     def _constants(self) -> list[ir.Value]:
@@ -101,7 +111,7 @@ class Excerpt:
                 for field in ("name", "doc_string", "metadata_props"):
                     proto.ClearField(field)
         for value in held:
-            array = np.asarray(self.inputs[value], NUMPY_DTYPES[element_type(self._type(value))])
+            array = np.asarray(self.inputs[value], element_type(self.facts.type_of(value)).numpy())
             graph.initializer.add().CopyFrom(numpy_helper.from_array(array, name(value)))
         fed = [value for value in self.inputs if value not in held]
         graph.input.extend(self._declare(v, name(v), self.inputs[v], shapes) for v in fed)
@@ -117,13 +127,10 @@ class Excerpt:
         model.functions.extend(map(ir.serde.serialize_function, self.source.functions.values()))
         return Runnable(model, {name(value): value for value in fed})
 
-    def _type(self, value: ir.Value) -> Type:
-        return self.facts.type_of(value)
-
     def _declare(
         self, value: ir.Value, name: str, content: Value, shapes: bool
     ) -> onnx.ValueInfoProto:
-        type_ = self._type(value)
+        type_ = self.facts.type_of(value)
         type_ = transfer.type_of(content) if element_type(type_) == UNKNOWN else type_
         shape = getattr(content, "shape", None) if shapes else None
         if shape is not None and self.has_subgraphs:
@@ -139,21 +146,3 @@ class Excerpt:
 def _is_small(constant: Value) -> bool:
     """onnxruntime cannot be fed types that NumPy lacks, so those stay too."""
     return bool(constant.size <= _SMALL or constant.dtype.isbuiltin == 2)
-
-
-def type_proto(type_: Type, shape: Sequence[int | None] | None = None) -> onnx.TypeProto:
-    if isinstance(type_, SequenceOf):
-        return helper.make_sequence_type_proto(type_proto(type_.element))
-    if isinstance(type_, MapOf):
-        return helper.make_map_type_proto(type_.key, type_proto(type_.value, ()))
-    return helper.make_tensor_type_proto(type_, shape)
-
-
-def whole_proto(model: ir.Model) -> onnx.ModelProto:
-    """A loaded model with its weights in it. onnx_ir has no map types, so those are put back."""
-    proto = ir.to_proto(model)
-    values = [*model.graph.inputs, *model.graph.outputs]
-    for value, info in zip(values, [*proto.graph.input, *proto.graph.output], strict=True):
-        if "type" in value.meta:
-            info.type.CopyFrom(type_proto(declared_type(value)))
-    return proto

@@ -10,29 +10,19 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 from onnx_ir import DataType
 
 from onnx_aa.api.session import Session
-from onnx_aa.core.libraries import host
 from onnx_aa.core.value_types import NUMPY_DTYPES, Value
 from onnx_aa.load import nodes
-from onnx_aa.research.comparison.distance import form, is_identical
-from onnx_aa.research.comparison.engines import Engine
-from onnx_aa.research.comparison.excerpt import Excerpt
-from onnx_aa.research.comparison.judge import (
-    Judge,
-    Side,
-    describe_error,
-    divergence,
-    error_between,
-    failure,
-    worst,
-)
-from onnx_aa.research.comparison.perturbation import PRECISIONS
-from onnx_aa.research.report import Amplifier, Divergence, NodeResult, Result
+from onnx_aa.research.comparison.distance import form, is_identical, largest_error
+from onnx_aa.research.comparison.engines import Answer, Engine
+from onnx_aa.research.comparison.excerpt import Excerpt, outer_values
+from onnx_aa.research.comparison.judge import PRECISIONS, Judge, divergence, failure
+from onnx_aa.research.report import VERDICTS, Amplifier, Divergence, NodeResult, Result, Verdict
 from onnx_aa.research.watch import Watcher
 from onnx_aa.runtime.plan import Kind, Step
 
@@ -41,13 +31,13 @@ _EVERY_VISIT = 32
 
 
 @dataclass(eq=False)
-class _Track:
+class _EngineRun:
     """One engine's own run."""
 
     engine: Engine
     own: dict[ir.Value, Value] = field(default_factory=dict)
     """Its live values, where they differ from the shared ones."""
-    spoilt: set[ir.Value] = field(default_factory=set)
+    tainted: set[ir.Value] = field(default_factory=set)
     """The values that come from a node at which it diverged."""
     divergences: int = 0
     drifts: dict[ir.Value, float] = field(default_factory=dict)
@@ -55,10 +45,9 @@ class _Track:
     """The greatest factor by which a node has raised its drift."""
 
 
-@dataclass(frozen=True)
-class _Attempt:
-    track: _Track
-    replayed: Side
+class _Attempt(NamedTuple):
+    track: _EngineRun
+    replayed: Answer
     """On the shared inputs."""
     drifted: Sequence[Value]
     """On the engine's own."""
@@ -74,11 +63,11 @@ class Replayer(Watcher):
         options: Mapping[str, Any],
         progress: Callable[[str], None],
     ) -> None:
-        super().__init__(session, host())
-        self._tracks = [_Track(engine) for engine in engines]
-        self._options, self._progress = options, progress
+        super().__init__(session, self._count_and_run)
+        self._tracks = [_EngineRun(engine) for engine in engines]
+        self.options, self.progress = options, progress
         self._visits: Counter[ir.Node] = Counter()
-        self._divergences_before: dict[ir.Node, dict[_Track, int]] = {}
+        self._divergences_before: dict[ir.Node, dict[_EngineRun, int]] = {}
         self._done = 0
         self.results: dict[ir.Node, NodeResult] = {}
         self.divergences: dict[str, Divergence] = {}
@@ -87,14 +76,17 @@ class Replayer(Watcher):
         self.amplifiers: dict[str, Amplifier] = {}
         """For each engine, the node that raises its drift by the greatest factor."""
 
-    def stopped_by(self, node: ir.Node, error: Exception) -> Divergence:
-        """The record for a node at which the watched run itself failed."""
-        inputs = {value: self.shared(value) for value in nodes.reads(node)}
-        excerpt = Excerpt(self.program.model, self.lowering, [node], inputs, {})
-        message = describe_error(error)
-        return self._located(failure("failure", excerpt, "onnx_aa", message))
+    def excerpt(self, part: Sequence[ir.Node], outputs: Mapping[ir.Value, Value]) -> Excerpt:
+        """Return some nodes with what they read in the watched run."""
+        inputs = {value: self.shared(value) for value in outer_values(part, list(outputs))}
+        return Excerpt(self.program.model, self.lowering, part, inputs, outputs)
 
-    def compute(self, step: Step, *inputs: Value) -> Sequence[Value]:
+    def record_failure(self, excerpt: Excerpt, engine: str, error: Exception) -> Result:
+        found = failure("failure", excerpt, engine, error)
+        self.failures.setdefault(engine, self._located(found))
+        return Result("failed", detail=found.detail)
+
+    def _count_and_run(self, step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
         if step.node is not None and nodes.subgraphs(step.node):
             self._divergences_before[step.node] = {t: t.divergences for t in self._tracks}
         return step.run(*inputs)
@@ -104,36 +96,31 @@ class Replayer(Watcher):
             track.own.pop(value, None)
 
     def computed(self, step: Step, node: ir.Node, outputs: Sequence[ir.Value]) -> None:
-        self._progress(f"node {self._done + 1:,} of {self.total:,}")
+        self.progress(f"node {self._done + 1:,} of {self.total:,}")
         self._done += not self.path
         self._visits[node] += 1
         for value in outputs:
             self.released(value)
         if (visit := self._visits[node]) <= _EVERY_VISIT or visit.bit_count() == 1:
-            inputs = {value: self.shared(value) for value in nodes.reads(node)}
             made = {value: self.shared(value) for value in outputs}
-            excerpt = Excerpt(self.program.model, self.lowering, [node], inputs, made)
-            self._replay(excerpt, step.kind is Kind.SHAPE)
+            self._replay(self.excerpt([node], made), step.kind is Kind.SHAPE)
 
     def _replay(self, excerpt: Excerpt, is_shape_arithmetic: bool) -> None:
         node, part = excerpt.nodes[0], excerpt.generic
         feeds, is_one_node = part.feeds(excerpt.inputs), not excerpt.has_subgraphs
-        judge = Judge(part.serialized, feeds, self._options, is_one_node=is_one_node)
+        judge = Judge(part.serialized, feeds, self.options, is_one_node=is_one_node)
         baseline: _Attempt | None = None
         for track in self._tracks:
             try:
                 attempt = self._attempt(track, excerpt, is_shape_arithmetic)
             except Exception as error:
-                message = describe_error(error)
-                found = failure("failure", excerpt, track.engine.name, message)
-                self.failures.setdefault(track.engine.name, self._located(found))
-                self._note(node, track, Result("failed", detail=message))
+                self._note(node, track, self.record_failure(excerpt, track.engine.name, error))
                 continue
             if baseline is None:
                 baseline = attempt
                 self._carry(attempt, excerpt)
                 continue
-            result = self._weigh(excerpt, judge, attempt, baseline)
+            result = self._compare(excerpt, judge, attempt, baseline)
             self._note(node, track, result)
             if result.verdict == "random":  # All go on with the same draw.
                 for value in excerpt.outputs:
@@ -141,13 +128,13 @@ class Replayer(Watcher):
             else:
                 self._carry(attempt, excerpt)
 
-    def _attempt(self, track: _Track, excerpt: Excerpt, is_shape_arithmetic: bool) -> _Attempt:
+    def _attempt(self, track: _EngineRun, excerpt: Excerpt, is_shape_arithmetic: bool) -> _Attempt:
         run = track.engine.prepare(excerpt, is_shape_arithmetic)
         drifted = replayed = run(excerpt.inputs)
         if own := {value: track.own[value] for value in excerpt.inputs if value in track.own}:
             with suppress(Exception):  # Its drift may have taken an index out of range.
                 drifted = run({**excerpt.inputs, **own})
-        return _Attempt(track, Side(track.engine, replayed), drifted)
+        return _Attempt(track, replayed, drifted.outputs)
 
     def _carry(self, attempt: _Attempt, excerpt: Excerpt) -> None:
         """Keep an engine's own results, unless later nodes could not take them."""
@@ -156,19 +143,19 @@ class Replayer(Watcher):
             if form(own, any_float) == form(shared, any_float) and not is_identical(own, shared):
                 attempt.track.own[value] = own
 
-    def _weigh(self, excerpt: Excerpt, judge: Judge, one: _Attempt, other: _Attempt) -> Result:
+    def _compare(self, excerpt: Excerpt, judge: Judge, one: _Attempt, other: _Attempt) -> Result:
         node, track, name = excerpt.nodes[0], one.track, one.track.engine.name
         before = self._divergences_before.get(node)
         is_wrong_inside = before is not None and before[track] < track.divergences
         earlier = self.results[node].results.get(name) if node in self.results else None
         is_known = is_wrong_inside or (earlier is not None and earlier.verdict == "diverged")
         verdicts = judge.verdicts(one.replayed, other.replayed, investigate=not is_known)
-        verdict = worst(verdicts)
+        verdict: Verdict = max(verdicts, key=VERDICTS.index, default="same")
         if verdict == "random":
             return Result(verdict)
-        error = drift = error_between(one.replayed.outputs, other.replayed.outputs)
+        error = drift = largest_error(one.replayed.outputs, other.replayed.outputs)
         if any(attempt.drifted is not attempt.replayed.outputs for attempt in (one, other)):
-            drift = error_between(one.drifted, other.drifted)
+            drift = largest_error(one.drifted, other.drifted)
         self._follow_drift(track, excerpt, drift)
 
         if verdict == "diverged" and not is_wrong_inside:
@@ -176,14 +163,14 @@ class Replayer(Watcher):
             found = divergence("node", excerpt, one.replayed, other.replayed, index, judge.truth)
             self.divergences.setdefault(name, self._located(found))
             track.divergences += 1
-            track.spoilt.update(excerpt.outputs)
+            track.tainted.update(excerpt.outputs)
             return Result(verdict, error, drift, found.detail, nearer=found.nearer)
-        if drift and (is_wrong_inside or not track.spoilt.isdisjoint(excerpt.inputs)):
-            track.spoilt.update(excerpt.outputs)
+        if drift and (is_wrong_inside or not track.tainted.isdisjoint(excerpt.inputs)):
+            track.tainted.update(excerpt.outputs)
             return Result("inherited", error, drift)
         return Result("inherited" if verdict == "diverged" else verdict, error, drift)
 
-    def _follow_drift(self, track: _Track, excerpt: Excerpt, drift: float) -> None:
+    def _follow_drift(self, track: _EngineRun, excerpt: Excerpt, drift: float) -> None:
         node = excerpt.nodes[0]
         before = max((track.drifts.get(value, 0.0) for value in excerpt.inputs), default=0.0)
         track.drifts.update(dict.fromkeys(excerpt.outputs, drift))
@@ -198,7 +185,7 @@ class Replayer(Watcher):
     def _located(self, found: Divergence) -> Divergence:
         return replace(found, subgraph=self.path, trip=self.trips)
 
-    def _note(self, node: ir.Node, track: _Track, result: Result) -> None:
+    def _note(self, node: ir.Node, track: _EngineRun, result: Result) -> None:
         """Keep the worst of a node's visits."""
         if node not in self.results:
             self.results[node] = NodeResult(nodes.node_name(node), node.op_type, self.path, {})

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -20,9 +20,7 @@ from onnx_aa.core import transfer
 from onnx_aa.core.errors import Error, InvalidArgumentError
 from onnx_aa.core.libraries import host
 from onnx_aa.core.limits import Limits
-from onnx_aa.core.transfer import admit, publish, to_numpy
 from onnx_aa.core.value_types import (
-    NUMPY_DTYPES,
     UNKNOWN,
     HostArray,
     Type,
@@ -32,10 +30,9 @@ from onnx_aa.core.value_types import (
     tensor_to_numpy,
 )
 from onnx_aa.load import nodes
-from onnx_aa.research.comparison.engines import Feeds, Subject, named_feeds
-from onnx_aa.research.comparison.excerpt import Excerpt
-from onnx_aa.research.watch import Progress
-from onnx_aa.runtime.feeds import check_feed
+from onnx_aa.research.comparison.engines import own_proto
+from onnx_aa.research.comparison.excerpt import Excerpt, outer_values
+from onnx_aa.research.watch import Feeds, host_feeds, searching
 
 T = TypeVar("T")
 
@@ -63,8 +60,8 @@ class Submodels:
     contents: dict[ir.Value, Value]
     constants: set[ir.Value]
     """The weights, and what is computed from weights alone."""
-    stuck: set[ir.Node] = field(default_factory=set)
-    """The nodes that we could not run. Their results are made up, or missing."""
+    failed: set[ir.Node] = field(default_factory=set)
+    """The nodes that we could not run. Their results are random, or missing."""
 
     def type_of(self, value: ir.Value) -> Type:
         declared = declared_type(value)
@@ -82,15 +79,15 @@ class Submodels:
             for value in made:
                 self.contents.pop(value, None)
             if (inputs := self.inputs_of([node])) is None:
-                self.stuck.add(node)
+                self.failed.add(node)
                 continue
             excerpt = Excerpt(self.source, self, [node], inputs, {})
             try:
                 alone = excerpt.generic
                 results = start(alone.serialized).run(None, alone.feeds(inputs))
             except Error:
-                self.stuck.add(node)
-                self.contents.update(_made_up(excerpt, made, self.limits))
+                self.failed.add(node)
+                self.contents.update(_random_outputs(excerpt, made, self.limits))
                 continue
             self.contents.update(zip(made, results, strict=True))
             if self.constants.issuperset(inputs):
@@ -99,8 +96,7 @@ class Submodels:
 
     def inputs_of(self, part: Sequence[ir.Node]) -> dict[ir.Value, Value] | None:
         """What some nodes read from outside. None if part of that is not to be had."""
-        made = {value for node in part for value in node.outputs}
-        read = [value for node in part for value in nodes.reads(node) if value not in made]
+        read = outer_values(part)
         is_whole = all(value in self.contents for value in read)
         return {value: self.contents[value] for value in read} if is_whole else None
 
@@ -110,8 +106,8 @@ class Submodels:
             return None
         read = {value for node in part for value in nodes.reads(node)}
         ends = [value for node in part for value in _ends(node, read)]
-        known = {v: self.contents[v] for v in ends if v.producer() not in self.stuck}
-        runnable = Excerpt(self.source, self, part, inputs, known).faithful()
+        known = {v: self.contents[v] for v in ends if v.producer() not in self.failed}
+        runnable = Excerpt(self.source, self, part, inputs, known).concrete()
         graph = runnable.model.graph
         declared = {info.name: info for info in graph.output if known}
         outputs = [declared.get(str(value.name)) or _without_sizes(value) for value in ends]
@@ -133,13 +129,13 @@ def _without_sizes(value: ir.Value) -> onnx.ValueInfoProto:
     return info
 
 
-def _made_up(
+def _random_outputs(
     excerpt: Excerpt, made: Sequence[ir.Value], limits: Limits
 ) -> Mapping[ir.Value, Value]:
     """Seeded tensors, as ONNX infers them, or else as declared, or else like the first input."""
     inferred: dict[str | None, ir.Value] = {}
     with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
-        outputs = onnx.shape_inference.infer_shapes(excerpt.faithful().model).graph.output
+        outputs = onnx.shape_inference.infer_shapes(excerpt.concrete().model).graph.output
         inferred = {i.name: ir.serde.deserialize_value_info_proto(i, None) for i in outputs}
     like = next((x for x in excerpt.inputs.values() if isinstance(x, np.ndarray)), np.float32(0))
     contents = {}
@@ -156,7 +152,7 @@ def _made_up(
         if isinstance(type_, DataType) and type_ != DataType.STRING and fits:
             draws = np.random.default_rng(0).standard_normal(shape)
             numbers = draws if type_.is_floating_point() else draws > 0
-            contents[value] = np.asarray(numbers).astype(NUMPY_DTYPES[type_])
+            contents[value] = np.asarray(numbers).astype(type_.numpy())
     return contents
 
 
@@ -186,10 +182,9 @@ def shrink(
         )
     limits = limits or Limits()
     source = load.read(model, limits)
-    fed = _fed(source.graph, named_feeds(feeds))
-    named = {str(value.name): feed for value, feed in fed.items()}
-    whole = Subject(model, named, [], limits)
-    if not fails(whole.proto(), deepcopy(named)):
+    named = host_feeds(source.graph, feeds)
+    fed = {value: named[str(value.name)] for value in source.graph.inputs if value.name in named}
+    if not fails(own_proto(model, limits), deepcopy(named)):
         raise InvalidArgumentError(
             "the model does not fail as it is, so there is nothing to shrink. The check must be "
             "true of the model and the feeds that are given."
@@ -200,25 +195,10 @@ def shrink(
         if value.const_value is not None and value not in fed
     }
     submodels = Submodels(source, limits, weights | fed, set(weights))
-    with closing(Progress(progress, "Shrinking")) as show, np.errstate(all="ignore"):
+    with searching("Shrinking", progress) as show:
         search = _Search(submodels, fails, show)
         search.run()
-    return search.best or (whole.proto(), named)
-
-
-def _fed(graph: ir.Graph, feeds: Feeds) -> dict[ir.Value, Value]:
-    inputs = {str(value.name): value for value in graph.inputs}
-    required = [name for name, value in inputs.items() if not value.is_initializer()]
-    if not set(required) <= feeds.keys() <= inputs.keys():
-        raise InvalidArgumentError(
-            f"the feeds are {', '.join(map(str, feeds)) or 'none'}, but the model's inputs are "
-            f"{', '.join(required) or 'none'}. Give one feed for each."
-        )
-    fed = {}
-    for name, given in feeds.items():
-        type_, feed = check_feed(host(), inputs[name], to_numpy(given))
-        fed[inputs[name]] = deepcopy(publish(host(), admit(host(), feed, type_), type_))
-    return fed
+    return search.best or (own_proto(model, limits), named)
 
 
 class _Search:
@@ -245,9 +225,9 @@ class _Search:
     def _takes(self, changes: _Tensors) -> bool:
         """Try other inputs. Those that a node refuses would be another fault."""
         old = self._submodels
-        new = replace(old, contents={**old.contents, **changes}, stuck=set())
+        new = replace(old, contents={**old.contents, **changes}, failed=set())
         new.run(self._part)
-        return new.stuck <= old.stuck and self._still_fails(new, self._part)
+        return new.failed <= old.failed and self._still_fails(new, self._part)
 
     def _still_fails(self, submodels: Submodels, part: Sequence[ir.Node]) -> bool:
         self._trials += 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
@@ -17,6 +18,7 @@ from onnx import helper, numpy_helper
 from onnx_ir import DataType
 
 from onnx_aa.api.session import Session
+from onnx_aa.api.stored import type_proto
 from onnx_aa.core.errors import Error, InvalidArgumentError
 from onnx_aa.core.output import replacing
 from onnx_aa.core.transfer import type_of
@@ -55,10 +57,13 @@ def one_node_model(draw: Draw, name: str) -> tuple[onnx.ModelProto, dict[str, Va
     outputs = [helper.make_empty_tensor_value_info(result) for result in results]
     opsets = {"": _USUAL_OPSET, operator.domain: operator.opset}
     imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    # The oldest that fits, so that old runtimes load old opsets. ONNX's table lacks some.
+    oldest = helper.find_min_ir_version_for(imports, ignore_unknown=True)
+    is_draft = opsets[""] > onnx.defs.onnx_opset_version()
     model = helper.make_model(
         helper.make_graph([node], name, inputs, outputs),
         opset_imports=imports,
-        ir_version=_ir_version(imports),
+        ir_version=onnx.IR_VERSION if is_draft else oldest,
         producer_name="onnx_aa",
     )
     return model, feeds
@@ -74,8 +79,7 @@ def declare_outputs(model: onnx.ModelProto, outputs: Sequence[Value]) -> None:
 
 def inferred_types(model: onnx.ModelProto, feeds: Mapping[str, Value]) -> list[onnx.TypeProto]:
     """What ONNX infers for the outputs when it knows the values of the inputs too."""
-    known = onnx.ModelProto()
-    known.CopyFrom(model)
+    known = deepcopy(model)
     for output in known.graph.output:
         output.ClearField("type")
     for declared in known.graph.input:
@@ -88,8 +92,7 @@ def inferred_types(model: onnx.ModelProto, feeds: Mapping[str, Value]) -> list[o
 
 def function_body(model: onnx.ModelProto) -> onnx.ModelProto | None:
     """The model with its node replaced by a call of the schema's function body, if there is one."""
-    expanded = onnx.ModelProto()
-    expanded.CopyFrom(model)
+    expanded = deepcopy(model)
     (node,) = expanded.graph.node
     opsets = {entry.domain: entry.version for entry in model.opset_import}
     if not onnx.defs.has(node.op_type, opsets[node.domain], node.domain):
@@ -129,10 +132,7 @@ def function_body(model: onnx.ModelProto) -> onnx.ModelProto | None:
 
 
 def _type_proto(value: Value) -> onnx.TypeProto:
-    element = element_type(type_of(value))
-    if isinstance(value, list):
-        return helper.make_sequence_type_proto(helper.make_tensor_type_proto(element, None))
-    return helper.make_tensor_type_proto(element, np.shape(value))
+    return type_proto(type_of(value), None if isinstance(value, list) else np.shape(value))
 
 
 def _attribute(name: str, value: Any, kind: Any) -> onnx.AttributeProto:
@@ -143,14 +143,6 @@ def _attribute(name: str, value: Any, kind: Any) -> onnx.AttributeProto:
     elif isinstance(value, np.ndarray):
         value = numpy_helper.from_array(value)
     return helper.make_attribute(name, value)
-
-
-def _ir_version(imports: list[onnx.OperatorSetIdProto]) -> int:
-    """The oldest that fits, so that old runtimes load old opsets."""
-    # The table lacks opsets 2 to 4, and those of drafts.
-    if imports[0].version > onnx.defs.onnx_opset_version():
-        return onnx.IR_VERSION
-    return helper.find_min_ir_version_for(imports, ignore_unknown=True)
 
 
 TOLERANCES = {
@@ -186,10 +178,9 @@ class Case:
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write the case into `folder`, in ONNX's test-data layout, with the rest in data.json."""
         path = write_case(folder, self.model, self.feeds, self.outputs)
+        data = {"rtol": self.rtol, "atol": self.atol, "choice": self.choice}
         with replacing(path / "data.json") as file:
-            file.write_text(
-                json.dumps({"rtol": self.rtol, "atol": self.atol, "choice": self.choice})
-            )
+            file.write_text(json.dumps(data))
         return path
 
 
@@ -220,9 +211,9 @@ def cases(
             raise InvalidArgumentError(f"{name} is {value!r}. Give an integer from 0 to 2**32 - 1.")
     wanted = _wanted_types(operator, dtypes)
     floats = _hard_types(operator, wanted) if hard else set()
-    if not floats:
-        return _generate(operator, wanted, seed, count, choices)
     plain = _generate(operator, wanted, seed, count, choices)
+    if not floats:
+        return plain
     pairs = zip(plain, hard_cases(operator, floats, seed, count), strict=False)
     return islice(chain.from_iterable(pairs), count)
 
@@ -332,13 +323,9 @@ def _is_valid(draw: Draw, error: Error) -> bool:
     is_deliberate = isinstance(error, InvalidArgumentError) and error.__cause__ is None
     body = None if is_deliberate else function_body(model)
     try:
-        return body is not None and bool(run_portable(body, feeds))
+        return bool(body and Session(body, "numpy", optimize=False, native=False).run(None, feeds))
     except Error:
         return False
-
-
-def run_portable(model: onnx.ModelProto, feeds: Mapping[str, Value]) -> list[Value]:
-    return Session(model, "numpy", optimize=False, native=False).run(None, feeds)
 
 
 def _finish(draw: Draw, name: str) -> Case:

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import onnx
-from onnx import helper
 from onnx_ir import AttributeType, DataType
 
+from onnx_aa.api.stored import type_proto
 from onnx_aa.core.value_types import NUMPY_DTYPES, HostArray, SequenceOf, Value, element_type
 from onnx_aa.dispatch.operator import Operator, qualified_name
 from onnx_aa.dispatch.signature import Attribute, Formal
@@ -286,6 +286,10 @@ def vary_attributes(d: Draw, rank: int) -> None:
 def sequence(d: Draw, position: int, shapes: list[list[int]]) -> None:
     type_ = d.type(position)
     d.inputs[position] = [d.values(type_, shape) for shape in shapes]
-    d.declared[position] = helper.make_sequence_type_proto(
-        helper.make_tensor_type_proto(type_, None)
-    )
+    d.declared[position] = type_proto(SequenceOf(type_))
+
+
+def draw_scales(d: Draw, name: str, shape: list[int], smallest: int = -3) -> None:
+    """Powers of two, by which every precision multiplies and divides exactly."""
+    exponents = d.rng.randint(smallest, smallest + 3, shape)
+    d.set(**{name: 2.0 ** (exponents - smallest * d.type(name).is_integer())})

@@ -191,11 +191,8 @@ def _samples(d: Draw, shape: Sequence[int], *, may_shift: bool = True) -> None:
         x += offset
         d.slack = max(2, abs(offset) / 4)  # The mean is rounded to a step of the offset.
     else:  # By default, the statistics of float64 may be computed in float32.
-        x *= (
-            4 * min(limits(d.type(0))[2], limits(DataType.FLOAT)[2]) ** 0.5
-            if kind == "huge"
-            else 2e-3
-        )
+        most = min(limits(d.type(0))[2], limits(DataType.FLOAT)[2])
+        x *= 4 * most**0.5 if kind == "huge" else 2e-3
     _give(d, x)
 
 

@@ -10,7 +10,7 @@ from onnx_ir import DataType
 from onnx_aa.core.value_types import FLOATS, INTEGERS, SMALL_FLOATS, HostArray
 from onnx_aa.kernels._kernel import MICROSOFT
 from onnx_aa.kernels.quantized.gguf import FORMATS
-from onnx_aa.research.generation.draw import Draw, has_nan, recipe, types_of
+from onnx_aa.research.generation.draw import Draw, draw_scales, has_nan, recipe, types_of
 from onnx_aa.research.generation.layers import product_shapes, recurrent
 from onnx_aa.research.generation.windows import convolution_shapes, pool
 
@@ -53,12 +53,6 @@ def bit_cast(d: Draw) -> None:
     target = d.output_type(as_wide)
     d.set(to=target)
     d.mark("bytes above 1 as bool", target == DataType.BOOL and np.any(x.view(np.uint8) > 1))
-
-
-def draw_scales(d: Draw, name: str, shape: list[int], smallest: int = -3) -> None:
-    """Powers of two, by which every precision multiplies and divides exactly."""
-    exponents = d.rng.randint(smallest, smallest + 3, shape)
-    d.set(**{name: 2.0 ** (exponents - smallest * d.type(name).is_integer())})
 
 
 @recipe("QuantizeLinear", exact=True)

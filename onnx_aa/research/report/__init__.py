@@ -117,7 +117,7 @@ class Divergence:
 
         The model is the one node or, if that alone does not show the fault, the fewest that do.
         """
-        return save_case(folder, *self._case())
+        return write_case(folder, *self._case())
 
     def __str__(self) -> str:
         return " ".join(self.sentences())
@@ -142,19 +142,6 @@ class Divergence:
             errors = ", ".join(f"{name} {error:.1e}" for name, error in self.float64_errors.items())
             sentences.append(f"Nearer to a float64 run is {self.nearer} ({errors}).")
         return sentences
-
-
-def save_case(
-    folder: str | os.PathLike[str],
-    model: onnx.ModelProto,
-    feeds: Mapping[str, Value],
-    outputs: Sequence[Value] = (),
-) -> Path:
-    """Write a case, which has no files of outputs if nothing could compute them."""
-    path = write_case(folder, model, feeds, outputs or [None] * len(model.graph.output))
-    for empty in [] if outputs else list(path.glob("test_data_set_0/output_*.pb")):
-        empty.unlink()
-    return path
 
 
 _ROWS = 10
@@ -202,8 +189,12 @@ class BaseReport(ABC):
     def _headline(self) -> str: ...
 
     @abstractmethod
+    def _table(self) -> list[str]:
+        """Return the lines of the table of nodes."""
+
     def _blocks(self) -> list[list[str]]:
-        """The paragraphs and tables of the text."""
+        """Return the paragraphs and tables of the text."""
+        return [[self._headline()], self._table(), *self._findings()]
 
     def _findings(self) -> list[list[str]]:
         return []
@@ -236,7 +227,7 @@ class Report(BaseReport):
             *(found.sentences() for found in self.far_apart),
             [f"{self.model}: {len(self.nodes):,} nodes, compared with {self.engines[0]}"],
             self._verdict_table(),
-            self._node_table(),
+            self._table(),
             self._output_table(),
             *(found.sentences() for found in [*self.divergences, *self.failures]),
             [] if self.first_divergence or self.far_apart else [self._headline()],
@@ -270,7 +261,7 @@ class Report(BaseReport):
         rows = [[engine, *(counts[engine, v] for v in VERDICTS)] for engine in self.engines]
         return table_lines(["engine", *VERDICTS], [row for row in rows if any(row[1:])])
 
-    def _node_table(self) -> list[str]:
+    def _table(self) -> list[str]:
         """The nodes that went wrong, in order, and then those that lose the most accuracy."""
         results = list(self._results())
         wrong = [item for item in results if item[2].verdict in ("diverged", "failed")]
@@ -292,9 +283,8 @@ class Report(BaseReport):
                 verdict, error = (result.verdict, result.error) if result else ("baseline", None)
                 distance = output.float64_errors.get(engine)
                 rows.append([output.name, engine, verdict, _number(error), _number(distance)])
-        return table_lines(["output", "engine", "verdict", "error", "from float64"], rows) * bool(
-            rows
-        )
+        header = ["output", "engine", "verdict", "error", "from float64"]
+        return table_lines(header, rows) if rows else []
 
 
 def _number(value: float | None) -> str:

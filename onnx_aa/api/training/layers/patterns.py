@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import itemgetter
 
 import numpy as np
 import onnx_ir as ir
@@ -58,11 +59,9 @@ def packed_matmul(known: Tensors, node: ir.Node) -> Site | None:
 def integer_matmul(known: Tensors, node: ir.Node) -> Site | None:
     """Cast(MatMulInteger(q, w)) * (q's scale * w's scale), as dynamic quantisation writes it."""
     quantize = known.producer(node.inputs[0], "DynamicQuantizeLinear")
-    cast = known.only_reader(node.outputs[0])
-    product = (
-        known.only_reader(cast[0].outputs[0]) if cast and known.op(cast[0]) == "Cast" else None
-    )
-    if quantize is None or product is None or known.op(product[0]) != "Mul":
+    cast = known.only_reader(node.outputs[0], "Cast")
+    product = cast and known.only_reader(cast[0].outputs[0], "Mul")
+    if quantize is None or product is None:
         return None
     root, (_, scale, zero_point) = product[0], quantize.outputs
     scales = known.producer(root.inputs[1 - product[1]], "Mul")
@@ -121,18 +120,14 @@ def conv(known: Tensors, node: ir.Node) -> Site | None:
 
 def _pad(site: Site, auto_pad: str, pads: tuple[int, ...]) -> None:
     """torch's layers pad both sides alike. Any other padding is done before them."""
-    kernel, strides, dilations = map(
-        site.arguments.__getitem__, ("kernel_size", "stride", "dilation")
-    )
+    kernel, strides, dilations = itemgetter("kernel_size", "stride", "dilation")(site.arguments)
     spans = tuple((size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True))
     site.arguments["padding"] = (0,) * len(kernel)
     if auto_pad.startswith("SAME"):
         if set(strides) != {1} or not all(span % 2 for span in spans):
             upper = int(auto_pad == "SAME_UPPER")
-            site.call, site.attributes = (
-                "SamePadded",
-                {"strides": strides, "spans": spans, "upper": upper},
-            )
+            site.call = "SamePadded"
+            site.attributes = {"strides": strides, "spans": spans, "upper": upper}
             return
         pads = tuple(span // 2 for span in spans) * 2
     if pads[: len(kernel)] == pads[len(kernel) :]:
@@ -176,12 +171,12 @@ def _with_bias(known: Tensors, site: Site, index: int) -> Site | None:
 
 
 def _with_later_bias(known: Tensors, site: Site) -> Site:
-    reader, width = known.only_reader(site.y), _width(site)
+    reader, width = known.only_reader(site.y, "Reshape", "Add"), _width(site)
     is_linear = site.kind == "Linear"
     # TensorFlow multiplies the rows of a tensor as one matrix, and adds the bias afterwards.
     if is_linear and reader and known.op(reader[0]) == "Reshape" and not reader[1]:
         ends_alike = _last_size(known, reader[0].inputs[-1]) == width
-        reader = known.only_reader(reader[0].outputs[0]) if ends_alike else None
+        reader = known.only_reader(reader[0].outputs[0], "Add") if ends_alike else None
     if reader is None or known.op(reader[0]) != "Add" or "broadcast" in reader[0].attributes:
         return site
     (add, index), scope = reader, scope_of(site.node)
@@ -211,10 +206,8 @@ def layer_norm(known: Tensors, node: ir.Node) -> Site | None:
     if tensors is None:
         return None
     kind = "LayerNorm" if node.op_type == "LayerNormalization" else "RMSNorm"
-    site, axis = (
-        Site.at(node, kind, tensors, eps=_epsilon(node)),
-        node.attributes.get_int("axis", -1),
-    )
+    site = Site.at(node, kind, tensors, eps=_epsilon(node))
+    axis = node.attributes.get_int("axis", -1)
     end = 0 if axis < 0 else known.rank(site.x) or 0
     return _over_last_axes(known, site, tuple(range(axis, end)))
 
@@ -312,21 +305,15 @@ def _decomposed_group_norm(known: Tensors, node: ir.Node) -> Site | None:
         return None
     chain = [(node, 0)]
     for op in ("Reshape", "Mul", "Add"):
-        if (reader := known.only_reader(chain[-1][0].outputs[0])) is None or known.op(
-            reader[0]
-        ) != op:
+        if (reader := known.only_reader(chain[-1][0].outputs[0], op)) is None:
             return None
         chain.append(reader)
     x, sizes = split.inputs[0], known.evaluate(split.inputs[-1])
     weight, bias = (known.read(reader, 1 - index) for reader, index in chain[2:])
     if x is None or sizes is None or weight is None or bias is None:
         return None
-    shape, channels = known.shape(x), weight.array.size
-    if (
-        shape is None
-        or len(shape) < 2
-        or sizes.tolist() not in ([n, ones.size, -1] for n in (0, shape[0]))
-    ):
+    shape, channels = list(known.shape(x) or ()), weight.array.size
+    if len(shape) < 2 or sizes.tolist() not in ([n, ones.size, -1] for n in (0, shape[0])):
         return None
     fits = all(is_per_channel(t.array.shape, channels, len(shape)) for t in (weight, bias))
     if not fits or channels == 1 or not _is_shape_of(known, chain[1][0].inputs[-1], x):
@@ -344,11 +331,8 @@ def _is_shape_of(known: Tensors, sizes: ir.Value | None, x: ir.Value) -> bool:
 
 def _in_groups(node: ir.Node, tensors: dict[str, Tensor], groups: int) -> Site | None:
     channels = tensors["weight"].array.size
-    if (
-        groups < 1
-        or channels % groups
-        or any(t.array.shape != (channels,) for t in tensors.values())
-    ):
+    is_flat = all(tensor.array.shape == (channels,) for tensor in tensors.values())
+    if groups < 1 or channels % groups or not is_flat:
         return None
     return Site.at(
         node, "GroupNorm", tensors, num_groups=groups, num_channels=channels, eps=_epsilon(node)

@@ -114,13 +114,15 @@ class Tensors:
             value = node.inputs[0]
         return value
 
-    def only_reader(self, value: ir.Value) -> tuple[ir.Node, int] | None:
-        """The one use of a value, behind any Identity."""
+    def only_reader(self, value: ir.Value, *ops: str) -> tuple[ir.Node, int] | None:
+        """The one use of a value, behind any Identity, if that is by one of these operators."""
         uses = list(value.uses())
         if len(uses) != 1 or value.is_graph_output() or uses[0].node.graph is not value.graph:
             return None
         node, index = uses[0]
-        return self.only_reader(node.outputs[0]) if self.op(node) == "Identity" else (node, index)
+        if self.op(node) == "Identity":
+            return self.only_reader(node.outputs[0], *ops)
+        return (node, index) if self.op(node) in ops else None
 
     def read(self, node: ir.Node, index: int) -> Tensor | None:
         """A node's input, if that is a stored weight: perhaps moved, converted or dequantised."""
@@ -191,11 +193,8 @@ class Tensors:
         model = copy_model(self.model)
         for node in model.graph.all_nodes():
             # Inference loses a shape that goes through a value. This copy is never run.
-            measure = (
-                node.inputs[-1].producer()
-                if node.op_type == "Reshape" and node.inputs[-1]
-                else None
-            )
+            sizes = node.inputs[-1] if node.op_type == "Reshape" else None
+            measure = None if sizes is None else sizes.producer()
             if measure is not None and measure.op_type == "Shape" and is_whole_shape(measure):
                 node.op_type = "Identity"
                 node.attributes.clear()
