@@ -36,7 +36,8 @@ _REARRANGING |= {"Transpose", "Expand", "Tile", "Slice", "Split"}
 _FOLDABLE = {"Concat", "Gather", "Neg", "Reciprocal", "Add", "Sub", "Mul", "Div"}
 _COMPARING = {"Min", "Max", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 _SETTINGS = {("Clip", 1), ("Clip", 2), ("Pad", 2), ("Dropout", 1)}
-_SINGULAR_AT_ZERO = {("Sqrt", 0), ("Log", 0), ("Reciprocal", 0), ("Div", 1), ("Pow", 0)}
+_SINGULAR_AT_ZERO = {("Sqrt", 0), ("Log", 0), ("Reciprocal", 0), ("Div", 1)}
+_ADDING = {"Add", "Sub", "Sum", "Where"}
 _STATES = {(op, index) for op in ("RNN", "GRU", "LSTM", "DynamicQuantizeLSTM") for index in (5, 6)}
 
 
@@ -122,16 +123,34 @@ def _is_constant(array: HostArray, values: Sequence[ir.Value]) -> bool:
             return not all(_is_stored(value, array.size - 1) for value in _others(node, index))
         if is_uniform and first == 0 and _is_state(node, index):
             return True
-        if is_uniform and 0 < first <= _MAX_EPSILON and node.op_type in ("Add", "Sum", "Where"):
-            later = final_reads(node.outputs[0], _passes_on)
-            return any((reader.op_type, at) in _SINGULAR_AT_ZERO for reader, at in later)
         return (node.op_type, index) in _SETTINGS
 
-    reads = [read for value in values for read in final_reads(value, _passes_on)]
-    if any((node.op_type, index) == ("Pow", 1) for node, index in reads):
+    def reads_past(passes: Callable[[ir.Node, int], bool]) -> list[tuple[ir.Node, int]]:
+        return [read for value in values for read in final_reads(value, passes)]
+
+    def guards_zero(term: ir.Node) -> bool:
+        # A single number is hardly a bias, so it may be further from what it guards.
+        between = ("Add", "Sum", "Mul", "Abs") if array.size == 1 else ()
+        later = final_reads(term.outputs[0], lambda n, i: n.op_type in between or _passes_on(n, i))
+        return any(_is_singular_at_zero(*read) for read in later)
+
+    chosen = reads_past(lambda node, index: node.op_type == "Where" or _passes_on(node, index))
+    if any((node.op_type, index) == ("Pow", 1) for node, index in chosen):
         return True
+    if is_uniform and 0 < abs(first) <= _MAX_EPSILON:
+        terms = reads_past(lambda n, i: n.op_type not in _ADDING and _passes_on(n, i))
+        if any(node.op_type in _ADDING and guards_zero(node) for node, _ in terms):
+            return True
+    reads = reads_past(_passes_on)
     # Exporters store equal numbers once, so such a tensor may have other uses too.
     return bool(reads) and (any if is_uniform else all)(is_setting(*read) for read in reads)
+
+
+def _is_singular_at_zero(node: ir.Node, index: int) -> bool:
+    if node.op_type == "Pow" and index == 0 and node.inputs[1] is not None:
+        exponent = origin(node.inputs[1]).const_value
+        return exponent is None or bool((tensor_to_numpy(exponent) < 1).any())
+    return (node.op_type, index) in _SINGULAR_AT_ZERO
 
 
 def _passes_on(node: ir.Node, index: int) -> bool:

@@ -151,6 +151,11 @@ CONSTANTS = {
     "threshold": "<float[1] c = {2}> { a = Less(x, c) y = Where(a, x, c) }",
     "epsilon": "<float[1,1] c = {1e-5}> { a = Add(x, c) b = Sqrt(a) y = Div(x, b) }",
     "epsilon of a logarithm": "<float[1] c = {1e-6}> { a = Add(c, x) y = Log(a) }",
+    "chosen exponent": "<float[1] c = {2}> { a = Less(x, x) e = Where(a, x, c) y = Pow(x, e) }",
+    "epsilon in a sum": "<float[1] c = {1e-7}> { a = Add(x, c) b = Add(a, x) y = Div(x, b) }",
+    "epsilon of a stored variance": """<float[1] c = {1e-3}, float[2] v = {1, 2}> {
+        a = Add(v, c) b = Sqrt(a) y = Div(x, b) }""",
+    "epsilon of a power": "<float[1] c = {1e-6}, float e = {-1}> { a = Add(x, c) y = Pow(a, e) }",
     "state": """<float[1,1,1] c = {0}, float[1,1,2] w = {1, 2}, float[1,1,1] r = {1},
         int64[3] rows = {1, 2, 1}, int64[1] first = {0}> {
         h = Expand(c, rows) a = Unsqueeze(x, first) y = RNN<hidden_size = 1>(a, w, r, , , h) }""",
@@ -162,6 +167,7 @@ PARAMETERS = {
     "bias of zeros": "<float[2] c = {0, 0}> { a = Add(x, c) y = Sqrt(a) }",
     "bias of a divisor": "<float[2] c = {1, 1}> { a = Add(x, c) y = Div(x, a) }",
     "small bias": "<float[2] c = {0.01, 0.01}> { a = Add(x, c) y = Relu(a) }",
+    "bias of a cube": "<float[2] c = {0.01, 0.01}, float e = {3}> { a = Add(x, c) y = Pow(a, e) }",
     "learned state": CONSTANTS["state"].replace("c = {0}", "c = {0.5}"),
 }
 
