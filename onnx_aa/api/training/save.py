@@ -85,7 +85,8 @@ def save(model: ModelSource, params: Any, path: str | os.PathLike[str]) -> None:
         _refuse_data_file(path, proto, external)
         if not is_module and has_layers is None:
             _refuse_layers_dict(model, params, holders)
-        writer = Writer(proto, transfer.to_numpy(params) if origins else params)
+        weights = transfer.to_numpy(params) if origins else params
+        writer = Writer(proto, weights, lambda key: _read(holders.get(key), payloads, external))
         writer.place([Origin(*origin) for origin in origins], transfer.to_numpy(tensors))
         holders.update(writer.added)
         reads = _reads_by_name(proto)
@@ -145,6 +146,16 @@ def _refuse_data_file(path: Path, proto: onnx.ModelProto, external: ExternalData
         raise InvalidArgumentError(
             f'"{path}" holds external data of the model, which would be lost. Choose another file.'
         )
+
+
+def _read(holder: Holder | None, payloads: Payloads, external: ExternalData) -> HostArray | None:
+    """Return the value of a dense tensor."""
+    tensor = holder.t if isinstance(holder, AttributeProto) else holder
+    if not isinstance(tensor, TensorProto) or not tensor.data_type:
+        return None
+    for content in _contents(tensor, payloads, external):
+        return content.data.view(DataType(tensor.data_type).numpy()).reshape(tensor.dims)
+    return onnx.numpy_helper.to_array(tensor)
 
 
 def _put(holder: Holder, key: str, weight: Any, use: Use, payloads: Payloads) -> None:
@@ -219,7 +230,7 @@ def _reads_by_name(proto: onnx.ModelProto) -> dict[str, list[Read]]:
 
 
 def _contents(
-    proto: onnx.ModelProto, payloads: Payloads, external: ExternalData
+    proto: onnx.ModelProto | TensorProto, payloads: Payloads, external: ExternalData
 ) -> Iterator[_Content]:
     for tensor in _parts(proto, TensorProto):
         is_external = tensor.data_location == TensorProto.EXTERNAL

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from hashlib import sha256
 from itertools import count
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnx_aa.api.training.layers.sites import Tensor
+from onnx_aa.api.training.layers.sites import STEPS, Tensor, is_alias
 from onnx_aa.core import transfer
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import HostArray, element_type
@@ -63,11 +63,17 @@ class Writer:
     """Finds a place in a proto for each tensor. Most go where they came from.
 
     One moves to an initializer of its own if it has changed while the file has it quantised, has
-    another shape now, or differs from one with which the file has it merged. The proto may be that
-    of an earlier save, in which it has moved already.
+    another shape now, or differs from one with which the file has it merged, even one outside a
+    cut. The proto may be that of an earlier save, in which it has moved already.
     """
 
-    def __init__(self, proto: onnx.ModelProto, weights: Mapping[str, HostArray]) -> None:
+    def __init__(
+        self,
+        proto: onnx.ModelProto,
+        weights: Mapping[str, HostArray],
+        read: Callable[[str], HostArray | None],
+    ) -> None:
+        self._read = read
         self.weights = dict(weights)
         """What to write, by key."""
         self.added: dict[str, onnx.TensorProto] = {}
@@ -75,8 +81,11 @@ class Writer:
         self._initializers = {tensor.name: tensor for tensor in proto.graph.initializer}
         self._reads = _names_read(proto.graph)
         self._producers: dict[str, list[onnx.NodeProto]] = {}
+        self._consumers: dict[str, list[onnx.NodeProto]] = {}
         for node in (node for graph in _graphs(proto.graph) for node in graph.node if node.output):
             self._producers.setdefault(node.output[0], []).append(node)
+            for name in node.input:
+                self._consumers.setdefault(name, []).append(node)
         self._names = {*self._reads, *self._initializers, *self._producers}
         self._keys: set[str] = set()
         self._inserted: dict[str, list[onnx.NodeProto]] = {}
@@ -92,6 +101,7 @@ class Writer:
             raise InvalidArgumentError(f'the model needs "{path}", which is gone. Put it back.')
         self._keys = {*self.weights, *(origin.key for origin in origins if origin.key)}
         self._names |= self._keys
+        self._keep_for_others(origins)
         moved = [origin for origin in origins if not self._stays(origin, tensors[origin.path])]
         # A bias comes before its weight, whose node may be replaced.
         for origin in sorted(moved, key=lambda origin: -origin.position):
@@ -115,6 +125,30 @@ class Writer:
             for items in (graph.initializer, graph.value_info):
                 for index in reversed([i for i, item in enumerate(items) if item.name in dead]):
                     del items[index]
+
+    def _keep_for_others(self, origins: Sequence[Origin]) -> None:
+        """Keep the stored value of a tensor that also stands for a parameter outside a cut."""
+        readers: dict[str, set[tuple[str, str]]] = {}
+        for origin in origins:
+            if origin.key and origin.key not in self.weights and self._reader(origin):
+                readers.setdefault(origin.key, set()).add(origin.reader)
+        for key, own in readers.items():
+            aliases = dict(self._final_readers(key, ""))
+            others = {aliases[reader] for reader in aliases.keys() - own}
+            if others and (stored := self._read(key)) is not None:
+                is_tied = others <= {aliases.get(reader) for reader in own}
+                if not is_tied or (stored == stored.flat[0]).all():
+                    self.weights[key] = stored
+
+    def _final_readers(self, name: str, alias: str) -> Iterator[tuple[tuple[str, str], str]]:
+        """Return the nodes that compute with a value, each with its alias there, if any."""
+        for node in self._consumers.get(name, ()):
+            op_type, output = node.op_type, node.output[0]
+            if op_type in STEPS:
+                inner = output if is_alias(op_type, node.name, output) else alias
+                yield from self._final_readers(output, inner)
+            else:
+                yield (op_type, output), alias
 
     def _stays(self, origin: Origin, array: HostArray) -> bool:
         if array.shape != origin.shape or self._moved_to(origin):

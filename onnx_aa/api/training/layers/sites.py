@@ -23,7 +23,7 @@ _RESHAPES = ("Reshape", "Unsqueeze", "Squeeze")
 _COPY = re.compile(r"(onnx::[A-Za-z]+|val|const_fold_opt|permute|transpose)_+\d+|\d+|.+_transposed")
 OWNED = re.compile(r"([\w.]+)\.(weight|bias|running_mean|running_var|[wb]_\d+)(_\w+)?")
 """A parameter of torch's or Paddle's, perhaps with what a quantiser has added to its name."""
-_STEPS = ("Identity", "Cast", "Transpose", "DequantizeLinear", *_RESHAPES)
+STEPS = ("Identity", "Cast", "Transpose", "DequantizeLinear", *_RESHAPES)
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class Tensors:
             return Tensor(stored, node, index, stored.shape, key, key)
         producer = value.producer()
         op = self.op(producer)
-        if producer is None or op not in _STEPS:
+        if producer is None or op not in STEPS:
             return None
         inner = None if op == "DequantizeLinear" else self.read(producer, 0)
         if (inner is None and op != "DequantizeLinear") or (array := self.evaluate(value)) is None:
@@ -147,9 +147,7 @@ class Tensors:
         if (op == "Transpose" and array.ndim != 2) or (op in _RESHAPES and not is_vector):
             return None
         name = str(value.name) if op == "Identity" else inner.name
-        # torch's exporter stores one of two equal parameters, and names the other in an Identity.
-        is_alias = OWNED.fullmatch(name) or re.fullmatch(r"Identity_\d+", producer.name or "")
-        alias = name if op == "Identity" and is_alias else inner.alias
+        alias = name if is_alias(op, producer.name, name) else inner.alias
         is_transposed = inner.is_stored_transposed != swaps
         return Tensor(array, node, index, array.shape, inner.key, name, alias, False, is_transposed)
 
@@ -160,7 +158,7 @@ class Tensors:
         if (tensor := self.survey.constant(value)) is not None:
             return self.survey.constants.on_host(tensor)
         node = value.producer()
-        if node is None or not depth or self.op(node) not in _STEPS:
+        if node is None or not depth or self.op(node) not in STEPS:
             return None
         return self.run(node, self.evaluate(node.inputs[0], depth - 1), depth - 1)
 
@@ -203,6 +201,12 @@ class Tensors:
         graph = ShapeInferencePass(check_type=False, strict_mode=False)(model).model.graph
         made = (value for node in graph.all_nodes() for value in node.outputs)
         return {value.name: value.shape for value in [*graph.inputs, *made]}
+
+
+def is_alias(op_type: str, node_name: str | None, output: str) -> bool:
+    """Return whether a node is the Identity by which torch names one of two equal parameters."""
+    is_named = OWNED.fullmatch(output) or re.fullmatch(r"Identity_\d+", node_name or "")
+    return op_type == "Identity" and bool(is_named)
 
 
 def is_copy(name: str) -> bool:

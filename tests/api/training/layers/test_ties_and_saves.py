@@ -278,3 +278,25 @@ def test_so_does_a_pruned_one(torch, layers):
     module = aa.to_torch(model_of(LARGE["weight"].replace("w", '"fc.weight"')), layers=layers)
     prune.l1_unstructured(module.fc, "weight", 0.5)
     assert_matches(module.half()(np.eye(2, dtype="f2")), [np.eye(2, dtype="f2")])
+
+
+@pytest.mark.parametrize("is_head", [False, True])
+@pytest.mark.parametrize(
+    ("values", "second"), [("0, 0", "zeros"), ("0, 0", '"b.bias"'), ("1, 2", '"b.bias"')]
+)
+def test_saving_a_cut_leaves_a_merged_bias_outside_it(
+    torch, disturb, tmp_path, is_head, values, second
+):
+    model = model_of(f"""<float[2,2] v = {SQUARE}, float[2,2] w = {{1, 0, 0.5, 1}},
+        float[2] zeros = {{{values}}}> {{
+        "b.bias" = Identity(zeros)
+        a = Gemm(x, v, zeros)
+        y = Gemm(a, w, {second}) }}""")
+    onnx.save(model, path := tmp_path / "model.onnx")
+    body, head = (aa.to_torch(path, layers=True, **{side: ["a"]}) for side in ("outputs", "inputs"))
+    trained = head if is_head else body
+    aa.save(path, trained, path)
+    assert len(onnx.load(path).graph.initializer) == 3
+    for _ in range(2):
+        aa.save(path, disturb(trained), path)
+        assert_matches(head(*body(torch.tensor(X))), run_onnxruntime(path, {"x": X}), atol=1e-5)
