@@ -173,9 +173,9 @@ class Context:
         wrong. The user's own trace cannot be repeated, so it assumes nothing.
         """
         run, is_traced = current_run(), self.is_traced(holds)
-        if not is_traced and (self.on_cpu or run.flags is None):
+        if not is_traced and (self.on_cpu or run.flags is None or not run.may_assume):
             return bool(self.to_host(holds).all())
-        if run.flags is None or (is_traced and run.recording is None):
+        if run.flags is None or not run.may_assume or (is_traced and run.recording is None):
             return False
         run.flags.append(~self.xp.all(holds))
         return True

@@ -23,6 +23,8 @@ class Run(NamedTuple):
 
     flags: list[Array] | None = None
     """Where values are not read at once: booleans that are true if the work must be repeated."""
+    may_assume: bool = True
+    """Whether work may take a plain form on trust, since repeating it is harmless and rare."""
     recording: Any = None
     """What records the steps for the library's compiler, under `compile=True`."""
     is_taken: Array | bool = True

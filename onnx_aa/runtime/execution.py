@@ -88,7 +88,7 @@ def execute(
             elif "slices_fit" not in changes and _are_symbolic(values):
                 # The first n rows of a table are n, unless it has fewer. JAX cannot tell.
                 changes["slices_fit"] = True
-            else:
+            elif not _is_any_set(backend, changes.pop("flags", ())):  # They may be its cause.
                 raise
             changes.get("flags", []).clear()
         if rewind is not None:

@@ -12,7 +12,6 @@ from typing import Any
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.overrides import Function, rescue
-from onnx_aa.core.symbols import has_symbols
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._kernel import versions_of
 from onnx_aa.kernels.nn import pooling, softmax
@@ -167,7 +166,7 @@ def _magnitude(ctx: Context, x: Array, axes: Axes, least: float = 0.0) -> Array:
 
 @rescue(pooling.norm_pool)
 def _norm_pool(ctx: Context, plain: Function, x: Array, windows: Windows, p: float) -> Array:
-    if p <= 1 or 0 in x.shape or has_symbols(x.shape[2:]) or ctx.is_in_users_trace(x):
+    if p <= 1 or 0 in x.shape or ctx.is_in_users_trace(x):
         return plain(x, windows, p)
     xp, magnitudes, info = ctx.xp, ctx.xp.abs(x), ctx.xp.finfo(x.dtype)
     low = float(info.smallest_normal) ** (1 / p)

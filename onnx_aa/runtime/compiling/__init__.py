@@ -15,7 +15,7 @@ from threading import Lock
 from onnx_aa.core import transfer
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import FallbackWarning, InvalidArgumentError
-from onnx_aa.core.run import current_run
+from onnx_aa.core.run import current_run, running
 from onnx_aa.core.sequences import LISTS
 from onnx_aa.core.transfer import device_arrays
 from onnx_aa.core.value_types import HOST_ARRAYS, Value
@@ -32,6 +32,8 @@ from onnx_aa.runtime.plan import Kind, Plan, Stage, Step, step_by_step
 
 _LEAST_STEPS = 4
 """Fewer kernels than this gain too little from compiling."""
+_MAX_REPEATS = 4
+"""Code whose work the interpreter repeats this often in a row is compiled with its rescues."""
 
 
 def require_compiler(backend: Backend) -> None:
@@ -102,6 +104,7 @@ class _CompiledStage:
         self._phase = phase
         self._interpreted = step_by_step(plan)
         self._versions = Versions(phase, plan.backend, compilation.warn_once)
+        self._repeats = 0
         self._parts: Sequence[Stage] | None = None
         """What stands in for it once one of its steps has failed to trace."""
 
@@ -131,7 +134,14 @@ class _CompiledStage:
             _run_stages(self._interpreted, slots)
             raise failure(phase, self._plan.backend, "run the code compiled for", error) from error
         if results is None:  # The interpreter names the index, or rescues the range.
-            return _run_stages(self._interpreted, slots)
+            with running(flags=None):
+                _run_stages(self._interpreted, slots)
+            self._repeats += 1
+            if self._repeats == _MAX_REPEATS:
+                warn = self._compilation.warn_once
+                self._versions = Versions(phase, self._plan.backend, warn, may_assume=False)
+            return None
+        self._repeats = 0
         for slot, value in zip(phase.outputs, results, strict=True):
             slots[slot] = value
         for slot in phase.frees:

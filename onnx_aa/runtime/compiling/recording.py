@@ -259,8 +259,11 @@ _SETTLED = 16
 
 
 class Versions:
-    def __init__(self, phase: Phase, backend: Backend, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, phase: Phase, backend: Backend, warn: Callable[[str], None], may_assume: bool = True
+    ) -> None:
         assert backend.compiler is not None
+        self._may_assume = may_assume
         self._phase, self._backend, self._warn = phase, backend, warn
         self._compiler = backend.compiler
         self._exact = LruCache[Compiled](MAX_SIGNATURES)
@@ -298,8 +301,8 @@ class Versions:
                 "changing. Each such value is compiled for when it comes again."
             )
             return None
-        with self._compiling:  # Another thread may have been first.
-            if (compiled := self._exact.get(signature)) is not None:
+        with self._compiling, running(may_assume=self._may_assume):
+            if (compiled := self._exact.get(signature)) is not None:  # Another thread was first.
                 return compiled, ()
             if variation is not None and not is_exact:
                 found = self._fitting(outline, inputs) or self._for_many(

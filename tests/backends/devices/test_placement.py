@@ -255,3 +255,26 @@ def test_real_model_is_lowered_for_cuda_and_tpu(library, name):
     function, params = aa.to_function(MODELS[name].path(), replace(library.backend, on_cpu=False))
     exported = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])
     assert "stablehlo.dot_general" in exported(params, **MODELS[name].feeds()).mlir_module()
+
+
+@pytest.mark.only("torch")
+def test_overflow_on_an_accelerator_calls_no_layer_twice(cuda):
+    import torch
+
+    model = parse("""g (float[2,2] x, float[2] large) => (y, mean) <float[2,2] w = {1, 2, 3, 4}> {
+        y = MatMul(x, w)  mean = ReduceMean(large) }""")
+    module, calls = aa.to_torch(model, layers=True, device="cuda"), []
+    module.linear.register_forward_hook(lambda *arguments: calls.append(1))
+    with torch.no_grad():
+        _, mean = module(torch.ones(2, 2, device="cuda"), torch.full((2,), 3e38, device="cuda"))
+    assert calls == [1]
+    assert_matches(mean, np.float32([3e38]))
+
+
+@pytest.mark.only("torch")
+def test_error_that_follows_from_an_overflow_on_an_accelerator_is_not_raised(cuda):
+    model = parse("""g (float[2] x) => (y) <float unit = {1.5e38}> {
+        mean = ReduceMean(x)  n = Div(mean, unit)  shape = Cast<to = 7>(n)  y = Reshape(x, shape)
+    }""")
+    x = np.float32([3e38, 3e38])
+    assert_matches(aa.Session(model, "torch:cuda")({"x": x})["y"], x)

@@ -70,3 +70,23 @@ def test_convolutions_of_doubles(library):
     weight = f"<double[4, 4, 2, 2] w = {{{', '.join(['0.1'] * 64)}}}>"
     found = run_compiled(library, nodes, {"x": np.ones((1, 4, 8, 8))}, weight)
     assert_matches(found, [np.full((1, 4, 4, 4), 1.6), np.full((1, 4, 16, 16), 0.4)], 1e-14, 0)
+
+
+def test_inputs_that_always_need_a_rescue_get_code_with_it(compiler, monkeypatch):
+    session = compiler.session(
+        "g (float[2,2] x) => (y) <int64[1] a = {1}> { y = ReduceMean(x, a) }"
+    )
+    x = compiler.array(np.float32([[-np.inf, 1], [3e38, 3e38]]))
+    for _ in range(5):
+        assert_matches(session({"x": x})["y"], np.float32([[-np.inf], [3e38]]))
+    assert compiler.count == 2
+    monkeypatch.setattr("onnx_aa.runtime.compiling._run_stages", pytest.fail)
+    assert_matches(session({"x": x})["y"], np.float32([[-np.inf], [3e38]]))
+
+
+@pytest.mark.only("jax")
+def test_norm_pool_keeps_its_range_in_code_for_many_sizes(compiler):
+    session = compiler.session("g (float[1,1,N] x) => (y) { y = LpPool<kernel_shape = [4]>(x) }")
+    for size, value in [(4, 1), (5, 1), (6, 1), (7, 1e30)]:
+        y = session({"x": compiler.array(np.full((1, 1, size), value, np.float32))})["y"]
+        assert_matches(y, np.full((1, 1, size - 3), 2 * value, np.float32))

@@ -26,7 +26,8 @@ def calling_layers(
 ) -> Iterator[None]:
     """A scope in which `call(ctx, path, x)` runs the layers. What it raises arrives as it is."""
     try:
-        with running(call_layer=call, layers_need_gradients=wants_gradients):
+        # A repeated run would call the hooks, and update the statistics, a second time.
+        with running(call_layer=call, layers_need_gradients=wants_gradients, may_assume=False):
             yield
     except _LayerError as error:
         cause = error.__cause__
