@@ -19,7 +19,7 @@ from onnx_aa.core.value_types import MapOf, SequenceOf, Type, declared_type, ten
 from onnx_aa.load import read
 from onnx_aa.load.copying import copy_model
 
-_LARGE = 2**20
+_LARGE = 2**14
 """Constants of more bytes than this go beside the ONNX bytes, which cannot pass 2 GB."""
 _OF_THIS_MACHINE = ("backend", "device", "providers")
 
@@ -30,7 +30,9 @@ def to_plain(model: ir.Model, options: Mapping[str, Any]) -> dict[str, Any]:
     graph, constants = model.graph, {}
     for name, value in list(graph.initializers.items()):
         tensor = value.const_value
-        if tensor and tensor.dtype != ir.DataType.STRING and tensor.nbytes > _LARGE:
+        if tensor is None or tensor.dtype == ir.DataType.STRING or tensor.nbytes <= _LARGE:
+            continue
+        if not value.is_graph_input() or value.shape == tensor.shape:  # Else feeds may differ.
             constants[name] = tensor_to_numpy(tensor)
             del graph.initializers[name]
             value.const_value = None
@@ -42,7 +44,10 @@ def to_plain(model: ir.Model, options: Mapping[str, Any]) -> dict[str, Any]:
 
 def from_plain(plain: Mapping[str, Any]) -> tuple[ir.Model, dict[str, Any]]:
     limits = Limits(**plain["options"]["limits"])
-    model = read(plain["onnx"], limits, plain["constants"])
+    proto = onnx.load_from_string(plain["onnx"])
+    for name in plain["constants"]:  # Only an initializer takes a weight that no node reads.
+        proto.graph.initializer.add(name=name, data_type=onnx.TensorProto.FLOAT, dims=[0])
+    model = read(proto, limits, plain["constants"])
     return model, {**plain["options"], "limits": limits}
 
 

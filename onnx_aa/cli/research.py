@@ -36,7 +36,7 @@ from onnx_aa.research.watch import Feeds
 R = TypeVar("R", bound=BaseReport)
 
 
-_FORMS = [
+_FORMATS = [
     option(
         "--json",
         nargs="?",
@@ -49,7 +49,7 @@ _FORMS = [
 
 
 def write_report(arguments: Namespace, make: Callable[[], R]) -> R:
-    """Print a report, and write the forms that the options of `_FORMS` ask for."""
+    """Print a report, and write the formats that the options of `_FORMATS` ask for."""
     forms = [(arguments.json, BaseReport.to_json), (arguments.html, BaseReport.to_html)]
     with ExitStack() as stack:
         # A file that cannot be written is refused before the long part.
@@ -85,7 +85,7 @@ _DIVERGED, _INCOMPLETE = 1, 2
         choices=["float64", "float32", "float16", "bfloat16"],
         help="also run the first backend with all floats in this type; may be repeated",
     ),
-    *_FORMS,
+    *_FORMATS,
     option(
         "--save",
         type=Path,
@@ -138,7 +138,7 @@ def _engine(name: str) -> Any:
     MODEL,
     option("other", type=Path, metavar="OTHER", help="its quantised or other form"),
     *INPUTS,
-    *_FORMS,
+    *_FORMATS,
 )
 def diff_command(arguments: Namespace) -> int:
     """Run two models side by side, and rank the layers of the second by their own error."""
@@ -163,7 +163,7 @@ def diff_command(arguments: Namespace) -> int:
     option(
         "--max-trials", type=int, default=MAX_TRIALS, help="of the search (default: %(default)s)"
     ),
-    *_FORMS,
+    *_FORMATS,
     option("--save", type=Path, metavar="FILE", help="write the mixed model"),
 )
 def precision_command(arguments: Namespace) -> int:

@@ -97,7 +97,7 @@ def all_schemas() -> Mapping[tuple[str, str], Sequence[onnx.defs.OpSchema]]:
     return found
 
 
-def spell_formal(formal: Formal) -> str:
+def _format_formal(formal: Formal) -> str:
     return formal.name + "?" * formal.optional + "..." * formal.variadic
 
 
@@ -106,7 +106,7 @@ def allowed_types(schema: onnx.defs.OpSchema) -> dict[str, set[str]]:
     return {formal.name: set(formal.types) for formal in (*schema.inputs, *schema.outputs)}
 
 
-def spell_types(types: Iterable[str]) -> str:
+def _format_types(types: Iterable[str]) -> str:
     """Types as ONNX writes them, with tensors by element type alone, grouped by container."""
     groups: dict[str, list[str]] = {}
     for text in types:
@@ -121,14 +121,14 @@ def spell_types(types: Iterable[str]) -> str:
     )
 
 
-def spell_attribute(attribute: Attribute) -> str:
+def _format_attribute(attribute: Attribute) -> str:
     kind = [] if attribute.type is None else [attribute.type.name.lower()]
     if attribute.default is None:
         return ", ".join([*kind, "required" if attribute.required else "optional"])
-    return ", ".join([*kind, f"default {_spell_default(attribute.default)}"])
+    return ", ".join([*kind, f"default {_format_default(attribute.default)}"])
 
 
-def _spell_default(value: object) -> str:
+def _format_default(value: object) -> str:
     if isinstance(value, float):  # ONNX keeps floats in single precision.
         return str(np.float32(value))
     return repr(value.tolist() if isinstance(value, np.ndarray) else value)
@@ -147,7 +147,7 @@ def changes(old: onnx.defs.OpSchema, new: onnx.defs.OpSchema) -> list[str]:
 
 
 def _formal_changes(kind: str, old: Sequence[Formal], new: Sequence[Formal]) -> Iterator[str]:
-    before, after = (", ".join(map(spell_formal, formals)) for formals in (old, new))
+    before, after = (", ".join(map(_format_formal, formals)) for formals in (old, new))
     if before != after:
         yield f"the {kind} ({before}) become ({after})"
 
@@ -157,8 +157,8 @@ def _attribute_changes(old: Mapping[str, Attribute], new: Mapping[str, Attribute
         if name not in new:
             yield f"the attribute {name} goes"
         elif name not in old:
-            yield f"new attribute {name} ({spell_attribute(new[name])})"
-        elif (before := spell_attribute(old[name])) != (after := spell_attribute(new[name])):
+            yield f"new attribute {name} ({_format_attribute(new[name])})"
+        elif (before := _format_attribute(old[name])) != (after := _format_attribute(new[name])):
             yield f"the attribute {name} ({before}) becomes ({after})"
 
 
@@ -173,9 +173,9 @@ def _type_changes(old: onnx.defs.OpSchema, new: onnx.defs.OpSchema) -> Iterator[
         before = earlier.get(name, after)
         for verb, types in (("now", after - before), ("no longer", before - after)):
             if types:
-                names.setdefault((verb, spell_types(types)), []).append(name)
-    for (verb, spelt), formals in names.items():
-        yield f"{', '.join(formals)} may {verb} be {spelt}"
+                names.setdefault((verb, _format_types(types)), []).append(name)
+    for (verb, text), formals in names.items():
+        yield f"{', '.join(formals)} may {verb} be {text}"
 
 
 _WIDTH = 100
@@ -265,17 +265,17 @@ def _declared_signature(operator: Operator) -> Iterator[str]:
 def _signature(
     op_type: str, signature: Signature, allowed: Mapping[str, set[str]]
 ) -> Iterator[str]:
-    inputs = ", ".join(map(spell_formal, signature.inputs))
-    outputs = ", ".join(map(spell_formal, signature.outputs))
+    inputs = ", ".join(map(_format_formal, signature.inputs))
+    outputs = ", ".join(map(_format_formal, signature.outputs))
     yield from _wrap(f"{inputs}) -> {outputs}", f"{op_type}(")
     alike: dict[tuple[str, str], list[str]] = {}
     for formal in (*signature.inputs, *signature.outputs):
-        types = spell_types(allowed[formal.name]) or "any type"
+        types = _format_types(allowed[formal.name]) or "any type"
         alike.setdefault((formal.variable, types), []).append(formal.name)
     for (_, types), names in alike.items():
         yield from _wrap(f"{', '.join(names)}: {types}", "- ")
     for name, attribute in sorted(signature.attributes.items()):
-        yield from _wrap(f"attribute {name}: {spell_attribute(attribute)}", "- ")
+        yield from _wrap(f"attribute {name}: {_format_attribute(attribute)}", "- ")
 
 
 def _history(domain: str, op_type: str, opset: int) -> Iterator[str]:
@@ -342,18 +342,18 @@ def _placement(operator: Operator, backend: Backend) -> Iterator[str]:
     elements: set[DataType] = {element_type(t) for t in types - maps}
     lacking = elements - backend.storage.keys()
     if lacking or maps:
-        held = _spell(elements - lacking)
+        held = _format_dtypes(elements - lacking)
         yield f"on the device: {held or 'none'}"
-        names = filter(None, [_spell(lacking), "maps" * bool(maps)])
+        names = filter(None, [_format_dtypes(lacking), "maps" * bool(maps)])
         yield f"falls back to NumPy: {', '.join(names)}"
     else:
         yield "all its types run on the device"
     if narrowed := elements & backend.narrowed.keys():
-        yield f"narrowed: {_spell(narrowed)}"
+        yield f"narrowed: {_format_dtypes(narrowed)}"
 
 
-def _spell(types: Iterable[DataType]) -> str:
-    return spell_types(map(type_name, types))
+def _format_dtypes(types: Iterable[DataType]) -> str:
+    return _format_types(map(type_name, types))
 
 
 def _choices(domain: str, op_type: str) -> Iterator[str]:

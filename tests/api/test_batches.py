@@ -158,7 +158,7 @@ def test_each_worker_receives_and_loads_the_model_once(client, da, expected, tmp
 
         batches.events = []
         batches.Session = counted("load", batches.Session)
-        batches.Shipment.__setstate__ = counted("receive", lambda self, s: vars(self).update(s))
+        batches.PackedModel.__setstate__ = counted("receive", lambda self, s: vars(self).update(s))
 
     client.run(count)
     path = tmp_path / "model" / "digits.onnx"

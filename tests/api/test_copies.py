@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import onnx_aa as aa
 from tests.api.training.models import LINEAR, SCATTERED, B, W, X
@@ -55,3 +56,19 @@ def test_a_copy_starts_a_seeded_series_again(duplicate):
 def test_a_backend_that_no_name_finds_is_not_pickled():
     with pytest.raises(aa.InvalidArgumentError, match="cannot be pickled"):
         pickle.dumps(aa.Session(LINEAR, aa.get_backend("numpy").portable))
+
+
+def test_a_pickle_keeps_a_large_weight_that_no_node_reads():
+    model, weight = parse("g (float x) => (y) { y = Neg(x) }"), np.arange(2**19, dtype=np.int32)
+    model.graph.initializer.append(numpy_helper.from_array(weight, "w"))
+    session = pickle.loads(pickle.dumps(aa.Session(model)))
+    assert_matches(session.run(["y", "w"], {"x": 1.0}), [np.float32(-1), weight])
+
+
+@pytest.mark.parametrize(("declared", "size"), [("N", 3), ("8192", 8192)])
+def test_a_pickle_keeps_the_shape_of_an_input_with_a_default(declared, size):
+    model, weight = parse(f"g (float[{declared}] w) => (y) {{ y = Neg(w) }}"), np.ones(8192, "f")
+    model.graph.initializer.append(numpy_helper.from_array(weight, "w"))
+    session = pickle.loads(pickle.dumps(aa.Session(model)))
+    assert_matches(session()["y"], -weight)
+    assert_matches(session(w=2 * weight[:size])["y"], -2 * weight[:size])

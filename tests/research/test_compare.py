@@ -289,3 +289,11 @@ def test_node_that_fails_leaves_what_ran_before_it(tmp_path):
         aa.trace(model, feeds)
     assert list(caught.value.trace) == ["x", "i", "t"]
     assert_matches(caught.value.trace["t"], np.tanh(X))
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_a_session_runs_whole_with_its_own_weights(dtype):
+    model = parse("g (float[2] x) => (float[2] y) <float[2] w = {1, 2}> { y = Mul(x, w) }")
+    other = aa.Session(model, weights={"w": np.float32([1, 4])}, float_dtype=dtype)
+    report = aa.compare(model, {"x": np.ones(2, np.float32)}, ["numpy", other])
+    assert report.first_divergence.kind == "whole model"

@@ -16,13 +16,14 @@ import numpy as np
 import onnx_ir as ir
 from array_api_compat import is_dask_array
 
+from onnx_aa.api import stored
 from onnx_aa.api.dask.row_mixing import find_mixing
 from onnx_aa.api.session import Session, with_declared_types
 from onnx_aa.core.errors import Error, InvalidArgumentError, located
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.memory import LruCache
 from onnx_aa.core.transfer import to_numpy
-from onnx_aa.core.value_types import HostArray, Value, element_type, parse_type, tensor_to_numpy
+from onnx_aa.core.value_types import HostArray, Value, element_type, parse_type
 from onnx_aa.dispatch.operator import qualified_name
 from onnx_aa.kernels._kernel import KERNELS
 from onnx_aa.load import ModelSource, read
@@ -34,23 +35,16 @@ _recent = LruCache[Session](2)
 _loading = Lock()
 
 
-class Shipment:
+class PackedModel:
     """A model with its weights, wherever they were stored, and what goes with every run."""
 
     def __init__(
         self, model: ir.Model, options: Mapping[str, Any], feeds: Mapping[str, Value]
     ) -> None:
-        """This takes the weights out of `model`: a protobuf cannot hold more than 2 GB."""
         self.token = uuid4().hex
         self.feeds = to_numpy(feeds)
-        weights = {}
-        for name, value in model.graph.initializers.items():
-            if (tensor := value.const_value) is not None and tensor.dtype != ir.DataType.STRING:
-                weights[name] = tensor_to_numpy(tensor)
-                value.const_value = ir.Tensor(np.empty(0, tensor.dtype.numpy()), name=name)
-        weights.update(to_numpy(options.get("weights") or {}))
-        self._model = ir.to_proto(model).SerializeToString()
-        self._options = {**options, "weights": weights}
+        self._model = stored.to_plain(model, {"limits": options.get("limits")})
+        self._options = {**options, "weights": to_numpy(options.get("weights") or {})}
         self._session: Session | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -59,7 +53,8 @@ class Shipment:
     def session(self) -> Session:
         with _loading:
             if self._session is None:
-                session = _recent.find(self.token) or Session(self._model, **self._options)
+                if (session := _recent.find(self.token)) is None:
+                    session = Session(stored.from_plain(self._model)[0], **self._options)
                 self._session = _recent.put(self.token, with_declared_types(session))
             return self._session
 
@@ -106,7 +101,7 @@ def map_batches(
     layouts = _layouts(Session(loaded, **local), batched, whole, outputs)
     if any(array.npartitions > 1 for array in batched.values()):
         _refuse_mixing(_as_written(loaded, **local), batched, whole, [y.name for y in layouts])
-    return _lazy_outputs(Shipment(loaded, options, whole), batched, layouts)
+    return _lazy_outputs(PackedModel(loaded, options, whole), batched, layouts)
 
 
 def _batched(feeds: Mapping[str, Value]) -> dict[str, Any]:
@@ -143,7 +138,8 @@ def _layouts(
     """From the model's declarations where they tell, and otherwise from two small runs."""
     sizes = _named_sizes(session, batched)
     trials = [
-        {**whole, **{name: _blank(x, rows) for name, x in batched.items()}} for rows in _TRIAL_ROWS
+        {**whole, **{name: _zero_rows(x, rows) for name, x in batched.items()}}
+        for rows in _TRIAL_ROWS
     ]
     session.run(list(batched), trials[0])  # Asking for the inputs checks them, and runs no node.
     declared = {info.name: _declared_layout(info, sizes) for info in session.get_outputs()}
@@ -171,7 +167,7 @@ def _refuse_mixing(
         return find_mixing(program, {name: row(x) for name, x in batched.items()}, whole, outputs)
 
     try:
-        mixing = search(lambda array: _blank(array, 1))
+        mixing = search(lambda array: _zero_rows(array, 1))
     except Error:  # The model takes no zeros, or no empty strings.
         mixing = search(_first_row)
     if mixing:
@@ -184,10 +180,10 @@ def _refuse_mixing(
 
 def _first_row(array: Any) -> HostArray:
     chunks = (to_numpy(block.compute()) for block in array.blocks)
-    return next((chunk[:1] for chunk in chunks if len(chunk)), _blank(array, 1))
+    return next((chunk[:1] for chunk in chunks if len(chunk)), _zero_rows(array, 1))
 
 
-def _blank(array: Any, rows: int) -> HostArray:
+def _zero_rows(array: Any, rows: int) -> HostArray:
     zero = np.array("" if array.dtype.kind in "OUST" else 0).astype(array.dtype)
     return np.broadcast_to(zero, (rows, *array.shape[1:]))
 
@@ -238,13 +234,13 @@ def _observed_layout(name: str, first: Value, second: Value) -> _Layout:
 
 
 def _lazy_outputs(
-    shipment: Shipment, batched: Mapping[str, Any], layouts: Sequence[_Layout]
+    packed: PackedModel, batched: Mapping[str, Any], layouts: Sequence[_Layout]
 ) -> dict[str, Any]:
     import dask.array
 
     dask_: Any = dask  # Its functions are not annotated.
     # Under a key of its own, the model goes to each worker once, and not with every task.
-    model = dask_.delayed(shipment, name=f"model-{shipment.token}", traverse=False)
+    model = dask_.delayed(packed, name=f"model-{packed.token}", traverse=False)
     arguments = [model, None]
     for name, array in batched.items():
         arguments += [array, ("rows", *(f"{name} {axis}" for axis in range(1, array.ndim)))]
@@ -252,7 +248,7 @@ def _lazy_outputs(
         partial(_run_chunk, list(batched), layouts),
         ("rows",),
         *arguments,
-        name=f"map_batches-{shipment.token}",
+        name=f"map_batches-{packed.token}",
         concatenate=True,
         meta=np.empty(0, object),
     )
@@ -269,13 +265,13 @@ def _lazy_outputs(
 
 
 def _run_chunk(
-    inputs: Sequence[str], layouts: Sequence[_Layout], shipment: Shipment, *chunks: Any
+    inputs: Sequence[str], layouts: Sequence[_Layout], packed: PackedModel, *chunks: Any
 ) -> tuple[HostArray, ...]:
     rows = chunks[0].shape[0]
     if rows == 0:
         return tuple(np.empty(layout.shape_for(0), layout.dtype) for layout in layouts)
-    feeds = {**shipment.feeds, **dict(zip(inputs, chunks, strict=True))}
-    results = shipment.session().run([layout.name for layout in layouts], feeds)
+    feeds = {**packed.feeds, **dict(zip(inputs, chunks, strict=True))}
+    results = packed.session().run([layout.name for layout in layouts], feeds)
     for layout, result in zip(layouts, results, strict=True):
         if tuple(result.shape) != layout.shape_for(rows):
             raise InvalidArgumentError(

@@ -205,7 +205,7 @@ class EagerCall:
         return results[0] if len(results) == 1 else tuple(results)
 
     def _run_directly(self, inputs: Sequence[Value]) -> list[Value] | None:
-        """The way of most calls, for which crossing the border has nothing to do."""
+        """Run a call whose arguments and results need no conversion. None if it needs 64 bits."""
         first, release = self._first, self._backend.release
         try:
             results = self._backend.around_run(None, partial(first.bound.run, *inputs))

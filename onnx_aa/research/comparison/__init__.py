@@ -23,10 +23,6 @@ from onnx_aa.api.session import Session
 from onnx_aa.core.errors import Error, InvalidArgumentError
 from onnx_aa.core.libraries import host
 from onnx_aa.core.limits import Limits
-from onnx_aa.core.transfer import admit as admit
-from onnx_aa.core.transfer import publish as publish
-from onnx_aa.core.transfer import to_numpy as to_numpy
-from onnx_aa.core.value_types import Value as Value
 from onnx_aa.dispatch.registry import Kernels
 from onnx_aa.kernels._kernel import KERNELS
 from onnx_aa.load import ModelSource, load, nodes
@@ -44,7 +40,6 @@ from onnx_aa.research.comparison.replay import Replayer
 from onnx_aa.research.comparison.shrinking import Fails, shrink
 from onnx_aa.research.report import Case, Divergence, FarApart, OutputResult, Report, Result
 from onnx_aa.research.watch import Feeds, host_feeds, program_of, searching
-from onnx_aa.runtime.feeds import check_feed as check_feed
 
 _FAR = 0.01
 """Outputs that differ by more than this do not agree, even where rounding is the cause."""
@@ -238,11 +233,8 @@ class _WholeRuns:
                 return case
             model, feeds = shrink(model, feeds, fails, limits=self._task.limits)
             task = self._task_for(model, feeds)
-            return (
-                model,
-                feeds,
-                nearer.for_other_models().run(task).outputs if nearer else task.like,
-            )
+            outputs = nearer.for_other_models().run(task).outputs if nearer else task.like
+        return model, feeds, outputs
 
     def _task_for(self, model: onnx.ModelProto, feeds: Feeds) -> Task:
         like = Session(model, host(), optimize=False, **self._options).run(None, feeds)

@@ -40,8 +40,9 @@ _PREPARED = 512
 
 def own_proto(source: ModelSource, limits: Limits) -> onnx.ModelProto:
     """Return a copy of a model, with any external data in it."""
-    is_proto = isinstance(source, onnx.ModelProto)
-    return deepcopy(source) if is_proto else to_proto(load.read(source, limits))  # type: ignore[return-value]
+    if isinstance(source, onnx.ModelProto):
+        return deepcopy(source)
+    return to_proto(load.read(source, limits))
 
 
 class Task(NamedTuple):
@@ -143,7 +144,10 @@ class _Own(Engine):
         name = backend.name if backend.on_cpu else str(backend)
         self.name = f"{name} ({', '.join(notes)})" if notes else name
         if self.float_dtype in HALVES:  # Rewrites would hide what the type loses.
-            self._options, self._session = replace(options, optimize=False, compile=False), None
+            self._options = replace(options, optimize=False, compile=False)
+            if session is not None:
+                model = program_of(session).before_retyping  # It has the session's own weights.
+                self._session = _rounding_session(model, backend, self._options)
 
     def _load_node(self, model: bytes, is_shape_arithmetic: bool) -> Run:
         options = replace(self._options, optimize=False, compile=False, fallback="allow")

@@ -14,12 +14,7 @@ from onnx import helper, numpy_helper
 
 from onnx_aa.api.stored import type_proto
 from onnx_aa.core import transfer
-from onnx_aa.core.value_types import (
-    UNKNOWN,
-    Type,
-    Value,
-    element_type,
-)
+from onnx_aa.core.value_types import UNKNOWN, Type, Value, element_type
 from onnx_aa.load import nodes
 from onnx_aa.research.report import Case
 

@@ -46,7 +46,7 @@ class _EngineRun:
 
 
 class _Attempt(NamedTuple):
-    track: _EngineRun
+    run: _EngineRun
     replayed: Answer
     """On the shared inputs."""
     drifted: Sequence[Value]
@@ -64,7 +64,7 @@ class Replayer(Watcher):
         progress: Callable[[str], None],
     ) -> None:
         super().__init__(session, self._count_and_run)
-        self._tracks = [_EngineRun(engine) for engine in engines]
+        self._runs = [_EngineRun(engine) for engine in engines]
         self.options, self.progress = options, progress
         self._visits: Counter[ir.Node] = Counter()
         self._divergences_before: dict[ir.Node, dict[_EngineRun, int]] = {}
@@ -88,12 +88,12 @@ class Replayer(Watcher):
 
     def _count_and_run(self, step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
         if step.node is not None and nodes.subgraphs(step.node):
-            self._divergences_before[step.node] = {t: t.divergences for t in self._tracks}
+            self._divergences_before[step.node] = {r: r.divergences for r in self._runs}
         return step.run(*inputs)
 
     def released(self, value: ir.Value) -> None:
-        for track in self._tracks:
-            track.own.pop(value, None)
+        for run in self._runs:
+            run.own.pop(value, None)
 
     def computed(self, step: Step, node: ir.Node, outputs: Sequence[ir.Value]) -> None:
         self.progress(f"node {self._done + 1:,} of {self.total:,}")
@@ -110,43 +110,43 @@ class Replayer(Watcher):
         feeds, is_one_node = part.feeds(excerpt.inputs), not excerpt.has_subgraphs
         judge = Judge(part.serialized, feeds, self.options, is_one_node=is_one_node)
         baseline: _Attempt | None = None
-        for track in self._tracks:
+        for run in self._runs:
             try:
-                attempt = self._attempt(track, excerpt, is_shape_arithmetic)
+                attempt = self._attempt(run, excerpt, is_shape_arithmetic)
             except Exception as error:
-                self._note(node, track, self.record_failure(excerpt, track.engine.name, error))
+                self._note(node, run, self.record_failure(excerpt, run.engine.name, error))
                 continue
             if baseline is None:
                 baseline = attempt
                 self._carry(attempt, excerpt)
                 continue
             result = self._compare(excerpt, judge, attempt, baseline)
-            self._note(node, track, result)
+            self._note(node, run, result)
             if result.verdict == "random":  # All go on with the same draw.
                 for value in excerpt.outputs:
-                    baseline.track.own.pop(value, None)
+                    baseline.run.own.pop(value, None)
             else:
                 self._carry(attempt, excerpt)
 
-    def _attempt(self, track: _EngineRun, excerpt: Excerpt, is_shape_arithmetic: bool) -> _Attempt:
-        run = track.engine.prepare(excerpt, is_shape_arithmetic)
-        drifted = replayed = run(excerpt.inputs)
-        if own := {value: track.own[value] for value in excerpt.inputs if value in track.own}:
+    def _attempt(self, run: _EngineRun, excerpt: Excerpt, is_shape_arithmetic: bool) -> _Attempt:
+        replay = run.engine.prepare(excerpt, is_shape_arithmetic)
+        drifted = replayed = replay(excerpt.inputs)
+        if own := {value: run.own[value] for value in excerpt.inputs if value in run.own}:
             with suppress(Exception):  # Its drift may have taken an index out of range.
-                drifted = run({**excerpt.inputs, **own})
-        return _Attempt(track, replayed, drifted.outputs)
+                drifted = replay({**excerpt.inputs, **own})
+        return _Attempt(run, replayed, drifted.outputs)
 
     def _carry(self, attempt: _Attempt, excerpt: Excerpt) -> None:
         """Keep an engine's own results, unless later nodes could not take them."""
-        any_float = attempt.track.engine.float_dtype is not None
+        any_float = attempt.run.engine.float_dtype is not None
         for (value, shared), own in zip(excerpt.outputs.items(), attempt.drifted, strict=True):
             if form(own, any_float) == form(shared, any_float) and not is_identical(own, shared):
-                attempt.track.own[value] = own
+                attempt.run.own[value] = own
 
     def _compare(self, excerpt: Excerpt, judge: Judge, one: _Attempt, other: _Attempt) -> Result:
-        node, track, name = excerpt.nodes[0], one.track, one.track.engine.name
+        node, run, name = excerpt.nodes[0], one.run, one.run.engine.name
         before = self._divergences_before.get(node)
-        is_wrong_inside = before is not None and before[track] < track.divergences
+        is_wrong_inside = before is not None and before[run] < run.divergences
         earlier = self.results[node].results.get(name) if node in self.results else None
         is_known = is_wrong_inside or (earlier is not None and earlier.verdict == "diverged")
         verdicts = judge.verdicts(one.replayed, other.replayed, investigate=not is_known)
@@ -156,38 +156,38 @@ class Replayer(Watcher):
         error = drift = largest_error(one.replayed.outputs, other.replayed.outputs)
         if any(attempt.drifted is not attempt.replayed.outputs for attempt in (one, other)):
             drift = largest_error(one.drifted, other.drifted)
-        self._follow_drift(track, excerpt, drift)
+        self._follow_drift(run, excerpt, drift)
 
         if verdict == "diverged" and not is_wrong_inside:
             index = verdicts.index(verdict)
             found = divergence("node", excerpt, one.replayed, other.replayed, index, judge.truth)
             self.divergences.setdefault(name, self._located(found))
-            track.divergences += 1
-            track.tainted.update(excerpt.outputs)
+            run.divergences += 1
+            run.tainted.update(excerpt.outputs)
             return Result(verdict, error, drift, found.detail, nearer=found.nearer)
-        if drift and (is_wrong_inside or not track.tainted.isdisjoint(excerpt.inputs)):
-            track.tainted.update(excerpt.outputs)
+        if drift and (is_wrong_inside or not run.tainted.isdisjoint(excerpt.inputs)):
+            run.tainted.update(excerpt.outputs)
             return Result("inherited", error, drift)
         return Result("inherited" if verdict == "diverged" else verdict, error, drift)
 
-    def _follow_drift(self, track: _EngineRun, excerpt: Excerpt, drift: float) -> None:
+    def _follow_drift(self, run: _EngineRun, excerpt: Excerpt, drift: float) -> None:
         node = excerpt.nodes[0]
-        before = max((track.drifts.get(value, 0.0) for value in excerpt.inputs), default=0.0)
-        track.drifts.update(dict.fromkeys(excerpt.outputs, drift))
-        step = PRECISIONS[NUMPY_DTYPES[track.engine.float_dtype or DataType.FLOAT]].eps
+        before = max((run.drifts.get(value, 0.0) for value in excerpt.inputs), default=0.0)
+        run.drifts.update(dict.fromkeys(excerpt.outputs, drift))
+        step = PRECISIONS[NUMPY_DTYPES[run.engine.float_dtype or DataType.FLOAT]].eps
         gain = drift / max(before, step)
         # A Loop or an If only hands on what the nodes in it have done.
-        if gain > track.gain and not excerpt.has_subgraphs:
-            track.gain = gain
+        if gain > run.gain and not excerpt.has_subgraphs:
+            run.gain = gain
             found = Amplifier(nodes.node_name(node), node.op_type, before, drift)
-            self.amplifiers[track.engine.name] = found
+            self.amplifiers[run.engine.name] = found
 
     def _located(self, found: Divergence) -> Divergence:
         return replace(found, subgraph=self.path, trip=self.trips)
 
-    def _note(self, node: ir.Node, track: _EngineRun, result: Result) -> None:
+    def _note(self, node: ir.Node, run: _EngineRun, result: Result) -> None:
         """Keep the worst of a node's visits."""
         if node not in self.results:
             self.results[node] = NodeResult(nodes.node_name(node), node.op_type, self.path, {})
-        results, name = self.results[node].results, track.engine.name
+        results, name = self.results[node].results, run.engine.name
         results[name] = max(results.get(name, result), result, key=Result.severity)

@@ -1,4 +1,4 @@
-"""What a comparison found, as records, and their three forms: text, JSON and HTML."""
+"""What a comparison found, as records, and their three formats: text, JSON and HTML."""
 
 from __future__ import annotations
 

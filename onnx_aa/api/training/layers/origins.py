@@ -111,7 +111,7 @@ class Writer:
                 for new in reversed(self._inserted.get(next(iter(node.output), ""), [])):
                     graph.node.insert(index, new)
         if any(origin.shape != tensors[origin.path].shape for origin in moved):
-            self._forget_sizes()
+            self._clear_shapes()
 
     def remove_unread(self) -> None:
         """Drop what only the moved tensors' nodes read."""
@@ -225,7 +225,7 @@ class Writer:
         self._names.add(name := next(name for name in names if name not in self._names))
         return name
 
-    def _forget_sizes(self) -> None:
+    def _clear_shapes(self) -> None:
         for graph in _graphs(self._proto.graph):
             del graph.value_info[:]
             for dim in (dim for info in graph.output for dim in info.type.tensor_type.shape.dim):
