@@ -297,3 +297,16 @@ def test_a_session_runs_whole_with_its_own_weights(dtype):
     other = aa.Session(model, weights={"w": np.float32([1, 4])}, float_dtype=dtype)
     report = aa.compare(model, {"x": np.ones(2, np.float32)}, ["numpy", other])
     assert report.first_divergence.kind == "whole model"
+
+
+def test_a_failure_of_the_whole_model_is_saved_as_its_fewest_nodes(tmp_path):
+    def engine(model, feeds):
+        if {"Abs", "Exp"} <= {node.op_type for node in model.graph.node}:
+            raise RuntimeError("no fusion")
+        return aa.Session(model).run(None, feeds)
+
+    model = parse("g (float[2] x) => (float[2] y) { a = Neg(x)  b = Abs(a)  y = Exp(b) }")
+    found = aa.compare(model, {"x": np.ones(2, np.float32)}, ["numpy", engine]).first_divergence
+    assert found.kind == "whole-model failure"
+    saved = onnx.load(found.save(tmp_path) / "model.onnx")
+    assert [node.op_type for node in saved.graph.node] == ["Abs", "Exp"]
