@@ -210,9 +210,8 @@ def jax_max_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
     # JAX has no gradient for dilated windows.
     if max(windows.dilations) > 1 or not suits_taps(x, windows):
         return _as_one_call(ctx, x, windows, max_by_axes)
-    y = by_platform(
-        ctx, _max_pool_on_cpu, _max_pool, x, least=lowest(ctx, x), windows=_hashable(windows)
-    )
+    pooling = {"identity": lowest(ctx, x), "combine": lax.max, "windows": _hashable(windows)}
+    y = by_platform(ctx, _pool_keeping_nan, _pool, x, **pooling)
     # In forward mode, JAX's own rule does not give a tie to the first maximum.
     portable: Any = (
         max_pool if has_symbols(x.shape[2:]) else partial(_as_one_call, pool=max_by_axes)
@@ -220,22 +219,22 @@ def jax_max_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
     return differentiate_as(lambda y, x: portable(ctx, x, windows=windows), y, [x])
 
 
-@partial(jax.jit, static_argnames=("least", "windows"), inline=True)
-def _max_pool(x: Array, least: float, windows: Windows) -> Array:
-    return jnp.moveaxis(_reduce(jnp.moveaxis(x, 1, -1), least, lax.max, windows), -1, 1)
+@partial(jax.jit, static_argnames=("identity", "combine", "windows"), inline=True)
+def _pool(x: Array, identity: float, combine: Callable[..., Array], windows: Windows) -> Array:
+    return jnp.moveaxis(_reduce(jnp.moveaxis(x, 1, -1), identity, combine, windows), -1, 1)
 
 
-@partial(jax.jit, static_argnames=("least", "windows"), inline=True)
-def _max_pool_on_cpu(x: Array, least: float, windows: Windows) -> Array:
+@partial(jax.jit, static_argnames=("identity", "combine", "windows"), inline=True)
+def _pool_keeping_nan(x: Array, identity: float, combine: Any, windows: Windows) -> Array:
+    """XLA on the CPU drops NaN from windows that do not overlap. One sum mostly rules it out."""
     x = jnp.moveaxis(x, 1, -1)
-    y = _reduce(x, least, lax.max, windows)
+    y = _reduce(x, identity, combine, windows)
 
     def restore_nan() -> Array:
         return jnp.where(_reduce(jnp.isnan(x), False, lax.bitwise_or, windows), jnp.nan, y)
 
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return jnp.moveaxis(y, -1, 1)
-    # XLA on the CPU drops NaN from windows that do not overlap. One sum mostly rules it out.
     return jnp.moveaxis(lax.cond(jnp.isnan(x.sum()), restore_nan, lambda: y), -1, 1)
 
 
@@ -243,12 +242,7 @@ def _max_pool_on_cpu(x: Array, least: float, windows: Windows) -> Array:
 def jax_sum_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
     if not suits_taps(x, windows):
         return _as_one_call(ctx, x, windows, sum_by_axes)
-    return _sum_pool(x, _hashable(windows))
-
-
-@partial(jax.jit, static_argnames="windows", inline=True)
-def _sum_pool(x: Array, windows: Windows) -> Array:
-    return jnp.moveaxis(_reduce(jnp.moveaxis(x, 1, -1), 0, lax.add, windows), -1, 1)
+    return _pool(x, 0, lax.add, _hashable(windows))
 
 
 @override(find_maxima)

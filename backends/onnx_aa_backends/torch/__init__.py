@@ -27,6 +27,7 @@ from onnx_aa_backends.torch.gradients import (
     differentiate_as,
     guard_gradient,
     may_differentiate,
+    needs_gradient,
     straight_through,
 )
 from onnx_aa_backends.torch.layers import make_module
@@ -95,7 +96,7 @@ def describe_device(device: torch.device) -> Backend:
         is_argument_error=_is_argument_error,
         is_unsupported=_is_unsupported,
         is_signal=_is_signal,
-        needs_gradient=_needs_gradient,
+        needs_gradient=needs_gradient,
         wait=lambda results: _synchronize(device),
         mixes_floats=_private.is_autocast_enabled,
         unmixed=unmixed,
@@ -109,12 +110,6 @@ def _is_directml_loaded() -> bool:
     """Other plugins have the same device type, but only one of them can register its module."""
     module = getattr(sys.modules.get("torch_directml"), "PrivateUse1Module", None)
     return module is not None and getattr(torch, "privateuseone", None) is module
-
-
-def _needs_gradient(x: torch.Tensor) -> bool:
-    if x.requires_grad and torch.is_grad_enabled():
-        return True
-    return torch.autograd.forward_ad.unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
 
 
 def is_traced(x: torch.Tensor) -> bool:

@@ -6,7 +6,6 @@ import math
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 from torch.nn import functional
 
 from onnx_aa.core.context import Context
@@ -28,7 +27,7 @@ from onnx_aa.primitives.normalization import layer_norm, rms_norm, softmax, trai
 from onnx_aa.tuned.ranges import SAFE_SUM
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import _private
-from onnx_aa_backends.torch.gradients import may_differentiate
+from onnx_aa_backends.torch.gradients import may_differentiate, needs_gradient
 from onnx_aa_backends.torch.inductor import drifts
 from onnx_aa_backends.torch.modes import is_compiled_for_cpu, is_plain_inference, is_recorded_on_cpu
 
@@ -131,9 +130,7 @@ def _as_number(ctx: Context, x: Array | float) -> Any:
     """A tensor's one value, if reading it stalls no device and escapes no trace or gradient."""
     if not isinstance(x, torch.Tensor) or not x.is_cpu or x.numel() != 1:
         return x
-    is_differentiated = (
-        x.requires_grad or _private.is_wrapped(x) or forward_ad.unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
-    )
+    is_differentiated = x.requires_grad or _private.is_wrapped(x) or needs_gradient(x)
     return x if is_differentiated or ctx.is_traced(x) else x.item()
 
 

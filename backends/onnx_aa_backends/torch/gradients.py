@@ -26,7 +26,7 @@ def straight_through(exact: Array, smooth: Array) -> Array:
 def may_differentiate(x: Array) -> bool:
     if is_forward_mode():
         return True
-    return torch.is_grad_enabled() and _needs_gradient(x) and not _is_only_exported()
+    return torch.is_grad_enabled() and _requires_grad(x) and not _is_only_exported()
 
 
 def _is_only_exported() -> bool:
@@ -152,7 +152,14 @@ def detach(x: Array) -> Array:
     return x.view(getattr(torch, f"int{8 * x.element_size()}")).view(x.dtype)
 
 
-def _needs_gradient(x: torch.Tensor) -> bool:
+def _requires_grad(x: torch.Tensor) -> bool:
     while not x.requires_grad and _private.is_wrapped(x):
         x = _private.unwrap_once(x)
     return x.requires_grad
+
+
+def needs_gradient(x: torch.Tensor) -> bool:
+    """Whether autograd follows the tensor, in reverse or in forward mode."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return True
+    return torch.autograd.forward_ad.unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
