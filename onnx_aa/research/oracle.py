@@ -37,6 +37,7 @@ def _in_float64(step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
     run = step.run  # Where a schema has no float64, its kernel takes such arrays all the same.
     with suppress(Error):
         run = bind(replace(bound.call, input_types=types), bound.backend, Limits()).run
+    narrow = {i for i in narrow if inputs[i] is not None}  # An optional may be empty.
     results = run(*(x.astype(np.float64) if i in narrow else x for i, x in enumerate(inputs)))
     return [
         y if y is None else y.astype(NUMPY_DTYPES[element_type(bound.output_type(index))])
@@ -45,7 +46,7 @@ def _in_float64(step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
 
 
 def _narrow_inputs(bound: Bound) -> set[int]:
-    """The positions of the inputs to widen."""
+    """Return the positions of the inputs to cast to float64."""
     operator = bound.call.operator
     gives_tensors = all(isinstance(type_, DataType) for type_ in bound.output_types)
     if not (operator.is_built_in and gives_tensors):

@@ -50,3 +50,11 @@ def test_a_long_mean_conforms_only_if_it_is_right(fault):
             aa.testing.assert_conforms(engine, model, feeds)
     else:
         aa.testing.assert_conforms(engine, model, feeds)
+
+
+def test_an_empty_optional_stays_empty():
+    nodes = "y = Identity(x)  has = OptionalHasElement(y)"
+    model = parse(f"g (optional(float[2]) x) => (y, has) {{ {nodes} }}")
+    y, has = oracle(model, {"x": None})
+    assert y is None
+    assert not has
