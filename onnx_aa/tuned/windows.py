@@ -18,7 +18,7 @@ import numpy as np
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.libraries import host
 from onnx_aa.core.overrides import tuned
-from onnx_aa.core.symbols import has_symbols
+from onnx_aa.core.symbols import has_symbols, simplified
 from onnx_aa.core.value_types import Array, HostArray
 from onnx_aa.kernels.nn._windows import filter_windows, pool_windows
 from onnx_aa.kernels.nn.pooling import count_taps, uncounted
@@ -239,7 +239,7 @@ def _pooled_axes(windows: Windows, sizes: Sequence[int], last_first: bool = Fals
 def _runs(windows: Windows, axis: int, size: int) -> tuple[HostArray, HostArray]:
     """For each window along an axis: where its first tap on the input is, and how many are."""
     taps, stride, dilation = windows.kernel[axis], windows.strides[axis], windows.dilations[axis]
-    before, after = windows.pads[axis]
+    size, before, after = map(simplified, (size, *windows.pads[axis]))
     count = (before + size + after - windows.spans[axis]) // stride + 1
     is_vast = before + size + after + stride + dilation >= 2**62
     origins = np.arange(count, dtype=object if is_vast else np.int64) * stride - before

@@ -92,6 +92,8 @@ class TestJitTrace:
         [
             "e = Cast <to = 17> (x)  y = Cast <to = 1> (e)",
             "y = BitCast <to = 6> (x)",
+            """a = Constant <value_ints = [1, 1, 4]> ()  r = Reshape(x, a)
+            y = AveragePool <kernel_shape = [2], auto_pad = "SAME_UPPER"> (r)""",
             's = Constant <value_floats = [1.0, 1.5]> ()  y = Resize <mode = "linear"> (x, , s)',
             "b = Cast <to = 2> (x)  y = MatMulInteger(b, b)",
             "i = Cast <to = 7> (x)  y = Gather(x, i)",
