@@ -29,6 +29,8 @@ class Run(NamedTuple):
     """What records the steps for the library's compiler, under `compile=True`."""
     is_taken: Array | bool = True
     """Whether the branch or trip counts. Under `vmap`, it also runs for items that skip it."""
+    failures: list[tuple[object, Array]] | None = None
+    """In the user's trace on JAX: the flag of each check so far, with the trace that it is of."""
     slices_fit: bool = False
     """Whether a slice of a fixed axis is taken to end within it. Traced code then checks that."""
     draws: Draws | None = None

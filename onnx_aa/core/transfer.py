@@ -1,7 +1,7 @@
 """Moves values between the user, the host and the device.
 
 Users see each element type as their library's dtype for it, or as a NumPy array if it has none.
-Inside a run, a value has the backend's storage type. `admit` and `publish` cross that border;
+Inside a run, a value has the backend's storage type. `admit` and `publish` convert between the two;
 `to_device` and `to_host` move admitted values, and do nothing to one that is there already.
 """
 

@@ -19,7 +19,7 @@ from onnx_aa.core.value_types import FLOATS, Array, Value
 from onnx_aa.dispatch.operator import Operator
 from onnx_aa.dispatch.parameters import Role
 from onnx_aa.kernels.math.unary import ATAN2_PARTS
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import upcast
 
 Function = Callable[..., Array]
 
@@ -134,7 +134,7 @@ def _kink_at_zero(slope: Function) -> Rule:
 
     def surrogate(node: Node, y: Array, x: Array, *others: Array) -> Array:
         xp, is_kink = node.ctx.xp, x == 0
-        line = xp.where(is_kink, widen(node.ctx, x), 0.0) * slope(node, x, *others)
+        line = xp.where(is_kink, upcast(node.ctx, x), 0.0) * slope(node, x, *others)
         return xp.where(is_kink, line, node.run(x, *others))
 
     return Rule(surrogate=surrogate, needed_at=_at_zero)
@@ -171,7 +171,7 @@ def _standardized(node: Node, y: Array, x: Array) -> Array:
     before_opset_9 = [axis for axis in every if axis != 1 or given.get("across_channels")]
     axes = tuple(given.get("axes", before_opset_9) or every)
     is_flat = xp.all(y == 0, axis=axes, keepdims=True)
-    move = widen(node.ctx, xp.where(is_flat, x - node.detach(x), 0.0))
+    move = upcast(node.ctx, xp.where(is_flat, x - node.detach(x), 0.0))
     line = (move - xp.mean(move, axis=axes, keepdims=True)) / given.get("epsilon", 1e-9)
     return xp.where(is_flat, line, node.run(node.hold(is_flat, x)))
 
@@ -193,7 +193,7 @@ def _hard_swish(node: Node, y: Array, x: Array) -> Array:
 
 def _softplus(node: Node, y: Array, x: Array) -> Array:
     """Formulas that keep their range have two kinks at zero, which cancel only to first order."""
-    xp, x = node.ctx.xp, widen(node.ctx, x)
+    xp, x = node.ctx.xp, upcast(node.ctx, x)
     is_positive = x > 0
     return xp.where(is_positive, x, 0.0) + xp.log1p(xp.exp(xp.where(is_positive, -x, x)))
 
@@ -210,7 +210,7 @@ def _log_softmax(node: Node, y: Array, x: Array) -> Array:
 
 
 def _log_cum_sum_exp(node: Node, y: Array, x: Array) -> Array:
-    xp, x = node.ctx.xp, widen(node.ctx, x)
+    xp, x = node.ctx.xp, upcast(node.ctx, x)
     largest = float(xp.finfo(x.dtype).max)
     finite = xp.where(x == inf, largest, xp.where(x == -inf, -largest, x))
     return node.run(finite)
@@ -225,7 +225,7 @@ def _is_at_border(node: Node, y: Array, x: Array, grid: Array) -> Array:
     """Marks the coordinates that lie on the centre of an outermost pixel, or beyond it."""
     marks, is_aligned = [], node.attributes.get("align_corners")
     for axis, size in enumerate(x.shape[:1:-1]):
-        unit = widen(node.ctx, grid[..., axis]) + 1
+        unit = upcast(node.ctx, grid[..., axis]) + 1
         at = unit / 2 * (size - 1) if is_aligned else (unit * size - 1) / 2
         marks.append((at <= 0) | (at >= size - 1))
     return node.ctx.xp.stack(marks, axis=-1)
@@ -247,7 +247,7 @@ def _is_singular(node: Node, y: Array, x: Array) -> Array:
 
 def _det(node: Node, y: Array, x: Array) -> Array:
     """At a singular U S Vᵀ, this is det(U) det(V) det(S + E) to second order in the move E."""
-    xp, x, size = node.ctx.xp, widen(node.ctx, x), x.shape[-1]
+    xp, x, size = node.ctx.xp, upcast(node.ctx, x), x.shape[-1]
     is_singular = _is_singular(node, y, x)
     each, eye = is_singular[..., None, None], xp.eye(size, dtype=x.dtype, device=node.ctx.device)
     singular = xp.where(each, x, eye)
@@ -264,7 +264,7 @@ def _det(node: Node, y: Array, x: Array) -> Array:
 
 def _angle(node: Node, y: Array, a: Array, b: Array) -> Array:
     """atan2, which has the gradient 0 at the origin and at infinity."""
-    xp, a, b = node.ctx.xp, widen(node.ctx, a), widen(node.ctx, b)
+    xp, a, b = node.ctx.xp, upcast(node.ctx, a), upcast(node.ctx, b)
     size = node.detach(xp.maximum(xp.abs(a), xp.abs(b)))
     is_flat = (size == 0) | (size == inf)
     a, b, size = (xp.where(is_flat, 1.0, x) for x in (a, b, size))

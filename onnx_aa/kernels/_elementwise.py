@@ -57,8 +57,8 @@ def is_integer(ctx: Context, x: Array) -> bool:
 
 def narrowest_type(ctx: Context, x: Array) -> DataType:
     """The type whose range `x`, the first input, has: ONNX's, or a narrower one that carries it."""
-    carrier, declared = ctx.type_of(x), ctx.input_types[0]
-    return declared if declared in INTEGERS and declared.bitwidth < carrier.bitwidth else carrier
+    storage, declared = ctx.type_of(x), ctx.input_types[0]
+    return declared if declared in INTEGERS and declared.bitwidth < storage.bitwidth else storage
 
 
 def wide_integers_as_floats(ctx: Context, x: Array) -> Array:

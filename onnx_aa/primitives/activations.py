@@ -11,7 +11,7 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.value_types import HALVES, Array
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import upcast
 
 GELU_SCALE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 """The constants of GELU's tanh approximation."""
@@ -60,7 +60,7 @@ def power(ctx: Context, x: Array, exponent: Array) -> Array:
 @primitive
 def sigmoid(ctx: Context, x: Array) -> Array:
     """1 / (1 + exp(-x))."""
-    xp, wide = ctx.xp, widen(ctx, x)
+    xp, wide = ctx.xp, upcast(ctx, x)
     # exp never overflows here, and neither branch has a kink.
     is_negative = wide < 0
     small = xp.exp(xp.where(is_negative, wide, -wide))
@@ -70,7 +70,7 @@ def sigmoid(ctx: Context, x: Array) -> Array:
 @primitive
 def gelu(ctx: Context, x: Array, *, approximate: bool) -> Array:
     """x times the normal distribution function of x, or times its tanh approximation."""
-    xp, wide = ctx.xp, widen(ctx, x)
+    xp, wide = ctx.xp, upcast(ctx, x)
     if approximate:
         share = ctx.primitives.sigmoid(gelu_logit(wide))
     else:
@@ -91,7 +91,7 @@ def gelu_logit(x: Array) -> Array:
 @primitive
 def erf(ctx: Context, x: Array) -> Array:
     """The error function, to a few units in the last place."""
-    xp, wide = ctx.xp, widen(ctx, x)
+    xp, wide = ctx.xp, upcast(ctx, x)
     size = xp.abs(wide)
     is_far = size > 1.0
 

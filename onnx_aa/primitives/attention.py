@@ -6,7 +6,7 @@ from math import inf
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import upcast
 
 
 @primitive
@@ -30,7 +30,7 @@ def attention(
     mask = both_masks(ctx, mask, causal_mask(ctx, q, k)) if is_causal else mask
     bias = None if mask is None else as_bias(ctx, mask, scores)
     weights = ctx.primitives.masked_softmax(scores if bias is None else scores + bias, bias)
-    return ctx.xp.astype(grouped_matmul(ctx, weights, widen(ctx, v)), q.dtype, copy=False)
+    return ctx.xp.astype(grouped_matmul(ctx, weights, upcast(ctx, v)), q.dtype, copy=False)
 
 
 @primitive
@@ -45,7 +45,7 @@ def extend_cache(ctx: Context, past: Array, new: Array) -> Array:
 
 def scores_of(ctx: Context, q: Array, k: Array, scale: float) -> Array:
     """`scale * q @ k.mT`, in float32 for halves."""
-    return grouped_matmul(ctx, widen(ctx, q) * scale, ctx.xp.matrix_transpose(widen(ctx, k)))
+    return grouped_matmul(ctx, upcast(ctx, q) * scale, ctx.xp.matrix_transpose(upcast(ctx, k)))
 
 
 def causal_mask(ctx: Context, q: Array, k: Array) -> Array:

@@ -9,7 +9,7 @@ from math import prod
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.matmul import steady_matmul, widen
+from onnx_aa.primitives.matmul import steady_matmul, upcast
 
 Labels = tuple[str, ...]
 """A name for each axis: a letter, or the negative index of an axis under an ellipsis."""
@@ -25,7 +25,9 @@ def einsum(ctx: Context, equation: str, *operands: Array) -> Array:
     """NumPy's `einsum` of arrays of one dtype, with the precision of `matmul`."""
     xp = ctx.xp
     terms, output = read_equation(equation, tuple(tuple(x.shape) for x in operands))
-    pending = [_distinct(ctx, widen(ctx, x), term) for x, term in zip(operands, terms, strict=True)]
+    pending = [
+        _distinct(ctx, upcast(ctx, x), term) for x, term in zip(operands, terms, strict=True)
+    ]
     y, labels = pending.pop(0)
     while pending:
         # An operand that shares an axis goes first, which avoids needless outer products.

@@ -6,7 +6,7 @@ from typing import Unpack
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import upcast
 from onnx_aa.primitives.windows import Placement
 
 
@@ -20,7 +20,7 @@ def activate(ctx: Context, x: Array, activation: str | None) -> Array:
     if activation == "relu6":
         return ctx.primitives.clip(x, 0.0, 6.0)
     if activation == "silu":
-        wide = widen(ctx, x)
+        wide = upcast(ctx, x)
         return ctx.xp.astype(wide * ctx.primitives.sigmoid(wide), x.dtype, copy=False)
     return ctx.primitives.gelu(x, approximate={"gelu": False, "gelu_tanh": True}[activation])
 

@@ -17,7 +17,7 @@ _RUN = 2**8
 LONGER_THAN_ANY_LAYER = 2**15
 
 
-def widen(ctx: Context, x: Array) -> Array:
+def upcast(ctx: Context, x: Array) -> Array:
     """A half as float32; anything else as it is."""
     is_half = ctx.type_of(x) in HALVES
     return ctx.xp.astype(x, ctx.dtype(DataType.FLOAT)) if is_half else x
@@ -44,7 +44,7 @@ def matmul(ctx: Context, a: Array, b: Array, *, bound: int | None = None) -> Arr
     if ctx.type_of(a) in INTEGERS:
         return _integer_matmul(ctx, a, b, bound)
     with ctx.full_precision():
-        return xp.astype(xp.matmul(widen(ctx, a), widen(ctx, b)), a.dtype, copy=False)
+        return xp.astype(xp.matmul(upcast(ctx, a), upcast(ctx, b)), a.dtype, copy=False)
 
 
 @primitive
@@ -52,7 +52,7 @@ def linear(ctx: Context, x: Array, weight: Array, bias: Array | None = None) -> 
     """`x @ weight + bias`, for a weight of shape [in, out] and a bias that broadcasts to that."""
     if bias is None:
         return ctx.primitives.matmul(x, weight)
-    y = ctx.primitives.matmul(widen(ctx, x), widen(ctx, weight)) + widen(ctx, bias)
+    y = ctx.primitives.matmul(upcast(ctx, x), upcast(ctx, weight)) + upcast(ctx, bias)
     return ctx.xp.astype(y, x.dtype, copy=False)
 
 
@@ -73,8 +73,8 @@ def steady_matmul(ctx: Context, a: Array, b: Array, longest: int = LONGER_THAN_A
     if not may_drift(ctx, a, b, longest):
         return ctx.primitives.matmul(a, b)
     xp, (runs, rest) = ctx.xp, divmod(a.shape[-1], _RUN)
-    left = widen(ctx, a if a.ndim > 1 else a[None, :])
-    right = widen(ctx, b if b.ndim > 1 else b[:, None])
+    left = upcast(ctx, a if a.ndim > 1 else a[None, :])
+    right = upcast(ctx, b if b.ndim > 1 else b[:, None])
     whole = runs * _RUN
     rows = xp.reshape(left[..., :whole], (*left.shape[:-1], runs, _RUN))
     columns = xp.reshape(right[..., :whole, :], (*right.shape[:-2], runs, _RUN, right.shape[-1]))

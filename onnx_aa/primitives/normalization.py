@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import upcast
 from onnx_aa.primitives.reductions import Axes, log_total_exp, mean, norm
 
 
@@ -48,16 +48,16 @@ def layer_norm(
     ctx: Context, x: Array, scale: Array | None, bias: Array | None, *, axis: int, epsilon: float
 ) -> Array:
     """Give the axes from `axis` on mean 0 and variance 1, then apply what broadcasts to `x`."""
-    y = ctx.primitives.standardize(widen(ctx, x), trailing_axes(x, axis), epsilon).y
-    y = y if scale is None else y * widen(ctx, scale)
-    return ctx.xp.astype(y if bias is None else y + widen(ctx, bias), x.dtype, copy=False)
+    y = ctx.primitives.standardize(upcast(ctx, x), trailing_axes(x, axis), epsilon).y
+    y = y if scale is None else y * upcast(ctx, scale)
+    return ctx.xp.astype(y if bias is None else y + upcast(ctx, bias), x.dtype, copy=False)
 
 
 @primitive
 def rms_norm(ctx: Context, x: Array, scale: Array | None, *, axis: int, epsilon: float) -> Array:
     """Divide the axes from `axis` on by their root mean square, then multiply by `scale`."""
-    y = ctx.primitives.standardize(widen(ctx, x), trailing_axes(x, axis), epsilon, center=False).y
-    return ctx.xp.astype(y if scale is None else y * widen(ctx, scale), x.dtype, copy=False)
+    y = ctx.primitives.standardize(upcast(ctx, x), trailing_axes(x, axis), epsilon, center=False).y
+    return ctx.xp.astype(y if scale is None else y * upcast(ctx, scale), x.dtype, copy=False)
 
 
 @primitive
@@ -66,7 +66,7 @@ def softmax(ctx: Context, x: Array, *, axis: int) -> Array:
     xp = ctx.xp
     if x.shape[axis] == 0:  # An empty axis has no maximum.
         return x
-    wide = widen(ctx, x)
+    wide = upcast(ctx, x)
     weights = xp.exp(wide - xp.max(wide, axis=axis, keepdims=True))
     return xp.astype(weights / xp.sum(weights, axis=axis, keepdims=True), x.dtype, copy=False)
 
@@ -80,6 +80,6 @@ def log_softmax(ctx: Context, x: Array, *, axis: int) -> Array:
     xp = ctx.xp
     if x.shape[axis] == 0:
         return x
-    wide = widen(ctx, x)
+    wide = upcast(ctx, x)
     shifted = wide - xp.max(wide, axis=axis, keepdims=True)
     return xp.astype(shifted - log_total_exp(ctx, shifted, (axis,)), x.dtype, copy=False)

@@ -12,7 +12,7 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.symbols import is_at_least, is_zero, larger
 from onnx_aa.core.value_types import INTEGERS, Array
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import upcast
 
 _LARGE = 2**23
 """How many elements a padded copy may have without a second thought."""
@@ -145,9 +145,9 @@ def conv(
     `bound` is `matmul`'s. The keywords are `strides`, `dilations` and `pads`, as in `Windows`.
     """
     xp, batch, maps, depth = ctx.xp, x.shape[0], w.shape[0], prod(w.shape[1:])
-    taps = unfold(ctx, widen(ctx, x), Windows(w.shape[2:], **placement))
+    taps = unfold(ctx, upcast(ctx, x), Windows(w.shape[2:], **placement))
     counts = taps.shape[3:]
-    filters = xp.reshape(widen(ctx, w), (group, maps // group, depth))
+    filters = xp.reshape(upcast(ctx, w), (group, maps // group, depth))
     columns = xp.reshape(taps, (batch, group, depth, prod(counts)))
     y = xp.reshape(ctx.primitives.matmul(filters, columns, bound=bound), (batch, maps, *counts))
     return xp.astype(add_bias(ctx, y, bias), x.dtype, copy=False)
@@ -199,7 +199,7 @@ def add_bias(ctx: Context, y: Array, bias: Array | None) -> Array:
     """Add a value to each channel of y [batch, channels, *sizes]."""
     if bias is None:
         return y
-    return y + ctx.xp.reshape(widen(ctx, bias), (y.shape[1], *[1] * (y.ndim - 2)))
+    return y + ctx.xp.reshape(upcast(ctx, bias), (y.shape[1], *[1] * (y.ndim - 2)))
 
 
 @primitive

@@ -27,7 +27,7 @@ from onnx_aa.primitives.matmul import (
     matmul,
     may_drift,
     steady_matmul,
-    widen,
+    upcast,
 )
 from onnx_aa.tuned.tables import keep
 
@@ -47,10 +47,10 @@ def _in_runs(ctx: Context, plain: Function, a: Array, b: Array, *args: Any, **kw
     if type(depth) is not int or depth <= LONGER_THAN_ANY_LAYER or not may_drift(ctx, a, b):
         return plain(a, b, *args, **kwargs)
     y, bias = (
-        steady_matmul(ctx, widen(ctx, a), widen(ctx, b)),
+        steady_matmul(ctx, upcast(ctx, a), upcast(ctx, b)),
         args[0] if args else kwargs.get("bias"),
     )
-    return ctx.xp.astype(y if bias is None else y + widen(ctx, bias), a.dtype, copy=False)
+    return ctx.xp.astype(y if bias is None else y + upcast(ctx, bias), a.dtype, copy=False)
 
 
 @tuned(bounded_matmul)

@@ -21,7 +21,7 @@ from onnx_aa.primitives.activations import (
     relu,
     sigmoid,
 )
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import upcast
 from onnx_aa.primitives.normalization import layer_norm, rms_norm, softmax, trailing_axes
 from onnx_aa.tuned.ranges import SAFE_SUM
 from onnx_aa_backends._overrides import override
@@ -45,24 +45,24 @@ def jax_relu(ctx: Context, x: Array) -> Array:
 
 @override(sigmoid)
 def jax_sigmoid(ctx: Context, x: Array) -> Array:
-    return jax.lax.logistic(widen(ctx, x)).astype(x.dtype)
+    return jax.lax.logistic(upcast(ctx, x)).astype(x.dtype)
 
 
 @override(erf)
 def jax_erf(ctx: Context, x: Array) -> Array:
-    return jax.lax.erf(widen(ctx, x)).astype(x.dtype)
+    return jax.lax.erf(upcast(ctx, x)).astype(x.dtype)
 
 
 @override(gelu)
 def jax_gelu(ctx: Context, x: Array, *, approximate: bool) -> Array:
-    wide = widen(ctx, x)
+    wide = upcast(ctx, x)
     y = _tanh_gelu(wide) if approximate else by_platform(ctx, _exact_gelu, _plain_gelu, wide)
     return y.astype(x.dtype)
 
 
 @override(softmax)
 def jax_softmax(ctx: Context, x: Array, *, axis: int) -> Array:
-    return _softmax(widen(ctx, x), axis=axis).astype(x.dtype)
+    return _softmax(upcast(ctx, x), axis=axis).astype(x.dtype)
 
 
 @override(clip)

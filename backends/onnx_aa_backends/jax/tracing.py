@@ -6,9 +6,7 @@ exception arrives, so the run's results are poisoned as well.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any, Literal, NamedTuple
@@ -23,6 +21,7 @@ from jax.interpreters import batching, mlir
 from onnx_aa.core import transfer
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import Error, InvalidArgumentError
+from onnx_aa.core.run import current_run, running
 from onnx_aa.core.sequences import SharedList
 from onnx_aa.core.value_types import Array, Symbolic, Value
 from onnx_aa_backends.jax._private import checkify, define_checkify
@@ -40,9 +39,6 @@ _check: Any = Primitive("deferred_check")
 _is_exported: Any = Primitive("is_exported")
 
 _trace_state: Any = get_opaque_trace_state
-_is_taken: ContextVar[Array | bool] = ContextVar("is_taken", default=True)
-_failures: ContextVar[list[tuple[object, Array]] | None] = ContextVar("failures", default=None)
-"""The flags of the checks so far, each with the trace that it belongs to."""
 
 
 def refuse_later(
@@ -53,8 +49,8 @@ def refuse_later(
     Exported code cannot raise: it either leaves the check out, or is refused as a whole.
     """
     deferred = _DeferredError(type(error), str(error), in_export)
-    has_failed = _check.bind(is_faulty & _is_taken.get(), deferred=deferred)
-    if (failures := _failures.get()) is None:
+    has_failed = _check.bind(is_faulty & current_run().is_taken, deferred=deferred)
+    if (failures := current_run().failures) is None:
         return _poisoned(values, has_failed)
     failures.append((_trace_state(), has_failed))
     return jax.tree.map(lambda x: jnp.where(has_failed, jnp.zeros((), x.dtype), x), values)
@@ -65,12 +61,9 @@ def poisoning(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*arguments: Any) -> Any:
         failures: list[tuple[object, Array]] = []
-        token = _failures.set(failures)
-        try:
+        with running(failures=failures):
             results = function(*arguments)
-        finally:
-            _failures.reset(token)
-        if (outer := _failures.get()) is not None:
+        if (outer := current_run().failures) is not None:
             outer += failures
         flags = [flag for trace, flag in failures if trace == _trace_state()]
         return _poisoned(results, reduce(jnp.logical_or, flags)) if flags else results
@@ -97,14 +90,9 @@ def _poisoned(values: Any, has_failed: Array) -> Any:
     return jax.tree.map(poison, values)
 
 
-@contextmanager
-def only_if(condition: Array) -> Iterator[None]:
+def only_if(condition: Array) -> running:
     """Under `vmap`, a branch or a trip also runs for the items that do not take it."""
-    token = _is_taken.set(condition & _is_taken.get())
-    try:
-        yield
-    finally:
-        _is_taken.reset(token)
+    return running(is_taken=condition & current_run().is_taken)
 
 
 def is_exported() -> Array:

@@ -18,7 +18,7 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.symbols import has_symbols, is_at_least
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.fused import fused_conv
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import upcast
 from onnx_aa.primitives.windows import (
     Placement,
     Windows,
@@ -67,7 +67,7 @@ def jax_conv(
     if has_symbols(chain(*windows.pads)):  # Its convolution takes only numbers for these.
         x = ctx.primitives.pad(x, [(0, 0), (0, 0), *windows.pads])
         windows = windows._replace(pads=((0, 0),) * len(windows.pads))
-    arrays = widen(ctx, x), widen(ctx, w), bias
+    arrays = upcast(ctx, x), upcast(ctx, w), bias
     if is_depthwise and taps <= _MOST_UNROLLED_TAPS:
         y = by_platform(ctx, _depthwise_conv, _conv, *arrays, windows=windows, group=group)
     elif is_product and group == 1:
@@ -110,7 +110,7 @@ def jax_conv_transpose(
     sizes = windows.covered(x.shape[2:])
     if not _is_supported(x, w) or 0 in sizes or has_symbols(chain(*windows.pads)):
         return NotImplemented
-    arrays = widen(ctx, x), widen(ctx, w)
+    arrays = upcast(ctx, x), upcast(ctx, w)
     if max(windows.dilations) > 1 or any(map(mod, windows.kernel, windows.strides)):
         y = _conv_transpose(*arrays, windows, group)
     else:

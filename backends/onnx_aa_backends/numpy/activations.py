@@ -11,7 +11,7 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array, HostArray
 from onnx_aa.primitives import activations
 from onnx_aa.primitives.activations import GELU_CUBIC, GELU_SCALE, ends_in_halves
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import upcast
 from onnx_aa.primitives.normalization import layer_norm, rms_norm, softmax
 from onnx_aa.tuned.ranges import SAFE_SUM, margin
 from onnx_aa_backends._overrides import override
@@ -70,7 +70,7 @@ def numpy_power(ctx: Context, x: Array, exponent: Array) -> Array:
 
 @override(activations.sigmoid)
 def numpy_sigmoid(ctx: Context, x: Array) -> Array:
-    y = np.asarray(-widen(ctx, x))
+    y = np.asarray(-upcast(ctx, x))
     np.exp(y, out=y)
     y += 1
     return np.divide(1, y, out=y).astype(x.dtype, copy=False)
@@ -81,7 +81,7 @@ def numpy_erf(ctx: Context, x: Array) -> Array:
     if x.dtype == np.float64:
         return NotImplemented
     y = np.empty_like(x, dtype=np.float32)
-    for _, block in _odd_polynomial(_ATANH_OF_ERF, widen(ctx, x), y):
+    for _, block in _odd_polynomial(_ATANH_OF_ERF, upcast(ctx, x), y):
         np.tanh(block, out=block)
     return y.astype(x.dtype, copy=False)
 
@@ -92,7 +92,7 @@ def numpy_gelu(ctx: Context, x: Array, *, approximate: bool) -> Array:
         return NotImplemented
     y = np.empty_like(x, dtype=np.float32)
     coefficients = _TANH_GELU if approximate else _EXACT_GELU
-    for source, block in _odd_polynomial(coefficients, widen(ctx, x), y):
+    for source, block in _odd_polynomial(coefficients, upcast(ctx, x), y):
         np.exp(block, out=block)
         block += 1
         np.divide(source, block, out=block)
@@ -101,7 +101,7 @@ def numpy_gelu(ctx: Context, x: Array, *, approximate: bool) -> Array:
 
 @override(softmax)
 def numpy_softmax(ctx: Context, x: Array, *, axis: int) -> Array:
-    wide = widen(ctx, x)
+    wide = upcast(ctx, x)
     y = wide - wide.max(axis, keepdims=True, initial=-np.inf)
     np.exp(y, out=y)
     y /= ctx.xp.sum(y, axis=axis, keepdims=True)

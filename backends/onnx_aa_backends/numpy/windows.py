@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.indexing import slice_axis
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import upcast
 from onnx_aa.primitives.windows import (
     Placement,
     Windows,
@@ -119,7 +119,7 @@ def numpy_conv_transpose(
     **placement: Unpack[Placement],
 ) -> Array:
     """Each element's window is a product, and `fold` adds them up. No zeros are multiplied."""
-    y = _spread(ctx, widen(ctx, x), widen(ctx, w), Windows(w.shape[2:], **placement), group)
+    y = _spread(ctx, upcast(ctx, x), upcast(ctx, w), Windows(w.shape[2:], **placement), group)
     return add_bias(ctx, y, bias).astype(x.dtype, copy=False)
 
 

@@ -22,7 +22,7 @@ from onnx_aa.primitives.activations import (
     relu,
     sigmoid,
 )
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import upcast
 from onnx_aa.primitives.normalization import layer_norm, rms_norm, softmax, trailing_axes
 from onnx_aa.tuned.ranges import SAFE_SUM
 from onnx_aa_backends._overrides import override
@@ -96,7 +96,7 @@ def torch_softmax(ctx: Context, x: Array, *, axis: int) -> Array:
     if not drifts(x, [axis]) and (x.element_size() > 2 or axis in (-1, x.ndim - 1)):
         return torch.softmax(x, dim=axis)
     # `torch.sum` adds in a cascade, which softmax does not.
-    y = torch.softmax(widen(ctx, x), dim=axis)
+    y = torch.softmax(upcast(ctx, x), dim=axis)
     return (y / y.sum(axis, keepdim=True)).to(x.dtype)
 
 
@@ -148,14 +148,14 @@ def torch_layer_norm(
         return NotImplemented
     if not is_fused and (scale is None or bias is None):
         return NotImplemented
-    rows, weight, shift = (x, scale, bias) if is_fused else (widen(ctx, x), None, None)
+    rows, weight, shift = (x, scale, bias) if is_fused else (upcast(ctx, x), None, None)
     if x.dtype is torch.float16 or ctx.is_in_users_trace(x):  # No square of a float16 overflows.
         y = functional.layer_norm(rows, shape, weight, shift, epsilon)
     else:
         y, _, inverse = torch.native_layer_norm(rows, shape, weight, shift, epsilon)
         if not (inverse.min().item() > 0 if ctx.may_read(x) else ctx.assume(inverse > 0)):
             return NotImplemented
-    return y if is_fused else torch.addcmul(widen(ctx, bias), y, widen(ctx, scale)).to(x.dtype)
+    return y if is_fused else torch.addcmul(upcast(ctx, bias), y, upcast(ctx, scale)).to(x.dtype)
 
 
 @override(rms_norm)
@@ -176,7 +176,7 @@ def torch_rms_norm(
             y = x.mul(square**-0.5)
             return y if scale is None else y.mul_(scale)
     # torch 2.4 would square halves as they are.
-    wide, scale = widen(ctx, x), None if scale is None else widen(ctx, scale)
+    wide, scale = upcast(ctx, x), None if scale is None else upcast(ctx, scale)
     if ctx.is_in_users_trace(x):
         return functional.rms_norm(wide, list(shape), scale, epsilon).to(x.dtype)
     square = (wide * wide).mean(trailing_axes(x, axis), keepdim=True)

@@ -24,7 +24,7 @@ from onnx_aa.primitives.windows import Placement, Windows
 from onnx_aa.tuned.quantized import EXACT, rescaled
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import _private
-from onnx_aa_backends.torch._private import has_vnni, is_jit_tracing, onednn
+from onnx_aa_backends.torch._private import has_vnni, onednn
 from onnx_aa_backends.torch.conv_shapes import is_sound, may_miss_input
 from onnx_aa_backends.torch.modes import is_plain_inference
 from onnx_aa_backends.torch.onednn import HAS_ONEDNN, has_avx, is_whole_constant, packed_once
@@ -258,7 +258,7 @@ def torch_quantized_matmul(
             return sums.int()
     if not is_plain or a.device.type != "cpu" or not _has_byte_products():
         return NotImplemented
-    if is_transformed(a, b, a_zero_point, b_zero_point) or is_jit_tracing():
+    if is_transformed(a, b, a_zero_point, b_zero_point) or ctx.is_in_users_trace(a):
         return NotImplemented
 
     # (a - p) @ (b - q) = a @ b - p * (the column sums of b) - q * (the row sums of a - p)

@@ -13,7 +13,7 @@ from torch.nn import functional
 from onnx_aa.core.context import Context
 from onnx_aa.core.symbols import has_symbols, is_at_least, is_zero, larger
 from onnx_aa.core.value_types import Array
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import upcast
 from onnx_aa.primitives.resampling import Method, Stretch, grid_sample, resize
 from onnx_aa.primitives.windows import (
     Placement,
@@ -57,7 +57,7 @@ def torch_conv(
     windows = Windows(w.shape[2:], **placement)
     is_listed = is_sound(x, w, windows)
     if not is_listed and x.element_size() == 2:  # More shapes are sound in float32.
-        x32, w32, bias32 = (None if t is None else widen(ctx, t) for t in (x, w, bias))
+        x32, w32, bias32 = (None if t is None else upcast(ctx, t) for t in (x, w, bias))
         return ctx.primitives.conv(x32, w32, bias32, group=group, **placement).to(x.dtype)
     if not is_listed or _unfolds_too_much(x, w, windows.counts):
         return NotImplemented
@@ -85,7 +85,7 @@ def torch_conv_transpose(
         return NotImplemented
     dtype = x.dtype
     if x.is_cpu:  # Without oneDNN, overlapping windows would be added up as halves.
-        x, w, bias = widen(ctx, x), widen(ctx, w), None if bias is None else widen(ctx, bias)
+        x, w, bias = upcast(ctx, x), upcast(ctx, w), None if bias is None else upcast(ctx, bias)
     if not is_sound(x, w, windows, transposed=True) or _unfolds_too_much(x, w, tuple):
         return NotImplemented
     y = onednn.packed_conv_transpose(x, w, bias, windows, group)

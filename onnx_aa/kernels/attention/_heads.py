@@ -12,7 +12,7 @@ from onnx_aa.core.symbols import as_numbers, is_at_least
 from onnx_aa.core.value_types import FLOATS, Array
 from onnx_aa.kernels._checks import check_shape, check_together
 from onnx_aa.primitives.attention import as_bias, both_masks, grouped_matmul, scores_of
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import upcast
 
 
 class Stage(IntEnum):
@@ -132,7 +132,7 @@ def in_precision(ctx: Context, scores: Array, precision: DataType | None) -> Arr
 
 def weighted_values(ctx: Context, weights: Array, v: Array) -> Array:
     """`weights @ v`, in the wider of their types and at least float32."""
-    weights, v = widen(ctx, weights), widen(ctx, v)
+    weights, v = upcast(ctx, weights), upcast(ctx, v)
     dtype = ctx.xp.result_type(weights, v)
     return grouped_matmul(ctx, *(ctx.xp.astype(x, dtype, copy=False) for x in (weights, v)))
 
@@ -173,11 +173,11 @@ def attend(
     capped = softcap * xp.tanh(product / softcap) if softcap > 0 else product
     bias = None if mask is None else as_bias(ctx, mask, capped)
     masked = capped if bias is None else capped + bias
-    scores = widen(ctx, in_precision(ctx, masked, precision))
+    scores = upcast(ctx, in_precision(ctx, masked, precision))
     if sink is None:
         weights = ctx.primitives.masked_softmax(scores, bias)
     else:
-        sinks = xp.broadcast_to(xp.reshape(widen(ctx, sink), (-1, 1, 1)), (*q.shape[:3], 1))
+        sinks = xp.broadcast_to(xp.reshape(upcast(ctx, sink), (-1, 1, 1)), (*q.shape[:3], 1))
         weights = ctx.primitives.softmax(xp.concat([scores, sinks], axis=-1), axis=-1)[..., :keys]
     weights = in_precision(ctx, weights, precision)
     stages = (product, capped, masked, weights)

@@ -20,7 +20,7 @@ from onnx_aa.kernels.attention._heads import (
     refuse_options,
     split_heads,
 )
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import upcast
 
 
 @contrib(
@@ -218,4 +218,4 @@ def _additive_mask(
     xp, seen = ctx.xp, _seen_keys(ctx, name, mask, q, k)
     dtype = xp.float32 if ctx.type_of(q) in HALVES else q.dtype
     padding = xp.where(seen, xp.zeros((), dtype=dtype, device=ctx.device), penalty)
-    return padding if bias is None else padding + widen(ctx, bias)
+    return padding if bias is None else padding + upcast(ctx, bias)

@@ -9,7 +9,7 @@ from onnx_aa.kernels._checks import check_choice, check_shape
 from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import contrib, kernel
 from onnx_aa.kernels.attention._heads import merge_heads, positions, split_heads
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import upcast
 
 
 @kernel("RotaryEmbedding", since=23, halves=True)
@@ -122,7 +122,7 @@ def multimodal_rotary_embedding(
         by_row = (pair % 3 == 1) & (pair < 3 * rows)
         by_column = (pair % 3 == 2) & (pair < 3 * columns)
     cos, sin = (
-        scale * widen(ctx, xp.where(by_column, x[2, ...], xp.where(by_row, x[1, ...], x[0, ...])))
+        scale * upcast(ctx, xp.where(by_column, x[2, ...], xp.where(by_row, x[1, ...], x[0, ...])))
         for x in angles_at(ctx, cos_cache, sin_cache, position_ids)
     )
     return rotary_embedding(ctx, input, cos, sin, None, interleaved, rotary_embedding_dim, heads)
@@ -152,7 +152,7 @@ def rotate(ctx: Context, x: Array, cos: Array, sin: Array, is_interleaved: bool)
     xp, pairs = ctx.xp, cos.shape[-1]
     if pairs == 0:
         return x
-    wide, cos, sin = widen(ctx, x), widen(ctx, cos[:, None, ...]), widen(ctx, sin[:, None, ...])
+    wide, cos, sin = upcast(ctx, x), upcast(ctx, cos[:, None, ...]), upcast(ctx, sin[:, None, ...])
     if is_interleaved:
         real, imag = wide[..., 0 : 2 * pairs : 2], wide[..., 1 : 2 * pairs : 2]
     else:

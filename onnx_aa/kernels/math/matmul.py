@@ -12,7 +12,7 @@ from onnx_aa.core.value_types import FLOATS, INTEGERS, Array
 from onnx_aa.kernels._checks import check_broadcasts, check_choice, check_rank, check_shape
 from onnx_aa.kernels._indices import checked_indices, diagonals
 from onnx_aa.kernels._kernel import MICROSOFT, kernel
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import upcast
 
 
 @kernel("MatMul", halves=True)
@@ -88,8 +88,8 @@ def gemm(
     if alpha == 1 and (c is None or beta == 1):
         return ctx.primitives.linear(a, b, c)
 
-    terms = [(alpha, ctx.primitives.matmul(widen(ctx, a), widen(ctx, b)))]
-    terms += [] if c is None else [(beta, widen(ctx, c))]
+    terms = [(alpha, ctx.primitives.matmul(upcast(ctx, a), upcast(ctx, b)))]
+    terms += [] if c is None else [(beta, upcast(ctx, c))]
     if ctx.type_of(a) not in INTEGERS:
         scaled = [factor * x for factor, x in terms]
     elif all(factor.is_integer() and abs(factor) < 2**63 for factor, _ in terms):
@@ -129,7 +129,7 @@ def fused_matmul(
     a, b = _transposed(ctx, a, transa), _transposed(ctx, b, transb)
     if alpha == 1:
         return ctx.primitives.matmul(a, b)
-    return alpha * ctx.primitives.matmul(widen(ctx, a), widen(ctx, b))
+    return alpha * ctx.primitives.matmul(upcast(ctx, a), upcast(ctx, b))
 
 
 def _transposed(ctx: Context, x: Array, is_asked: bool) -> Array:

@@ -18,7 +18,7 @@ from onnx_aa.kernels._kernel import FUSED, MICROSOFT, F, kernel
 from onnx_aa.kernels.math.matmul import gemm_7
 from onnx_aa.kernels.nn._windows import Ints, WindowAttributes, conv_windows
 from onnx_aa.kernels.nn.activations import GEMM_ACTIVATIONS
-from onnx_aa.primitives.matmul import may_drift, widen
+from onnx_aa.primitives.matmul import may_drift, upcast
 
 
 def _fused(op_type: str, signature: str, halves: bool = True) -> Callable[[F], F]:
@@ -83,8 +83,8 @@ def rms_norm(
     axis = _first_of_last_axes(x, axes, rank, scale, bias)
     if bias is None:
         return ctx.primitives.rms_norm(x, scale, axis=axis, epsilon=epsilon)
-    y = ctx.primitives.rms_norm(widen(ctx, x), scale, axis=axis, epsilon=epsilon)
-    return y + widen(ctx, bias)
+    y = ctx.primitives.rms_norm(upcast(ctx, x), scale, axis=axis, epsilon=epsilon)
+    return y + upcast(ctx, bias)
 
 
 def _first_of_last_axes(x: Array, axes: Ints, rank: int, *parameters: Array | None) -> int:

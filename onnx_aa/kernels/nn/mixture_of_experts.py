@@ -16,7 +16,7 @@ from onnx_aa.kernels._kernel import contrib
 from onnx_aa.kernels.attention._heads import refuse_options
 from onnx_aa.kernels.quantized.block_weights import check_blocks
 from onnx_aa.kernels.quantized.quantization import NARROW_FLOATS
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import upcast
 from onnx_aa.primitives.quantization import split_fields
 
 
@@ -63,7 +63,7 @@ def moe(
 
     def layer(name: str, weights: Array, bias: Array | None) -> Layer:
         check_shape(f"{name}_experts_weights", weights, (router_probs.shape[1], "out", "in"))
-        return Layer(name, tuple(weights.shape), lambda pick: widen(ctx, pick(weights)), bias)
+        return Layer(name, tuple(weights.shape), lambda pick: upcast(ctx, pick(weights)), bias)
 
     layers = [
         layer("fc1", fc1_experts_weights, fc1_experts_bias),
@@ -164,14 +164,14 @@ def quantized_moe(
 
 
 def _softmax_shares(ctx: Context, logits: Array, chosen: Array, normalize: bool) -> Array:
-    softmax, logits = ctx.primitives.softmax, widen(ctx, logits)
+    softmax, logits = ctx.primitives.softmax, upcast(ctx, logits)
     if normalize:
         return softmax(ctx.primitives.take_along_axis(logits, chosen, axis=1), axis=1)
     return ctx.primitives.take_along_axis(softmax(logits, axis=1), chosen, axis=1)
 
 
 def _given_shares(ctx: Context, weights: Array, chosen: Array, normalize: bool) -> Array:
-    shares = ctx.primitives.take_along_axis(widen(ctx, weights), chosen, axis=1)
+    shares = ctx.primitives.take_along_axis(upcast(ctx, weights), chosen, axis=1)
     if not normalize:
         return shares
     total = ctx.xp.sum(shares, axis=1, keepdims=True)
@@ -210,7 +210,7 @@ def _packed_layer(
         if zero_points is not None:
             zero = split_fields(ctx, pick(zero_points), bits)[..., : grid[-1], None]
             zero = xp.astype(zero, xp.float32)
-        return xp.reshape((codes - zero) * widen(ctx, pick(scales))[..., None], (outputs, inputs))
+        return xp.reshape((codes - zero) * upcast(ctx, pick(scales))[..., None], (outputs, inputs))
 
     return Layer(name, (count, outputs, inputs), weight, bias)
 
@@ -240,7 +240,7 @@ class Layer:
     bias: Array | None
 
     def __call__(self, ctx: Context, pick: Pick, x: Array) -> Array:
-        bias = None if self.bias is None else widen(ctx, pick(self.bias))
+        bias = None if self.bias is None else upcast(ctx, pick(self.bias))
         return ctx.primitives.linear(x, ctx.xp.matrix_transpose(self.weight(pick)), bias)
 
 
@@ -273,7 +273,7 @@ def _route(ctx: Context, router_probs: Array, k: int) -> Array:
     count = router_probs.shape[1]
     if not 1 <= k <= count:
         raise InvalidArgumentError(f'"k" is {k}, with {count} experts. Choose from 1 to {count}.')
-    best = ctx.primitives.top_k(ctx.xp.flip(widen(ctx, router_probs), axis=1), k, largest=True)
+    best = ctx.primitives.top_k(ctx.xp.flip(upcast(ctx, router_probs), axis=1), k, largest=True)
     return count - 1 - ctx.xp.astype(best, ctx.index_dtype)
 
 
@@ -302,7 +302,7 @@ def _mix(
         up = third[0](ctx, pick, x) if third else None
         return last(ctx, pick, activation(ctx, first(ctx, pick, x), up))
 
-    rows = widen(ctx, xp.reshape(input, (tokens, hidden)))
+    rows = upcast(ctx, xp.reshape(input, (tokens, hidden)))
     y = ctx.primitives.run_experts(expert, first.shape[0], rows, chosen)
     return xp.reshape(xp.sum(y * shares[..., None], axis=1), input.shape)
 

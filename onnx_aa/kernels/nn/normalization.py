@@ -19,7 +19,7 @@ from onnx_aa.kernels._checks import (
 )
 from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import contrib, kernel, type_from
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import upcast
 from onnx_aa.primitives.normalization import trailing_axes
 
 
@@ -192,7 +192,7 @@ def layer_normalization_1(
 ) -> Array | tuple[Array, Array, Array]:
     """onnxruntime's form, before opset 17. The weights and the result may have their own type."""
     if x.dtype != scale.dtype:
-        wider = ctx.xp.result_type(widen(ctx, x), widen(ctx, scale))
+        wider = ctx.xp.result_type(upcast(ctx, x), upcast(ctx, scale))
         x, scale, b = (None if t is None else ctx.xp.astype(t, wider) for t in (x, scale, b))
     return layer_normalization(ctx, x, scale, b, axis, epsilon, stash_type)
 
@@ -207,8 +207,8 @@ def rms_normalization(
     x = _stashed(ctx, x, stash_type)
     if x.dtype == scale.dtype:
         return ctx.primitives.rms_norm(x, scale, axis=axis, epsilon=epsilon)
-    y = ctx.primitives.rms_norm(widen(ctx, x), None, axis=axis, epsilon=epsilon)
-    return y * widen(ctx, scale)
+    y = ctx.primitives.rms_norm(upcast(ctx, x), None, axis=axis, epsilon=epsilon)
+    return y * upcast(ctx, scale)
 
 
 @kernel(
@@ -245,12 +245,14 @@ def _stashed(ctx: Context, x: Array, stash_type: DataType) -> Array:
 def _mean_and_inverse_deviation(
     ctx: Context, x: Array, axis: int, epsilon: float
 ) -> tuple[Array, Array]:
-    found = ctx.primitives.standardize(widen(ctx, x), trailing_axes(x, axis), epsilon)
+    found = ctx.primitives.standardize(upcast(ctx, x), trailing_axes(x, axis), epsilon)
     return found.mean, 1.0 / found.deviation
 
 
 def _inverse_rms(ctx: Context, x: Array, axis: int, epsilon: float) -> Array:
-    found = ctx.primitives.standardize(widen(ctx, x), trailing_axes(x, axis), epsilon, center=False)
+    found = ctx.primitives.standardize(
+        upcast(ctx, x), trailing_axes(x, axis), epsilon, center=False
+    )
     return 1.0 / found.deviation
 
 
@@ -366,7 +368,7 @@ def embed_layer_normalization(
     def look_up(name: str, table: Array, ids: Array) -> Array:
         check_shape(name, table, ("rows", gamma.shape[0]))
         ids = checked_indices(ctx, ids, table.shape[0], negative=False)
-        return widen(ctx, ctx.primitives.take(table, ids, axis=0))
+        return upcast(ctx, ctx.primitives.take(table, ids, axis=0))
 
     if position_ids is None:
         position_ids = xp.arange(length, dtype=ctx.index_dtype, device=ctx.device)

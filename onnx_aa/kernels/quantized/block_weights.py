@@ -14,7 +14,7 @@ from onnx_aa.kernels._checks import check_broadcasts, check_choice, check_shape,
 from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import FUSED, contrib, kernel
 from onnx_aa.kernels.quantized.quantization import NARROW_FLOATS, dequantize_linear
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import upcast
 from onnx_aa.primitives.quantization import split_fields, unpack_blocks, zero_points_of
 
 _ALLOW_BFLOAT16 = (3, 4)
@@ -279,7 +279,7 @@ def gather_block_quantized(
         taken = ctx.primitives.take(table, rows, axis=gather_axis)
         return split_fields(ctx, taken, 8 // per_byte)
 
-    scales = widen(ctx, ctx.primitives.take(scales, block_rows, axis=gather_axis))
+    scales = upcast(ctx, ctx.primitives.take(scales, block_rows, axis=gather_axis))
     if zero_points is not None:
         zero_points = unpacked(zero_points, block_rows)[..., : scales.shape[-1]]
     elif type_ == DataType.UINT8:

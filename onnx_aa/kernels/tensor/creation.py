@@ -26,7 +26,7 @@ from onnx_aa.core.value_types import HALVES, Array, Type
 from onnx_aa.kernels._checks import check_shape, normalize_axis
 from onnx_aa.kernels._indices import diagonals, positions_along
 from onnx_aa.kernels._kernel import Number, kernel, type_from
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import upcast
 
 _LITERALS = {"float": DataType.FLOAT, "int": DataType.INT64, "string": DataType.STRING}
 
@@ -155,7 +155,7 @@ def _classes(ctx: Context, indices: Array, depth: int) -> Array:
         raise InvalidArgumentError(f"depth is {depth}. Give 1 or more.")
     if ctx.input_types[0].is_floating_point():
         # Libraries cast NaN and huge values differently, some of them to a valid class.
-        indices = widen(ctx, indices)
+        indices = upcast(ctx, indices)
         indices = xp.where(xp.abs(indices) < depth + 1, indices, depth)
     return xp.astype(indices, ctx.index_dtype, copy=False)
 

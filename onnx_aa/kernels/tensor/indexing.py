@@ -20,7 +20,7 @@ from onnx_aa.kernels._indices import (
 )
 from onnx_aa.kernels._kernel import kernel
 from onnx_aa.primitives.indexing import slice_axis
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import upcast
 
 
 @kernel("Gather", halves=True)
@@ -183,7 +183,7 @@ def _scatter(
         x, updates = xp.astype(x, xp.uint8), xp.astype(updates, xp.uint8)
         reduction = "max" if reduction in ("add", "max") else "min"
     elif reduction != "none":
-        x, updates = widen(ctx, x), widen(ctx, updates)
+        x, updates = upcast(ctx, x), upcast(ctx, updates)
     if reduction == "mean":
         y = _scatter_mean(ctx, x, targets, updates)
     else:

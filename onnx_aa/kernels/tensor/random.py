@@ -13,7 +13,7 @@ from onnx_aa.core.value_types import Array, Value
 from onnx_aa.kernels._checks import as_scalar, check_shape
 from onnx_aa.kernels._conversion import convert
 from onnx_aa.kernels._kernel import Anywhere, Condition, kernel, type_from
-from onnx_aa.primitives.matmul import widen
+from onnx_aa.primitives.matmul import upcast
 from onnx_aa.primitives.random import Distribution
 
 _RANDOM = {"random": True, "exact_types": True, "output_types": type_from("dtype")}
@@ -143,7 +143,7 @@ def dropout(
         return _unchanged(ctx, data, mask=True)
     if ratio is None:
         return _drop(ctx, data, ctx.asarray(0.5), seed)
-    share = widen(ctx, as_scalar(ctx, "ratio", ratio))
+    share = upcast(ctx, as_scalar(ctx, "ratio", ratio))
     problem = '"ratio" is out of range. Give one of at least 0 and below 1.'
     return _drop(ctx, data, ctx.primitives.check(share, (share >= 0) & (share < 1), problem), seed)
 
@@ -177,7 +177,7 @@ def _unchanged(ctx: Context, data: Array, mask: bool) -> Value:
 
 
 def _drop(ctx: Context, data: Array, ratio: Array, seed: int | None) -> tuple[Array, Array]:
-    xp, x = ctx.xp, widen(ctx, data)
+    xp, x = ctx.xp, upcast(ctx, data)
     mask = unit_uniform(ctx, x.shape, seed) >= ratio
     y = x * (xp.astype(mask, x.dtype) / (1 - xp.astype(ratio, x.dtype)))
     return convert(ctx, y, ctx.output_types[0]), mask

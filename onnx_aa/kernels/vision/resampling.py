@@ -347,8 +347,8 @@ def from_inexact(ctx: Context, y: Array, type_: DataType, *, truncate: bool) -> 
     if type_ not in INTEGERS:
         return y
     y = xp.trunc(xp.where(y < 0, y - _NOISE, y + _NOISE)) if truncate else xp.round(y)
-    carrier = xp.iinfo(ctx.dtype(type_))
-    low, high = max(int(type_.min), carrier.min), min(int(type_.max), carrier.max)
+    storage = xp.iinfo(ctx.dtype(type_))
+    low, high = max(int(type_.min), storage.min), min(int(type_.max), storage.max)
     # The largest integer may have no float of its own. The next float up would overflow.
     beyond = NUMPY_DTYPES[ctx.type_of(y)].type(high + 1)
     largest = float(np.nextafter(beyond, np.zeros_like(beyond)))
