@@ -140,7 +140,9 @@ def _counting_draws(function: Callable[..., Value]) -> Callable[..., Value]:
     """A kernel with subgraphs, whose trips draw anew even where no session has begun a run."""
 
     def counted(*inputs: Value) -> Value:
-        with running(draws=current_run().draws or Draws()):
+        if current_run().draws is not None:
+            return function(*inputs)
+        with running(draws=Draws()):
             return function(*inputs)
 
     return counted

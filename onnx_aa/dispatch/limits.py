@@ -23,7 +23,7 @@ from onnx_aa.core.limits import Limits, check_tensor_size
 from onnx_aa.core.namespaces import amended
 from onnx_aa.core.overrides import F, Function, guard
 from onnx_aa.core.symbols import larger
-from onnx_aa.core.value_types import NUMPY_DTYPES, Array, DType, Value, element_type
+from onnx_aa.core.value_types import FLOATS, NUMPY_DTYPES, Array, DType, Value, element_type
 from onnx_aa.kernels._kernel import versions_of
 from onnx_aa.kernels.attention import group_query
 from onnx_aa.kernels.math.matmul import squared_distances
@@ -237,7 +237,7 @@ def _check_rows(ctx: Context, count: int, row: Values) -> None:
 def _convolved(ctx: Context, run: Function, x: Any, w: Any, group: int, **window: Any) -> Windows:
     """Every convolution places its windows first, from these two shapes. Bytes add up in int32."""
     found: Windows = run(x, w, group, **window)
-    type_ = ctx.output_types[0] if ctx.output_types[0].bitwidth > 8 else DataType.INT32
+    type_ = ctx.output_types[0] if ctx.output_types[0] in FLOATS else DataType.INT32
     check_tensor_size(ctx.limits, (x[0], w[0], *found.counts(x[2:])), type_)
     return found
 

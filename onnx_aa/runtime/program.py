@@ -122,10 +122,10 @@ class Program:
 
     @cached_property
     def may_draw(self) -> bool:
-        """Whether a node is random, or is one that no built-in kernel vouches for."""
-        nodes = self.model.graph.all_nodes()
-        found = (KERNELS.get((node.domain, node.op_type)) for node in nodes)
-        return any(not known or any(k.random for k in known.values()) for known in found)
+        """Whether a node is random, has subgraphs, or has no built-in kernel to vouch for it."""
+        found = (KERNELS.get((node.domain, node.op_type)) for node in self.model.graph)
+        is_random = any(not known or any(k.random for k in known.values()) for known in found)
+        return is_random or any(True for _ in self.model.graph.subgraphs())
 
     def _may_differentiate(self, backend: Backend, feeds: Sequence[Value]) -> bool:
         """Whether a gradient may have to pass quantised values."""

@@ -33,10 +33,12 @@ def is_plain_inference(tensors: Iterable[torch.Tensor | None]) -> bool:
         or torch.is_autocast_enabled("cpu")
         or is_forward_mode()
     )
-    wants_gradients = torch.is_grad_enabled()
-    return not is_transformed and not any(
-        x is not None and (x.is_meta or (wants_gradients and x.requires_grad)) for x in tensors
-    )
+    if is_transformed:
+        return False
+    for x in tensors:  # A generator would cost as much as a small operation.
+        if x is not None and (x.is_meta or (x.requires_grad and torch.is_grad_enabled())):
+            return False
+    return True
 
 
 def is_recorded_on_cpu(x: torch.Tensor) -> bool:
