@@ -118,9 +118,15 @@ def _is_constant(array: HostArray, values: Sequence[ir.Value]) -> bool:
     first = float(array.flat[0])
     is_uniform = bool((array == array.flat[0]).all())
 
+    def is_its_bound(other: ir.Value) -> bool:
+        if (tensor := origin(other).const_value) is None:
+            return False
+        is_one_number = np.unique(tensor_to_numpy(tensor)).size == 1
+        return tensor.size < array.size or (is_one_number and not is_uniform)
+
     def is_setting(node: ir.Node, index: int) -> bool:
         if node.op_type in _COMPARING:  # Unless it is a weight that a stored number bounds.
-            return not all(_is_stored(value, array.size - 1) for value in _others(node, index))
+            return not all(map(is_its_bound, _others(node, index)))
         if is_uniform and first == 0 and _is_state(node, index):
             return True
         return (node.op_type, index) in _SETTINGS
@@ -163,9 +169,8 @@ def _others(node: ir.Node, index: int) -> list[ir.Value]:
     return [value for at, value in enumerate(node.inputs) if value is not None and at != index]
 
 
-def _is_stored(value: ir.Value, max_size: float = np.inf) -> bool:
-    tensor = origin(value).const_value
-    return tensor is not None and tensor.size <= max_size
+def _is_stored(value: ir.Value) -> bool:
+    return origin(value).const_value is not None
 
 
 def _is_state(node: ir.Node, index: int) -> bool:

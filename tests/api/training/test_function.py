@@ -167,6 +167,7 @@ PARAMETERS = {
     "bias of zeros": "<float[2] c = {0, 0}> { a = Add(x, c) y = Sqrt(a) }",
     "bias of a divisor": "<float[2] c = {1, 1}> { a = Add(x, c) y = Div(x, a) }",
     "small bias": "<float[2] c = {0.01, 0.01}> { a = Add(x, c) y = Relu(a) }",
+    "weight over a floor": "<float[2] c = {1, 2}, float[2] z = {0, 0}> { y = Max(c, z) }",
     "bias of a cube": "<float[2] c = {0.01, 0.01}, float e = {3}> { a = Add(x, c) y = Pow(a, e) }",
     "learned state": CONSTANTS["state"].replace("c = {0}", "c = {0.5}"),
 }
