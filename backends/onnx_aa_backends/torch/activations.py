@@ -69,16 +69,16 @@ def torch_erfc(ctx: Context, x: Array) -> Array:
 
 @override(gelu)
 def torch_gelu(ctx: Context, x: Array, *, approximate: bool) -> Array:
-    if ctx.is_in_users_trace(x):
-        return torch.nn.functional.gelu(x, approximate="tanh" if approximate else "none")
-    if x.is_cpu and ends_in_halves(ctx, x):
+    if x.is_cpu and ends_in_halves(ctx, x):  # torch's own is several steps off below zero.
         return NotImplemented
     if approximate:
         return torch.nn.functional.gelu(x, approximate="tanh")
-    if not is_at_least(x.numel(), _FUSED_GELU_FROM):
+    if is_at_least(_FUSED_GELU_FROM - 1, x.numel()):
         return NotImplemented
     y = torch.nn.functional.gelu(x)
-    if not x.is_cpu or (not ctx.is_traced(y) and not gelu_may_have_overflowed(y)):
+    if not x.is_cpu or ctx.is_in_users_trace(y):
+        return y
+    if not ctx.is_traced(y) and not gelu_may_have_overflowed(y):
         return y
     return torch.where(x > _GELU_IS_IDENTITY, x, y)
 

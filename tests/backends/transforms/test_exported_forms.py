@@ -17,7 +17,7 @@ CONVOLUTIONS = {
     "transposed": ("ConvTranspose <strides = [2, 2], pads = [1, 1, 1, 1]>", (16, 8, 4, 4)),
     "transposed, in groups": ("ConvTranspose <strides = [2, 2], group = 2>", (16, 4, 3, 3)),
 }
-NETWORK = """g (float[1, 16, 8] x, float[16, 16, 3] w, float[1, 16, 8, 8] image) => (a, b) {
+NETWORK = """g (float[1, 16, 260] x, float[16, 16, 3] w, float[1, 16, 8, 8] image) => (a, b) {
     c = Conv(x, w)  r = Relu(c)  e = Erf(r)  a = Gelu(e)
     b = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (image) }"""
 
@@ -50,7 +50,7 @@ def test_a_conv_is_one_convolution_on_a_tpu_and_right_on_a_cpu(library, name):
 @pytest.mark.only("jax")
 def test_pools_and_activations_are_plain_on_a_tpu(library):
     model = parse(NETWORK.replace("e = Erf(r)  a = Gelu(e)", "a = Neg(r)"))  # StableHLO has no erf.
-    operations = for_a_tpu(model, noise(1, 16, 8), noise(16, 16, 3), noise(1, 16, 8, 8))
+    operations = for_a_tpu(model, noise(1, 16, 260), noise(16, 16, 3), noise(1, 16, 8, 8))
     assert (
         operations.count("reduce_window") == operations.count("maximum") - 1 == 1
     )  # The pool has one too.
@@ -61,7 +61,7 @@ def test_pools_and_activations_are_plain_on_a_tpu(library):
 def test_torch_exports_one_call_for_each_node(library):
     import torch
 
-    inputs = torch.ones(1, 16, 8), torch.ones(16, 16, 3), torch.ones(1, 16, 8, 8)
+    inputs = torch.ones(1, 16, 260), torch.ones(16, 16, 3), torch.ones(1, 16, 8, 8)
     program = torch.export.export(aa.to_torch(parse(NETWORK)).eval(), inputs)
     names = [node.name for node in program.graph.nodes if node.op == "call_function"]
     assert sorted(names) == ["conv1d", "erf", "gelu", "max_pool2d", "relu"]

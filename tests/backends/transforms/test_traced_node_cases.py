@@ -19,8 +19,8 @@ NAMES = sorted(node_cases())
 EVERY = 10
 """Without --full, one case in so many runs."""
 COUNTS = {
-    "torch": {None: 1918, "element type": 262, "data-dependent": 22, "unmatchable": 26},
-    "jax": {None: 1983, "element type": 199, "data-dependent": 22, "unmatchable": 24},
+    "torch": {None: 1917, "element type": 262, "data-dependent": 22, "unmatchable": 27},
+    "jax": {None: 1982, "element type": 199, "data-dependent": 22, "unmatchable": 25},
 }
 """Of the cases that run (None), and of those that are left out."""
 
