@@ -134,6 +134,12 @@ finding(
 )
 finding(RUNTIME, "MatMulBnb4", "ignores transB on the CPU", lambda f: f.get("transB") == 0)
 finding(RUNTIME, "NonZero", "takes a scalar for a vector", lambda f: not f.x.ndim)
+finding(
+    RUNTIME,
+    "SplitToSequence",
+    "drops the axis of empty parts for any scalar split",
+    lambda f: not f.x.size and f.get("keepdims") == 0,
+)
 
 # onnx.reference, where it gives an old version the meaning of a newer one.
 finding(

@@ -238,6 +238,8 @@ def split_to_sequence(d: Draw) -> None:
     d.maybe(axis=d.axis(len(shape)), split=d.pick(sizes, sizes[0]), keepdims=d.integer(0, 1))
     shape[d.get("axis")] = sum(sizes)
     d.tensor(0, shape)
+    is_one = np.array_equal(d.get("split"), 1)
+    d.mark("a split of 1 without keepdims", is_one and not d.get("keepdims"))
 
 
 @recipe("Identity Optional OptionalGetElement OptionalHasElement", exact=True)
