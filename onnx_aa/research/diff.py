@@ -28,6 +28,7 @@ from onnx_aa.research.watch import Feeds, Watcher, host_feeds, program_of, searc
 from onnx_aa.runtime.plan import Step
 
 _ROWS = 15
+_ONE_INPUT = "This one input does not tell the outputs apart. `equivalent` tries many."
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Diff(BaseReport):
 
     def _headline(self) -> str:
         apart = max((r.error or 0 for o in self.outputs for r in o.results.values()), default=0)
-        outputs = f"The outputs differ by {apart:.1e}." if apart else "The outputs are equal."
+        outputs = f"The outputs differ by {apart:.1e}." if apart else _ONE_INPUT
         worst = next((layer for layer in self.ranking if layer.own_error), None)
         return outputs + (
             f' "{worst.name}" loses the most, {worst.own_error:.1e}.' if worst else ""
@@ -122,13 +123,13 @@ def diff(
     """
     a, b = (Session(model, host(), optimize=False, limits=limits) for model in (model_a, model_b))
     first, second = program_of(a), program_of(b)
-    inputs = _pair_by_name("inputs", first.inputs, second.inputs)
-    outputs = _pair_by_name("outputs", first.outputs, second.outputs)
+    inputs = pair_by_name("inputs", first.inputs, second.inputs)
+    outputs = pair_by_name("outputs", first.outputs, second.outputs)
     feeds = host_feeds(first.model.graph, feeds)
     with searching("Comparing", progress) as show:
         run_a = _Recording(a, feeds, show)
         feeds_b = {name: feed for name, feed in feeds.items() if name in second.feedable}
-        feeds_b |= {str(to.name): _cast_feed(to, feeds[str(v.name)]) for v, to in inputs.items()}
+        feeds_b |= {str(to.name): cast_feed(to, feeds[str(v.name)]) for v, to in inputs.items()}
         run_b = _Recording(b, feeds_b, show)
         show("matching values")
         made = {v: to for v, to in outputs.items() if v in run_a.values and to in run_b.values}
@@ -160,7 +161,7 @@ def _result(error: float, drift: float | None) -> dict[str, Result]:
     return {"B": Result("differs" if error else "inherited" if drift else "same", error, drift)}
 
 
-def _pair_by_name(kind: str, ours: Sequence[ir.Value], theirs: Sequence[ir.Value]) -> Pairs:
+def pair_by_name(kind: str, ours: Sequence[ir.Value], theirs: Sequence[ir.Value]) -> Pairs:
     """Pair inputs or outputs by name, and those that are left over by position."""
     named = {value.name: value for value in theirs}
     pairs = {value: named[value.name] for value in ours if value.name in named}
@@ -177,7 +178,7 @@ def _pair_by_name(kind: str, ours: Sequence[ir.Value], theirs: Sequence[ir.Value
     return pairs
 
 
-def _cast_feed(declared: ir.Value, feed: Value) -> Value:
+def cast_feed(declared: ir.Value, feed: Value) -> Value:
     type_ = declared_type(declared)
     if isinstance(feed, np.ndarray) and isinstance(type_, ir.DataType) and type_:
         converted = feed.astype(type_.numpy(), copy=False) if feed.dtype != object else feed

@@ -124,13 +124,16 @@ class Perturbation:
         if operator.has_bodies and not operator.from_function_body:
             return step.run(*inputs)
         floats = list(filter(is_float, inputs))
-        is_exact = operator.op_type in _EXACT or all(map(_holds_counts, floats))
+        is_exact = operator.op_type in _EXACT or all(map(self._is_exact, floats))
         results = step.run(*inputs) if is_exact else self._run_perturbed(step, bound.roles, inputs)
         terms = 0 if is_exact else max((x.size for x in floats), default=0)
         return [
             self._add_inner_noise(y, operator.op_type, terms) if is_float(y) and y.size else y
             for y in results
         ]
+
+    def _is_exact(self, x: HostArray) -> bool:
+        return _holds_counts(x)
 
     def _run_perturbed(
         self, step: Step, roles: Sequence[Role], inputs: Sequence[Value]
@@ -169,6 +172,27 @@ class Perturbation:
         if loss > precision.noise:
             y = self._noise(y, loss * np.maximum(np.abs(y), small_and_large(y)[0]))
         return y
+
+
+class RoundingNoise(Perturbation):
+    """Noise of the relative size `eps`, whatever type the run is in.
+
+    It spares numbers of at most `exact_bits` significant bits, such as 0.5 or 6.
+    """
+
+    def __init__(self, trial: int, eps: float, exact_bits: int = 0) -> None:
+        super().__init__(trial)
+        self._eps, self._exact_bits = eps, exact_bits
+
+    def _is_exact(self, x: HostArray) -> bool:
+        return False
+
+    def _perturb(self, x: HostArray) -> HostArray:
+        digits = np.frexp(x)[0] * 2.0**self._exact_bits
+        return self._noise(x, np.where(digits == np.rint(digits), 0, x * self._eps))
+
+    def _add_inner_noise(self, y: HostArray, op_type: str, input_size: int) -> HostArray:
+        return self._noise(y, self._eps) if op_type in _OF_UNIT_SCALE else y
 
 
 def with_fixed_draw(draw: int, step: Step, inputs: Sequence[Value]) -> Sequence[Value]:

@@ -1,0 +1,65 @@
+"""Checks a backend's gradient of a model against the slope of the definitions in float64."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnx_aa.api.session import Session
+from onnx_aa.core.backend import Backend
+from onnx_aa.core.libraries import host
+from onnx_aa.core.transfer import to_numpy
+from onnx_aa.core.value_types import Array, Value
+from onnx_aa.load.nodes import all_nodes
+from onnx_aa.research.generation.cases import Case
+from onnx_aa.research.watch import program_of
+
+_STEP, _TOLERANCE = 1e-7, 1e-3
+
+
+def gradient_errors(case: Case, backend: Backend) -> list[str] | None:
+    """How the gradient by each float32 feed is wrong, along one random direction.
+
+    None if the case has no slope to compare with: at a kink, or through quantisation, whose
+    gradient is by design not its slope.
+    """
+    exact = Session(case.model, host().definitions, optimize=False, float_dtype="float64")
+    rng = np.random.default_rng(0)
+    feeds = {name: x for name, x in case.feeds.items() if _is_float32(x)}
+    weights = {i: rng.normal(size=y.shape) for i, y in enumerate(case.outputs) if _is_float32(y)}
+    nodes = all_nodes(program_of(exact).model.graph)
+    if not (feeds and weights) or any("Quantize" in node.op_type for node in nodes):
+        return None
+
+    def exact_loss(changed: dict[str, Value]) -> float:
+        outputs = exact.run(None, case.feeds | changed)
+        return sum(float(np.sum(outputs[i] * weight)) for i, weight in weights.items())
+
+    directions, slopes = {name: rng.normal(size=x.shape) for name, x in feeds.items()}, {}
+    for name, x in feeds.items():
+        losses = [exact_loss({name: x + step * directions[name]}) for step in (-_STEP, 0, _STEP)]
+        before, slopes[name] = np.diff(losses) / _STEP
+        if not np.isclose(before, slopes[name], _TOLERANCE / 10, _TOLERANCE / 10):
+            return None
+
+    session, xp = Session(case.model, backend), backend.xp
+
+    def upload(x: Value) -> Array:
+        return xp.asarray(np.asarray(x, np.float32), device=backend.device)
+
+    def loss(*arrays: Array) -> Array:
+        outputs = session.run(None, case.feeds | dict(zip(feeds, arrays, strict=True)))
+        return sum(xp.sum(outputs[i] * upload(weight)) for i, weight in weights.items())
+
+    assert backend.gradient is not None
+    errors = []
+    for name, gradient in zip(
+        feeds, backend.gradient(loss, [*map(upload, feeds.values())]), strict=True
+    ):
+        terms = to_numpy(gradient) * directions[name]
+        if not abs(terms.sum() - slopes[name]) <= _TOLERANCE * (1 + np.linalg.norm(terms.ravel())):
+            errors.append(f'the slope by "{name}" is {terms.sum():.6g}, not {slopes[name]:.6g}')
+    return errors
+
+
+def _is_float32(x: Value) -> bool:
+    return isinstance(x, np.ndarray) and x.dtype == np.float32
