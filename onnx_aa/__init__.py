@@ -49,6 +49,7 @@ from onnx_aa.dispatch.registry import register_kernel
 from onnx_aa.research.comparison import compare
 from onnx_aa.research.comparison.shrinking import shrink
 from onnx_aa.research.diff import diff
+from onnx_aa.research.equivalence import equivalent
 from onnx_aa.research.precision import find_precision
 from onnx_aa.research.trace import trace
 
@@ -87,6 +88,7 @@ __all__ = [
     "disable_telemetry_events",
     "dispatch",
     "enable_telemetry_events",
+    "equivalent",
     "find_precision",
     "get_all_providers",
     "get_available_providers",

@@ -26,6 +26,7 @@ from onnx_aa.research.comparison import compare
 from onnx_aa.research.comparison.engines import OUTSIDE
 from onnx_aa.research.comparison.shrinking import shrink
 from onnx_aa.research.diff import diff
+from onnx_aa.research.equivalence import equivalent
 from onnx_aa.research.explain import explain, find_operator
 from onnx_aa.research.generation.cases import cases
 from onnx_aa.research.precision import MAX_TRIALS, find_precision
@@ -145,6 +146,32 @@ def diff_command(arguments: Namespace) -> int:
     feeds = feeds_from(arguments)
     write_report(arguments, lambda: diff(arguments.model, arguments.other, feeds))
     return 0
+
+
+@command(
+    "equivalent",
+    MODEL,
+    option("other", type=Path, metavar="OTHER", help="its optimised, converted or other form"),
+    option(
+        "inputs",
+        nargs="*",
+        metavar="INPUT",
+        help="sample inputs, as for `run`, which show what ids, masks and sizes are valid",
+    ),
+    option("--seed", type=int, default=0, help="another seed tries other inputs"),
+    option("--save", type=Path, metavar="FILE", help="write a counterexample as an .npz file"),
+)
+def equivalent_command(arguments: Namespace) -> int:
+    """Test whether two models compute the same, on inputs that are made to tell them apart.
+
+    The exit status is 1 if they differ by more than rounding, and 2 after an error. 0 means that
+    no such input was found: this is a test, and no proof.
+    """
+    sample = feeds_from(arguments) if arguments.inputs else None
+    print(verdict := equivalent(arguments.model, arguments.other, sample, arguments.seed))
+    if arguments.save and verdict.counterexample is not None:
+        write_arrays(arguments.save, verdict.counterexample)
+    return 0 if verdict else _DIVERGED
 
 
 @command(

@@ -1,6 +1,7 @@
 """Run generated cases of every version of every operator on every backend and outside engine.
 
-The exit status is 1 if there is a disagreement that findings.py does not explain.
+The exit status is 1 if there is a disagreement that findings.py does not explain. With
+--tool, it instead looks for generated graphs whose meaning a graph-to-graph tool changes.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from onnx_aa.research.generation.cases import function_body
 from onnx_aa.research.operator_check import BODY, Disagreement, difference, disagreements
 from scripts.differential.findings import explanation
 from scripts.differential.outside import ENGINES, CrashError, Outside, RefusalError
+from scripts.differential.tools import TOOLS, search_tool
 
 LIBRARIES = ["numpy", "torch", "strict:device1", "jax"]
 EARLY_OPSET = 8
@@ -110,10 +112,16 @@ def main(argv=None):
     parser = argparse.ArgumentParser(prog="python -m scripts.differential", description=__doc__)
     parser.add_argument("operators", nargs="*", metavar="OP", help="by default, all")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--count", type=int, default=4, help="cases for each version")
+    parser.add_argument("--count", type=int, help="cases for each version (4), or graphs (200)")
+    parser.add_argument(
+        "--tool", help=f"{', '.join(TOOLS)}, or MODULE:FUNCTION from a ModelProto to another"
+    )
     parser.add_argument("--backends", nargs="+", default=LIBRARIES)
     parser.add_argument("--save", type=Path, help="a folder for the unexplained cases")
     arguments = parser.parse_args(argv)
+    if arguments.tool:
+        count = arguments.count or 200
+        return int(not search_tool(arguments.tool, arguments.seed, count, arguments.save))
     known = dict(operator_versions())
     if unknown := set(arguments.operators) - known.keys():
         parser.error(f"unknown operators: {', '.join(sorted(unknown))}")
@@ -127,7 +135,7 @@ def main(argv=None):
         unconfirmed = [
             op
             for op in arguments.operators or known
-            if not search.run(op, known[op], arguments.seed, arguments.count)
+            if not search.run(op, known[op], arguments.seed, arguments.count or 4)
         ]
     finally:
         search.outside.close()

@@ -1,4 +1,4 @@
-"""Runs onnxruntime and `onnx.reference` in a process of their own: they may crash or hang."""
+"""Runs outside engines and tools in a process of their own: they may crash or hang."""
 
 import multiprocessing
 import warnings
@@ -60,7 +60,7 @@ def _serve(connection):
         except EOFError:
             return
         try:
-            connection.send(ENGINES[engine](model, feeds))
+            connection.send(ENGINES.get(engine, engine)(model, feeds))
         except Exception as error:
             connection.send(RefusalError(f"{type(error).__name__}: {error}"))
 
@@ -70,6 +70,7 @@ class Outside:
         self._process = None
 
     def run(self, engine, model, feeds):
+        """`engine` is a name in ENGINES, or a function."""
         if self._process is None:
             context = multiprocessing.get_context("spawn")
             self._connection, theirs = context.Pipe()

@@ -68,7 +68,10 @@ def with_numbers(g: Builder, x: Tensor) -> None:
 
 @block()
 def selection(g: Builder, x: Tensor) -> None:
-    chosen = g(g.some("Greater Less GreaterOrEqual LessOrEqual Equal"), x, g.like(x))
+    if g.chance(0.8):
+        chosen = g(g.some("Greater Less GreaterOrEqual LessOrEqual"), x, g.like(x))
+    else:  # No noise would show that two floats are all but equal, but a step before it does.
+        chosen = g("Equal", g("Round", x), 1.0)
     if g.chance(0.4):
         chosen = g(g.some("And Or Xor"), chosen, g("Less", g.like(x), 0.5))
     chosen = g("Not", chosen) if g.chance(0.3) else chosen
@@ -80,7 +83,8 @@ def selection(g: Builder, x: Tensor) -> None:
 
 @block()
 def casts(g: Builder, x: Tensor) -> None:
-    y = g("Cast", x, to=g.pick(TensorProto.FLOAT, TensorProto.INT32, TensorProto.BOOL))
+    to = g.pick(TensorProto.FLOAT, TensorProto.INT32, TensorProto.BOOL)
+    y = g("Cast", g("Relu", x) if to == TensorProto.BOOL else x, to=to)
     if y.contents[0].dtype == np.int32 and g.chance():
         y = g(g.some("Div Mod Mul BitwiseAnd BitwiseXor"), y, np.int32(g.pick(2, 3, -2)))
     g("CastLike", y, x) if g.chance(0.3) else g("Cast", y, to=TensorProto.FLOAT)
