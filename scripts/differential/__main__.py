@@ -108,6 +108,15 @@ class Search:
         return answer
 
 
+def tool_cases(operators, seed, count):
+    """Generated graphs, or else one-node models of these operators."""
+    if not operators:
+        yield from aa.testing.graphs(seed, count or 200)
+    for op in operators:
+        for version in dict(operator_versions())[op]:
+            yield from aa.testing.cases(op, version, seed=seed, count=count or 4, hard=False)
+
+
 def main(argv=None):
     parser = argparse.ArgumentParser(prog="python -m scripts.differential", description=__doc__)
     parser.add_argument("operators", nargs="*", metavar="OP", help="by default, all")
@@ -120,8 +129,8 @@ def main(argv=None):
     parser.add_argument("--save", type=Path, help="a folder for the unexplained cases")
     arguments = parser.parse_args(argv)
     if arguments.tool:
-        count = arguments.count or 200
-        return int(not search_tool(arguments.tool, arguments.seed, count, arguments.save))
+        cases = tool_cases(arguments.operators, arguments.seed, arguments.count)
+        return int(not search_tool(arguments.tool, cases, arguments.save))
     known = dict(operator_versions())
     if unknown := set(arguments.operators) - known.keys():
         parser.error(f"unknown operators: {', '.join(sorted(unknown))}")

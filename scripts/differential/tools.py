@@ -105,11 +105,11 @@ class ToolSearch:
         return "unconfirmed"
 
 
-def search_tool(tool, seed, count, save):
+def search_tool(tool, cases, save):
     """Return whether the tool kept the meaning of every graph that it took, and took any."""
     search = ToolSearch(tool)
     try:
-        counts = Counter(search.examine(case, save) for case in aa.testing.graphs(seed, count))
+        counts = Counter(search.examine(case, save) for case in cases)
     finally:
         search.outside.close()
     print(f"{tool}: " + ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))

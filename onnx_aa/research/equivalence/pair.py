@@ -27,8 +27,9 @@ from onnx_aa.runtime.plan import Step
 
 _NOISY_RUNS, _MARGIN = 12, 4
 _EPS = PRECISIONS[np.dtype(np.float32)].eps
+_HIGHEST = np.finfo(np.float32).max
 _LARGE = 30
-"""Past this, a sound formula may overflow even in float64, as exp(x) / sum(exp(x)) does."""
+"""Past this, a sound formula may overflow, as exp(x) / sum(exp(x)) does."""
 _SEEDED = ("Random", "Bernoulli", "Multinomial")
 
 
@@ -47,12 +48,12 @@ class _Run(Watcher):
 
     def _noticing_overflow(self, step: Step, inputs: Sequence[Value]) -> Sequence[Value]:
         results = step.run(*inputs)
-        self.overflowed |= _has_infinity(results) and not _has_infinity(inputs)
+        self.overflowed |= _is_out_of_range(results) and not _is_out_of_range(inputs)
         return results
 
 
-def _has_infinity(values: Sequence[Value]) -> bool:
-    return any(np.isinf(x).any() for x in filter(distance.is_float, values))
+def _is_out_of_range(values: Sequence[Value]) -> bool:
+    return any((np.abs(x) > _HIGHEST).any() for x in filter(distance.is_float, values))
 
 
 def _draws(node: ir.Node) -> bool:

@@ -42,6 +42,20 @@ def activation(g: Builder, x: Tensor) -> Tensor:
     return g(g.some(_UNARY), x)
 
 
+@block(share=2)
+def bounds(g: Builder, x: Tensor) -> None:
+    for _ in range(2):
+        op, low, high = g.some("Relu Clip Clip Min Max"), g.pick(-1.0, 0.0, 0.5), g.pick(0.5, 2.0)
+        low, high = g.near((low, high), (-2.0, -0.5), (1.0, 3.0))
+        x = g(op, x, *{"Relu": [], "Clip": [low, high], "Min": [high], "Max": [low]}[op])
+
+
+@block()
+def twins(g: Builder, x: Tensor) -> None:
+    op, alpha = g.some(_WITH_ALPHA), 0.5
+    g(g.some("Sub Max"), g(op, x, alpha=alpha), g(op, x, alpha=g.near(alpha, 0.51, 1.0)))
+
+
 @block()
 def bounded_function(g: Builder, x: Tensor) -> None:
     if g.chance():
@@ -61,8 +75,8 @@ def arithmetic(g: Builder, x: Tensor) -> Tensor:
 @block(share=2)
 def with_numbers(g: Builder, x: Tensor) -> None:
     for _ in range(g.pick(1, 2)):
-        number = g.pick(0.0, 1.0, 1.0, -1.0, 2.0, 3.0, 0.5, 1.001, 1e-3)
-        op = g.some("Add Sub Mul Max Min Div Pow" if number else "Add Sub Mul Max Min")
+        number = g.pick(0.0, 1.0, 1.0, -1.0, 2.0, 3.0, 0.5, 1.001, 1 + 2**-17, 1e-3, 1e-9)
+        op = g.some("Add Sub Mul Max Min Div Pow" if number > 0.1 else "Add Sub Mul Max")
         x = g(op, x, g.near(np.full((), number), np.full([1] * g.pick(1, x.rank + 1), number)))
 
 
@@ -108,7 +122,7 @@ def along_an_axis(g: Builder, x: Tensor) -> None:
             at = g(g.some("ArgMax ArgMin"), x, axis=axis, select_last_index=flag)
             g("GatherElements", g.like(x), at, axis=axis)
         case "TopK":
-            g.many(2, "TopK", x, [g.pick(1, 2)], axis=axis, largest=flag)
+            g.many(2, "TopK", x, [g.pick(1, 2) if x.shape[axis] else 1], axis=axis, largest=flag)
         case "Split":
             parts = g.many(2, "Split", x, axis=axis, split=[1, x.size(axis) - 1])
             g("Concat", *g.near(parts, parts[::-1]), axis=axis)
@@ -133,11 +147,13 @@ def transposes(g: Builder, x: Tensor) -> None:
 @block(share=3)
 def reshapes(g: Builder, x: Tensor) -> None:
     for _ in range(g.pick(1, 2)):
-        match g.some("merge split Flatten Unsqueeze Squeeze computed Expand Tile"):
+        match g.some("merge split flat Flatten Unsqueeze Squeeze computed Expand Tile"):
             case "merge":
                 x = g("Reshape", x, [*[0] * (x.rank - 2), -1])
             case "split":
                 x = g("Reshape", x, [*[0] * (x.rank - 1), 2, x.size(-1) // 2])
+            case "flat":
+                x = g("Reshape", x, g.pick([-1], [1, -1], [0, -1], [-1, 0]))
             case "Flatten":
                 x = g("Flatten", x, axis=g.axis(x))
             case "Unsqueeze":
@@ -193,10 +209,12 @@ def linear(g: Builder, x: Tensor) -> None:
         w = g.weight(*(terms, width)[:: -1 if flips else 1], terms=terms)
         bias, scales = g.pick(None, g.weight(width)), [g.near(1.0, 0.5), g.near(1.0, 2.0)]
         y = g("Gemm", x, w, bias, transB=flips, alpha=scales[0], beta=scales[1])
+        y = _batch_norm(g, y) if g.chance(0.4) else y
     elif g.chance(0.15):
         y = g("Einsum", x, g.weight(width, terms, terms=terms), equation="...i,ji->...j")
     else:
-        y = g("MatMul", x, g.weight(terms, width, terms=terms))
+        w = g.weight(terms, width, terms=terms)
+        y = g("MatMul", x, g("Transpose", g("Transpose", w)) if g.chance(0.1) else w)
         bias = g.weight(*g.near([width], [1, 1, width], [2, 1, 1, width], [1]))
         y = g("Add", *[y, bias][:: g.pick(1, -1)])
     _finish_layer(g, y)
@@ -230,6 +248,8 @@ def convolution(g: Builder, x: Tensor) -> None:
     kernel = window["kernel_shape"]
     w = g.weight(*sides, *kernel, terms=channels // group * prod(kernel))
     window["dilations"] = [g.pick(1, 1, 1, 2) for _ in kernel]
+    if op == "Conv" and g.chance(0.15):
+        window = {"strides": window["strides"], "auto_pad": g.some("SAME_UPPER SAME_LOWER VALID")}
     y = g(op, x, w, g.weight(width) if g.chance() else None, group=group, **window)
     y = _batch_norm(g, y) if g.chance(0.4) else y
     if g.chance(0.3):
@@ -243,7 +263,12 @@ def image(g: Builder, x: Tensor) -> None:
     window = _window(g, x.rank - 2)
     match g.some("MaxPool AveragePool LpPool global Resize space Instance Batch LRN"):
         case "AveragePool":
-            g("AveragePool", _padded(g, x), count_include_pad=g.pick(0, 1), **window)
+            g(
+                "AveragePool",
+                _padded(g, x) if g.chance() else x,
+                count_include_pad=g.pick(0, 1),
+                **window,
+            )
         case "global":
             g(g.some("GlobalAveragePool GlobalMaxPool"), x)
         case "Resize":
