@@ -17,6 +17,9 @@ from tests.support import Runner
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 BACKENDS = ("numpy", "torch", "jax", "strict")
 SPECIAL = {"RoiAlign": "with `sampling_ratio=0`, the regions decide how many points are sampled"}
+SPECIAL |= dict.fromkeys(
+    ("BeamSearch", "GreedySearch", "WhisperBeamSearch"), "the tokens decide which beams go on"
+)
 
 INTRODUCTION = """\
 # Operators
@@ -54,9 +57,10 @@ are constants, NumPy arrays or computed from shapes. They have no gradient.
 
 ## onnxruntime's own operators
 
-The files that onnxruntime's optimisers, quantisers and genai builder write for the CPU run, and so
-do those of skl2onnx. As in onnxruntime, LayerNormalization, MeanVarianceNormalization and
-ThresholdedRelu also run before their first opsets. MemcpyFromHost and MemcpyToHost are Identity.
+The files that onnxruntime's optimisers, quantisers and genai builder write for the CPU run. So do
+those of its `convert_generation`, Whisper converter and Stable Diffusion optimiser, and those of
+skl2onnx. As in onnxruntime, LayerNormalization, MeanVarianceNormalization and ThresholdedRelu also
+run before their first opsets. MemcpyFromHost and MemcpyToHost are Identity.
 
 - Nodes of `com.microsoft.nchwc` are refused, as their layout depends on the processor. Save the
   model at `ORT_ENABLE_EXTENDED`.
@@ -64,7 +68,13 @@ ThresholdedRelu also run before their first opsets. MemcpyFromHost and MemcpyToH
 - GatherBlockQuantized raises for an index that is out of range, as Gather does, where its
   definition gives zeros.
 - GroupQueryAttention with `sliding_window_cache` needs a cache of at least `local_window_size`
-  rows, even for the first prompt. A quantised cache is refused.
+  rows, even for the first prompt. A quantised cache holds int8, float8e4m3fn or pairs of 4 bits.
+- In SparseAttention and BeamSearch, an item's result does not depend on the rest of its batch, as
+  it may in onnxruntime. After a search has ended, its sequences are padded, and the `scores` of its
+  later steps are zeros.
+- These are refused by name: Sampling; WhisperBeamSearch's `cross_qk` and `extra_decoding_ids`;
+  `state_window` and `state_update_capacity`, which serve speculative decoding; and
+  CausalConvWithState's other options for CUDA, unless they have their defaults.
 - MoE and QMoE run only the chosen experts. QMoE takes integers of 2, 4 or 8 bits in the CPU's
   layout. A file that was built for CUDA may pack them otherwise without saying so.
 - In an eager call `opset=` is the domain's, so QLinearSoftmax's attribute is given as `Opset=`.

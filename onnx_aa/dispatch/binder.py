@@ -44,6 +44,7 @@ Convert = Callable[[Any], Any]
 _PRODUCTS = {
     *("MatMul", "Gemm", "Einsum", "FusedMatMul", "Linear", "Conv", "ConvTranspose"),
     *("Attention", "MultiHeadAttention", "GroupQueryAttention"),
+    *("TransposeMatMul", "NhwcConv", "SparseAttention", "DecoderMaskedMultiHeadAttention"),
 }
 
 

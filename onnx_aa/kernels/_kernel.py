@@ -45,6 +45,10 @@ class Body(Protocol):
     """A subgraph, or the Python callable that stands for one in an eager call."""
 
     @property
+    def declared_inputs(self) -> Mapping[str, Type]:
+        """The inputs that are no weights, by name."""
+
+    @property
     def input_shapes(self) -> Sequence[tuple[int | None, ...] | None]:
         """What is declared about each input's shape."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from math import prod
+from typing import Unpack
 
 from onnx_ir import DataType
 
@@ -10,13 +11,15 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, Array
 from onnx_aa.kernels._checks import check_rank, check_shape
-from onnx_aa.kernels._kernel import MICROSOFT, contrib, kernel
+from onnx_aa.kernels._kernel import MICROSOFT, Number, contrib, kernel
 from onnx_aa.kernels.attention._heads import head_size, refuse_options
 from onnx_aa.kernels.attention.linear import linear_attention
+from onnx_aa.kernels.nn._windows import Ints, WindowAttributes
 from onnx_aa.kernels.nn.activations import softplus
-from onnx_aa.kernels.nn.conv import causal_conv_with_state
+from onnx_aa.kernels.nn.conv import causal_conv_with_state, conv_transpose
 from onnx_aa.kernels.nn.normalization import mean_variance_normalization
 from onnx_aa.kernels.quantized.quantization import NARROW_FLOATS
+from onnx_aa.kernels.tensor.creation import range_
 from onnx_aa.kernels.tensor.slicing import slice_, trilu
 from onnx_aa.kernels.vision.resampling import grid_sample_16
 
@@ -135,6 +138,36 @@ def microsoft_trilu(ctx: Context, x: Array, k: Array | None, upper: bool = True)
 
 
 @contrib(
+    "Range",
+    "start: T, limit: T, delta?: T -> Y: T",
+    {"T": (DataType.FLOAT, DataType.DOUBLE, DataType.INT16, DataType.INT32, DataType.INT64)},
+    exact_types=True,
+)
+def microsoft_range(ctx: Context, start: Number, limit: Number, delta: Number = 1) -> Array:
+    """y[i] = start + i * delta, up to `limit`, as the standard Range gives."""
+    return range_(ctx, start, limit, delta)
+
+
+@contrib(
+    "ConvTransposeWithDynamicPads",
+    "X: T, W: T, Pads?: int64, B?: T -> Y: T",
+    {"T": FLOATS},
+    halves=True,
+)
+def conv_transpose_with_dynamic_pads(
+    ctx: Context,
+    x: Array,
+    w: Array,
+    b: Array | None,
+    group: int = 1,
+    output_padding: Ints = (),
+    **window: Unpack[WindowAttributes],
+) -> Array:
+    """ConvTranspose whose pads are an input."""
+    return conv_transpose(ctx, x, w, b, group, output_padding, **window)
+
+
+@contrib(
     "CausalConvWithState",
     "input: T, weight: T, bias?: T, past_state?: T -> output: T, present_state: T",
     {"T": FLOATS},
@@ -150,12 +183,25 @@ def microsoft_causal_conv_with_state(
     channels_last: bool = False,
     ndim: int = 1,
     state_window: int = 0,
+    state_length: int = 0,
+    state_channels_last: int = -1,
+    state_update_capacity: int = 0,
+    input_channels: int = 0,
+    input_channel_offset: int = 0,
 ) -> tuple[Array, ...]:
     """Convolve each channel with its past, as the standard CausalConvWithState does.
 
     With `channels_last`, the input and the state are [batch, length, *channels].
     """
-    refuse_options(ndim=ndim != 1, state_window=state_window != 0)
+    refuse_options(  # onnxruntime has these only for CUDA.
+        ndim=ndim != 1,
+        state_window=state_window != 0,
+        state_length=state_length != 0,
+        state_channels_last=state_channels_last not in (-1, channels_last),
+        state_update_capacity=state_update_capacity != 0,
+        input_channels=input_channels != 0,
+        input_channel_offset=input_channel_offset != 0,
+    )
     if not channels_last:
         return causal_conv_with_state(ctx, input, weight, bias, past_state, activation, dilation)
 

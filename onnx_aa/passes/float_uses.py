@@ -40,6 +40,7 @@ _ATTENTION_MASKS = {
     ("", "Attention", 3),
     ("com.microsoft", "Attention", 5),
     ("com.microsoft", "MultiHeadAttention", 5),
+    ("com.microsoft", "DecoderMaskedMultiHeadAttention", 4),
     ("com.microsoft", "GroupQueryAttention", 10),
 }
 

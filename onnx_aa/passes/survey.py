@@ -207,6 +207,8 @@ class Subgraph:
         self._survey = survey
         self.graph = graph
         self.captures = [v for v in nodes.captures(graph) if survey.constant(v) is None]
+        fed = (value for value in graph.inputs if not value.is_initializer())
+        self.declared_inputs = {str(value.name): declared_type(value) for value in fed}
         self.input_shapes = list(map(_declared_shape, graph.inputs))
         self.output_shapes = list(map(_declared_shape, graph.outputs))
         self.part: Part | None = None

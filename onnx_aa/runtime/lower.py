@@ -217,6 +217,10 @@ class Closure:
     captured: Sequence[Value]
 
     @property
+    def declared_inputs(self) -> Mapping[str, Type]:
+        return self.subgraph.declared_inputs
+
+    @property
     def input_shapes(self) -> Sequence[tuple[int | None, ...] | None]:
         return self.subgraph.input_shapes
 

@@ -27,7 +27,8 @@ CONTRIBUTED = """
     MatMulBnb4 MoE MurmurHash3 NhwcMaxPool QAttention QEmbedLayerNormalization QGemm QLinearAdd
     QLinearAveragePool QLinearConcat QLinearConv QLinearGlobalAveragePool QLinearLeakyRelu
     QLinearMul QLinearSigmoid QLinearSoftmax QLinearWhere QMoE QuantizeLinear RotaryEmbedding
-    Tokenizer Trilu
+    Tokenizer Trilu ConvTransposeWithDynamicPads CropAndResize DecoderMaskedMultiHeadAttention
+    GatedDeltaNet GreedySearch Range TransposeMatMul
 """
 OPSETS = dict.fromkeys(EARLY, 8) | {f"com.microsoft.{name}": 1 for name in CONTRIBUTED.split()}
 
@@ -175,3 +176,20 @@ def test_bad_arguments_are_explained(op_type, inputs, attributes, message):
     domain = "" if op_type in EARLY else "com.microsoft"
     with pytest.raises(aa.InvalidArgumentError, match=message):
         aa.dispatch(op_type, *inputs, domain=domain, **attributes)
+
+
+def test_causal_conv_takes_every_attribute_at_its_default(backend):
+    defaults = dict.fromkeys(["state_length", "state_update_capacity", "input_channels"], 0)
+    defaults |= {"input_channel_offset": 0, "state_channels_last": -1, "outputs": 2, **MICROSOFT}
+    inputs = normal(1, 2, 5), normal(2, 1, 3)
+    expected = runtime("CausalConvWithState", *inputs, **defaults)
+    assert_matches(backend.run("CausalConvWithState", *inputs, **defaults), expected)
+
+
+def test_crops_of_any_size_end_exactly_at_the_last_pixel(library):
+    inputs = normal(1, 2, 7, 11), np.float32([[0.1, 0.3, 1, 1], [1, 1, 0, 0]]), np.int32([0, 0])
+    for size in np.int32([[4, 7], [13, 14]]):
+        expected = runtime("CropAndResize", *inputs, size, **MICROSOFT)
+        assert_matches(
+            library.run("CropAndResize", *inputs, size, **MICROSOFT), expected, atol=1e-5
+        )

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,6 +106,7 @@ class PythonBody:
     """A Python callable in the place of a subgraph."""
 
     input_shapes = output_shapes = fallback_reasons = ()
+    declared_inputs: Mapping[str, Type] = MappingProxyType({})
     wide_outputs = None
 
     def __init__(self, function: Callable[..., Value], backend: Backend) -> None:

@@ -1,11 +1,16 @@
-"""onnxruntime's GroupQueryAttention, whose cache holds a different length for each item."""
+"""onnxruntime's GroupQueryAttention and SparseAttention, whose items each have their own length."""
 
 from __future__ import annotations
+
+from math import prod
+
+from onnx_ir import DataType
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, Array
-from onnx_aa.kernels._checks import check_broadcasts, check_shape, check_together
+from onnx_aa.kernels._checks import check_broadcasts, check_choice, check_shape, check_together
+from onnx_aa.kernels._conversion import convert
 from onnx_aa.kernels._indices import checked_indices
 from onnx_aa.kernels._kernel import contrib
 from onnx_aa.kernels.attention._heads import (
@@ -16,15 +21,18 @@ from onnx_aa.kernels.attention._heads import (
     merge_heads,
     per_item,
     positions,
-    refuse_options,
     split_heads,
     window,
 )
 from onnx_aa.kernels.attention.rotary import angles_at, rotate
 from onnx_aa.primitives.attention import both_masks
+from onnx_aa.primitives.matmul import upcast
+from onnx_aa.primitives.quantization import split_fields
 
 _STAGES = {0: None, 1: Stage.MASKED, 2: Stage.WEIGHTS}
 """By `qk_output`."""
+_CODES = {(DataType.INT8, 8), (DataType.FLOAT8E4M3FN, 8), (DataType.UINT8, 4)}
+"""The types of a quantised cache, each with its `kv_cache_bit_width`."""
 
 
 @contrib(
@@ -33,8 +41,9 @@ _STAGES = {0: None, 1: Stage.MASKED, 2: Stage.WEIGHTS}
     "total_sequence_length: int32, cos_cache?: T, sin_cache?: T, position_ids?: int64, "
     "attention_bias?: T, head_sink?: T, k_scale?: float, v_scale?: float, q_norm_weight?: T, "
     "k_norm_weight?: T, query_seqlens?: int32 "
-    "-> output: T, present_key?: T, present_value?: T, output_qk?: T",
-    {"T": FLOATS},
+    "-> output: T, present_key?: C, present_value?: C, output_qk?: T",
+    {"T": FLOATS, "C": (*FLOATS, *dict(_CODES))},
+    output_types=lambda attributes, input_types: input_types[0],
     halves=True,
 )
 def group_query_attention(
@@ -48,14 +57,15 @@ def group_query_attention(
     total_sequence_length: int,
     cos_cache: Array | None,
     sin_cache: Array | None,
-    position_ids: Array | None,
-    attention_bias: Array | None,
-    head_sink: Array | None,
-    k_scale: Array | None,
-    v_scale: Array | None,
-    q_norm_weight: Array | None,
-    k_norm_weight: Array | None,
-    query_seqlens: Array | None,
+    position_ids: Array | None = None,
+    attention_bias: Array | None = None,
+    head_sink: Array | None = None,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+    q_norm_weight: Array | None = None,
+    k_norm_weight: Array | None = None,
+    query_seqlens: Array | None = None,
+    *,
     num_heads: int,
     kv_num_heads: int,
     causal: bool = True,
@@ -83,14 +93,17 @@ def group_query_attention(
     Before that, Q and K may be RMS-normalised, and turned as by RotaryEmbedding. `softcap` bounds
     the scores as in Attention. `head_sink` is one more score in each softmax, with no value;
     `smooth_softmax` makes it 0. A `sliding_window_cache` keeps its length by dropping old rows.
+
+    A quantised cache holds round(K / k_scale) and round(V / v_scale), and attention reads those
+    times their scales, of which there is one, or one for each head and channel.
     """
-    _refuse_quantized_cache(k_scale, v_scale, k_quant_type, v_quant_type, kv_cache_bit_width)
     _check_attributes(ctx, causal, local_window_size, qk_output)
 
     # Split the heads, and find the positions at which each item's new tokens start and end.
     q, k, v = split_qkv(ctx, query, key, value, num_heads, kv_num_heads)
     queries, keys = q.shape[2], total_sequence_length
-    check_cache(past_key, past_value, k, v, keys, query_seqlens is not None or sliding_window_cache)
+    k_scale = _cache_scale(ctx, "k", k, k_scale, k_quant_type, kv_cache_bit_width)
+    v_scale = _cache_scale(ctx, "v", v, v_scale, v_quant_type, kv_cache_bit_width)
     starts, ends = _spans(ctx, seqlens_k, query_seqlens, q, keys)
     bias = bias_for(attention_bias, q, keys)
 
@@ -105,6 +118,8 @@ def group_query_attention(
         k = rotate(ctx, k, cos, sin, rotary_interleaved) if k.shape[2] else k
 
     # Append to the cache. Once one has slid, positions count from its row 0.
+    k, v = _quantize(ctx, k, k_scale), _quantize(ctx, v, v_scale)
+    check_cache(past_key, past_value, k, v, keys, query_seqlens is not None or sliding_window_cache)
     capacity = _sliding_rows(ctx, past_key, local_window_size, k) if sliding_window_cache else keys
     if slides := keys > capacity:
         first, next_first = (_evicted(ctx, n, capacity, local_window_size) for n in (starts, ends))
@@ -118,8 +133,8 @@ def group_query_attention(
     y, scores = attend(
         ctx,
         q,
-        k[:, :, :keys, :],
-        v[:, :, :keys, :],
+        _dequantize(ctx, k[:, :, :keys, :], k_scale, q),
+        _dequantize(ctx, v[:, :, :keys, :], v_scale, q),
         both_masks(ctx, bias, seen),
         scale=scale or None,
         softcap=softcap,
@@ -129,6 +144,76 @@ def group_query_attention(
     if slides:
         k, v = (_slices_from(ctx, x, next_first - first, capacity, axis=2) for x in (k, v))
     return merge_heads(ctx, y), k, v, None if scores is None else ctx.xp.where(seen, scores, 0.0)
+
+
+@contrib(
+    "SparseAttention",
+    "query: T, key?: T, value?: T, past_key: T, past_value: T, block_row_indices: int32, "
+    "block_col_indices: int32, total_sequence_length: int32, key_total_sequence_lengths: int32, "
+    "cos_cache?: T, sin_cache?: T -> output: T, present_key: T, present_value: T",
+    {"T": FLOATS},
+    halves=True,
+)
+def sparse_attention(
+    ctx: Context,
+    query: Array,
+    key: Array | None,
+    value: Array | None,
+    past_key: Array,
+    past_value: Array,
+    block_row_indices: Array,
+    block_col_indices: Array,
+    total_sequence_length: int,
+    key_total_sequence_lengths: Array,
+    cos_cache: Array | None,
+    sin_cache: Array | None,
+    num_heads: int,
+    kv_num_heads: int,
+    sparse_block_size: int,
+    scale: float = 0.0,
+    do_rotary: bool = False,
+    rotary_interleaved: bool = False,
+) -> tuple[Array | None, ...]:
+    """GroupQueryAttention in which a block of queries sees only some blocks of keys.
+
+    A layout says which, as a matrix in compressed sparse rows. The heads take the layouts in turn.
+    `key_total_sequence_lengths` counts each item's past and new tokens.
+    """
+    check_shape("block_row_indices", block_row_indices, ("layouts", "blocks + 1"))
+    xp, (layouts, bounds), keys = ctx.xp, block_row_indices.shape, total_sequence_length
+    check_shape("block_col_indices", block_col_indices, (layouts, "entries"))
+    if min(layouts, sparse_block_size, keys) < 1 or keys > (bounds - 1) * sparse_block_size:
+        raise InvalidArgumentError(
+            f"{layouts} layouts of {bounds - 1} blocks of {sparse_block_size} tokens do not cover "
+            f"a total_sequence_length of {keys}. Give layouts that do."
+        )
+    q, _, _ = split_qkv(ctx, query, key, value, num_heads, kv_num_heads)
+    starts, _ = _spans(ctx, key_total_sequence_lengths - 1, None, q, keys)
+
+    # Each layout as a dense table of the blocks in use. A last row and column take the others.
+    side, tables = (keys - 1) // sparse_block_size + 2, []
+    entries = xp.arange(block_col_indices.shape[1], dtype=xp.int32, device=ctx.device)
+    empty = xp.zeros(side * side, dtype=xp.int32, device=ctx.device)
+    for layout in range(layouts):
+        rows = xp.searchsorted(block_row_indices[layout, 1:], entries, side="right")
+        columns = xp.astype(block_col_indices[layout, :], rows.dtype)
+        cells = xp.clip(rows, 0, side - 1) * side + xp.clip(columns, 0, side - 1)
+        tables.append(ctx.primitives.scatter(empty, cells, xp.ones_like(entries)) > 0)
+    table = (positions(ctx, num_heads) % layouts)[:, None, None]
+    row = (starts + positions(ctx, q.shape[2])[:, None]) // sparse_block_size
+    cells = (table * side + row) * side + positions(ctx, keys) // sparse_block_size
+
+    return group_query_attention(
+        ctx,
+        *(query, key, value, past_key, past_value, key_total_sequence_lengths - 1, keys),
+        *(cos_cache, sin_cache),
+        attention_bias=ctx.primitives.take(xp.concat(tables), cells, axis=0),
+        num_heads=num_heads,
+        kv_num_heads=kv_num_heads,
+        scale=scale,
+        do_rotary=do_rotary,
+        rotary_interleaved=rotary_interleaved,
+    )
 
 
 @primitive
@@ -165,12 +250,46 @@ def append_to_cache(
     return caches
 
 
-def _refuse_quantized_cache(
-    k_scale: Array | None, v_scale: Array | None, k_type: str, v_type: str, bits: int
-) -> None:
-    refuse_options(k_quant_type=k_type != "NONE", v_quant_type=v_type != "NONE")
-    refuse_options(kv_cache_bit_width=bits != 0)
-    refuse_options(k_scale=k_scale is not None, v_scale=v_scale is not None)
+def _cache_scale(
+    ctx: Context, name: str, x: Array, scale: Array | None, mode: str, bits: int
+) -> Array | None:
+    """The scale of a quantised cache, as something that broadcasts to its heads `x`."""
+    check_choice(f"{name}_quant_type", mode, ("NONE", "PER_TENSOR", "PER_CHANNEL"))
+    if mode == "NONE" and not bits:
+        return None
+    shape = (x.shape[1], 1, x.shape[3]) if mode == "PER_CHANNEL" else (1,)
+    if mode == "NONE" or (ctx.input_types[3], bits) not in _CODES:
+        raise InvalidArgumentError(
+            f"{name}_quant_type is {mode}, kv_cache_bit_width is {bits}, and the past is "
+            f"{ctx.input_types[3].name.lower()}. To quantise it, choose a mode, and give int8 or "
+            "float8e4m3fn with 8 bits, or uint8 with 4."
+        )
+    if scale is None or prod(scale.shape) != prod(shape):
+        raise InvalidArgumentError(f'{mode} needs a "{name}_scale". Give {prod(shape)} values.')
+    return ctx.xp.astype(ctx.xp.reshape(scale, shape), upcast(ctx, x).dtype, copy=False)
+
+
+def _quantize(ctx: Context, x: Array, scale: Array | None) -> Array:
+    """Rows as a cache holds them. A uint8 has two codes of 4 bits, plus 8, the first in its low."""
+    if scale is None:
+        return x
+    xp, to, steps = ctx.xp, ctx.input_types[3], ctx.xp.divide(upcast(ctx, x), scale)
+    if to == DataType.FLOAT8E4M3FN:
+        return convert(ctx, steps, to, saturate=True)
+    if to == DataType.INT8:
+        return ctx.primitives.quantize(steps, None, to=to)
+    codes = xp.astype(ctx.primitives.quantize(steps, None, to=DataType.INT4) + 8, xp.uint8)
+    codes = ctx.primitives.pad(codes, [(0, 0), (0, 0), (0, 0), (0, x.shape[3] % 2)], value=0)
+    return codes[..., 0::2] + 16 * codes[..., 1::2]
+
+
+def _dequantize(ctx: Context, x: Array, scale: Array | None, q: Array) -> Array:
+    """The rows of a cache as floats like the queries."""
+    if scale is None:
+        return x
+    if ctx.input_types[3] == DataType.UINT8:
+        x = ctx.xp.astype(split_fields(ctx, x, 4)[..., : q.shape[3]], scale.dtype) - 8
+    return ctx.xp.astype(ctx.primitives.dequantize(x, scale, None), q.dtype, copy=False)
 
 
 def _check_attributes(ctx: Context, causal: bool, local_window_size: int, qk_output: int) -> None:
@@ -213,8 +332,8 @@ def check_cache(
     check_past(past_key, past_value, k, v)
     if any(x is not None and x.dtype != k.dtype for x in (past_key, past_value)):
         raise InvalidArgumentError(
-            '"past_key" and "past_value" must have the type of "query": a quantised cache is not '
-            "supported. Cast them."
+            '"past_key" and "past_value" must have the type of "query". Cast them, or describe a '
+            "quantised cache with k_quant_type and v_quant_type."
         )
     fewest = max(k.shape[2], 1)
     most = k.shape[2] + (0 if past_key is None else past_key.shape[2])

@@ -1,4 +1,4 @@
-"""onnxruntime's Attention and MultiHeadAttention."""
+"""onnxruntime's Attention, MultiHeadAttention and DecoderMaskedMultiHeadAttention."""
 
 from __future__ import annotations
 
@@ -8,12 +8,14 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, HALVES, Array
 from onnx_aa.kernels._checks import check_broadcasts, check_shape
+from onnx_aa.kernels._indices import checked_range
 from onnx_aa.kernels._kernel import contrib
 from onnx_aa.kernels.attention._heads import (
     Stage,
     append_to_past,
     attend,
     check_heads,
+    check_past,
     merge_heads,
     per_item,
     positions,
@@ -38,7 +40,7 @@ def attention(
     mask_index: Array | None,
     past: Array | None,
     attention_bias: Array | None,
-    past_sequence_length: Array | None,
+    past_sequence_length: int | None,
     num_heads: int,
     qkv_hidden_sizes: tuple[int, ...] = (),
     unidirectional: bool = False,
@@ -52,19 +54,17 @@ def attention(
 
     Each head is softmax(scale * Q @ Kᵀ + attention_bias + padding) @ V. The padding is
     `mask_filter_value` for the keys that `mask_index` hides. `past` and `present` stack the keys
-    on the values. With `unidirectional`, a query sees no later key.
+    on the values. With `unidirectional`, a query sees no later key. With
+    `past_present_share_buffer` they have a fixed size, of which `past_sequence_length` is filled.
     """
-    refuse_options(
-        do_rotary=do_rotary,
-        past_present_share_buffer=past_present_share_buffer,
-        past_sequence_length=past_sequence_length is not None,
-    )
+    refuse_options(do_rotary=do_rotary)
+    filled = _filled(past_present_share_buffer, past, past_sequence_length)
     check_shape("input", input, ("batch", "length", "hidden"))
     check_shape("weights", weights, (input.shape[2], "hidden"))
     check_shape("bias", bias, weights.shape[1:])
     projected = ctx.primitives.linear(input, weights, bias)
     options = (num_heads, qkv_hidden_sizes, unidirectional, scale, mask_filter_value)
-    return self_attention(ctx, projected, mask_index, past, attention_bias, *options)
+    return self_attention(ctx, projected, mask_index, past, attention_bias, *options, filled)
 
 
 def self_attention(
@@ -78,6 +78,7 @@ def self_attention(
     unidirectional: bool,
     scale: float,
     mask_filter_value: float,
+    filled: int | None = None,
 ) -> tuple[Array, Array | None]:
     """The output and the cache of Attention, given query, key and value side by side."""
     batch, _, columns = projected.shape
@@ -92,12 +93,12 @@ def self_attention(
     q, k, v = (split_heads(ctx, name, projected[..., i:j], num_heads) for name, (i, j) in spans)
     check_heads(q, k, v)
     past_key, past_value = (None, None) if past is None else (past[0, ...], past[1, ...])
-    k, v, offset = append_to_past(ctx, past_key, past_value, k, v)
+    k, v, offset, present = _with_past(ctx, past_key, past_value, k, v, filled)
 
     mask = _additive_mask(ctx, "mask_index", mask_index, mask_filter_value, attention_bias, q, k)
     causal_offset = offset if unidirectional else None
     y, _ = attend(ctx, q, k, v, mask, scale=scale or None, causal_offset=causal_offset)
-    return merge_heads(ctx, y), ctx.xp.stack([k, v]) if ctx.wants(1) else None
+    return merge_heads(ctx, y), ctx.xp.stack(present) if ctx.wants(1) else None
 
 
 @contrib(
@@ -118,7 +119,7 @@ def multi_head_attention(
     attention_bias: Array | None,
     past_key: Array | None,
     past_value: Array | None,
-    past_sequence_length: Array | None,
+    past_sequence_length: int | None,
     cache_indirection: Array | None,
     num_heads: int,
     unidirectional: bool = False,
@@ -130,11 +131,10 @@ def multi_head_attention(
     `bias` is added to Q, K and V, which may come packed into one input or two. K and V are then
     appended to the past ones. The padding is `mask_filter_value` for the keys that
     `key_padding_mask` hides. With `unidirectional`, a query sees no later key.
+
+    With `past_sequence_length` the cache has a fixed size, and only so many rows are filled. Beam j
+    of item i then reads row t from that item's beam `cache_indirection[i, j, t]`.
     """
-    refuse_options(
-        past_sequence_length=past_sequence_length is not None,
-        cache_indirection=cache_indirection is not None,
-    )
     q, k, v = _unpack(ctx, query, key, value, num_heads)
     check_heads(q, k, v)
     if bias is not None:
@@ -145,14 +145,101 @@ def multi_head_attention(
         q = q + q_bias
         if key is None or key.ndim != 4:  # Cached keys and values have theirs already.
             k, v = k + k_bias, v + v_bias
-    k, v, offset = append_to_past(ctx, past_key, past_value, k, v)
+    buffer = past_sequence_length, cache_indirection
+    k, v, offset, present = _with_past(ctx, past_key, past_value, k, v, *buffer)
 
     padding = ("key_padding_mask", key_padding_mask, mask_filter_value)
     mask = _additive_mask(ctx, *padding, attention_bias, q, k)
     lead = _causal_offset(ctx, offset, q, k) if unidirectional else None
     stage = Stage.MASKED if ctx.wants(3) else None
     y, scores = attend(ctx, q, k, v, mask, scale=scale or None, causal_offset=lead, stage=stage)
-    return merge_heads(ctx, y), k, v, scores
+    return merge_heads(ctx, y), *present, scores
+
+
+@contrib(
+    "DecoderMaskedMultiHeadAttention",
+    "query: T, key?: T, value?: T, mask_index?: int32, attention_bias?: T, past_key?: T, "
+    "past_value?: T, past_sequence_length?: int32, beam_width?: int32, cache_indirection?: int32, "
+    "bias?: T -> output: T, present_key?: T, present_value?: T, qk?: T",
+    {"T": FLOATS},
+    halves=True,
+)
+def decoder_masked_multi_head_attention(
+    ctx: Context,
+    query: Array,
+    key: Array | None,
+    value: Array | None,
+    mask_index: Array | None,
+    attention_bias: Array | None,
+    past_key: Array | None,
+    past_value: Array | None,
+    past_sequence_length: int | None,
+    beam_width: int | None,
+    cache_indirection: Array | None,
+    bias: Array | None,
+    num_heads: int,
+    scale: float = 0.0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: bool = False,
+    output_qk: bool = False,  # It says whether "qk" is an output, as the node does.
+) -> tuple[Array | None, ...]:
+    """MultiHeadAttention of one token to a cache of fixed size, or to another sequence.
+
+    Without `key` and `value`, `query` holds all three side by side.
+    """
+    check_shape("query", query, ("batch", 1, "hidden"))
+    if key is None and value is None:
+        query, key, value = ctx.xp.unstack(split_heads(ctx, "query", query, 3), axis=1)
+    if past_key is not None and (beam_width or 1) > 1 and cache_indirection is None:
+        raise InvalidArgumentError(f'beam_width is {beam_width}. Give "cache_indirection" too.')
+    filled = _filled(past_present_share_buffer, past_key, past_sequence_length)
+    inputs = (query, key, value, bias, mask_index, attention_bias, past_key, past_value, filled)
+    return multi_head_attention(
+        ctx, *inputs, cache_indirection, num_heads, False, scale, mask_filter_value
+    )
+
+
+def _filled(is_buffer: bool, past: Array | None, length: int | None) -> int | None:
+    """How many rows of a cache of fixed size are filled. None stands for a cache that grows."""
+    if is_buffer and past is not None and length is None:
+        raise InvalidArgumentError('past_present_share_buffer is set. Give "past_sequence_length".')
+    return length if is_buffer else None
+
+
+def _with_past(
+    ctx: Context,
+    past_key: Array | None,
+    past_value: Array | None,
+    k: Array,
+    v: Array,
+    filled: int | None,
+    beams: Array | None = None,
+) -> tuple[Array, Array, int, list[Array]]:
+    """The keys and the values to attend to, how many of them are past, and the two new caches."""
+    if filled is None or past_key is None or past_value is None:
+        k, v, offset = append_to_past(ctx, past_key, past_value, k, v)
+        return k, v, offset, [k, v]
+    check_past(past_key, past_value, k, v)
+    xp, end, (batch, _, rows, _) = ctx.xp, filled + k.shape[2], past_key.shape
+    if filled < 0 or end > rows:
+        raise InvalidArgumentError(
+            f"past_sequence_length is {filled}, and {k.shape[2]} tokens are new, but the cache has "
+            f"{rows} rows. Give a length from 0 on, and a cache that holds both."
+        )
+    pasts = [x[:, :, :filled, :] for x in (past_key, past_value)]
+    present = [
+        xp.concat([past, new, whole[:, :, end:, :]], axis=2)
+        for past, new, whole in zip(pasts, (k, v), (past_key, past_value), strict=True)
+    ]
+    if beams is not None:
+        width = max(beams.shape[1], 1) if beams.ndim == 3 else 1
+        check_shape("cache_indirection", beams, (batch // width, width, rows))
+        beams = checked_range(ctx, "cache_indirection", beams[..., :filled], 0, width - 1)
+        first = per_item(ctx, positions(ctx, batch) // width * width)
+        sources = first + xp.astype(xp.reshape(beams, (batch, 1, filled, 1)), ctx.index_dtype)
+        pasts = [ctx.primitives.take_along_axis(x, sources, axis=0) for x in pasts]
+    k, v = (xp.concat(pair, axis=2) for pair in zip(pasts, (k, v), strict=True))
+    return k, v, filled, present
 
 
 def _causal_offset(ctx: Context, past: int, q: Array, k: Array) -> int | Array:

@@ -11,7 +11,7 @@ from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.value_types import FLOATS, INTEGERS, Array
 from onnx_aa.kernels._checks import check_broadcasts, check_choice, check_rank, check_shape
 from onnx_aa.kernels._indices import checked_indices, diagonals
-from onnx_aa.kernels._kernel import MICROSOFT, kernel
+from onnx_aa.kernels._kernel import MICROSOFT, contrib, kernel
 from onnx_aa.primitives.matmul import upcast
 
 
@@ -99,13 +99,8 @@ def gemm(
     return sum(scaled[1:], scaled[0])
 
 
-@kernel(
-    "FusedMatMul",
-    domain=MICROSOFT,
-    signature="A: T, B: T -> Y: T",
-    constraints={"T": FLOATS},
-    halves=True,
-)
+@contrib("FusedMatMul", "A: T, B: T -> Y: T", {"T": FLOATS}, halves=True)
+@contrib("TransposeMatMul", "A: T, B: T -> Y: T", {"T": FLOATS}, halves=True)
 def fused_matmul(
     ctx: Context,
     a: Array,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypedDict, Unpack
 
 from onnx_aa.core.context import Context, primitive
@@ -16,7 +16,7 @@ from onnx_aa.core.symbols import (
     simplified,
 )
 from onnx_aa.core.value_types import Array
-from onnx_aa.kernels._checks import check_shape
+from onnx_aa.kernels._checks import check_rank, check_shape, move_axis
 from onnx_aa.primitives.indexing import slice_axis
 from onnx_aa.primitives.windows import Windows
 
@@ -212,3 +212,13 @@ def pool_windows(
             after = max(last_start + span - before - size, 0)
         pads.append((before, after))
     return declared._replace(pads=tuple(pads)), declared
+
+
+def by_channel(
+    ctx: Context, function: Callable[[Array], Array], x: Array, channels_last: bool
+) -> Array:
+    """Apply a function that has the channels on axis 1."""
+    check_rank("X", x, 3)
+    if not channels_last:
+        return function(x)
+    return move_axis(ctx.xp, function(move_axis(ctx.xp, x, -1, 1)), 1, -1)

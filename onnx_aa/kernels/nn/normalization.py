@@ -124,7 +124,7 @@ def group_normalization(
     bias: Array,
     num_groups: int,
     epsilon: float,
-    stash_type: DataType,
+    stash_type: DataType = DataType.FLOAT,
 ) -> Array:
     """(x - mean) / sqrt(variance + epsilon) * scale + bias.
 

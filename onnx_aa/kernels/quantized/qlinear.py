@@ -10,9 +10,9 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array
-from onnx_aa.kernels._checks import as_scalar, check_rank, move_axis
+from onnx_aa.kernels._checks import as_scalar
 from onnx_aa.kernels._kernel import F, contrib
-from onnx_aa.kernels.nn._windows import WindowAttributes
+from onnx_aa.kernels.nn._windows import WindowAttributes, by_channel
 from onnx_aa.kernels.nn.pooling import average_pool_1, global_average_pool, max_pool
 from onnx_aa.kernels.nn.softmax import softmax, softmax_1
 from onnx_aa.kernels.quantized.conv import qlinear_conv
@@ -137,7 +137,7 @@ def qlinear_average_pool(
     def pool(x: Array) -> Array:
         return average_pool_1(ctx, x, ceil_mode, count_include_pad, **window)
 
-    y = _by_channel(ctx, pool, dequantized(ctx, "x", x, x_scale, x_zero_point), channels_last)
+    y = by_channel(ctx, pool, dequantized(ctx, "x", x, x_scale, x_zero_point), channels_last)
     scales = {"y_scale": y_scale, "y_zero_point": y_zero_point}
     return _quantized(ctx, "y", y, scales, shift_first=True)
 
@@ -148,7 +148,7 @@ def qlinear_global_average_pool(
 ) -> Array:
     """quantize(GlobalAveragePool(dequantize(X)))."""
     x = _real(ctx, "x", x, scales)
-    y = _by_channel(ctx, lambda x: global_average_pool(ctx, x), x, channels_last)
+    y = by_channel(ctx, lambda x: global_average_pool(ctx, x), x, channels_last)
     return _quantized(ctx, "y", y, scales)
 
 
@@ -157,7 +157,7 @@ def nhwc_max_pool(
     ctx: Context, x: Array, ceil_mode: bool = False, **window: Unpack[WindowAttributes]
 ) -> Array:
     """MaxPool of bytes whose channels are on the last axis."""
-    return _by_channel(ctx, lambda x: max_pool(ctx, x, ceil_mode, **window), x, channels_last=True)
+    return by_channel(ctx, lambda x: max_pool(ctx, x, ceil_mode, **window), x, channels_last=True)
 
 
 @_qlinear(
@@ -182,7 +182,7 @@ def microsoft_qlinear_conv(
 ) -> Array:
     """ONNX's QLinearConv, where `channels_last` puts the channels of x and y on the last axis."""
     others = (x_scale, x_zero_point, w, w_scale, w_zero_point, y_scale, y_zero_point, b)
-    return _by_channel(
+    return by_channel(
         ctx, lambda x: qlinear_conv(ctx, x, *others, group, **window), x, channels_last
     )
 
@@ -202,13 +202,3 @@ def _quantized(
     if shift_first and zero_point is not None:
         steps, zero_point = steps + ctx.xp.astype(zero_point, steps.dtype), None
     return to_quantized(ctx, steps, zero_point)
-
-
-def _by_channel(
-    ctx: Context, function: Callable[[Array], Array], x: Array, channels_last: bool
-) -> Array:
-    """Apply a function that has the channels on axis 1."""
-    check_rank("X", x, 3)
-    if not channels_last:
-        return function(x)
-    return move_axis(ctx.xp, function(move_axis(ctx.xp, x, -1, 1)), 1, -1)

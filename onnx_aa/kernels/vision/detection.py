@@ -10,10 +10,10 @@ import numpy as np
 
 from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.value_types import Array, HostArray
+from onnx_aa.core.value_types import FLOATS, Array, HostArray
 from onnx_aa.kernels._checks import check_choice, check_shape
 from onnx_aa.kernels._indices import checked_indices
-from onnx_aa.kernels._kernel import kernel
+from onnx_aa.kernels._kernel import contrib, kernel
 from onnx_aa.primitives.resampling import pixel_rows
 
 
@@ -320,3 +320,64 @@ def bin_maxima(
             y = xp.max(masked, axis=3)
         pooled.append(y)
     return xp.stack(pooled)
+
+
+@contrib(
+    "CropAndResize",
+    "X: T, rois: T, batch_indices: int32, crop_size: int32 -> Y: T",
+    {"T": FLOATS},
+    exact_types=True,
+)
+def crop_and_resize(
+    ctx: Context,
+    x: Array,
+    rois: Array,
+    batch_indices: Array,
+    crop_size: tuple[int, ...],
+    mode: str = "bilinear",
+    extrapolation_value: float = 0.0,
+) -> Array:
+    """Sample each box (y1, x1, y2, x2) at `crop_size` points, from corner to corner.
+
+    0 and 1 are the centres of the first and the last pixel, and points beyond them give
+    `extrapolation_value`. A single point lies in the middle. "nearest" rounds a half upward.
+    """
+    check_choice("mode", mode.lower(), ("bilinear", "nearest"))
+    check_shape("X", x, ("N", "C", "H", "W"))
+    check_shape("rois", rois, ("boxes", 4))
+    check_shape("batch_indices", batch_indices, rois.shape[:1])
+    if len(crop_size) != 2 or min(crop_size) < 1 or 0 in x.shape[2:]:
+        raise InvalidArgumentError(
+            f'"crop_size" is {list(crop_size)}, and "X" has the shape {list(x.shape)}. Give both a '
+            "positive height and width."
+        )
+    xp, (batch, _, height, width) = ctx.xp, x.shape
+    images = xp.astype(checked_indices(ctx, batch_indices, batch, negative=False), ctx.index_dtype)
+
+    def along(axis: int) -> tuple[Array, Array, Array, Array]:
+        """For each box and point: whether it is inside, the pixels around it, and the fraction."""
+        start, end = rois[:, axis : axis + 1], rois[:, axis + 2 : axis + 3]
+        count, last = crop_size[axis], x.shape[2 + axis] - 1
+        steps = xp.arange(count, dtype=x.dtype, device=ctx.device)
+        step = xp.divide((end - start) * last, ctx.asarray(max(count - 1, 1), x.dtype))
+        at = xp.where(steps == count - 1, end * last, start * last + steps * step)
+        at = (start + end) / 2 * last if count == 1 else at
+        is_inside = (at >= 0) & (at <= last)
+        at = xp.where(is_inside, at, 0.0)
+        at = xp.floor(at + 0.5) if mode.lower() == "nearest" else at
+        low = xp.astype(xp.floor(at), ctx.index_dtype)
+        return is_inside, low, xp.astype(xp.ceil(at), ctx.index_dtype), at - xp.floor(at)
+
+    rows_inside, top, bottom, down = (v[:, :, None, None] for v in along(0))
+    columns_inside, left, right, across = (v[:, None, :, None] for v in along(1))
+    pixels = pixel_rows(ctx, x)
+
+    def along_row(row: Array) -> Array:
+        first = (images[:, None, None, None] * height + row) * width
+        a, b = (ctx.primitives.take(pixels, (first + i)[..., 0], axis=0) for i in (left, right))
+        return xp.where(across == 0, a, a + (b - a) * across)
+
+    upper, lower = along_row(top), along_row(bottom)
+    y = xp.where(down == 0, upper, upper + (lower - upper) * down)
+    y = xp.where(rows_inside & columns_inside, y, extrapolation_value)
+    return xp.permute_dims(y, (0, 3, 1, 2))

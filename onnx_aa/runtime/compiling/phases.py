@@ -23,7 +23,7 @@ from onnx_aa.dispatch.parameters import Role
 from onnx_aa.runtime.plan import NOTHING, Kind, Plan, Step, with_frees
 
 _ARITHMETIC = (Kind.SHAPE, Kind.CONVERT)
-_RECURRENT = {"RNN", "GRU", "LSTM", "LinearAttention", "SVMClassifier"}
+_RECURRENT = {"RNN", "GRU", "LSTM", "LinearAttention", "GatedDeltaNet", "SVMClassifier"}
 """Their kernels call the `scan` primitive, whose portable version a trace would unroll."""
 
 

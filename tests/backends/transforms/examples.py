@@ -221,3 +221,38 @@ example(
 )
 example(MICROSOFT, "MatMulBnb4", X, u8(12), f(2), K=8, N=3, block_size=16, quant_type=1)
 example(MICROSOFT, "GatherBlockQuantized", u8(4, 8), IDS, f(4, 1), block_size=16)
+
+IMAGE = f(1, 3, 3, 4)
+example(MICROSOFT, "BiasAdd", X, f(8), f(2, 3, 8))
+example(MICROSOFT, "BiasSplitGelu", X, f(8))
+example(MICROSOFT, "NhwcConv", IMAGE, f(2, 2, 2, 4), f(2))
+example(MICROSOFT, "GroupNorm", IMAGE, f(4), f(4), groups=2, activation=1)
+example(MICROSOFT, "SkipGroupNorm", IMAGE, f(4), f(4), f(1, 4), f(4), groups=2, activation=0)
+example(MICROSOFT, "TransposeMatMul", X, f(4, 8), transB=1)
+example(MICROSOFT, "ConvTransposeWithDynamicPads", X, f(3, 2, 3), i64([1, 0]), f(2))
+example(
+    MICROSOFT, "CropAndResize", IMAGE, np.float32([[0.1, 0.2, 0.8, 0.9]]), i32([0]), i32([2, 2])
+)
+example(
+    MICROSOFT,
+    "GatedDeltaNet",
+    *(f(3, 1, 2), f(3, 1, 2), f(3, 2, 2), i32([0, 1, 3]), f(3, 2), f(3, 2), f(2, 2, 2, 2)),
+    *(f(2), f(2)),
+    gate_activation="softplus",
+    qk_l2_norm=1,
+)
+example(
+    MICROSOFT,
+    "DecoderMaskedMultiHeadAttention",
+    *(*f(3, 2, 1, 4), None, None, *f(2, 2, 1, 3, 4), i32([2]), i32([2]), IDS[None] % 2),
+    num_heads=1,
+    past_present_share_buffer=1,
+)
+example(
+    MICROSOFT,
+    "SparseAttention",
+    *(*f(3, 1, 3, 4), *f(2, 1, 1, 4, 4), i32([[0, 1, 2]]), i32([[0, 1]]), i32([3]), i32([3])),
+    num_heads=1,
+    kv_num_heads=1,
+    sparse_block_size=2,
+)

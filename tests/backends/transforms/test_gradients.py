@@ -17,6 +17,7 @@ NO_GRADIENT = {
     "it draws random numbers, whose distribution alone depends on the input": [
         *("Bernoulli", "RandomNormalLike", "RandomUniformLike"),
     ],
+    "it chooses tokens, and reads their scores on the host": ["BeamSearch", "WhisperBeamSearch"],
     "it reinterprets bits": ["BitCast"],
     "it works on Python dicts": ["CastMap", "DictVectorizer", "ZipMap"],
     "it rounds its input to 8 bits": ["DynamicQuantizeMatMul"],

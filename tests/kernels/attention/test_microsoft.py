@@ -1,6 +1,8 @@
 """onnxruntime's attention operators, against onnxruntime."""
 
+import ml_dtypes
 import numpy as np
+import onnxruntime
 import pytest
 from onnx import TensorProto
 
@@ -227,7 +229,7 @@ def test_group_query_attention_without_64_bits(library):
     ("options", "message"),
     [
         ({"sliding_window_cache": 1}, "Give a positive window, and a cache of a fixed length"),
-        ({"k_quant_type": "PER_TENSOR"}, '"k_quant_type" is not supported'),
+        ({"k_quant_type": "PER_TENSOR"}, "give int8 or float8e4m3fn with 8 bits"),
         (
             dict.fromkeys(["past_key", "past_value"], np.zeros((2, 2, 4, 16), np.int8)),
             "quantised cache",
@@ -246,7 +248,183 @@ def test_group_query_attention_refusals(library, options, message):
         library.run("GroupQueryAttention", *inputs, **keywords)
 
 
-@pytest.mark.parametrize("option", ["do_rotary", "past_present_share_buffer"])
-def test_options_that_are_not_implemented_are_refused_by_name(library, option):
-    with pytest.raises(aa.InvalidArgumentError, match=f'"{option}" is not supported'):
-        library.run("Attention", Q, normal(8, 24), num_heads=2, **{option: 1}, **MICROSOFT)
+def test_an_option_that_is_not_implemented_is_refused_by_name(library):
+    with pytest.raises(aa.InvalidArgumentError, match='"do_rotary" is not supported'):
+        library.run("Attention", Q, normal(8, 24), num_heads=2, do_rotary=1, **MICROSOFT)
+
+
+CODES = {8: (np.int8, 16), 4: (np.uint8, 8)}
+
+
+def quantized(bits, mode, stored, totals, **options):
+    """`grouped`'s options for a cache of random codes."""
+    dtype, size = CODES[bits]
+    shape = (2, len(totals), 2, stored, size)
+    past = np.random.default_rng(0).integers(256, size=shape).astype(dtype)
+    scales = (1 + np.abs(normal(2, 32 if mode == "PER_CHANNEL" else 1))) / 2 ** (bits - 1)
+    return {
+        "stored": stored,
+        "totals": totals,
+        "past_key": past[0],
+        "past_value": past[1],
+        "k_scale": scales[0],
+        "v_scale": scales[1],
+        "kv_cache_bit_width": bits,
+        "k_quant_type": mode,
+        "v_quant_type": mode,
+        **options,
+    }
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    ("bits", "mode"), [(8, "PER_TENSOR"), (8, "PER_CHANNEL"), (4, "PER_CHANNEL")]
+)
+@pytest.mark.full_on_jax
+def test_group_query_attention_with_a_quantized_cache(backend, step, bits, mode):
+    assert_grouped_agrees(backend, **quantized(bits, mode, **STEPS[step], **ROTARY))
+
+
+@pytest.mark.full_on_jax
+def test_quantized_cache_slides(backend):
+    sliding = {"sliding_window_cache": 1, "local_window_size": 3}
+    inputs, keywords = grouped(**quantized(8, "PER_TENSOR", 3, [6, 4], queries=1, **sliding))
+    expected = runtime("GroupQueryAttention", *inputs, **keywords)
+    assert_matches(backend.run("GroupQueryAttention", *inputs, **keywords), expected, atol=1e-5)
+
+
+@pytest.mark.full_on_jax
+def test_float8_cache_holds_rounded_rows(library):
+    # onnxruntime has it only for CUDA, so it gets floats that are rounded already.
+    def rounded(x):
+        return np.clip(x * 256, -448, 448).astype(ml_dtypes.float8_e4m3fn)
+
+    past, new, step = rounded(normal(2, 2, 4, 16)), normal(2, 1, 32), STEPS["token"]
+    given = {"past_key": past, "past_value": past, "key": new, "value": new}
+    scales = dict.fromkeys(["k_scale", "v_scale"], np.float32([1 / 256]))
+    inputs, keywords = grouped(**quantized(8, "PER_TENSOR", **step, **given, **scales))
+    y, keys, _ = library.run("GroupQueryAttention", *inputs, **keywords)
+    given |= {"key": rounded(new), "value": rounded(new)}
+    inputs, keywords = grouped(**step, **{n: x.astype("f") / 256 for n, x in given.items()})
+    expected = runtime("GroupQueryAttention", *inputs, **keywords)
+    assert_matches(y, expected[0], atol=1e-5)
+    assert_matches(keys[0], rounded(expected[1][0]))
+
+
+def sparse_layouts(blocks):
+    dense = np.tril((normal(2, blocks, blocks) > 0) | np.eye(blocks, dtype=bool))
+    rows = np.pad(dense.sum(2).cumsum(1), [(0, 0), (1, 0)]).astype(np.int32)
+    columns = np.full((2, rows.max()), -1, np.int32)
+    for own, layout in zip(columns, dense, strict=True):
+        own[: layout.sum()] = layout.nonzero()[1]
+    return rows, columns
+
+
+def sparse_on_onnxruntime(*inputs, **options):
+    """It insists on writing into the past."""
+    model, feeds = one_node_model("SparseAttention", *inputs, **options)
+    session = onnxruntime.InferenceSession(model.SerializeToString())
+    values = {n: onnxruntime.OrtValue.ortvalue_from_numpy(x.copy()) for n, x in feeds.items()}
+    binding = session.io_binding()
+    for name, value in values.items():
+        binding.bind_ortvalue_input(name, value)
+    binding.bind_output("y0")
+    binding.bind_ortvalue_output("y1", values["x3"])
+    binding.bind_ortvalue_output("y2", values["x4"])
+    session.run_with_iobinding(binding)
+    return binding.copy_outputs_to_cpu()
+
+
+@pytest.mark.parametrize(("queries", "totals"), [(70, [70, 70]), (1, [70, 37])])
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.full_on_jax
+def test_sparse_attention(backend, queries, totals, is_packed):
+    """onnxruntime gets each item alone: beside a longer one, it misreads the item's weights."""
+    qkv = normal(2, queries, 64), *normal(2, 2, queries, 32)
+    qkv = (np.concatenate(qkv, axis=2), None, None) if is_packed else qkv
+    options = {"num_heads": 4, "kv_num_heads": 2, "sparse_block_size": 16, "do_rotary": 1}
+    options |= {"outputs": 3, **MICROSOFT}
+
+    def inputs(items):
+        tokens = [x if x is None else x[items] for x in (*qkv, *normal(2, 2, 2, 96, 16))]
+        lengths = np.array(max(totals[items]), np.int32), int32(*totals[items])
+        return *tokens, *sparse_layouts(6), *lengths, *normal(2, 96, 8)
+
+    actual = backend.run("SparseAttention", *inputs(slice(2)), **options)
+    for item, total in enumerate(totals):
+        expected = sparse_on_onnxruntime(*inputs(slice(item, item + 1)), **options)
+        for one, other in zip(actual, expected, strict=True):
+            assert_matches(one[item, ..., :total, :], other[0, ..., :total, :], atol=1e-5)
+
+
+TOKEN = tuple(normal(3, 4, 1, 8))
+BUFFERS = tuple(normal(2, 4, 2, 6, 4))
+BEAMS = (normal(2, 2, 6) > 0).astype(np.int32)
+
+
+@pytest.mark.parametrize("filled", [0, 3, 5])
+@pytest.mark.full_on_jax
+def test_multi_head_attention_with_a_buffer_and_beams(backend, filled):
+    inputs = (*TOKEN, normal(24), None, None, *BUFFERS, int32(filled), BEAMS)
+    assert_microsoft_agrees(backend, "MultiHeadAttention", *inputs, num_heads=2, outputs=3)
+
+
+@pytest.mark.full_on_jax
+def test_a_prompt_in_a_buffer_means_the_same_as_after_a_past(backend):
+    options = {"num_heads": 2, "unidirectional": 1, "outputs": 3, **MICROSOFT}
+    y, keys, _ = runtime("MultiHeadAttention", Q, K, V, None, None, None, *PAST, **options)
+    room = [(0, 0), (0, 0), (0, 0), (0, 5), (0, 0)]
+    inputs = (Q, K, V, None, None, None, *np.pad(PAST, room, constant_values=np.nan), int32(2))
+    actual = backend.run("MultiHeadAttention", *inputs, **options)
+    assert_matches([actual[0], actual[1][:, :, :5]], [y, keys], atol=1e-5)
+
+
+@pytest.mark.full_on_jax
+def test_attention_with_a_buffer_means_the_same_as_with_a_past(backend):
+    inputs, options = (Q, normal(8, 24) / 3, normal(24), None), {"num_heads": 2, "outputs": 2}
+    y, present = runtime("Attention", *inputs, PAST, **options, **MICROSOFT)
+    room = [(0, 0), (0, 0), (0, 0), (0, 2), (0, 0)]
+    buffer = (np.pad(PAST, np.multiply(room, 2.5).astype(int)), None, int32(2))
+    options |= {"past_present_share_buffer": 1, **MICROSOFT}
+    actual = backend.run("Attention", *inputs, *buffer, **options)
+    assert_matches(actual, (y, np.pad(present, room)), atol=1e-5)
+
+
+@pytest.mark.parametrize("has_beams", [False, True])
+@pytest.mark.full_on_jax
+def test_decoder_masked_self_attention(backend, has_beams):
+    beams = (int32(2), BEAMS) if has_beams else (None, None)
+    mask = (normal(4, 4) > -0.5).astype(np.int32)
+    rest = (mask, normal(1, 2, 1, 4), *BUFFERS, int32(3), *beams, normal(24))
+    options = {"num_heads": 2, "past_present_share_buffer": 1, "outputs": 3, **MICROSOFT}
+    expected = runtime("DecoderMaskedMultiHeadAttention", *TOKEN, *rest, **options)
+    for inputs in (TOKEN, (np.concatenate(TOKEN, axis=2), None, None)):
+        actual = backend.run("DecoderMaskedMultiHeadAttention", *inputs, *rest, **options)
+        assert_matches(actual, expected, atol=1e-5)
+
+
+@pytest.mark.full_on_jax
+def test_decoder_masked_cross_attention_gives_its_scores(backend):
+    inputs = (TOKEN[0], *BUFFERS, *[None] * 7, normal(24))
+    options = {"num_heads": 2, "output_qk": 1, **MICROSOFT}
+    model, feeds = one_node_model("DecoderMaskedMultiHeadAttention", *inputs, outputs=4, **options)
+    model.graph.node[0].output[1:3] = ["", ""]
+    del model.graph.output[1:3]
+    model.graph.output[1].type.tensor_type.elem_type = TensorProto.FLOAT
+    assert_matches(backend.run_model(model, feeds), run_onnxruntime(model, feeds), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("filled", "beams", "message"),
+    [
+        (6, BEAMS, "past_sequence_length is 6"),
+        (-1, BEAMS, "past_sequence_length is -1"),
+        (3, BEAMS + 1, '"cache_indirection" holds'),
+        (3, BEAMS[:1], r"Give it the shape \[2, 2, 6\]"),
+    ],
+)
+@pytest.mark.full_on_jax
+def test_buffer_refusals(library, filled, beams, message):
+    inputs = (*TOKEN, None, None, None, *BUFFERS, int32(filled), beams)
+    with pytest.raises(aa.InvalidArgumentError, match=message):
+        library.run("MultiHeadAttention", *inputs, num_heads=2, **MICROSOFT)
