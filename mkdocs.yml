@@ -51,6 +51,7 @@ nav:
       - onnxruntime.md
       - training.md
       - transforms.md
+      - exporting.md
       - compiling.md
       - devices.md
       - errors.md

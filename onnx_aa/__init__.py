@@ -26,6 +26,7 @@ from onnx_aa.api.onnxruntime.options import (
 from onnx_aa.api.onnxruntime.session import InferenceSession, ModelMetadata, NodeArg
 from onnx_aa.api.onnxruntime.values import IOBinding, OrtValue
 from onnx_aa.api.session import Session
+from onnx_aa.api.source import to_source
 from onnx_aa.api.training.function import to_function, to_torch
 from onnx_aa.api.training.save import save
 from onnx_aa.core.backend import Backend, Library
@@ -108,6 +109,7 @@ __all__ = [
     "testing",
     "to_function",
     "to_numpy",
+    "to_source",
     "to_torch",
     "trace",
     "use",

@@ -16,6 +16,7 @@ import numpy as np
 
 from onnx_aa.api.onnxruntime.values import moved_to
 from onnx_aa.api.session import Session
+from onnx_aa.api.source import to_source
 from onnx_aa.api.training.save import refuse_data_file
 from onnx_aa.cli.arguments import (
     BACKEND,
@@ -355,3 +356,15 @@ def _print_costs(costs: Sequence[Cost]) -> None:
     ]
     rows.append(["all", "", f"{total * 1e3:.3f}", ""])
     print_table(["operator", "calls", "ms", "share"], rows)
+
+
+@command(
+    "source",
+    MODEL,
+    option("-o", "--output", required=True, metavar="FOLDER", help="a new or empty folder"),
+    option("--library", choices=["torch", "jax"], help="use its own layers, not the array API"),
+)
+def source_command(arguments: Namespace) -> int:
+    """Write a model as a Python package that needs neither onnx_aa nor onnx."""
+    to_source(arguments.model, arguments.output, arguments.library)
+    return 0

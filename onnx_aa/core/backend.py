@@ -160,6 +160,8 @@ class Backend:
     """The integers in one of the library's own random keys. Any other array is handed back."""
     make_module: Callable[..., Any] | None = None
     """Make what `to_torch` returns, from a model's function, parameters and statistics."""
+    source_forms: Callable[[], Mapping[str, Callable[..., Any]]] = dict
+    """Return the versions of primitives that `to_source` copies for this library."""
     is_argument_error: Callable[[Exception], bool] = _is_argument_error
     """Whether the library's exception blames the arguments, as opposed to the device."""
     is_unsupported: Callable[[Exception], bool] = lambda e: isinstance(e, NotImplementedError)

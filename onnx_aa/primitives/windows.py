@@ -57,8 +57,8 @@ class Windows(NamedTuple):
     def along(self, axis: int) -> Windows:
         """These windows along one axis, and single elements along the others."""
         fields: list[Any] = [[value] * len(self.kernel) for value in (1, 1, 1, (0, 0))]
-        for field, own in zip(fields, self, strict=True):
-            field[axis] = own[axis]
+        for values, own in zip(fields, self, strict=True):
+            values[axis] = own[axis]
         return Windows(*fields)
 
     def padded(self, sizes: Sequence[int]) -> tuple[int, ...]:

@@ -88,16 +88,16 @@ def has_rule(bound: Bound) -> bool:
     if not op.is_built_in or op.domain or not _TYPES.issuperset(filter(None, types)):
         return False
     # Before opset 7, broadcasting had rules of its own.
-    return op.op_type in _RULES or (op.op_type in _ELEMENTWISE and "broadcast" not in given)
+    return op.op_type in RULES or (op.op_type in _ELEMENTWISE and "broadcast" not in given)
 
 
 def by_rule(bound: Bound, kernel: Callable[..., Sequence[Value]]) -> Callable[..., Sequence[Size]]:
     """A call on numbers and tuples. `kernel` does the same on arrays, and on symbols."""
     call, name = bound.call, bound.call.operator.op_type
-    if name in _RULES:
-        rule: Rule = partial(_RULES[name], **call.attributes)
+    if name in RULES:
+        rule: Rule = partial(RULES[name], **call.attributes)
     else:
-        rule = _broadcasting(_element_rule(bound), name in _GROWING)
+        rule = broadcasting(element_rule(bound), name in _GROWING)
     if call.operator.reads_shape_only:
         return lambda x: (to_size(kernel(x)[0]) if has_symbols(x.shape) else rule(x),)
 
@@ -112,7 +112,7 @@ def by_rule(bound: Bound, kernel: Callable[..., Sequence[Value]]) -> Callable[..
     return run
 
 
-def _broadcasting(function: Rule, may_grow: bool) -> Rule:
+def broadcasting(function: Rule, may_grow: bool) -> Rule:
     def rule(*inputs: Size) -> Size:
         lengths = {len(x) for x in inputs if type(x) is tuple}
         if not lengths:
@@ -231,7 +231,7 @@ def _element(bound: Bound, items: Sequence[Any]) -> Any:
     if name == "Where" and not _is_symbolic(items[0]):
         return _where(*items)
     if result not in FLOATS and not any(isinstance(x, FloatOfSize | float) for x in items):
-        rule, integers = _element_rule(bound), map(_to_integer, items)
+        rule, integers = element_rule(bound), map(_to_integer, items)
         return _compare(rule, *integers) if name in _COMPARISONS else rule(*integers)
 
     floats = [
@@ -248,7 +248,7 @@ def _element(bound: Bound, items: Sequence[Any]) -> Any:
     return FloatOfSize(size, of_sizes) if result in FLOATS else through_floats(size, of_sizes)
 
 
-def _element_rule(bound: Bound) -> Rule:
+def element_rule(bound: Bound) -> Rule:
     """What an elementwise operator makes of its elements. Symbols compare through `_compare`."""
     name = bound.call.operator.op_type
     if name in ("Cast", "CastLike"):
@@ -349,7 +349,7 @@ _REDUCTIONS: dict[str, Rule] = {
     "ReduceMax": larger,
     "ReduceMin": smaller,
 }
-_RULES: dict[str, Rule] = {
+RULES: dict[str, Rule] = {
     "Shape": lambda data, start=0, end=None: tuple(data.shape)[start:end],
     "Size": lambda data: prod(data.shape),
     "Gather": _gather,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import Any
 
 import jax
@@ -69,6 +70,7 @@ def start(device: Any) -> Backend:
         wait=jax.block_until_ready,
         gradient=lambda function, xs: jax.grad(lambda xs: function(*xs))(tuple(xs)),
         key_data=_key_data,
+        source_forms=lambda: import_module(f"{__name__}._source").FORMS,
         compiler=COMPILER,
     )
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from typing import Any, Literal
 
 import numpy as np
@@ -102,6 +103,7 @@ def describe_device(device: torch.device) -> Backend:
         unmixed=unmixed,
         gradient=lambda function, xs: torch.func.grad(lambda xs: function(*xs))(tuple(xs)),
         make_module=make_module,
+        source_forms=lambda: import_module(f"{__name__}._source").FORMS,
         compiler=compiler_for(device),
     )
 

@@ -35,7 +35,7 @@ def _has_shape(x: Array | None, *shapes: tuple[int, ...]) -> bool:
 
 
 @_fused("Activation", "X: T -> Y: T")
-def activate(ctx: Context, x: Array, *, activation: str, rank: int) -> Array:
+def activate(ctx: Context, x: Array, *, activation: str, rank: int = 0) -> Array:
     """The named activation of x.
 
     Here and below, `rank` is that of the pattern's constants, which broadcast `x` to it.
@@ -45,7 +45,7 @@ def activate(ctx: Context, x: Array, *, activation: str, rank: int) -> Array:
 
 
 @_fused("WholePower", "X: T -> Y: T", halves=False)
-def whole_power(ctx: Context, x: Array, *, exponent: int, rank: int) -> Array:
+def whole_power(ctx: Context, x: Array, *, exponent: int, rank: int = 0) -> Array:
     """x ** 2, x ** 3 or x ** 4, by multiplying."""
     _require(x.ndim >= rank)
     square = x * x
@@ -61,7 +61,7 @@ def layer_norm(
     *,
     axes: Ints,
     epsilon: float,
-    rank: int,
+    rank: int = 0,
 ) -> Array:
     """(x - mean(x)) / sqrt(variance(x) + epsilon) * scale + bias, over the last axes."""
     axis = _first_of_last_axes(x, axes, rank, scale, bias)
@@ -77,7 +77,7 @@ def rms_norm(
     *,
     axes: Ints,
     epsilon: float,
-    rank: int,
+    rank: int = 0,
 ) -> Array:
     """x / sqrt(mean(x ** 2) + epsilon) * scale + bias, over the last axes."""
     axis = _first_of_last_axes(x, axes, rank, scale, bias)

@@ -160,7 +160,7 @@ def layer_normalization(
     b: Array | None,
     axis: int,
     epsilon: float,
-    stash_type: DataType,
+    stash_type: DataType = DataType.FLOAT,
 ) -> Array | tuple[Array, Array, Array]:
     """(x - mean) / sqrt(variance + epsilon) * scale + B, over the axes from `axis` on.
 
@@ -199,7 +199,12 @@ def layer_normalization_1(
 
 @kernel("RMSNormalization", since=23, halves=True)
 def rms_normalization(
-    ctx: Context, x: Array, scale: Array, axis: int, epsilon: float, stash_type: DataType
+    ctx: Context,
+    x: Array,
+    scale: Array,
+    axis: int,
+    epsilon: float,
+    stash_type: DataType = DataType.FLOAT,
 ) -> Array:
     """x / sqrt(mean(x ** 2) + epsilon) * scale, over the axes from `axis` on."""
     axis = normalize_axis(axis, x.ndim)
