@@ -285,19 +285,21 @@ class Padded:
         params = equation.params
         first, last = params["num_consts"], params["num_consts"] + params["num_carry"]
 
+        body = partial(self._call, params["jaxpr"], *inputs[:first])
+        rows = params["jaxpr"].out_avals[params["num_carry"] :]
+        blanks = [jnp.zeros(self._bounds(row.shape), row.dtype) for row in rows]
+
         def step(old: list[Array], slices: Any) -> Any:
-            results = self._call(params["jaxpr"], *inputs[:first], *old, *slices[1:])
-            is_true, pairs = (
-                slices[0] < self._true(params["length"]),
-                zip(results, old, strict=False),
-            )
-            return [jnp.where(is_true, *pair) for pair in pairs], results[len(old) :]
+            # On padding, the body's checks could fail and its loops never end.
+            is_true = slices[0] < self._true(params["length"])
+            results = lax.cond(is_true, lambda: body(*old, *slices[1:]), lambda: [*old, *blanks])
+            return results[: len(old)], results[len(old) :]
 
         numbers = jnp.arange(self._bound(params["length"]))
-        state, rows = lax.scan(
+        state, stacked = lax.scan(
             step, list(inputs[first:last]), [numbers, *inputs[last:]], reverse=params["reverse"]
         )
-        return [*state, *rows]
+        return [*state, *stacked]
 
 
 def _filler(value: Any, like: Array) -> Array:

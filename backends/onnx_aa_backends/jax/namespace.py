@@ -17,6 +17,7 @@ from jax.interpreters import mlir
 
 from onnx_aa.core.backend import Symbols
 from onnx_aa.core.namespaces import amended, keeping_nan
+from onnx_aa.core.symbols import cannot_stay_symbolic
 from onnx_aa.core.value_types import Array
 from onnx_aa_backends.jax._private import checkify, define_checkify, shape_assertion
 from onnx_aa_backends.jax.gradients import (
@@ -114,6 +115,17 @@ def _is_natural(size: Any) -> bool:
         return False
 
 
+_MOST_CASES = 24
+
+
+def _either(choose: Any, a: Any, b: Any) -> Any:
+    """JAX reasons about each `min` and `max` in a size by cases, which takes exponential time."""
+    text = f"{a} {b}"
+    if text.count("min(") + text.count("max(") > _MOST_CASES:
+        raise cannot_stay_symbolic(f"{text:.60}...", "where so many comparisons decide it")
+    return choose(a, b)
+
+
 def _expect_natural(size: Any, problem: str) -> None:
     shape_assertion(jnp.asarray(size) >= 0, error_message=problem.replace("{", "("))
 
@@ -121,8 +133,8 @@ def _expect_natural(size: Any, problem: str) -> None:
 SYMBOLS = Symbols(
     simplify=lambda size: size,
     is_natural=_is_natural,
-    maximum=jax.core.max_dim,
-    minimum=jax.core.min_dim,
+    maximum=partial(_either, jax.core.max_dim),
+    minimum=partial(_either, jax.core.min_dim),
     expect_natural=_expect_natural,
     to_array=lambda size, dtype, device: jnp.asarray(size).astype(dtype),
 )

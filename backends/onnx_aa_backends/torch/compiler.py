@@ -68,7 +68,10 @@ def _compile_flexibly(
     @lru_cache(maxsize=1024)
     def holds_for(*sizes: Sequence[int]) -> bool:
         examples = [torch.empty(shape, device="meta") for shape in sizes]
-        return bool(environment.evaluate_guards_expression(guards, examples))
+        try:
+            return bool(environment.evaluate_guards_expression(guards, examples))
+        except ArithmeticError:  # A guard may divide by a size that a later one rules out.
+            return False
 
     return FlexibleCode(run, lambda arrays: holds_for(*(x.shape for x in arrays)))
 

@@ -9,7 +9,7 @@ import pytest
 import onnx_aa as aa
 from onnx_aa.runtime.compiling import recording
 from tests.runtime.compiling.models import CHAIN, LAYER, floats
-from tests.support import assert_matches
+from tests.support import assert_matches, parse
 
 pytestmark = pytest.mark.only("torch", "jax")
 
@@ -142,3 +142,58 @@ def test_threads_share_one_compilation(compiler):
         for x, y in zip(feeds, results, strict=True):
             assert_matches(y, np.exp(-x * x) + x)
     assert (compiler.count, compiler.calls) == (1, 16)
+
+
+@pytest.mark.only("torch")
+def test_a_size_at_which_a_result_is_empty_follows_code_for_many_sizes(compiler):
+    text = """g (float[N, 2] x) => (float[M, 2] y) <int64[1] first = {0}> {
+        channels = Transpose(x)
+        batch = Unsqueeze(channels, first)
+        pooled = AveragePool<kernel_shape = [4], strides = [2]>(batch)
+        item = Squeeze(pooled, first)
+        y = Transpose(item)
+    }"""
+    session, plain = compiler.session(text), aa.Session(parse(text))
+    for x in (floats(length, 2) for length in (10, 12, 2)):
+        assert_matches(session(x=x)["y"], plain(x=x)["y"])
+
+
+@pytest.mark.only("jax")
+def test_a_size_that_many_comparisons_decide_is_left_to_the_interpreter(compiler):
+    text = """g (float[N] x) => (float[M] y)
+    <int64[1] zero = {0}, int64[1] five = {5}, int64[1] nine = {9}, float share = {0.7}> {
+        n = Shape(x)
+        is_nine = Equal(n, nine)
+        m = Where(is_nine, five, n)
+        is_short = Less(m, nine)
+        start = Where(is_short, zero, m)
+        length = Cast<to = 1>(n)
+        part = Mul(length, share)
+        whole = Ceil(part)
+        end = Cast<to = 7>(whole)
+        y = Slice(x, start, end)
+    }"""
+    session = compiler.session(text)
+    for size in (10, 12, 11, 6):
+        compiler.check(session, text, x=floats(size))
+    assert compiler.count == 2
+
+
+@pytest.mark.only("jax")
+@pytest.mark.filterwarnings("error::onnx_aa.FallbackWarning")
+def test_a_scan_checks_its_true_trips_and_not_those_on_padding(compiler):
+    text = """g (int32[N] ids) => (float y, float[N] items)
+    <float zero = {0}, float[3] table = {1, 2, 3}, int32 first = {10}> {
+        rows = Sub(ids, first)
+        y, items = Scan(zero, rows) <num_scan_inputs = 1,
+            body = step (float sum, int32 row) => (float new, float item) {
+                item = Gather(table, row)
+                new = Add(sum, item)
+            }>
+    }"""
+    session = compiler.session(text)
+    for size in (5, 6, 7, 9):
+        compiler.check(session, text, ids=np.full(size, 11, np.int32))
+    assert compiler.count == 3
+    with pytest.raises(aa.InvalidArgumentError, match="out of range"):
+        aa.to_numpy(session(ids=np.int32([11] * 7 + [14])))
