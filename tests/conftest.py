@@ -15,6 +15,8 @@ from tests.support import CACHE, FURTHER_LIBRARIES, LIBRARY_MODULES, ROOT, Runne
 
 # A second CPU device lets placement be tested without an accelerator.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+# No test touches the user's cache of compiled code. Those of the cache have their own folder.
+os.environ["ONNX_AA_COMPILE_CACHE_MB"] = "0"
 
 MOST_JAX_PROGRAMS = 2500
 QUICK_XLA = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"

@@ -43,6 +43,14 @@ class FlexibleCode(NamedTuple):
     """Whether it serves these arguments, which have the ranks and dtypes that it was made for."""
 
 
+class Recipe(NamedTuple):
+    """How stored code gets an array that is made from weights: as `function(*arguments)`."""
+
+    array: Array
+    function: Callable[..., Array]
+    arguments: tuple[Any, ...]
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Compiler:
     """A library's compiler, for `Session(compile=True)`."""
@@ -64,6 +72,8 @@ class Compiler:
     """Whether such code computes on padded arrays, so that code for one size alone is faster."""
     has_control_flow: bool = False
     """Whether it takes the branches and loops that the library's overrides trace."""
+    settings: Callable[[], object] | None = None
+    """If its code can be pickled for a later process: the versions and settings that shape it."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

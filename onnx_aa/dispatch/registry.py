@@ -88,6 +88,11 @@ def is_replaced(domain: str, op_type: str, kernels: Kernels) -> bool:
     return is_registered or op_type in kernels or qualified_name(domain, op_type) in kernels
 
 
+def has_users_kernels() -> bool:
+    modules = (getattr(kernel.function, "__module__", None) or "" for kernel in _registered)
+    return not all(module.startswith("onnx_aa.") for module in modules)
+
+
 def operator_names(domain: str) -> list[str]:
     """Every operator of a domain that has a kernel."""
     keys = [*KERNELS, *((kernel.domain, kernel.op_type) for kernel in _registered)]

@@ -31,7 +31,7 @@ from onnx_aa.passes.float_dtype import set_float_dtype
 from onnx_aa.passes.float_ranges import FITS, FloatRangeError, float_type
 from onnx_aa.passes.rewrites import Folder, rewrite
 from onnx_aa.passes.survey import Constants
-from onnx_aa.runtime.compiling import Compilation, require_compiler
+from onnx_aa.runtime.compiling import Compilation, cache, require_compiler
 from onnx_aa.runtime.execution import Names, execute
 from onnx_aa.runtime.feeds import ModelInput
 from onnx_aa.runtime.lower import Lowering
@@ -184,6 +184,10 @@ class Program:
             self._surveyed.clear()
 
     @cached_property
+    def _digest(self) -> str:
+        return cache.model_digest(self.before_retyping)
+
+    @cached_property
     def _values(self) -> dict[str, ir.Value]:
         return named_values(self.model.graph)
 
@@ -217,7 +221,12 @@ class Program:
                 plan = rewritten.lower(graph, new_types, graph.outputs)
         if self._compilation:
             require_compiler(backend)
-            return replace(plan, schedule=self._compilation.main_graph)
+            # A user's kernel may do anything, so the code of its model is never stored.
+            is_known = cache.size_limit() and not (self.kernels or registry.has_users_kernels())
+            name = is_known and (self._digest, self.options, inputs, list(outputs))
+            return replace(
+                plan, schedule=partial(self._compilation.main_graph, name and repr(name))
+            )
         return plan
 
     def _as_written(

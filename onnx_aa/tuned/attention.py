@@ -9,12 +9,14 @@ from typing import Any
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.overrides import tuned
+from onnx_aa.core.run import current_run
+from onnx_aa.core.symbols import has_symbols, is_at_least
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._checks import check_broadcasts, check_shape
 from onnx_aa.kernels._kernel import FUSED, kernel
 from onnx_aa.kernels.attention import group_query as gqa
-from onnx_aa.kernels.attention._heads import attend, merge_heads
-from onnx_aa.kernels.attention.rotary import rotate
+from onnx_aa.kernels.attention._heads import attend, merge_heads, positions
+from onnx_aa.kernels.attention.rotary import angles_at, rotate
 from onnx_aa.primitives.attention import both_masks, masked_softmax, sees_nothing
 
 _DEFAULTS = {p.name: p.default for p in signature(gqa.group_query_attention).parameters.values()}
@@ -33,14 +35,17 @@ def _every_query_sees_a_key(ctx: Context, scores: Array, bias: Array | None) -> 
 def _decode(ctx: Context, *inputs: Any, **keywords: Any) -> Any:
     """Where every item's new tokens follow a full cache, positions are numbers and rows slices."""
     a = SimpleNamespace(**_DEFAULTS | dict(zip(_DEFAULTS, inputs, strict=False)) | keywords)
-    if not (ctx.may_read(a.seqlens_k) and ctx.may_read(a.query) and _is_usual(ctx, a)):
+    is_read = ctx.may_read(a.seqlens_k) and ctx.may_read(a.query)
+    if not ((is_read or current_run().is_compiling) and _is_usual(ctx, a)):
         return NotImplemented
     q, k, v = gqa.split_qkv(ctx, a.query, a.key, a.value, a.num_heads, a.kv_num_heads)
     (batch, heads, queries, size), keys = q.shape, a.total_sequence_length
     gqa.check_cache(a.past_key, a.past_value, k, v, keys, is_open=False)
     stored = 0 if a.past_key is None else a.past_key.shape[2]
     is_full = 0 < k.shape[2] == queries == keys - stored
-    if not is_full or ctx.to_host(a.seqlens_k).tolist() != [keys - 1] * batch:
+    if not is_full or a.seqlens_k.shape not in ((batch,), (batch, 1)):
+        return NotImplemented
+    if not ctx.assume(a.seqlens_k == keys - 1):
         return NotImplemented
 
     epsilons = a.q_norm_epsilon or a.qk_norm_epsilon, a.k_norm_epsilon or a.qk_norm_epsilon
@@ -49,10 +54,14 @@ def _decode(ctx: Context, *inputs: Any, **keywords: Any) -> Any:
         cos, sin = a.cos_cache, a.sin_cache
         if cos is None or sin is None or cos.ndim != 2 or cos.shape != sin.shape:
             return NotImplemented
-        if cos.shape[0] < keys or cos.shape[1] > size // 2:
+        if is_at_least(keys - 1, cos.shape[0]) or cos.shape[1] > size // 2:
             return NotImplemented
+        if has_symbols([stored, keys]):  # No slice can tell that it ends within the tables.
+            ids = ctx.xp.broadcast_to(positions(ctx, queries) + stored, (1, queries))
+            cos, sin = angles_at(ctx, cos, sin, ids)
+        else:
+            cos, sin = cos[None, stored:keys, :], sin[None, stored:keys, :]
         # Queries and keys turn alike, and for one token each call counts.
-        cos, sin = cos[None, stored:keys, :], sin[None, stored:keys, :]
         both = rotate(ctx, ctx.xp.concat([q, k], axis=1), cos, sin, a.rotary_interleaved)
         q, k = both[:, :heads, ...], both[:, heads:, ...]
     if stored:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache, partial
+import os
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
 from typing import Any, TypeAlias
 
 import jax
+import jaxlib.version
 import numpy as np
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
 from jax.extend.core import Jaxpr, Var
 
 from onnx_aa.core.backend import Changes, Code, Compiler, FlexibleCode
@@ -17,52 +21,100 @@ from onnx_aa_backends.jax.tracing import is_staging, is_tracer
 
 _OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}
 """Otherwise a Cast to a half and back may round nothing."""
+_LARGE = 2**16
+_TREES = frozenset({"TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"})
+"""XLA fuses a chain of look-ups by repeating the earlier ones for each use, without bound."""
+
+
+@dataclass(frozen=True)
+class _Executable:
+    compiled: Any
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], *arguments: Any) -> _Executable:
+        return cls(jax.jit(function).lower(*arguments).compile(_OPTIONS))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        (device,) = self.compiled.runtime_executable().local_devices()  # Sharded code is not kept.
+        return _load, (*serialize(self.compiled), device.platform, device.id)
+
+
+def _load(code: bytes, inputs: Any, outputs: Any, platform: str, number: int) -> _Executable:
+    devices = [device for device in jax.devices(platform) if device.id == number]
+    return _Executable(deserialize_and_load(code, inputs, outputs, platform, devices))
+
+
+@dataclass(frozen=True)
+class _Code:
+    """Its weights are picked from the constants of a trace, and what `fold` makes of them."""
+
+    executable: _Executable
+    constants: Sequence[Array]
+    fold: _Executable | None
+    picks: Sequence[int | None]
+
+    @cached_property
+    def _weights(self) -> Any:
+        known = _known(self.constants, self.fold)
+        weights = [None if index is None else known[index] for index in self.picks]
+        # Beside a sharded feed, each device gets its copy of the weights once.
+        return jax.device_put(weights, self.executable.compiled.input_shardings[0][0])
+
+    def __call__(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        return self.executable.compiled(self._weights, list(arrays))  # type: ignore[no-any-return]
+
+
+def _known(constants: Sequence[Array], fold: _Executable | None) -> list[Array]:
+    return [*constants, *(fold.compiled(constants) if fold else ())]
 
 
 def _compile(function: Callable[..., Sequence[Array]], arguments: Sequence[Array]) -> Code:
     # A new function each time, because JAX remembers traces by the function's identity.
     traced = jax.make_jaxpr(lambda *arrays: function(*arrays))(*arguments)
-    jaxpr, values = _fold_weights(traced.jaxpr, traced.consts)
+    jaxpr, fold, needed = _fold_weights(traced.jaxpr, traced.consts)
+    known = _known(traced.consts, fold)
     # XLA simplifies around the scalars that it sees, but would copy each weight into the program.
-    scalars = [x if np.size(x) == 1 else None for x in values]
-    weights = [None if np.size(x) == 1 else x for x in values]
+    scalars = [known[index] if np.size(known[index]) == 1 else None for index in needed]
+    picks = [index if x is None else None for index, x in zip(needed, scalars, strict=True)]
 
     def run(weights: Sequence[Array | None], arrays: Sequence[Array]) -> Sequence[Array]:
         constants = [w if x is None else x for x, w in zip(scalars, weights, strict=True)]
         return jax.core.eval_jaxpr(jaxpr, constants, *arrays)
 
-    executable = jax.jit(run).lower(weights, list(arguments)).compile(_OPTIONS)
-    # Beside a sharded feed, each device gets its copy of the weights once.
-    placed = jax.device_put(weights, executable.input_shardings[0][0])
-    return lambda arrays: executable(placed, list(arrays))
+    weights = [None if index is None else known[index] for index in picks]
+    return _Code(_Executable.of(run, weights, list(arguments)), traced.consts, fold, picks)
 
 
-def _fold_weights(jaxpr: Any, values: Sequence[Array]) -> tuple[Jaxpr, list[Array]]:
-    """Do now what depends on weights alone, such as giving filters the layout that XLA wants."""
-    known = dict(zip(jaxpr.constvars, values, strict=True))
-    early, late, made = [], [], set()
+def _fold_weights(
+    jaxpr: Any, values: Sequence[Array]
+) -> tuple[Jaxpr, _Executable | None, list[int]]:
+    """Take out what depends on weights alone, such as giving filters the layout that XLA wants.
+
+    Returns the rest, code for that part, and the places in `_known` of what the rest reads.
+    """
+    early, late, constant = [], [], set(jaxpr.constvars)
     for equation in jaxpr.eqns:
         inputs = _variables(equation.invars)
         must_stay = equation.effects or equation.primitive.name == "optimization_barrier"
-        is_constant = not must_stay and all(x in known or x in made for x in inputs)
+        is_quantized = any(x.aval.dtype.itemsize == 1 and x.aval.size >= _LARGE for x in inputs)
+        is_constant = not (must_stay or is_quantized) and constant.issuperset(inputs)
         # What grows, as a broadcast does, costs less to fuse than to read from memory.
         if is_constant and _size(equation.outvars) <= _size(equation.invars):
             early.append(equation)
-            made.update(equation.outvars)
+            constant.update(equation.outvars)
         else:
             late.append(equation)
 
     read = dict.fromkeys(_variables([*(x for e in late for x in e.invars), *jaxpr.outvars]))
-    folded = [x for x in read if x in made]
-    if folded:
-        first = jaxpr.replace(invars=[], outvars=folded, eqns=early)
-        fold = jax.jit(partial(jax.core.eval_jaxpr, first)).lower(values).compile(_OPTIONS)
-        known.update(zip(folded, fold(values), strict=True))
-    needed = [x for x in read if x in known]
-    return jaxpr.replace(constvars=needed, eqns=late), [known[x] for x in needed]
+    needed, given = [x for x in read if x in constant], set(jaxpr.constvars)
+    folded = [x for x in needed if x not in given]
+    first = jaxpr.replace(invars=[], outvars=folded, eqns=early)
+    fold = _Executable.of(partial(jax.core.eval_jaxpr, first), values) if folded else None
+    places = {x: index for index, x in enumerate([*jaxpr.constvars, *folded])}
+    return jaxpr.replace(constvars=needed, eqns=late), fold, [places[x] for x in needed]
 
 
-def _variables(atoms: Sequence[Any]) -> list[Var]:
+def _variables(atoms: Sequence[Any]) -> list[Any]:
     return [atom for atom in atoms if isinstance(atom, Var)]
 
 
@@ -76,6 +128,18 @@ def _accepts(arrays: Sequence[Array]) -> bool:
 
 def _describe(x: Array) -> Hashable:
     return x.aval, x.sharding, x.committed
+
+
+def _settings() -> object:
+    devices = [(d.id, d.device_kind, d.client.platform_version) for d in jax.devices()]
+    flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
+    return (
+        jax.__version__,
+        jaxlib.version.__version__,
+        devices,
+        flags,
+        sorted(jax.config.values.items()),
+    )
 
 
 Shape: TypeAlias = tuple[int, ...]
@@ -98,11 +162,7 @@ def _compile_for_bucket(
     if any(len(x.sharding.device_set) > 1 for x in arguments):
         raise NotImplementedError("a sharded array is not padded")
     places, shapes = _symbolic_shapes(arguments, changes)
-
-    def sizes_in(given: Sequence[Shape]) -> dict[str, int]:
-        return {name: given[index][axis] for name, (index, axis) in places.items()}
-
-    example = sizes_in([x.shape for x in arguments])
+    example = {name: arguments[index].shape[axis] for name, (index, axis) in places.items()}
     buckets = {name: bucket_of(size) for name, size in example.items()}
     largest = {name: bucket[-1] for name, bucket in buckets.items()}
     abstract = map(jax.ShapeDtypeStruct, shapes, [x.dtype for x in arguments])
@@ -119,30 +179,62 @@ def _compile_for_bucket(
         return padded.run(traced.jaxpr, traced.consts, arrays)
 
     padded_shapes = tuple(tuple(map(bound, shape)) for shape in shapes)
-    result_shapes, placement = [y.shape for y in traced.out_avals], _placement(arguments)
+    code = _compile(on_padded, _padded(example, arguments, padded_shapes))
+    bucket = _Bucket(
+        code,
+        places,
+        buckets,
+        _texts(shapes),
+        padded_shapes,
+        _texts(y.shape for y in traced.out_avals),
+        {str(size): most for size, most in bounds.items()},
+        _placement(arguments),
+    )
+    return FlexibleCode(bucket.run, bucket.fits)
 
-    def pad(arrays: Sequence[Array]) -> list[Array]:
-        sizes = np.array(list(sizes_in([x.shape for x in arrays]).values()), np.int32)
-        return [jax.device_put(sizes), *_with_shapes(arrays, padded_shapes)]
 
-    code = _compile(on_padded, pad(arguments))
+@dataclass(frozen=True)
+class _Bucket:
+    """Its symbolic sizes are text, which another process can read."""
 
-    def run(arrays: Sequence[Array]) -> Sequence[Array]:
-        sizes = sizes_in([x.shape for x in arrays])
-        return _with_shapes(code(pad(arrays)), _shapes_at(result_shapes, sizes))
+    code: Code
+    places: dict[str, tuple[int, int]]
+    ranges: dict[str, range]
+    shapes: Sequence[Sequence[str]]
+    padded_shapes: tuple[Shape, ...]
+    result_shapes: Sequence[Sequence[str]]
+    bounds: dict[str, int]
+    placement: str
 
-    @lru_cache(maxsize=1024)
-    def holds_for(*given: Shape) -> bool:
-        sizes = sizes_in(given)
+    def run(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        sizes = self._sizes(arrays)
+        results = self.code(_padded(sizes, arrays, self.padded_shapes))
+        return _with_shapes(results, _shapes_at(self.result_shapes, sizes))
+
+    def fits(self, arrays: Sequence[Array]) -> bool:
+        sizes = self._sizes(arrays)
         return (
-            all(size in buckets[name] for name, size in sizes.items())
-            and given == _shapes_at(shapes, sizes)
-            and all(0 <= size_at(size, sizes) <= most for size, most in bounds.items())
+            all(size in self.ranges[name] for name, size in sizes.items())
+            and tuple(x.shape for x in arrays) == _shapes_at(self.shapes, sizes)
+            and all(0 <= size_at(_parsed(n), sizes) <= most for n, most in self.bounds.items())
+            and _placement(arrays) == self.placement
         )
 
-    return FlexibleCode(
-        run, lambda given: holds_for(*(x.shape for x in given)) and _placement(given) == placement
-    )
+    def _sizes(self, arrays: Sequence[Array]) -> dict[str, int]:
+        return {name: arrays[index].shape[axis] for name, (index, axis) in self.places.items()}
+
+
+def _padded(sizes: dict[str, int], arrays: Sequence[Array], shapes: Any) -> list[Array]:
+    return [jax.device_put(np.array([*sizes.values()], np.int32)), *_with_shapes(arrays, shapes)]
+
+
+def _texts(shapes: Iterable[Any]) -> list[list[str]]:
+    return [list(map(str, shape)) for shape in shapes]
+
+
+@lru_cache(maxsize=4096)
+def _parsed(size: str) -> Any:
+    return jax.export.symbolic_shape(size)[0]
 
 
 def _symbolic_shapes(
@@ -155,7 +247,7 @@ def _symbolic_shapes(
     """
     places: dict[str, tuple[int, int]] = {}
     known: dict[str, tuple[int, int]] = {}
-    texts = [list(map(str, x.shape)) for x in arguments]
+    texts = _texts(x.shape for x in arguments)
     axes = [(x.shape[axis], i, axis) for i, x in enumerate(arguments) for axis in changes[i]]
     for size, index, axis in sorted(axes):
         change = changes[index][axis]
@@ -171,11 +263,11 @@ def _symbolic_shapes(
 
 
 def _shapes_at(shapes: Sequence[Any], sizes: dict[str, int]) -> tuple[Shape, ...]:
-    return tuple(tuple(size_at(size, sizes) for size in shape) for shape in shapes)
+    return tuple(tuple(size_at(_parsed(size), sizes) for size in shape) for shape in shapes)
 
 
-def _placement(arrays: Sequence[Array]) -> list[object]:
-    return [(x.sharding, x.committed) for x in arrays]
+def _placement(arrays: Sequence[Array]) -> str:
+    return repr([(x.sharding, x.committed) for x in arrays])
 
 
 def _with_shapes(arrays: Sequence[Array], shapes: tuple[Shape, ...]) -> list[Array]:
@@ -203,4 +295,6 @@ COMPILER = Compiler(
     has_control_flow=True,
     compile_flexibly=_compile_for_bucket,
     pads=True,
+    leaves=_TREES,
+    settings=_settings,
 )

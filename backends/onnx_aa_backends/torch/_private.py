@@ -6,9 +6,16 @@ they are used, because their modules load slowly or older releases lack them.
 
 from __future__ import annotations
 
+import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
 from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -98,6 +105,7 @@ has_vnni: Callable[[], bool] = getattr(torch.cpu, "_is_vnni_supported", lambda: 
 # https://github.com/pytorch/pytorch/blob/main/torch/_inductor/fx_passes/quantization.py
 mkldnn: Any = torch.ops.mkldnn
 onednn: Any = torch.ops.onednn
+has_bfloat16: Callable[[], bool] = cache(lambda: mkldnn._is_mkldnn_bf16_supported())
 is_onednn_enabled: Callable[[], bool] = _C._get_mkldnn_enabled
 
 
@@ -111,14 +119,91 @@ def materialize_as_graph(function: Callable[..., Any], inputs: tuple[Any, ...]) 
     return import_module("torch._higher_order_ops.utils").materialize_as_graph(function, inputs)
 
 
-# A recorded graph goes to Inductor without Dynamo, and must not stay in its list of modules.
-# https://github.com/pytorch/pytorch/blob/main/torch/_inductor/__init__.py
-def inductor_compile(graph: Any, examples: Any, options: dict[str, Any]) -> Any:
-    return import_module("torch._inductor").compile(graph, examples, options)
+# A recorded graph goes to Inductor without Dynamo. On a CPU, the C++ wrapper makes all of it one
+# extension module, which a later process can call without importing Inductor.
+# https://github.com/pytorch/pytorch/blob/main/torch/_inductor/compile_fx.py
+# https://github.com/pytorch/pytorch/blob/main/torch/_inductor/codegen/cpp_wrapper_cpu.py
+def has_native_call(device: torch.device) -> bool:
+    """The releases before are untested."""
+    return device.type == "cpu" and torch.__version__ >= "2.13" and sys.platform != "win32"
 
 
-def inductor_modules() -> Any:
-    return getattr(import_module("torch._inductor.codecache").PyCodeCache, "modules", [])
+def inductor_compile(graph: Any, inputs: Any, options: dict[str, Any]) -> Callable[..., Any]:
+    """A function of a list of tensors."""
+    inductor, found = import_module("torch._inductor.compile_fx"), []
+
+    def compile_inner(*arguments: Any, **keywords: Any) -> Any:
+        found.append(inductor.compile_fx_inner(*arguments, **keywords))
+        return found[-1]
+
+    tensors = tree_leaves([inputs, [node.kwargs.get("device") for node in graph.graph.nodes]])
+    is_native = all(has_native_call(getattr(x, "device", x)) for x in tensors if x is not None)
+    # Both of its caches know only the guards on symbols that Dynamo has made into arguments.
+    options = options | {"cpp_wrapper": is_native, "fx_graph_cache": False}
+    with import_module("torch._functorch.config").patch(enable_autograd_cache=False), _lowerings():
+        code = inductor.compile_fx(graph, inputs, compile_inner, options)
+    names = getattr(found[0].current_callable, "__globals__", {}) if found else {}
+    if "inductor_entry" not in names:
+        return lambda tensors: code(*tensors)
+    library = Path(names["inductor_entry"].__self__.__file__).read_bytes()
+    return NativeCall(library, [names[name] for name in found[0].constants])
+
+
+def _lowerings() -> Any:
+    """A scope in which a product's packed weight may be an argument, as a convolution's may."""
+    layers, ir = import_module("torch._inductor.mkldnn_ir"), import_module("torch._inductor.ir")
+
+    def lower(layer: Any, *arguments: Any) -> Any:
+        made = layer.create(*arguments)
+        return made if isinstance(made, ir.TensorBox) else ir.TensorBox.create(made)
+
+    own = {}
+    if hasattr(mkldnn, "_linear_pointwise"):
+        own[mkldnn._linear_pointwise.default] = partial(lower, layers.LinearUnary)
+    if hasattr(onednn, "qconv_pointwise"):
+        own[onednn.qlinear_pointwise.tensor] = partial(lower, layers.QLinearPointwisePT2E)
+    lowerings = import_module("torch._inductor.lowering").lowerings
+    return import_module("unittest.mock").patch.dict(lowerings, own)
+
+
+def inductor_settings() -> list[tuple[str, Any]]:
+    """Those that the user has changed. Asking must not import Inductor."""
+    if (config := sys.modules.get("torch._inductor.config")) is None:
+        return []
+    given = config._get_dict(["compile_threads"], ["_"], skip_default=True)
+    return [(name, x) for name, x in given.items() if x != config._config[name].default]
+
+
+@dataclass(frozen=True)
+class NativeCall:
+    library: bytes
+    constants: list[torch.Tensor]
+    """Those that Inductor has added."""
+
+    def __call__(self, tensors: list[torch.Tensor]) -> Any:
+        handles = _C._aoti.unsafe_alloc_void_ptrs_from_tensors(tensors + self.constants)
+        return _C._aoti.alloc_tensors_by_stealing_from_void_ptrs(_entry(self.library)(handles))
+
+
+@cache
+def _entry(library: bytes) -> Any:
+    address = _C._dynamo.guards._torchinductor_pyobject_tensor_data_ptr
+    os.environ["_TORCHINDUCTOR_PYOBJECT_TENSOR_DATA_PTR"] = str(address)
+    with TemporaryDirectory() as folder:
+        (path := Path(folder, "code.so")).write_bytes(library)
+        spec: Any = spec_from_file_location("inductor_entry_cpp", path)
+        return module_from_spec(spec).inductor_entry_cpp
+
+
+# What an operation writes, and what Inductor itself keeps out of CUDA graphs.
+# https://github.com/pytorch/pytorch/blob/main/torch/_inductor/utils.py
+def writes_in_place(node: Any) -> bool:
+    return hasattr(node.target, "_schema") and node.target._schema.is_mutable
+
+
+def suits_cuda_graph(graph: Any) -> bool:
+    utilities = import_module("torch._inductor.utils")
+    return utilities.get_first_incompatible_cudagraph_node(graph) is None
 
 
 # torch itself takes every size to be 2 or more, so bounds from 1 on must be worked out here.

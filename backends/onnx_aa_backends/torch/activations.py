@@ -29,7 +29,7 @@ from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch.gradients import may_differentiate, needs_gradient
 from onnx_aa_backends.torch.inductor import drifts
-from onnx_aa_backends.torch.modes import is_compiled_for_cpu, is_plain_inference, is_recorded_on_cpu
+from onnx_aa_backends.torch.modes import is_plain_inference, is_recorded_on_cpu
 
 _FUSED_GELU_FROM = 2**12
 """torch's exact GELU is off by up to 1e-6 on a CPU, which is much for small negative results. It
@@ -41,8 +41,7 @@ _HAS_MKL = torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
 
 @override(relu)
 def torch_relu(ctx: Context, x: Array) -> Array:
-    # Inductor would fuse it into a layer, as oneDNN's ReLU, which turns NaN into 0.
-    return NotImplemented if is_compiled_for_cpu(ctx, x) else torch.relu(x)
+    return torch.relu(x)
 
 
 @override(leaky_relu)
@@ -78,13 +77,15 @@ def torch_gelu(ctx: Context, x: Array, *, approximate: bool) -> Array:
     y = torch.nn.functional.gelu(x)
     if not x.is_cpu or ctx.is_in_users_trace(y):
         return y
-    if not ctx.is_traced(y) and not gelu_may_have_overflowed(y):
+    if not ctx.is_traced(y) and not gelu_may_have_overflowed(ctx, y):
         return y
     return torch.where(x > _GELU_IS_IDENTITY, x, y)
 
 
-def gelu_may_have_overflowed(y: Array) -> bool:
+def gelu_may_have_overflowed(ctx: Context, y: Array) -> bool:
     """With AVX-512, oneDNN's exact GELU gives inf past half the largest float, and NaN for inf."""
+    if ctx.is_traced(y):
+        return not ctx.assume(y.amax() < math.inf)
     return not math.isfinite(y.sum().item())
 
 
@@ -102,8 +103,6 @@ def torch_softmax(ctx: Context, x: Array, *, axis: int) -> Array:
 
 @override(clip)
 def torch_clip(ctx: Context, x: Array, low: Array | float, high: Array | float) -> Array:
-    if is_compiled_for_cpu(ctx, x):  # As with ReLU.
-        return NotImplemented
     if may_differentiate(x):  # From torch 2.14 on, `clamp` passes no gradient at its bounds.
         return NotImplemented
     low, high = _as_number(ctx, low), _as_number(ctx, high)

@@ -8,15 +8,15 @@ range: an input channel whose weights need a second piece is given to oneDNN twi
 from __future__ import annotations
 
 import os
+from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import torch
 
 from onnx_aa.core.context import Context
-from onnx_aa.core.memory import release_pages
+from onnx_aa.core.symbols import has_symbols
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.fused import quantized_linear
 from onnx_aa.primitives.quantization import centered, per_map, quantized_conv, quantized_matmul
@@ -26,17 +26,23 @@ from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import has_vnni, onednn
 from onnx_aa_backends.torch.conv_shapes import is_sound, may_miss_input
-from onnx_aa_backends.torch.modes import is_plain_inference
-from onnx_aa_backends.torch.onednn import HAS_ONEDNN, has_avx, is_whole_constant, packed_once
-from onnx_aa_backends.torch.quantization import is_transformed
+from onnx_aa_backends.torch.modes import is_compiled, is_plain_inference
+from onnx_aa_backends.torch.onednn import (
+    HAS_ONEDNN,
+    has_avx,
+    has_one_layout,
+    is_even,
+    is_whole_constant,
+    packed_once,
+)
+from onnx_aa_backends.torch.quantization import is_transformed, release
 
 _POINTWISE = ((1, 1), (0, 0), (1, 1), 1)
 _PLAIN_SUMS: Any = (1.0, 0, torch.float32, "none", [], "")
 """The last arguments of oneDNN's layers: the result is not quantised, and nothing follows it."""
 
 
-@dataclass(frozen=True)
-class _Packed:
+class _Packed(NamedTuple):
     weight: Array
     repeated: Array | None
     """The input channels that follow the others once more."""
@@ -55,10 +61,14 @@ class _Packed:
             return torch.cat([x, x], -1)
         return torch.cat([x, x.gather(-1, self.repeated.expand(*x.shape[:-1], -1))], -1)
 
-    def exact(self, sums: Array, offset: int) -> Array | None:
+    def exact(self, ctx: Context, sums: Array, offset: Any) -> Array | None:
         """The float32 sums, unless rounded. oneDNN may take off the zero point's share so too."""
         if self.largest < EXACT:
             return sums
+        if is_compiled():
+            return (
+                sums if ctx.assume(sums.abs().amax() + offset.int() * self.total < EXACT) else None
+            )
         least, most = torch.aminmax(sums)
         return sums if max(-least.item(), most.item()) + offset * self.total < EXACT else None
 
@@ -73,12 +83,12 @@ def torch_quantized_linear(
     scale: Array,
     bias: Array | None,
 ) -> Array:
-    if not _suits(a, b, a_zero_point, b_zero_point, scale, bias):
+    if not _suits(a, b, b_zero_point, a_zero_point, scale, bias):
         return NotImplemented
     if (sums := _product(ctx, a, b, a_zero_point, b_zero_point)) is None:
         return NotImplemented
     # oneDNN could scale and add the bias too, but would round once where ONNX rounds twice.
-    return rescaled(ctx, sums, None, scale, bias)
+    return _rescaled(ctx, sums, None, scale, bias)
 
 
 def _product(
@@ -87,21 +97,19 @@ def _product(
     """The exact sums as float32, if they fit."""
     # With AVX2, oneDNN's linear layers repack their weight on every call. Its convolutions do not.
     as_conv = not _has_byte_products()
-
-    def pack() -> _Packed:
-        w = centered(ctx, b, b_zero_point, torch.int16).T
-        return _pack(b, w[..., None, None], _POINTWISE, None) if as_conv else _pack(b, w)
-
-    packed = packed_once(b, "bytes", pack, _content(b_zero_point))
+    packed = packed_once(_pack_matrix, b, as_conv, given=(_numbers(b_zero_point),))
     a, offset = _unsigned(a, a_zero_point)
     rows = packed.spread(a)
     if as_conv:
         y = _convolve(rows.reshape(1, 1, -1, rows.shape[-1]), offset, packed, _POINTWISE)
-        return packed.exact(y.permute(0, 2, 3, 1).reshape(*a.shape[:-1], -1), offset)
-    y = onednn.qlinear_pointwise.default(
-        rows, 1.0, offset, packed.weight, *_unit(), None, *_PLAIN_SUMS
-    )
-    return packed.exact(y, offset)
+        return packed.exact(ctx, y.permute(0, 2, 3, 1).reshape(*a.shape[:-1], -1), offset)
+    y = _call("qlinear_pointwise", rows.reshape(-1, rows.shape[-1]), offset, packed)
+    return packed.exact(ctx, y.view(*a.shape[:-1], -1), offset)
+
+
+def _pack_matrix(b: Array, as_conv: bool, zero_points: Sequence[int]) -> _Packed:
+    w = b.T[..., None, None] if as_conv else b.T
+    return _pack(w, zero_points, _POINTWISE if as_conv else None)
 
 
 @override(quantized_conv)
@@ -118,7 +126,7 @@ def torch_quantized_conv(
     group: int,
     **placement: Unpack[Placement],
 ) -> Array:
-    if x.ndim > 4 or not _suits(x, w, x_zero_point, w_zero_point, offset, scale, bias):
+    if x.ndim > 4 or not _suits(x, w, w_zero_point, x_zero_point, offset, scale, bias):
         return NotImplemented
     windows = Windows(w.shape[2:], **placement)
     if 0 in windows.counts(x.shape[2:]):
@@ -132,7 +140,19 @@ def torch_quantized_conv(
         sums = ctx.primitives.conv(image, filters, None, group=group, **placement)
     else:
         sums = None
-    return NotImplemented if sums is None else rescaled(ctx, sums, offset, scale, bias, x.ndim - 2)
+    return NotImplemented if sums is None else _rescaled(ctx, sums, offset, scale, bias, x.ndim - 2)
+
+
+def _rescaled(
+    ctx: Context, sums: Array, offset: Array | None, scale: Array, bias: Array | None, axes: int = 0
+) -> Array:
+    """Compiled code fuses the plain formula with whatever quantises its result."""
+    if not is_compiled():
+        return rescaled(ctx, sums, offset, scale, bias, axes)
+    if offset is not None:
+        sums = (sums.int() + per_map(ctx, offset, axes)).float()
+    y = sums * per_map(ctx, scale, axes)
+    return y if bias is None else y + per_map(ctx, bias, axes)
 
 
 def _dense_conv(
@@ -146,41 +166,58 @@ def _dense_conv(
     """The exact sums as float32, if they fit."""
     if not is_sound(x, w, windows) or windows.is_mostly_padding(x.shape):
         return None
+    if has_symbols(x.shape) and not has_one_layout(x):
+        return None
     image, offset = _unsigned(x if x.ndim == 4 else x.unsqueeze(2), x_zero_point)
     image, pads = image.permute(0, 2, 3, 1), ((0, 0), *windows.pads)[-2:]
-    is_plain = not offset and not may_miss_input(x.shape[2:], windows)
-    if any(before != after or (before and not is_plain) for before, after in pads):
-        image = torch.constant_pad_nd(image, (0, 0, *pads[1], *pads[0]), offset)
+    has_offset = _has_offset(x, x_zero_point)
+    is_plain = not has_offset and not may_miss_input(x.shape[2:], windows)
+    if not is_even(pads) or (any(before for before, _ in pads) and not is_plain):
+        margins = (0, 0, *pads[1], *pads[0])
+        if is_compiled():  # Bytes wrap around, and back.
+            image = torch.constant_pad_nd(image - offset, margins) + offset
+        else:
+            image = torch.constant_pad_nd(image, margins, offset)
         pads = ((0, 0), (0, 0))
     strides, dilations = (1, *windows.strides)[-2:], (1, *windows.dilations)[-2:]
     placement = (strides, (pads[0][0], pads[1][0]), dilations, 1)
-
-    def pack() -> _Packed:
-        filters = centered(ctx, w, per_map(ctx, w_zero_point, w.ndim - 1), torch.int16)
-        filters = filters if w.ndim == 4 else filters.unsqueeze(2)
-        return _pack(w, filters, placement, image.shape[:3], offset)
-
     # As for floats, the layout can depend on the input. It does on its having a zero point, too.
-    given = (_content(w_zero_point), image.shape if _has_byte_products() else None, offset > 0)
-    packed = packed_once(w, ("bytes", placement), pack, given)
+    is_fixed = _has_byte_products() and not has_symbols(image.shape)
+    given = (_numbers(w_zero_point), image.shape[:3] if is_fixed else None, int(has_offset))
+    packed = packed_once(_pack_filters, w, placement, given=given)
     sums = _convolve(packed.spread(image), offset, packed, placement)
-    return packed.exact(sums if x.ndim == 4 else sums.squeeze(2), offset)
+    return packed.exact(ctx, sums if x.ndim == 4 else sums.squeeze(2), offset)
 
 
-def _convolve(image: Array, offset: int, packed: _Packed, placement: Sequence[Any]) -> Array:
+def _pack_filters(w: Array, placement: Sequence[Any], zero_points: Any, *input_: Any) -> _Packed:
+    return _pack(w if w.ndim == 4 else w.unsqueeze(2), zero_points, placement, *input_)
+
+
+def _convolve(image: Array, offset: Any, packed: _Packed, placement: Sequence[Any]) -> Array:
     """The image has its channels last, and the result on axis 1."""
-    x, convolve = image.contiguous().permute(0, 3, 1, 2), onednn.qconv2d_pointwise.default
-    return convolve(x, 1.0, offset, packed.weight, *_unit(), None, *placement, *_PLAIN_SUMS)
+    name = "qconv_pointwise" if is_compiled() else "qconv2d_pointwise"
+    return _call(name, image.contiguous().permute(0, 3, 1, 2), offset, packed, *placement)
+
+
+def _call(name: str, x: Array, offset: Any, packed: _Packed, *placement: Any) -> Array:
+    """One of oneDNN's layers. In compiled code, the input's zero point is a tensor."""
+    layer, (one, zero) = getattr(onednn, name), _unit()
+    rest = (packed.weight, one, zero, None, *placement, *_PLAIN_SUMS)
+    if isinstance(offset, int):
+        return layer.default(x, 1.0, offset, *rest)
+    return layer.tensor(x, one, offset.int(), *rest)
 
 
 def _pack(
     original: Array,
-    w: Array,
-    placement: Sequence[Any] | None = None,
+    zero_points: Sequence[int],
+    placement: Sequence[Any] | None,
     image: Sequence[int] | None = None,
     offset: int = 1,
 ) -> _Packed:
-    """`w` is [outputs, channels, ...], less its zero point. Only a convolution has a placement."""
+    """The weight is [outputs, channels, ...]. Only a convolution has a placement."""
+    zero = torch.tensor(zero_points, dtype=torch.int16, device=original.device)
+    w = original.short() - zero.view(-1, *[1] * (original.ndim - 1))
     low, high = (-128, 127) if _has_byte_products() else (-64, 64)
     sizes, totals = w.abs().flatten(1).sum(1), w.flatten(1).sum(1).abs()
     bounds = 255 * int((sizes + totals).max()) // 2, int(totals.max())
@@ -201,33 +238,50 @@ def _pack(
     else:
         shape = image and [image[0], weight.shape[1], *image[1:]]
         weight = onednn.qconv_prepack(weight, _unit()[0], 1.0, offset, *placement, shape)
-    release_pages(original.data_ptr(), original.nbytes)
+    release(original)
     is_doubled = [len(channels) for channels in repeated] == [count]
     return _Packed(weight, torch.cat(repeated) if repeated else None, is_doubled, *bounds)
 
 
-def _suits(x: Array, weight: Array, *others: Array | None) -> bool:
+def _suits(x: Array, weight: Array, zero_point: Array | None, *others: Array | None) -> bool:
     return bool(
         x.is_cpu
-        and x.numel()
+        and 0 not in x.shape
         and min(weight.shape[:2]) > 0
         and weight.numel() // weight.shape[weight.ndim == 2] * 255 * 255 < 2**31
         and is_whole_constant(weight)
-        and is_plain_inference([x, *others])
         and _has_operators()
+        and (is_plain_inference([x, zero_point, *others]) or _suits_compiling(zero_point))
     )
 
 
-def _content(zero_point: Array | None) -> object:
+def _suits_compiling(zero_point: Array | None) -> bool:
+    is_known = zero_point is None or is_whole_constant(zero_point)
+    return is_compiled() and is_known and hasattr(onednn, "qconv_pointwise")
+
+
+def _numbers(zero_point: Array | None) -> Sequence[int]:
     if zero_point is None:
-        return None
-    if not is_whole_constant(zero_point):
-        return zero_point.numpy().tobytes()
-    return packed_once(zero_point, "content", lambda: zero_point.numpy().tobytes())
+        return array("h", [0])
+    return packed_once(_read, zero_point) if is_whole_constant(zero_point) else _read(zero_point)
 
 
-def _unsigned(x: Array, zero_point: Array | None) -> tuple[Array, int]:
-    """The same differences, between uint8 values and a number."""
+def _read(x: Array) -> Sequence[int]:
+    return array("h", x.flatten().tolist())
+
+
+def _has_offset(x: Array, zero_point: Array | None) -> bool:
+    """Whether the zero point may be other than the least of its type."""
+    is_hidden = zero_point is not None and is_compiled() and not is_whole_constant(zero_point)
+    return is_hidden or _numbers(zero_point)[0] != torch.iinfo(x.dtype).min
+
+
+def _unsigned(x: Array, zero_point: Array | None) -> tuple[Array, Any]:
+    """The same differences, between uint8 values and a number, or in compiled code a tensor."""
+    if is_compiled():
+        offset = x.new_zeros(()) if zero_point is None else zero_point.reshape(())
+        shift = 0 if x.dtype is torch.uint8 else 128
+        return tuple((t.int() + shift).byte() if shift else t for t in (x, offset))
     offset = 0 if zero_point is None else zero_point.item()
     return (x, offset) if x.dtype is torch.uint8 else (x.view(torch.uint8) ^ 128, offset + 128)
 
@@ -235,7 +289,7 @@ def _unsigned(x: Array, zero_point: Array | None) -> tuple[Array, int]:
 @cache
 def _unit() -> tuple[Array, Array]:
     """The scale and zero point that change nothing."""
-    with torch.inference_mode(False):
+    with _private.without_dispatch_modes(), torch.inference_mode(False):
         one = torch.ones(1, dtype=torch.float32, device="cpu")
         return one, torch.zeros_like(one, dtype=torch.int64)
 
@@ -252,7 +306,7 @@ def torch_quantized_matmul(
 ) -> Array:
     is_plain = b.ndim == 2 and min(b.shape) > 1 and a.shape[-1] == b.shape[0]
     has_one_zero = a_zero_point is None or not a_zero_point.ndim
-    if is_plain and has_one_zero and _suits(a, b, a_zero_point, b_zero_point):
+    if is_plain and has_one_zero and _suits(a, b, b_zero_point, a_zero_point):
         sums = _product(ctx, a, b, a_zero_point, b_zero_point)
         if sums is not None:
             return sums.int()

@@ -2,29 +2,33 @@
 
 The recorded graph goes to Inductor directly. Dynamo, the other half of `torch.compile`, would only
 trace it a second time, and would bring a recompile limit and a cache that we could not bound.
+
+Every constant is an argument of the code. So signatures share the packed weights with each other
+and with the interpreter, and the layers of a model can share their code.
 """
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable, Hashable, Sequence
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from types import ModuleType
+from operator import attrgetter
+from threading import Lock
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from onnx_aa.core.backend import Changes, Code, Compiler, FlexibleCode
 from onnx_aa.core.value_types import Array
-from onnx_aa_backends.torch import _private, inductor
-from onnx_aa_backends.torch._private import FakeTensorMode, is_fake
+from onnx_aa_backends.torch import _private, blocks, inductor
+from onnx_aa_backends.torch._private import FakeTensorMode
 from onnx_aa_backends.torch.modes import is_plain_inference
 
-_DYNAMIC_QUANTIZATION = frozenset(
-    {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "QuantizedLinear"}
-)
-"""On a CPU, Inductor's code for these takes several times as long as our overrides."""
+_VARIABLES = ("TORCH", "ATEN_", "ONEDNN_", "DNNL_", "CXX")
+"""How the environment variables begin that may change the code."""
 
 
 def compiler_for(device: torch.device) -> Compiler | None:
@@ -32,111 +36,158 @@ def compiler_for(device: torch.device) -> Compiler | None:
     # subnormal numbers to zero (pytorch/pytorch#136466).
     if torch.__version__ < "2.6":
         return None
-    leaves = _DYNAMIC_QUANTIZATION if device.type == "cpu" else frozenset()
     return Compiler(
-        compile=_compile,
+        compile=lambda function, arguments: _compile(function, arguments, None).run,
         accepts=is_plain_inference,
-        describe=_describe,
-        leaves=leaves,
-        compile_flexibly=_compile_flexibly,
+        describe=attrgetter("shape", "dtype"),
+        compile_flexibly=_compile,
+        settings=_settings if _private.has_native_call(device) else None,
     )
 
 
-def _compile(function: Callable[..., Sequence[Array]], arguments: Sequence[Array]) -> Code:
-    return _through_inductor(function, arguments, lambda examples: examples)
+def _settings() -> object:
+    backends: Any = torch.backends
+    return (
+        (torch.__version__, torch.version.git_version, torch.get_num_threads(), os.cpu_count()),
+        (
+            torch.get_default_dtype(),
+            torch.are_deterministic_algorithms_enabled(),
+            backends.mkldnn.enabled,
+        ),
+        (backends.cuda.flash_sdp_enabled(), _private.inductor_settings()),
+        sorted(
+            (name, value)
+            for name, value in os.environ.items()
+            if name.startswith(_VARIABLES) and name != "TORCHINDUCTOR_CACHE_DIR"  # torch sets it.
+        ),
+    )
 
 
-def _compile_flexibly(
-    function: Callable[..., Sequence[Array]], arguments: Sequence[Array], changes: Changes
+def _compile(
+    function: Callable[..., Sequence[Array]], arguments: Sequence[Array], changes: Changes | None
 ) -> FlexibleCode:
     from torch.fx.experimental import symbolic_shapes as shapes
 
-    environment, fakes = shapes.ShapeEnv(), list[Array]()
+    environment = shapes.ShapeEnv()
     mode = FakeTensorMode(shape_env=environment, allow_non_fake_inputs=True, static_shapes=True)
 
-    def make_symbolic(examples: Sequence[Array]) -> Sequence[Array]:
-        fixed, free = shapes.DimDynamic.STATIC, shapes.DimDynamic.DYNAMIC
-        for x, axes in zip(examples, changes, strict=True):
-            kinds = [free if axis in axes else fixed for axis in range(x.ndim)]
-            context: Any = shapes.StatelessSymbolicContext(dynamic_sizes=kinds)
-            fakes.append(mode.from_tensor(x, static_shapes=False, symbolic_context=context))
-        return fakes
+    def fake(x: Array, axes: Any) -> Array:
+        # Axes of one size share their symbol, as the caches of a decoder's layers should.
+        fixed, free = shapes.DimDynamic.STATIC, shapes.DimDynamic.DUCK
+        kinds = [free if axis in axes else fixed for axis in range(x.ndim)]
+        context: Any = shapes.StatelessSymbolicContext(dynamic_sizes=kinds)
+        return mode.from_tensor(x, static_shapes=False, symbolic_context=context)
 
-    run = _through_inductor(function, arguments, make_symbolic)
-    guards = environment.produce_guards_expression(fakes, ignore_static=False) or "True"
-
-    @lru_cache(maxsize=1024)
-    def holds_for(*sizes: Sequence[int]) -> bool:
-        examples = [torch.empty(shape, device="meta") for shape in sizes]
-        try:
-            return bool(environment.evaluate_guards_expression(guards, examples))
-        except ArithmeticError:  # A guard may divide by a size that a later one rules out.
-            return False
-
-    return FlexibleCode(run, lambda arrays: holds_for(*(x.shape for x in arrays)))
-
-
-def _through_inductor(
-    function: Callable[..., Sequence[Array]],
-    arguments: Sequence[Array],
-    to_trace: Callable[[Sequence[Array]], Sequence[Array]],
-) -> Code:
     with torch.inference_mode(False), torch.no_grad():
         # Copies, because one tensor that is fed twice would be recorded as one input.
         examples = [
             _plain(x).detach().clone(memory_format=torch.contiguous_format) for x in arguments
         ]
-        traced = list(to_trace(examples))
-        record = make_fx(
+        fakes = list(map(fake, examples, changes or [{}] * len(examples)))
+        module = make_fx(
             lambda *arrays: list(function(*arrays)),
             inductor.DECOMPOSITIONS,
-            tracing_mode="symbolic" if any(map(is_fake, traced)) else "fake",
+            tracing_mode="symbolic" if changes else "fake",
             _allow_non_fake_inputs=True,
-        )
-        module = record(*traced)
+        )(*fakes)
         inductor.prepare(module)
-        modules: list[ModuleType] = _private.inductor_modules()
-        before = len(modules)
-        try:
-            code = _private.inductor_compile(module, traced, inductor.options(module))
-        finally:
-            _unload(modules, before)
-        shared = _shared_results(code, examples)
-
-    def run(arrays: Sequence[Array]) -> Sequence[Array]:
-        with torch.no_grad():
-            results = code(*map(_plain, arrays))
-            return [y.clone() if index in shared else y for index, y in enumerate(results)]
-
-    return run
+        program = blocks.compile_blocks(module, mode)
+        code: Code = _Unshared(program, _shared_results(program, examples))
+        if not changes and _may_replay(module):
+            code = _replayed(code, examples)
+    guards = environment.produce_guards_expression(fakes, ignore_static=False) if changes else "0"
+    return FlexibleCode(code, _Guards(guards or "True"))
 
 
 def _plain(x: Array) -> Array:
     return x.resolve_conj().resolve_neg().contiguous()
 
 
-def _unload(modules: list[ModuleType], start: int) -> None:
-    """Inductor keeps each module that it generates, and so the frozen weights in it, for ever."""
-    for module in modules[start:]:
-        if sys.modules.get(module.__name__) is module:
-            del sys.modules[module.__name__]
-    del modules[start:]
+@dataclass(frozen=True)
+class _Unshared:
+    """Code for tensors of any layout, whose results are copied where they share memory."""
+
+    code: Code
+    shared: Sequence[int]
+
+    def __call__(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        results = list(self.code(list(map(_plain, arrays))))
+        for index in self.shared:
+            results[index] = results[index].clone()
+        return results
 
 
-def _shared_results(code: Any, examples: Sequence[Array]) -> set[int]:
-    """The results that share memory with an input, a frozen constant or an earlier result.
+def _shared_results(code: Code, examples: Sequence[Array]) -> list[int]:
+    """The results that share memory with an input, a constant or an earlier result.
 
     Two runs tell: only memory of its own is new in the second.
     """
-    first, second = code(*examples), code(*examples)
-    seen, shared = {y.untyped_storage().data_ptr() for y in first}, set()
+    first, second = code(examples), code(examples)
+    seen, shared = {y.untyped_storage().data_ptr() for y in first}, []
     for index, y in enumerate(second):
         address = y.untyped_storage().data_ptr()
         if address in seen or 0 in y.stride():
-            shared.add(index)
+            shared.append(index)
         seen.add(address)
     return shared
 
 
-def _describe(x: Array) -> Hashable:
-    return x.shape, x.dtype
+@dataclass(frozen=True)
+class _Guards:
+    """Whether tensors have sizes that the code serves, by an expression that torch wrote."""
+
+    text: str
+
+    def __call__(self, arrays: Sequence[Array]) -> bool:
+        return _holds(self.text, *(x.shape for x in arrays))
+
+
+@lru_cache(maxsize=1024)
+def _holds(guards: str, *sizes: Sequence[int]) -> bool:
+    """As `ShapeEnv.evaluate_guards_expression`, which would import Dynamo and parse each time."""
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+    examples = {f"t{i}": torch.empty(shape, device="meta") for i, shape in enumerate(sizes)}
+    try:
+        return bool(eval(_parsed(guards), SYMPY_INTERP, {"L": examples}))
+    except ArithmeticError:  # A guard may divide by a size that a later one rules out.
+        return False
+
+
+@lru_cache(maxsize=64)
+def _parsed(guards: str) -> Any:
+    return compile(guards, "<guards>", "eval")
+
+
+def _may_replay(module: GraphModule) -> bool:
+    """Whether all its work is on a CUDA device, and none of it waits for the host."""
+    values = _private.tree_leaves([node.meta.get("val") for node in module.graph.nodes])
+    kinds = {x.device.type for x in values if isinstance(x, torch.Tensor)}
+    return kinds == {"cuda"} and _private.suits_cuda_graph(module)
+
+
+def _replayed(code: Code, inputs: Sequence[Array]) -> Code:
+    """The code as a CUDA graph, which reads these tensors. It must have run before."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):  # cuBLAS sets each stream up on its first use.
+        code(inputs)
+    try:
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            outputs = code(inputs)
+    except RuntimeError:  # A library's kernel waits for the device after all.
+        return code
+    lock, done = Lock(), torch.cuda.Event()  # type: ignore[no-untyped-call]
+
+    def replay(arrays: Sequence[Array], code: Code = code) -> Sequence[Array]:
+        """`code` keeps alive the constants that the graph reads."""
+        with lock:
+            done.wait()  # The last replay may be on another thread's stream.
+            for buffer, x in zip(inputs, arrays, strict=True):
+                buffer.copy_(x)
+            graph.replay()
+            results = [y.clone() for y in outputs]
+            done.record()
+        return results
+
+    return replay

@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
 
-from onnx_aa.core.context import Context
+from onnx_aa.core.run import current_run
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import is_faking, is_forward_mode, is_jit_tracing
 
@@ -46,9 +46,14 @@ def is_recorded_on_cpu(x: torch.Tensor) -> bool:
     return is_faking() and x.is_cpu
 
 
-def is_compiled_for_cpu(ctx: Context, x: torch.Tensor) -> bool:
-    """Whether that graph is a session's own. One that the user traces may run anywhere."""
-    return is_recorded_on_cpu(x) and not ctx.is_in_users_trace(x)
+def is_compiled() -> bool:
+    """Whether operations go straight into the graph of a session with `compile=True`."""
+    return current_run().is_compiling and is_faking() and _private.innermost_transform() is None
+
+
+def is_inference(tensors: Iterable[torch.Tensor | None]) -> bool:
+    """Whether oneDNN's operators may be called: now, or from a session's compiled code."""
+    return is_plain_inference(tensors) or is_compiled()
 
 
 def unmixed(run: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,29 +1,35 @@
 """Layers through oneDNN on a CPU, with each constant weight packed once.
 
-These operators are private to torch and have no derivatives, so they serve plain float32 inference
-alone. Convolutions take and give channels-last tensors, which keeps a network in that layout.
+These operators are private to torch and have no derivatives, so they serve inference alone, in the
+interpreter and in compiled code. Convolutions take and give channels-last tensors, which keeps a
+network in that layout.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any, Unpack
+from math import prod
+from typing import Any, NamedTuple, Unpack
 
 import torch
 
+from onnx_aa.core.backend import Recipe
 from onnx_aa.core.context import Context
+from onnx_aa.core.libraries import get_backend
+from onnx_aa.core.limits import Limits
+from onnx_aa.core.run import current_run
 from onnx_aa.core.symbols import has_symbols, is_at_least
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.fused import fused_conv, fused_linear
 from onnx_aa.primitives.windows import Placement, Windows
 from onnx_aa_backends._overrides import override
-from onnx_aa_backends._prepacking import is_constant, prepacked
+from onnx_aa_backends._prepacking import is_constant, note_constant, prepacked
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import base_or_self, mkldnn
 from onnx_aa_backends.torch.activations import gelu_may_have_overflowed
 from onnx_aa_backends.torch.conv_shapes import is_sound, may_miss_input
-from onnx_aa_backends.torch.modes import is_compiled_for_cpu, is_plain_inference
+from onnx_aa_backends.torch.modes import is_compiled, is_inference
 
 HAS_ONEDNN: bool = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
 _LEAST_PRODUCTS = 2**19
@@ -48,39 +54,31 @@ def packed_linear(
     if is_at_least(_LEAST_PRODUCTS - 1, x.numel() * weight.shape[1]):
         return NotImplemented
     if not _suits(x, weight, bias, residual):
-        may_fuse = (
-            activation in _POST_OPERATIONS and residual is None and is_compiled_for_cpu(ctx, x)
-        )
-        return (
-            _linear_for_inductor(ctx, x, weight, bias, activation) if may_fuse else NotImplemented
-        )
-    if x.numel() == len(weight) and weight.is_contiguous() and not len(weight) % _BLOCK_ROWS:
+        return NotImplemented
+    is_row = is_at_least(len(weight), x.numel()) and x.dtype is torch.float32
+    if is_row and weight.is_contiguous() and not len(weight) % _BLOCK_ROWS:
         return _finish(ctx, _row_product(x, weight, bias), residual, activation)
     if weight.numel() > _MOST_TO_PACK and weight.T.is_contiguous():
         packed = weight.T
     else:
-        packed = packed_once(weight, "linear", lambda: mkldnn._reorder_linear_weight(weight.T))
+        packed = packed_once(_pack_linear, weight)
     name, algorithm, rest = _post_operation(activation, residual)
     rows = x.reshape(-1, x.shape[-1])
     y = mkldnn._linear_pointwise.default(rows, packed, _dense(bias), name, [], algorithm)
-    if (name, algorithm) == _POST_OPERATIONS["gelu"] and gelu_may_have_overflowed(y):
+    if (name, algorithm) == _POST_OPERATIONS["gelu"] and gelu_may_have_overflowed(ctx, y):
         return NotImplemented
     return _finish(ctx, y.view(*x.shape[:-1], -1), residual, rest)
 
 
-def _linear_for_inductor(
-    ctx: Context, x: Array, weight: Array, bias: Array | None, activation: str | None
-) -> Array:
-    """Inductor hands an activation to oneDNN only if no reshaping parts it from the product."""
-    y = ctx.primitives.linear(x.reshape(-1, x.shape[-1]), weight, bias)
-    return ctx.primitives.activate(y, activation).view(*x.shape[:-1], -1)
+def _pack_linear(weight: Array) -> Array:
+    return mkldnn._reorder_linear_weight(weight.T)
 
 
 def _row_product(x: Array, weight: Array, bias: Array | None) -> Array:
     """One row waits for memory. By blocks, each thread reads its part of the weight in order."""
     blocks = weight.view(-1, _BLOCK_ROWS, weight.shape[1])
     y = torch.bmm(x.reshape(-1, 1, _BLOCK_ROWS), blocks).sum(0).view(*x.shape[:-1], -1)
-    return y if bias is None else y.add_(bias)
+    return y if bias is None else y + bias
 
 
 @override(fused_conv)
@@ -95,35 +93,47 @@ def packed_conv(
     group: int,
     **placement: Unpack[Placement],
 ) -> Array:
-    if not _suits_windows(x, w, placement["pads"]):
+    if not _suits_windows(x, w, placement["pads"]) or not _suits(x, w, bias, residual):
         return NotImplemented
     windows = Windows(w.shape[2:], **placement)
     if may_miss_input(x.shape[2:], windows) or not is_sound(x, w, windows):
         return NotImplemented
     padding, steps, gaps = _for_two_axes(windows)
     image, options = _as_image(x), (padding, steps, gaps, group)
-    if not _suits(x, w, bias, residual):
-        if x.ndim != 3 or x.dtype is not torch.float32 or not is_compiled_for_cpu(ctx, x):
-            return NotImplemented
-        # Inductor packs the weights of two-dimensional convolutions only.
-        y = torch.conv2d(image, _as_image(w), bias, steps, padding, gaps, group)
-        y = y if residual is None else y + _as_image(residual)
-        return ctx.primitives.activate(y, activation).squeeze(2)
-    if x.ndim == 3 and group == 1 and len(x) * (x.shape[2] + 2 * padding[1]) <= len(w):
+    if (
+        x.ndim == 3
+        and group == 1
+        and is_at_least(len(w), x.shape[0] * (x.shape[2] + 2 * padding[1]))
+    ):
         y = _short_signal_conv(x, w, bias, padding[1], steps[1], gaps[1])
         return _finish(ctx, y, residual, activation)
-    packed = packed_once(
-        w,
-        ("conv", *options),
-        lambda: mkldnn._reorder_convolution_weight(_as_image(w), *options, image.shape),
-        image.shape,
-    )
+    if not has_symbols(x.shape):
+        packed = packed_once(_pack_conv, w, options, given=(image.shape,))
+    elif windows.is_pointwise and group == 1:  # A product's packed layout suits every size.
+        y = ctx.primitives.linear(x.movedim(1, -1), w.flatten(1).T, bias)
+        return _finish(ctx, y.movedim(-1, 1), residual, activation)
+    elif has_one_layout(x) and w[0].numel() > 1:
+        packed = packed_once(_channels_last, w)
+    else:
+        return NotImplemented
     name, algorithm, rest = _post_operation(activation, residual)
     convolve = mkldnn._convolution_pointwise.default
     y = convolve(image, packed, _dense(bias), *options, name, [], algorithm)
-    if (name, algorithm) == _POST_OPERATIONS["gelu"] and gelu_may_have_overflowed(y):
+    if (name, algorithm) == _POST_OPERATIONS["gelu"] and gelu_may_have_overflowed(ctx, y):
         return NotImplemented
     return _finish(ctx, y if x.ndim == 4 else y.squeeze(2), residual, rest)
+
+
+def _pack_conv(w: Array, options: Sequence[Any], image: Sequence[int]) -> Array:
+    return mkldnn._reorder_convolution_weight(_as_image(w), *options, image)
+
+
+def _pack_conv_transpose(w: Array, options: Sequence[Any], image: Sequence[int]) -> Array:
+    return mkldnn._reorder_convolution_transpose_weight(_as_image(w), *options, image)
+
+
+def _channels_last(w: Array) -> Array:
+    return _as_image(w).clone(memory_format=torch.channels_last)
 
 
 def _short_signal_conv(
@@ -146,12 +156,11 @@ def packed_conv_transpose(
         return NotImplemented
     padding, *steps = _for_two_axes(windows)
     image, options = _as_image(x), (padding, (0, 0), *steps, group)
-    packed = packed_once(
-        w,
-        ("transpose", *options),
-        lambda: mkldnn._reorder_convolution_transpose_weight(_as_image(w), *options, image.shape),
-        image.shape,
-    )
+    if is_compiled():  # torch cannot trace the packed form.
+        filters = packed_once(_channels_last, w)
+        y = torch.conv_transpose2d(image, filters, bias, steps[0], padding, 0, 1, steps[1])
+        return y if x.ndim == 4 else y.squeeze(2)
+    packed = packed_once(_pack_conv_transpose, w, options, given=(image.shape,))
     convolve = mkldnn._convolution_transpose_pointwise.default
     y = convolve(image, packed, _dense(bias), *options, "none", [], "")
     return y if x.ndim == 4 else y.squeeze(2)
@@ -173,18 +182,27 @@ def _suits(x: Array, weight: Array, *others: Array | None) -> bool:
     tensors = (x, weight, *others)
     return (
         is_whole_constant(weight)
-        and all(t is None or (t.is_cpu and t.dtype is torch.float32) for t in tensors)
+        and all(t is None or (t.is_cpu and t.dtype is x.dtype) for t in tensors)
         and _has_operators()
+        and (x.dtype is torch.float32 or (x.dtype is torch.bfloat16 and _private.has_bfloat16()))
         and _private.is_onednn_enabled()
-        and is_plain_inference(tensors)
+        and is_inference(tensors)
     )
 
 
 def _suits_windows(x: Array, w: Array, pads: Sequence[tuple[int, int]]) -> bool:
-    if x.ndim not in (3, 4) or not x.numel() or not is_even(pads):
+    if x.ndim not in (3, 4) or 0 in x.shape or not is_even(pads):
         return False
     products = x.numel() // x.shape[1] * w.numel()
     return w.shape[1] == 1 or not is_at_least(_LEAST_PRODUCTS - 1, products)
+
+
+def has_one_layout(x: Array) -> bool:
+    """Whether an image with its channels last cannot pass for one with its channels first.
+
+    For symbolic sizes, Inductor would take oneDNN's result to have them first too.
+    """
+    return bool(x.shape[1] > 1 and prod(x.shape[2:]) > 1)
 
 
 def is_even(pads: Sequence[tuple[int, int]]) -> bool:
@@ -198,19 +216,54 @@ def is_whole_constant(weight: Array) -> bool:
     return is_constant(base) and (base is weight or base.numel() == weight.numel())
 
 
-def packed_once(weight: Array, use: Hashable, pack: Callable[[], Any], shape: object = None) -> Any:
-    """`prepacked` for a view of a constant, and for the latest `shape` of input alone.
+class _View(NamedTuple):
+    """A view of a constant, as a key. A trace has only a fake tensor for it, with the real base."""
 
-    The layout that oneDNN wants can depend on that shape. Handed another packed layout, it converts
-    on every call, up to 200 times more slowly than it convolves.
+    base: Array
+    geometry: tuple[Any, ...]
+
+
+def packed_once(pack: Callable[..., Any], *arguments: Any, given: tuple[Any, ...] = ()) -> Any:
+    """`pack(*arguments, *given)`, kept while the first argument lives and `given` stays equal.
+
+    Tensors among the arguments are whole constants. The layout that oneDNN wants can depend on the
+    input's shape. Handed another packed layout, it converts on every call, up to 200 times more
+    slowly than it convolves.
     """
+    views = [
+        _View(base_or_self(x), (x.shape, x.stride(), x.storage_offset()))
+        if isinstance(x, torch.Tensor)
+        else x
+        for x in arguments
+    ]
+    packed = _packed(pack, views, given)
+    if (recording := current_run().recording) is not None:
+        for index, x in enumerate(_private.tree_leaves(packed)):
+            if isinstance(x, torch.Tensor):
+                recording.recipes[id(x)] = Recipe(x, _packed_part, (index, pack, views, given))
+    return packed
 
+
+def _packed(pack: Callable[..., Any], views: Sequence[Any], given: tuple[Any, ...]) -> Any:
     def pack_for_any_mode() -> Any:
-        with torch.inference_mode(False):
-            return pack()
+        with _private.without_dispatch_modes(), torch.inference_mode(False):
+            real = [x.base.as_strided(*x.geometry) if type(x) is _View else x for x in views]
+            return pack(*real, *given)
 
-    view = (use, weight.shape, weight.stride(), weight.storage_offset())
-    return prepacked(base_or_self(weight), view, pack_for_any_mode, shape)
+    (base, geometry), *rest = views
+    return prepacked(base, (pack, geometry, *rest), pack_for_any_mode, given)
+
+
+def _packed_part(index: int, pack: Callable[..., Any], views: Any, given: Any) -> Array:
+    """Stored code gets its packed weights from this."""
+    note_constant(views[0].base)
+    return _private.tree_leaves(_packed(pack, views, given))[index]
+
+
+@cache
+def packing_context() -> Context:
+    """For the formulas that unpack a weight. Stored code packs outside any node."""
+    return Context(get_backend("torch", "cpu"), Limits())
 
 
 def _as_image(x: Array) -> Array:
@@ -235,6 +288,8 @@ def _post_operation(activation: str | None, residual: Array | None) -> tuple[str
 
 
 def _finish(ctx: Context, y: Array, residual: Array | None, activation: str | None) -> Array:
+    if is_compiled():
+        return ctx.primitives.activate(y if residual is None else y + residual, activation)
     if residual is not None:
         y.add_(residual)  # `y` is new, and still in the cache.
     if activation == "relu6":

@@ -23,8 +23,8 @@ from onnx_aa_backends._overrides import override
 from onnx_aa_backends._prepacking import Tiles
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import is_wrapped
-from onnx_aa_backends.torch.modes import is_plain_inference
-from onnx_aa_backends.torch.onednn import has_avx, is_whole_constant, packed_once
+from onnx_aa_backends.torch.modes import is_compiled, is_inference, is_plain_inference
+from onnx_aa_backends.torch.onednn import has_avx, is_whole_constant, packed_once, packing_context
 
 
 @override(quantize)
@@ -32,6 +32,10 @@ def torch_quantize(ctx: Context, x: Array, zero_point: Array | None, *, to: Data
     if is_transformed(x, zero_point):
         return NotImplemented
     y, (low, high) = x.detach().round(), steps_of(to)
+    if is_compiled():  # Two selections are the least work there, and the first one takes NaN.
+        y = y if zero_point is None else y + zero_point.to(y.dtype)
+        y = torch.where(y > low, y, low)
+        return torch.where(y < high, y, high).to(ctx.dtype(to))
     if zero_point is not None and not is_all_zero(zero_point):
         y.add_(zero_point.detach())
     y.nan_to_num_(float(low)).clamp_(low, high)
@@ -51,6 +55,12 @@ def torch_dequantize(ctx: Context, x: Array, scale: Array, zero_point: Array | N
 
 @override(dynamic_quantize)
 def torch_dynamic_quantize(ctx: Context, x: Array) -> Any:
+    if (
+        is_compiled() and x.is_cpu
+    ):  # Else Inductor works all three out again wherever they are read.
+        x = ctx.primitives.store(x) if x.ndim < 4 else x  # An image keeps its channels last.
+        scale, zero_point = map(ctx.primitives.store, dynamic_quantize(ctx, x)[1:])
+        return ctx.primitives.quantize(x / scale, zero_point, to=DataType.UINT8), scale, zero_point
     # On a CPU, the arithmetic on the range is far cheaper in Python's numbers than in tensors.
     if not (x.is_cpu and x.dtype is torch.float32 and is_plain_inference([x]) and x.numel()):
         return NotImplemented
@@ -78,7 +88,11 @@ def is_all_zero(x: Array) -> bool:
     """Whether it is a constant of zeros, on a CPU."""
     if not (x.is_cpu and is_whole_constant(x) and is_plain_inference([x])):
         return False
-    return not packed_once(x, "any", lambda: bool(x.any()))
+    return not packed_once(_has_any, x)
+
+
+def _has_any(x: Array) -> bool:
+    return bool(x.any())
 
 
 _BLOCK_SIZES = (32, 64, 128, 256)
@@ -101,38 +115,33 @@ def torch_block_linear(
     may_round: bool,
 ) -> Array:
     tables = (codes, scales) if zero_points is None else (codes, scales, zero_points)
-    if not (x.is_cpu and x.dtype is torch.float32 and is_plain_inference([x, bias])):
+    if not (x.is_cpu and x.dtype is torch.float32 and is_inference([x, bias])):
         return NotImplemented
-    if not (x.numel() and codes.numel() and all(map(is_whole_constant, tables))):
+    if 0 in (*x.shape, *codes.shape) or not all(map(is_whole_constant, tables)):
         return NotImplemented
     (width, blocks, length), depth = codes.shape, x.shape[-1]
     is_regular = 2 * length in _BLOCK_SIZES and depth == 2 * length * blocks and not width % 16
     has_kernel = bits == 4 and has_avx() and _private.int4_product is not None
     is_native = may_round and is_regular and has_kernel
-
-    def pack() -> Any:
-        arguments = (ctx, codes, scales, zero_points)
-        packed = _pack_4_bits(*arguments) if is_native else Tiles.of(*arguments, bits)
-        for table in tables:
-            release_pages(table.data_ptr(), table.nbytes)
-        return packed, tables[1:]  # Their addresses must stay theirs.
-
-    if is_native and x.numel() > _MOST_ROWS * depth:
-        return NotImplemented
-    packed, _ = packed_once(
-        codes, ("blocks", is_native, bits), pack, [t.data_ptr() for t in tables]
-    )
-    if not is_native:
-        return packed.linear(ctx, x, bias)
-    rows = x.reshape(-1, depth).bfloat16().contiguous()
-    y = _private.int4_product(rows, packed[0], 2 * length, packed[1]).float()
-    return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], width)
+    if is_native and x.numel() <= _MOST_ROWS * depth:
+        weight, steps = packed_once(_pack_4_bits, codes, scales, zero_points)
+        rows = x.reshape(-1, depth).bfloat16().contiguous()
+        y = _private.int4_product(rows, weight, 2 * length, steps).float()
+        return (y if bias is None else y + bias).view(*x.shape[:-1], width)
+    if not (is_native or is_compiled()):
+        return packed_once(_pack_tiles, codes, scales, zero_points, bits).linear(ctx, x, bias)
+    return NotImplemented
 
 
-def _pack_4_bits(
-    ctx: Context, codes: Array, scales: Array, zero_points: Array | None
-) -> tuple[Array, Array]:
+def _pack_tiles(codes: Array, scales: Array, zero_points: Array | None, bits: int) -> Tiles:
+    tiles = Tiles.of(packing_context(), codes, scales, zero_points, bits)
+    release(codes, scales, zero_points)
+    return tiles
+
+
+def _pack_4_bits(codes: Array, scales: Array, zero_points: Array | None) -> tuple[Array, Array]:
     """torch takes a weight for `(code - 8) * scale + shift`."""
+    ctx = packing_context()
     weight: Array = torch.empty_like(codes.flatten(1), memory_format=torch.contiguous_format)
     for part, packed in zip(
         codes.split(_PACKED_TOGETHER), weight.split(_PACKED_TOGETHER), strict=True
@@ -140,4 +149,13 @@ def _pack_4_bits(
         fields = split_fields(ctx, part, 4).flatten(1).int().contiguous()
         packed.copy_(_private.pack_int4(fields, 1))
     shifts = (8 - zero_points_of(ctx, zero_points, scales, 4)) * scales
-    return weight, torch.stack([scales.T.bfloat16(), shifts.T.bfloat16()], -1).contiguous()
+    steps = torch.stack([scales.T.bfloat16(), shifts.T.bfloat16()], -1).contiguous()
+    release(codes, scales, zero_points)
+    return weight, steps
+
+
+def release(*weights: Array | None) -> None:
+    """Give back the pages of weights that are now held in another form."""
+    for weight in weights:
+        if weight is not None:
+            release_pages(weight.data_ptr(), weight.nbytes)

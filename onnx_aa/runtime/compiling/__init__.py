@@ -1,13 +1,14 @@
 """`compile=True`: hands the static parts of a plan to the library's compiler.
 
 `phases` orders the steps and says what their code is specific to. `recording` runs one phase under
-the compiler's trace, and keeps what has been compiled. The stages here run it.
+the compiler's trace. `versions` keeps what has been compiled, and `cache` does so on disk. The
+stages here run it.
 """
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from threading import Lock
@@ -19,6 +20,7 @@ from onnx_aa.core.run import current_run, running
 from onnx_aa.core.sequences import LISTS
 from onnx_aa.core.transfer import device_arrays
 from onnx_aa.core.value_types import HOST_ARRAYS, Value
+from onnx_aa.runtime.compiling.cache import CodeCache
 from onnx_aa.runtime.compiling.phases import (
     Phase,
     content_of,
@@ -27,8 +29,9 @@ from onnx_aa.runtime.compiling.phases import (
     phases,
     shape_of,
 )
-from onnx_aa.runtime.compiling.recording import UntraceableError, Versions, failure
-from onnx_aa.runtime.plan import Kind, Plan, Stage, Step, step_by_step
+from onnx_aa.runtime.compiling.recording import UntraceableError, failure
+from onnx_aa.runtime.compiling.versions import Versions
+from onnx_aa.runtime.plan import Kind, Plan, Stage, step_by_step
 
 _LEAST_STEPS = 4
 """Fewer kernels than this gain too little from compiling."""
@@ -49,32 +52,50 @@ class Compilation:
 
     def __init__(self) -> None:
         self._warned = Lock()
+        self._names: dict[int, object] = {}
+        """By the `id` of each subgraph's plan: what tells it from all others in any process."""
 
-    def main_graph(self, plan: Plan) -> Sequence[Stage]:
-        """A model that is static throughout is compiled however small it is."""
+    def main_graph(self, name: object, plan: Plan) -> Sequence[Stage]:
+        """A model that is static throughout is compiled however small it is.
+
+        The name stands for all that the plan is made from. Without one, its code is not stored.
+        """
+        self._names |= {id(body): name and (name, i) for i, body in enumerate(_with_bodies(plan))}
         found = phases(plan)
         is_whole = sum(_kernels(phase) > 0 for phase in found) == 1
-        return self._stages(plan, found, 1 if is_whole else _LEAST_STEPS)
+        return self.stages(self._names.pop(id(plan)), plan, found, 1 if is_whole else _LEAST_STEPS)
 
     def subgraph(self, plan: Plan) -> Sequence[Stage]:
-        return [partial(_run_body, plan, self._stages(plan, phases(plan), _LEAST_STEPS))]
-
-    def without(self, plan: Plan, step: Step, known: Collection[int]) -> Sequence[Stage]:
-        return self._stages(plan, phases(plan, {step}, known), _LEAST_STEPS)
+        stages = self.stages(self._names.pop(id(plan), None), plan, phases(plan))
+        return [partial(_run_body, plan, stages)]
 
     def warn_once(self, message: str) -> None:
         if self._warned.acquire(blocking=False):
             warnings.warn(message, FallbackWarning, stacklevel=2)
 
-    def _stages(self, plan: Plan, found: Sequence[Phase], least: int) -> Sequence[Stage]:
+    def stages(
+        self, name: object, plan: Plan, found: Sequence[Phase], least: int = _LEAST_STEPS
+    ) -> Sequence[Stage]:
         stages: list[Stage] = []
         for phase in found:
             part = replace(plan, steps=phase.steps)
             if phase.is_traced and _kernels(phase) >= least:
-                stages.append(_CompiledStage(self, part, phase))
+                stages.append(_CompiledStage(self, name, part, phase))
             else:
                 stages += step_by_step(part)
         return stages
+
+
+def _with_bodies(plan: Plan) -> list[Plan]:
+    bodies = (body for step in plan.steps for body in step.bodies.values())
+    return [plan, *(inner for body in bodies for inner in _with_bodies(body))]
+
+
+def _weights(plan: Plan) -> list[Value]:
+    """The constants that its steps read, in their order."""
+    steps = ((part, step) for part in _with_bodies(plan) for step in part.steps)
+    read = (part.initial_slots[slot] for part, step in steps for slot in step.inputs)
+    return [x for x in read if hasattr(x, "shape")]
 
 
 def _kernels(phase: Phase) -> int:
@@ -96,14 +117,19 @@ def _run_stages(stages: Sequence[Stage], slots: list[Value]) -> None:
 
 
 class _CompiledStage:
-    def __init__(self, compilation: Compilation, plan: Plan, phase: Phase) -> None:
+    def __init__(self, compilation: Compilation, name: object, plan: Plan, phase: Phase) -> None:
         assert plan.backend.compiler is not None
         self._compilation = compilation
         self._compiler = plan.backend.compiler
         self._plan = plan
         self._phase = phase
         self._interpreted = step_by_step(plan)
-        self._versions = Versions(phase, plan.backend, compilation.warn_once)
+        steps = [(s.where, s.inputs, s.outputs) for part in _with_bodies(plan) for s in part.steps]
+        self._name = name
+        own = name and (name, steps, phase.by_value, phase.by_shape, phase.tensors, phase.outputs)
+        cache = CodeCache(plan.backend, own, partial(_weights, plan))
+        self._new_versions = partial(Versions, phase, plan.backend, cache, compilation.warn_once)
+        self._versions = self._new_versions()
         self._repeats = 0
         self._parts: Sequence[Stage] | None = None
         """What stands in for it once one of its steps has failed to trace."""
@@ -123,7 +149,8 @@ class _CompiledStage:
             found = self._versions.find(signature, inputs, may_compile=self._parts is None)
         except UntraceableError as error:
             found = None
-            self._parts = self._compilation.without(self._plan, error.step, phase.by_value)
+            others = phases(self._plan, {error.step}, phase.by_value)
+            self._parts = self._compilation.stages(self._name, self._plan, others)
         if found is None:
             return _run_stages(self._parts or self._interpreted, slots)
         compiled, dummies = found
@@ -138,8 +165,7 @@ class _CompiledStage:
                 _run_stages(self._interpreted, slots)
             self._repeats += 1
             if self._repeats == _MAX_REPEATS:
-                warn = self._compilation.warn_once
-                self._versions = Versions(phase, self._plan.backend, warn, may_assume=False)
+                self._versions = self._new_versions(may_assume=False)
             return None
         self._repeats = 0
         for slot, value in zip(phase.outputs, results, strict=True):

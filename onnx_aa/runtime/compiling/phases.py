@@ -23,8 +23,6 @@ from onnx_aa.dispatch.parameters import Role
 from onnx_aa.runtime.plan import NOTHING, Kind, Plan, Step, with_frees
 
 _ARITHMETIC = (Kind.SHAPE, Kind.CONVERT)
-_RECURRENT = {"RNN", "GRU", "LSTM", "LinearAttention", "GatedDeltaNet", "SVMClassifier"}
-"""Their kernels call the `scan` primitive, whose portable version a trace would unroll."""
 
 
 @dataclass(frozen=True)
@@ -64,9 +62,7 @@ class _Order:
     def __init__(self, plan: Plan, alone: Collection[Step], known: Collection[int]) -> None:
         assert plan.backend.compiler is not None
         self._has_control_flow = plan.backend.compiles_control_flow
-        self._left = set(plan.backend.compiler.leaves)
-        if not self._has_control_flow:
-            self._left |= _RECURRENT
+        self._left = plan.backend.compiler.leaves
         self._alone = alone
         self._constants = {NOTHING, *plan.constants}
         self._phase: dict[int, int] = defaultdict(int)
@@ -226,7 +222,8 @@ def content_of(value: Value) -> Hashable:
     if not isinstance(value, HOST_ARRAYS):
         # Sizes can be compared too. Anything else makes the signature one of a kind.
         return value if isinstance(value, int | tuple | None) else object()
-    return value.shape, tuple(value.flat) if value.dtype == object else value.tobytes()
+    content = tuple(value.flat) if value.dtype == object else value.tobytes()
+    return value.shape, value.dtype, content
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,25 @@
-"""Runs a phase under the compiler's trace, and keeps its code for one signature or for many."""
+"""Runs a phase under the compiler's trace, which gives its code for one signature or for many."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
-from threading import Lock, RLock
-from typing import TypeAlias
+from threading import RLock
 
 import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.core import transfer
-from onnx_aa.core.backend import Backend, FlexibleCode
+from onnx_aa.core.backend import Backend, FlexibleCode, Recipe
+from onnx_aa.core.context import Context
 from onnx_aa.core.errors import DispatchError, Error, TracedValueError
-from onnx_aa.core.memory import LruCache
+from onnx_aa.core.overrides import Function, guard
 from onnx_aa.core.run import current_run, running
 from onnx_aa.core.sequences import LISTS, tensors_in
+from onnx_aa.core.symbols import is_at_least
 from onnx_aa.core.transfer import device_arrays
 from onnx_aa.core.value_types import (
     HOST_ARRAYS,
@@ -30,9 +31,8 @@ from onnx_aa.core.value_types import (
     read_only,
 )
 from onnx_aa.dispatch.guards import Draw
+from onnx_aa.primitives.control_flow import scan
 from onnx_aa.runtime.compiling.phases import (
-    History,
-    Outline,
     Phase,
     Variation,
     draws_by_itself,
@@ -45,7 +45,7 @@ _MAX_UNROLLED = 8
 """A loop with more trips than this, which the library cannot express, is left out of a trace."""
 _COMPILING = RLock()
 """Compilers keep global state, so only one thread at a time uses them."""
-_ARRAY = object()
+_ARRAY = ...
 """Marks the place of a compiled function's result."""
 
 
@@ -65,21 +65,28 @@ class Compiled:
     """A phase for one signature or, with a `variation`, for many sizes."""
 
     backend: Backend
-    function: Callable[[Sequence[Array]], Sequence[Array]]
+    code: FlexibleCode
     draws: Sequence[Draw]
     outputs: Sequence[Value]
     """What the signature decides about the outputs: host values, and where the arrays go."""
     variation: Variation | None
-    fits: Callable[[Sequence[Array]], bool]
+    drawn: Sequence[Array] = ()
+    """Examples of the random numbers that it takes."""
+
+    def fits(self, arrays: Sequence[Array]) -> bool:
+        return self.code.fits([*arrays, *self.drawn])
 
     def __call__(self, arrays: Sequence[Array]) -> list[Value] | None:
         """The outputs, or None if an index or a float was out of range."""
-        rewind = current_run().checkpoint()
-        results = iter(self.function([*arrays, *_sample(self.backend, self.draws)]))
-        outputs = [self._filled(value, results) for value in self.outputs]
-        if not any(map(self.backend.download, results)):
+        rewind = current_run().checkpoint() if self.draws else None
+        if rewind:
+            arrays = [*arrays, *_sample(self.backend, self.draws)]
+        results = iter(self.code.run(arrays))
+        outputs = [next(results) if y is _ARRAY else self._filled(y, results) for y in self.outputs]
+        if not any(results):
             return outputs
-        rewind()
+        if rewind:
+            rewind()
         return None
 
     def _filled(self, value: Value, results: Iterator[Array]) -> Value:
@@ -92,17 +99,17 @@ class Compiled:
 
 def compile_phase(
     phase: Phase, backend: Backend, slots: Sequence[Value], variation: Variation | None = None
-) -> Compiled:
+) -> tuple[Compiled, dict[int, Recipe]]:
     """The slots hold the phase's inputs: its `by_value` on the host, `tensors` on the device."""
     compiler, recording = backend.compiler, Recording(phase, backend, slots, variation)
     arrays = device_arrays(slots[slot] for slot in phase.tensors)
     arrays += variation.dummies(backend, variation.example) if variation else []
-    count = len(arrays)
+    count, recipes = len(arrays), recording.recipes
 
     def compile_() -> FlexibleCode:
         assert compiler is not None
         if variation is None or compiler.compile_flexibly is None:
-            return FlexibleCode(compiler.compile(recording.run, arrays), lambda arrays: False)
+            return FlexibleCode(compiler.compile(recording.run, arrays), _fits_no_other)
         changes = [*variation.changes, *[dict[int, int]()] * (len(arrays) - count)]
         return compiler.compile_flexibly(recording.run, arrays, changes)
 
@@ -120,12 +127,14 @@ def compile_phase(
         raise failure(phase, backend, "compile", error) from error
     finally:
         recording.close()
-    draws = arrays[count:]
+    compiled = Compiled(
+        backend, code, recording.draws, recording.outputs, variation, arrays[count:]
+    )
+    return compiled, recipes
 
-    def fits(given: Sequence[Array]) -> bool:
-        return code.fits([*given, *draws])
 
-    return Compiled(backend, code.run, recording.draws, recording.outputs, variation, fits)
+def _fits_no_other(arrays: Sequence[Array]) -> bool:
+    return False
 
 
 def failure(phase: Phase, backend: Backend, action: str, error: Exception) -> DispatchError:
@@ -143,6 +152,9 @@ class Recording:
         self._variation = variation
         self.draws: list[Draw] = []
         self.outputs: list[Value] = []
+        self.recipes: dict[int, Recipe] = {}
+        """A backend adds the constants that it makes from weights, by their `id`."""
+        self.unrolls = not backend.compiles_control_flow
         self._phase = phase
         self._backend = backend
         self._slots = list(slots)
@@ -151,7 +163,7 @@ class Recording:
 
     def close(self) -> None:
         """The library may hold on to `run`, which must then keep no feed alive."""
-        self._slots, self._arguments = [], iter(())
+        self._slots, self._arguments, self.recipes = [], iter(()), {}
 
     def run(self, *arguments: Array) -> list[Array]:
         """The arrays among the phase's outputs, then a flag if anything is to be checked."""
@@ -218,6 +230,15 @@ class Recording:
         return backend.xp.zeros(numbers.shape, dtype=dtype, device=backend.device)
 
 
+@guard(scan)
+def _scan(ctx: Context, run: Function, body: Function, state: Value, inputs: Value) -> Value:
+    """Where a trace would unroll it, as for a recurrent layer on torch, it must be short."""
+    recording = current_run().recording
+    if recording and recording.unrolls and not is_at_least(_MAX_UNROLLED, inputs[0].shape[0]):
+        raise TracedValueError("it has too many steps to unroll.")
+    return run(body, state, inputs)
+
+
 def _is_traced(value: Value) -> bool:
     return type(value) is Symbolic or not transfer.is_on_host(value)
 
@@ -245,106 +266,3 @@ def _replace_arrays(value: Value, arrays: Iterator[Array]) -> Value:
     if isinstance(value, LISTS):
         return [_replace_arrays(item, arrays) for item in value]
     return value if transfer.is_on_host(value) else next(arrays)
-
-
-Found: TypeAlias = tuple[Compiled, Sequence[Array]]
-"""Code, and the dummies that it takes after the phase's arrays."""
-
-MAX_SIGNATURES = 8
-"""How many versions for a single signature are kept. Of the others, twice as many are."""
-_BEFORE_PADDING = 2
-"""So many signatures get code of their own, where code for many sizes would be slower."""
-_SETTLED = 16
-"""And so does one that comes this often in a row."""
-
-
-class Versions:
-    def __init__(
-        self, phase: Phase, backend: Backend, warn: Callable[[str], None], may_assume: bool = True
-    ) -> None:
-        assert backend.compiler is not None
-        self._may_assume = may_assume
-        self._phase, self._backend, self._warn = phase, backend, warn
-        self._compiler = backend.compiler
-        self._exact = LruCache[Compiled](MAX_SIGNATURES)
-        self._flexible: list[Compiled] = []
-        """The most recently used comes first."""
-        self._histories = LruCache[History](MAX_SIGNATURES)
-        self._refused: set[Hashable] = set()
-        """The variations that have failed to compile."""
-        self._latest: Hashable = None
-        self._repeats = 0
-        self._lock, self._compiling = Lock(), Lock()
-
-    def find(self, signature: Hashable, inputs: Sequence[Value], may_compile: bool) -> Found | None:
-        with self._lock:
-            self._repeats = self._repeats + 1 if signature == self._latest else 1
-            self._latest = signature
-            if (compiled := self._exact.find(signature)) is not None:
-                return compiled, ()
-            outline = Outline.of(self._phase, inputs)
-            is_new = outline.family not in self._histories
-            is_passing = is_new and len(self._histories) == MAX_SIGNATURES
-            history = self._histories.find(outline.family) or History(outline)
-            self._histories.put(outline.family, history)
-            history.note(outline)
-            variation = history.variation(outline)
-        is_early = len(self._exact) < _BEFORE_PADDING
-        is_exact = self._compiler.pads and may_compile and (is_early or self._repeats >= _SETTLED)
-        found = None if is_exact else self._fitting(outline, inputs)
-        if found is not None or not may_compile:
-            return found
-        if is_passing:
-            self._warn(
-                f"compile=True interprets the nodes from {self._phase.steps[0].where} on, because "
-                "a value that their code would be specific to, and that is no size, keeps "
-                "changing. Each such value is compiled for when it comes again."
-            )
-            return None
-        with self._compiling, running(may_assume=self._may_assume):
-            if (compiled := self._exact.get(signature)) is not None:  # Another thread was first.
-                return compiled, ()
-            if variation is not None and not is_exact:
-                found = self._fitting(outline, inputs) or self._for_many(
-                    signature, inputs, variation
-                )
-            return found or self._for_one(signature, inputs)
-
-    def _fitting(self, outline: Outline, inputs: Sequence[Value]) -> Found | None:
-        arrays = device_arrays(inputs[slot] for slot in self._phase.tensors)
-        for compiled in self._flexible:
-            if compiled.variation is not None and compiled.variation.covers(outline):
-                dummies = compiled.variation.dummies(self._backend, outline)
-                if compiled.fits([*arrays, *dummies]):
-                    self._put_first(compiled)
-                    return compiled, dummies
-        return None
-
-    def _put_first(self, compiled: Compiled) -> None:
-        with self._lock:
-            others = [other for other in self._flexible if other is not compiled]
-            self._flexible = [compiled, *others][: 2 * MAX_SIGNATURES]
-
-    def _for_one(self, signature: Hashable, inputs: Sequence[Value]) -> Found:
-        return self._exact.put(signature, compile_phase(self._phase, self._backend, inputs)), ()
-
-    def _for_many(
-        self, signature: Hashable, inputs: Sequence[Value], variation: Variation
-    ) -> Found | None:
-        # A failure at one size, such as a position past a table's end, says nothing about others.
-        sizes = [n.bit_length() for shape in variation.example.shapes for n in shape]
-        key = (variation.symbolic, *map(tuple, variation.changes), *sizes)
-        if self._compiler.compile_flexibly is None or key in self._refused:
-            return None
-        try:
-            compiled = compile_phase(self._phase, self._backend, inputs, variation)
-        except Error as error:
-            found = self._for_one(signature, inputs)  # This raises if the feeds are at fault.
-            self._refused.add(key)
-            self._warn(
-                "compile=True compiles for each new size, which is slow. Pad the inputs to a few "
-                f"fixed sizes. Code for many sizes could not be made: {error}"
-            )
-            return found
-        self._put_first(compiled)
-        return compiled, variation.dummies(self._backend, variation.example)

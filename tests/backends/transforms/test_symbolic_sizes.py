@@ -137,7 +137,7 @@ def test_export_node_for_node_on_portable_primitives(library, name):
 @pytest.mark.only("jax")
 @pytest.mark.parametrize("name", NAMES)
 def test_padding_of_a_compiled_session_changes_nothing(library, name, monkeypatch):
-    monkeypatch.setattr("onnx_aa.runtime.compiling.recording._BEFORE_PADDING", 0)
+    monkeypatch.setattr("onnx_aa.runtime.compiling.versions._BEFORE_PADDING", 0)
     model = model_of(CASES[name])
     session = library.session(model, compile=True)
     shapes = [(2, 4, 9, 9), (3, 4, 11, 14), (4, 4, 16, 10), (2, 4, 13, 16)]

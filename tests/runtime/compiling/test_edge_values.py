@@ -39,7 +39,10 @@ def test_functions_through_zero_keep_small_arguments(library):
     assert_matches(found, expected, rtol=2e-6, atol=0)
 
 
-@pytest.mark.parametrize(("dtype", "low"), [(np.int8, -100), (np.int8, 5), (np.uint8, 0)])
+@pytest.mark.parametrize(
+    ("dtype", "low"),
+    [(np.int8, -100), (np.int8, 5), pytest.param(np.uint8, 0, marks=pytest.mark.full)],
+)
 def test_extremes_of_bytes(library, dtype, low):
     x = np.random.default_rng(0).integers(low, low + 60, (6, 40)).astype(dtype)
     x[0] = low
@@ -50,18 +53,15 @@ def test_extremes_of_bytes(library, dtype, low):
     assert_matches(found, [*expected, x.max(keepdims=True), x.min(keepdims=True)])
 
 
-@pytest.mark.parametrize(
-    ("reduction", "expected"),
-    [("add", [3, 6, 3]), ("mul", [2, 6, 3]), ("max", [2, 3, 3]), ("mean", [1.5, 2, 3])],
-)
-def test_scattering_a_tensor_into_itself(library, reduction, expected):
+def test_scattering_a_tensor_into_itself(library):
     require_compiler(library)
-    graph = onnx.parser.parse_graph(f"""g (x) => (y) <int64[3, 1] at = {{1, 0, 1}}> {{
-        n = Abs(x)
-        y = ScatterND <reduction = "{reduction}"> (n, at, n)
-    }}""")
-    found = library.run_model(graph, {"x": np.float32([1, -2, 3])}, compile=True)
-    assert_matches(found, [np.float32(expected)])
+    expected = {"add": [3, 6, 3], "mul": [2, 6, 3], "max": [2, 3, 3], "mean": [1.5, 2, 3]}
+    node = 'n_{0} = Abs(x_{0})  {0} = ScatterND <reduction = "{0}"> (n_{0}, at, n_{0})'
+    feeds = {f"x_{reduction}": np.float32([1, -2, 3]) for reduction in expected}
+    graph = onnx.parser.parse_graph(f"""g ({", ".join(feeds)}) => ({", ".join(expected)})
+        <int64[3, 1] at = {{1, 0, 1}}> {{ {" ".join(map(node.format, expected))} }}""")
+    found = library.run_model(graph, feeds, compile=True)
+    assert_matches(found, list(map(np.float32, expected.values())))
 
 
 @pytest.mark.only("torch")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import onnx_aa as aa
-from onnx_aa.runtime.compiling import recording
+from onnx_aa.runtime.compiling import versions
 from tests.runtime.compiling.models import CHAIN, LAYER, floats
 from tests.support import assert_matches, parse
 
@@ -94,7 +94,7 @@ def test_sizes_pass_from_one_stretch_to_the_next_as_symbols(compiler):
 
 @pytest.mark.only("jax")
 def test_a_value_that_keeps_changing_is_compiled_for_when_it_comes_again(compiler, monkeypatch):
-    monkeypatch.setattr(recording, "MAX_SIGNATURES", 2)
+    monkeypatch.setattr(versions, "MAX_SIGNATURES", 2)
     text = "g (float[4] x, float[1] scales) => (y) { y = Resize(x, , scales) }"
     session = compiler.session(text)
     with pytest.warns(aa.FallbackWarning, match="Resize.*keeps changing"):
@@ -125,7 +125,7 @@ def test_what_cannot_be_padded_is_compiled_for_each_size_with_one_warning(compil
 
 @pytest.mark.filterwarnings("ignore::onnx_aa.FallbackWarning")
 def test_the_oldest_code_is_freed(compiler, monkeypatch):
-    monkeypatch.setattr(recording, "MAX_SIGNATURES", 2)
+    monkeypatch.setattr(versions, "MAX_SIGNATURES", 2)
     text = "g (float[] x) => (y) { y = Neg(x) }"
     session = compiler.session(text)
     for rank in (1, 2, 3, 3):

@@ -134,17 +134,32 @@ def test_a_loop_whose_end_depends_on_data_keeps_its_limit(compiler):
         aa.to_numpy(session.run(None, {"x": np.float32(-1)}))
 
 
-@pytest.mark.only("jax")
-def test_a_recurrent_layer_stays_inside_the_jit(compiler):
-    text = f"""g (float[30, 1, 2] x, float[1, 12, 2] w, float[1, 12, 3] r) => (float[30, 1, 1, 3] y)
+@pytest.mark.parametrize("steps", [2, 30])
+def test_a_recurrent_layer_is_compiled_unless_torch_would_unroll_many_steps(compiler, steps):
+    text = f"""g (float[T, 1, 2] x, float[1, 12, 2] w, float[1, 12, 3] r) => (float[T, 1, 1, 3] y)
     {{
         {chain("x", "a")}
         hidden = LSTM<hidden_size = 3>(a, w, r)
         {chain("hidden", "y")}
     }}"""
-    feeds = {"x": floats(30, 1, 2), "w": floats(1, 12, 2), "r": floats(1, 12, 3)}
+    feeds = {"x": floats(steps, 1, 2), "w": floats(1, 12, 2), "r": floats(1, 12, 3)}
     compiler.check(compiler.session(text), text, **feeds)
-    assert compiler.calls == 1
+    assert compiler.calls == (2 if (compiler.name, steps) == ("torch", 30) else 1)
+
+
+@pytest.mark.only("jax")
+def test_trees_are_left_to_the_interpreter(compiler):
+    text = """g (float[N, 1] x) => (y) {
+        y = ai.onnx.ml.TreeEnsembleRegressor<
+            n_targets = 1, nodes_treeids = [0, 0, 0], nodes_nodeids = [0, 1, 2],
+            nodes_featureids = [0, 0, 0], nodes_modes = ["BRANCH_LEQ", "LEAF", "LEAF"],
+            nodes_values = [0.0, 0.0, 0.0], nodes_truenodeids = [1, 0, 0],
+            nodes_falsenodeids = [2, 0, 0], target_treeids = [0, 0], target_nodeids = [1, 2],
+            target_ids = [0, 0], target_weights = [3.0, 4.0]
+        >(x)
+    }"""
+    assert_matches(compiler.session(text)(x=np.float32([[-1], [1]]))["y"], np.float32([[3], [4]]))
+    assert compiler.count == 0
 
 
 def test_a_sequence_crosses_the_compiled_function(compiler):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import onnx_aa as aa
-from tests.runtime.compiling.models import CHAIN, LAYER, floats
+from tests.runtime.compiling.models import CHAIN, floats
 from tests.support import assert_matches, parse, require_compiler
 
 pytestmark = pytest.mark.only("torch")
@@ -71,22 +71,22 @@ def test_a_shape_that_the_callers_trace_hides_names_the_node_and_the_input(compi
         make_fx(lambda x, s: session({"x": x, "s": s})["y"])(*feeds)
 
 
-def test_weights_are_frozen_for_onednn_and_freed_with_the_session(library):
+def test_signatures_share_their_packed_weights_which_go_with_the_session(library):
     import torch
-    from torch._inductor import config
 
     def packed_weights():
         gc.collect()
         return sum(type(x) is torch.Tensor and x.is_mkldnn for x in gc.get_objects())
 
-    if not (library.backend.on_cpu and torch.backends.mkl.is_available()):
-        pytest.skip("only builds with MKL have their weights packed anew")
+    if not (library.backend.on_cpu and torch.backends.mkldnn.is_available()):
+        pytest.skip("only oneDNN has packed weights")
     require_compiler(library)
-    before = packed_weights()
-    session = library.session(LAYER, compile=True)
-    session({"x": floats(2, 3)})
-    assert packed_weights() == before + 1
-    assert not config.freezing
+    before, w = packed_weights(), floats(256, 256)
+    text = "g (float[N, 256] x, float[256, 256] w) => (y) { y = MatMul(x, w) }"
+    session = library.session(text, compile=True, weights={"w": w})
+    for x in (floats(16, 256), floats(17, 256)):
+        assert_matches(session({"x": x})["y"], x @ w, atol=1e-4)
+        assert packed_weights() == before + 1
     del session
     assert packed_weights() == before
 
