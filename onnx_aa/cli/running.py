@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import json
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from importlib.resources import files
 from importlib.util import find_spec
 from pathlib import Path
 from time import perf_counter
 from timeit import repeat
+from typing import Any
 
 import numpy as np
 
@@ -29,13 +32,25 @@ from onnx_aa.cli.arguments import (
     write_arrays,
 )
 from onnx_aa.core.backend import Backend
-from onnx_aa.core.errors import DeviceInitError, DispatchError, Error, InvalidArgumentError
+from onnx_aa.core.errors import DeviceInitError, Error, InvalidArgumentError
 from onnx_aa.core.libraries import available_backends, get_backend, libraries
 from onnx_aa.core.output import plain, print_table, replacing
 from onnx_aa.core.transfer import to_numpy
 from onnx_aa.core.value_types import NUMPY_DTYPES, HostArray, Value
 from onnx_aa.load import naming_file
-from onnx_aa.research.profile import ROUNDS, Cost, chrome_trace, interleave, profile
+from onnx_aa.research.profile import (
+    ONNXRUNTIME,
+    ROUNDS,
+    Cost,
+    Feeds,
+    Run,
+    chrome_trace,
+    interleave,
+    onnxruntime_on,
+    profile,
+    start_session,
+)
+from onnx_aa.research.selftest import SECONDS, selftest, versions
 from onnx_aa.runtime.lower import placements
 from onnx_aa.runtime.plan import RUN_LOOP
 from onnx_aa.runtime.program import Options, Program
@@ -45,7 +60,7 @@ _SHADES = " .:*#"
 _TOLERANCE = 1e-4
 
 
-@command("demo")
+@command("demo", option("--device", help='where backends other than NumPy run, such as "cuda"'))
 def demo_command(arguments: Namespace) -> int:
     """Read handwritten digits with a small trained model, on every installed backend."""
     data = files("onnx_aa") / "data"
@@ -55,7 +70,10 @@ def demo_command(arguments: Namespace) -> int:
     print(f"A convolutional network reads {len(images)} handwritten digits. The first ones:\n")
     _print_digits(images[:_DIGITS_SHOWN, 0])
 
-    results = {name: _classify(model, name, images) for name in available_backends()}
+    backends = _backends(available_backends(), arguments.device, strict=False)
+    if arguments.device and len(backends) == 1:
+        raise DeviceInitError(f'no installed backend has the device "{arguments.device}".')
+    results = {name: _classify(model, backend, images) for name, backend in backends.items()}
     differences = {name: np.abs(y - results["numpy"][0]).max() for name, (y, _) in results.items()}
     rows = []
     for name, (probabilities, seconds) in results.items():
@@ -73,7 +91,7 @@ def demo_command(arguments: Namespace) -> int:
     return 0 if agree else 1
 
 
-def _classify(model: bytes, backend: str, images: HostArray) -> tuple[HostArray, float]:
+def _classify(model: bytes, backend: Backend, images: HostArray) -> tuple[HostArray, float]:
     """The probabilities, and the best time of a few runs after the first."""
     session = Session(model, backend)
 
@@ -205,12 +223,6 @@ def _describe(name: str) -> list[str]:
     return [name, "yes", f"on {device}; {types}{narrowed}; {native}"]
 
 
-_ONNXRUNTIME = "onnxruntime"
-
-Feeds = Mapping[str, HostArray]
-Run = Callable[[], object]
-
-
 @command(
     "bench",
     MODEL,
@@ -247,7 +259,7 @@ def bench_command(arguments: Namespace) -> int:
     backends = _backends(names, arguments.device, strict=bool(arguments.on))
 
     runs, first, failures = {}, {}, {}
-    for name, start in _engines(arguments, backends, _ONNXRUNTIME in names):
+    for name, start in _engines(arguments, backends, ONNXRUNTIME in names):
         try:
             began = perf_counter()
             run = start(arguments.model, feeds)
@@ -283,13 +295,13 @@ def bench_command(arguments: Namespace) -> int:
 
 def _installed() -> list[str]:
     names = [name for name in available_backends() if name != "strict"]
-    return [*names, _ONNXRUNTIME] if find_spec(_ONNXRUNTIME) else names
+    return [*names, ONNXRUNTIME] if find_spec(ONNXRUNTIME) else names
 
 
 def _backends(names: Sequence[str], device: str | None, strict: bool) -> dict[str, Backend]:
     """The backends by label. Unless `strict`, those without the device are passed over."""
     backends = {}
-    for name in (name for name in names if name != _ONNXRUNTIME):
+    for name in (name for name in names if name != ONNXRUNTIME):
         takes_device = device is not None and name != "numpy" and ":" not in name
         label = f"{name}:{device}" if takes_device else name
         try:
@@ -306,46 +318,11 @@ def _engines(
 ) -> Iterator[tuple[str, Callable[[Path, Feeds], Run]]]:
     """For each row, how to load the model. The first row is the baseline."""
     if with_onnxruntime:
-        yield _onnxruntime(arguments.device)
+        yield onnxruntime_on(arguments.device)
     for name, backend in backends.items():
-        yield name, partial(_start_session, backend, False)
+        yield name, partial(start_session, backend)
         if arguments.compile and backend.compiler is not None:
-            yield f"{name} compiled", partial(_start_session, backend, True)
-
-
-def _start_session(backend: Backend, compiled: bool, model: Path, feeds: Feeds) -> Run:
-    session = Session(model, backend, compile=compiled)
-    placed = {name: moved_to(backend, feed) for name, feed in feeds.items()}
-    return lambda: backend.wait(session.run(None, placed))
-
-
-def _onnxruntime(device: str | None) -> tuple[str, Callable[[Path, Feeds], Run]]:
-    if find_spec(_ONNXRUNTIME) is None:
-        raise InvalidArgumentError("onnxruntime is not installed. Install it, or leave it out.")
-    import onnxruntime
-
-    kind, _, index = (device or "cpu").partition(":")
-    cuda = "CUDAExecutionProvider"
-    on_gpu = kind in ("cuda", "gpu") and cuda in onnxruntime.get_available_providers()
-    provider = (cuda, {"device_id": index or "0"}) if on_gpu else "CPUExecutionProvider"
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-
-    def start(model: Path, feeds: Feeds) -> Run:
-        try:
-            session = onnxruntime.InferenceSession(model, options, providers=[provider])
-        except Exception as error:  # Its exceptions share no base class.
-            raise DispatchError(f"onnxruntime refuses the model: {error}") from error
-
-        def run() -> object:
-            try:
-                return session.run(None, feeds)
-            except Exception as error:
-                raise DispatchError(f"onnxruntime fails on these inputs: {error}") from error
-
-        return run
-
-    return _ONNXRUNTIME + ("" if device is None else f":{device if on_gpu else 'cpu'}"), start
+            yield f"{name} compiled", partial(start_session, backend, compile=True)
 
 
 def _print_costs(costs: Sequence[Cost]) -> None:
@@ -368,3 +345,67 @@ def source_command(arguments: Namespace) -> int:
     """Write a model as a Python package that needs neither onnx_aa nor onnx."""
     to_source(arguments.model, arguments.output, arguments.library)
     return 0
+
+
+@command(
+    "selftest",
+    option(
+        "--on",
+        nargs="+",
+        metavar="ENGINE",
+        help='backends, such as "torch:cuda" or "jax:gpu" (default: all that are installed, except '
+        "strict, on their default devices)",
+    ),
+    option("--json", type=Path, metavar="FILE", help="write the whole report as JSON"),
+    option("--seconds", type=float, default=SECONDS, help=f"for each engine (default: {SECONDS})"),
+    option(
+        "--only",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="operators, graphs or models, or single operators and models by name",
+    ),
+)
+def selftest_command(arguments: Namespace) -> int:
+    """Check each operator, random graphs and whole models on a device, and time the models.
+
+    It needs no network. The exit status is 1 after a wrong result, a crash or a hang, and 2 if an
+    engine does not start. What it prints can be pasted into a bug report.
+    """
+    report: dict[str, Any] = {"versions": versions(), "engines": {}}
+    print(", ".join(f"{name} {version}" for name, version in report["versions"].items()))
+    with replacing(arguments.json) if arguments.json else nullcontext() as scratch:
+        for engine in arguments.on or [name for name in _installed() if name != ONNXRUNTIME]:
+            report["engines"][engine] = selftest(engine, arguments.seconds, arguments.only)
+            _print_selftest(engine, report["engines"][engine])
+        if scratch:
+            scratch.write_text(json.dumps(report, indent=1), encoding="utf-8")
+    reports = report["engines"].values()
+    return max(2 if "failure" in each else int(bool(each["problems"])) for each in reports)
+
+
+def _print_selftest(engine: str, report: Mapping[str, Any]) -> None:
+    if "failure" in report:
+        print("", plain(f"{engine} does not start: {report['failure']}"), sep="\n")
+        return
+    print("", plain(f"{engine}, on {report['device']}, in {report['seconds']} s"), "", sep="\n")
+    rows = []
+    for part, left_out in report["out_of_time"].items():
+        done = report[part]
+        gradients = sum(bool(outcome.get("has_gradient")) for outcome in done)
+        rows.append([part, len({each["name"] for each in done}), len(done), gradients, left_out])
+    print_table(["part", "items", "checks", "with gradients", "left out for time"], rows)
+    if timed := sorted((m for m in report["models"] if "seconds" in m), key=lambda m: m["name"]):
+        print()
+        rows = [
+            [
+                m["name"],
+                m["form"],
+                f"{m['error']:.1e}",
+                f"{m['seconds'] * 1e3:.3f}",
+                f"{m['first']:.1f}",
+            ]
+            for m in timed
+        ]
+        print_table(["model", "form", "error", "run (ms)", "first result (s)"], rows)
+    print(f"\nProblems: {len(report['problems'])}", *map(plain, report["problems"]), sep="\n- ")

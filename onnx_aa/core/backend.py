@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -185,6 +186,8 @@ class Backend:
     wait: Callable[[Sequence[Any]], object] = lambda results: None
     """Return once these results are computed, on a device that works in the background."""
     compiler: Compiler | None = None
+    device_name: Callable[[], str] = platform.machine
+    """The hardware, for a bug report."""
 
     def __repr__(self) -> str:
         return f"<Backend {self}>"

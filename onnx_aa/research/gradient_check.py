@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import re
+from contextlib import suppress
+
 import numpy as np
 
 from onnx_aa.api.session import Session
 from onnx_aa.core.backend import Backend
+from onnx_aa.core.errors import Error
 from onnx_aa.core.libraries import host
 from onnx_aa.core.transfer import to_numpy
 from onnx_aa.core.value_types import Array, Value
-from onnx_aa.load.nodes import all_nodes
+from onnx_aa.dispatch.parameters import Role
+from onnx_aa.load import nodes
 from onnx_aa.research.generation.cases import Case
 from onnx_aa.research.watch import program_of
 
-_STEP, _TOLERANCE = 1e-7, 1e-3
+_STEPS, _TOLERANCE = np.array([-1e-5, -1e-7, 0, 1e-7, 1e-5]), 1e-3
+"""The slopes between them differ at a kink, and where an operator rounds to float32."""
+_QUANTIZING = re.compile("Quantize|QLinear")
 
 
 def gradient_errors(case: Case, backend: Backend) -> list[str] | None:
@@ -23,25 +30,36 @@ def gradient_errors(case: Case, backend: Backend) -> list[str] | None:
     gradient is by design not its slope.
     """
     exact = Session(case.model, host().definitions, optimize=False, float_dtype="float64")
-    rng = np.random.default_rng(0)
-    feeds = {name: x for name, x in case.feeds.items() if _is_float32(x)}
+    session, xp = Session(case.model, backend, fallback="allow"), backend.xp
+    model, rng = program_of(exact).model, np.random.default_rng(0)
+    on_host = {
+        value.name
+        for node in nodes.all_nodes(model.graph)
+        for index, value in enumerate(node.inputs)
+        if value and nodes.operator_of(node, model.opset_imports, {}).role(index) is Role.HOST
+    }
+    feeds = {name: x for name, x in case.feeds.items() if _is_float32(x) and name not in on_host}
     weights = {i: rng.normal(size=y.shape) for i, y in enumerate(case.outputs) if _is_float32(y)}
-    nodes = all_nodes(program_of(exact).model.graph)
-    if not (feeds and weights) or any("Quantize" in node.op_type for node in nodes):
+    places = session.placement()
+    if not (feeds and weights) or any(
+        p.is_fallback or _QUANTIZING.search(p.op_type) for p in places
+    ):
         return None
 
     def exact_loss(changed: dict[str, Value]) -> float:
-        outputs = exact.run(None, case.feeds | changed)
-        return sum(float(np.sum(outputs[i] * weight)) for i, weight in weights.items())
+        with suppress(Error, ValueError):  # The step may change a size, or leave what is valid.
+            outputs = exact.run(None, case.feeds | changed)
+            return sum(float(np.sum(outputs[i] * weight)) for i, weight in weights.items())
+        return np.nan
 
     directions, slopes = {name: rng.normal(size=x.shape) for name, x in feeds.items()}, {}
     for name, x in feeds.items():
-        losses = [exact_loss({name: x + step * directions[name]}) for step in (-_STEP, 0, _STEP)]
-        before, slopes[name] = np.diff(losses) / _STEP
-        if not np.isclose(before, slopes[name], _TOLERANCE / 10, _TOLERANCE / 10):
+        losses = [exact_loss({name: x + step * directions[name]}) for step in _STEPS]
+        pieces = np.diff(losses) / np.diff(_STEPS)
+        if not np.allclose(
+            pieces, slopes.setdefault(name, pieces[1]), _TOLERANCE / 4, _TOLERANCE / 4
+        ):
             return None
-
-    session, xp = Session(case.model, backend), backend.xp
 
     def upload(x: Value) -> Array:
         return xp.asarray(np.asarray(x, np.float32), device=backend.device)

@@ -97,6 +97,12 @@ def disagreements(case: Case, backends: Iterable[Backend]) -> Iterator[Disagreem
     return (Disagreement(case, witness, text) for witness, text in checks.items() if text)
 
 
+def default_run(case: Case, backend: Backend) -> str | None:
+    """Return how a run with a user's default options differs, if it does."""
+    narrowed = _as_narrowed(case, backend)
+    return narrowed and _attempt(narrowed, case.model, backend, native=True)
+
+
 def against_inference(case: Case) -> str | None:
     try:
         types = inferred_types(case.model, case.feeds)

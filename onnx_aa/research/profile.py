@@ -6,11 +6,16 @@ import json
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
+from onnx_aa.api.onnxruntime.values import moved_to
+from onnx_aa.api.session import Session
 from onnx_aa.core.backend import Backend
-from onnx_aa.core.value_types import Value
+from onnx_aa.core.errors import DispatchError, InvalidArgumentError
+from onnx_aa.core.value_types import HostArray, Value
 from onnx_aa.load import ModelSource
 from onnx_aa.runtime.plan import Span, Timeline
 from onnx_aa.runtime.program import Options, Program
@@ -72,6 +77,53 @@ def _own_seconds(spans: Sequence[Span]) -> dict[str, float]:
             seconds[span.operator] -= outermost.pop().seconds
         outermost.append(span)
     return seconds
+
+
+ONNXRUNTIME = "onnxruntime"
+Feeds = Mapping[str, HostArray]
+Run = Callable[[], list[Value]]
+
+
+def start_session(backend: Backend, model: ModelSource, feeds: Feeds, **options: Any) -> Run:
+    """Return a function that runs the model on feeds that are already on the device."""
+    session = Session(model, backend, **options)
+    placed = {name: moved_to(backend, feed) for name, feed in feeds.items()}
+
+    def run() -> list[Value]:
+        backend.wait(results := session.run(None, placed))
+        return results
+
+    return run
+
+
+def onnxruntime_on(device: str | None) -> tuple[str, Callable[[Path | bytes, Feeds], Run]]:
+    """A label, and the like of `start_session`. Without its GPU build, it runs on the CPU."""
+    if find_spec(ONNXRUNTIME) is None:
+        raise InvalidArgumentError("onnxruntime is not installed. Install it, or leave it out.")
+    import onnxruntime
+
+    kind, _, index = (device or "cpu").partition(":")
+    cuda = "CUDAExecutionProvider"
+    on_gpu = kind in ("cuda", "gpu") and cuda in onnxruntime.get_available_providers()
+    provider = (cuda, {"device_id": index or "0"}) if on_gpu else "CPUExecutionProvider"
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+
+    def start(model: Path | bytes, feeds: Feeds) -> Run:
+        try:
+            session = onnxruntime.InferenceSession(model, options, providers=[provider])
+        except Exception as error:  # Its exceptions share no base class.
+            raise DispatchError(f"onnxruntime refuses the model: {error}") from error
+
+        def run() -> Any:
+            try:
+                return session.run(None, feeds)
+            except Exception as error:
+                raise DispatchError(f"onnxruntime fails on these inputs: {error}") from error
+
+        return run
+
+    return ONNXRUNTIME + ("" if device is None else f":{device if on_gpu else 'cpu'}"), start
 
 
 ROUNDS = 7

@@ -121,8 +121,10 @@ def _export(case, library, is_symbolic):
 
     fn, params = aa.to_function(case.model, backend="jax")
     if is_symbolic:
-        sizes = jax.export.symbolic_shape("N, L", constraints=["N >= 3", "L >= 7"])
-        named = dict(zip("NL", sizes, strict=True))
+        free = sorted({d for x in dimensions(case) for d in x if isinstance(d, str)})
+        least = [f"{d} >= {7 if d == 'L' else 3}" for d in free]
+        sizes = jax.export.symbolic_shape(", ".join(free), constraints=least)
+        named = dict(zip(free, sizes, strict=True))
         shapes = [[named.get(d, d) for d in x] for x in dimensions(case)]
         example = [jax.ShapeDtypeStruct(s, x.dtype) for s, x in zip(shapes, example, strict=True)]
     program = jax.export.export(jax.jit(fn))(params, *example)

@@ -47,6 +47,7 @@ def start(device: Any) -> Backend:
         dtypes={t: dtype for t, dtype in NUMPY_DTYPES.items() if t not in lacking},
         holds={t: NUMPY_DTYPES[t] for t in {*_HELD, *narrowed}},
         narrowed=narrowed,
+        device_name=lambda: str((device or jax.devices()[0]).device_kind),
         narrowing_advice=ADVICE,
         widening=WIDENING,
         # On a CPU, JAX may take over the array's memory, so it gets a copy.

@@ -84,6 +84,7 @@ def describe_device(device: torch.device) -> Backend:
         download=_download,
         overrides=overrides_in(__name__),
         on_cpu=device.type == "cpu",
+        device_name=lambda: torch.cuda.get_device_name(device) if is_cuda else str(device),
         is_traced=is_traced,
         guard_gradient=partial(guard_gradient, is_traced),
         detach=detach,

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
 from functools import reduce
+from math import prod
 from typing import Any
 
 import torch
@@ -210,6 +211,9 @@ class LayeredModule(OnnxModule):
             for part in layers[path].modules():
                 watch_hooks(part)
             is_mixed = path in wide or (dtype and x.is_floating_point() and x.dtype != dtype)
+            if "InstanceNorm" in self._kinds[path][0] and prod(x.shape[2:]) == 1:
+                # torch refuses one element. Two equal ones have the same mean and variance.
+                return call(ctx, path, torch.cat([x, x], -1))[..., :1]
             with SoundConvolutions(ctx) if "Conv" in self._kinds[path][0] else nullcontext():
                 y = _call_in_widest_type(layers[path], x) if is_mixed else layers[path](x)
             if not isinstance(y, torch.Tensor):
