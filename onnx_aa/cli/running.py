@@ -369,8 +369,8 @@ def source_command(arguments: Namespace) -> int:
 def selftest_command(arguments: Namespace) -> int:
     """Check each operator, random graphs and whole models on a device, and time the models.
 
-    It needs no network. The exit status is 1 after a wrong result, a crash or a hang, and 2 if an
-    engine does not start. What it prints can be pasted into a bug report.
+    It needs no network, and its output suits a bug report. The exit status is 1 after a wrong
+    result, a crash or a hang, and 2 if an engine does not start or gets to no check.
     """
     report: dict[str, Any] = {"versions": versions(), "engines": {}}
     print(", ".join(f"{name} {version}" for name, version in report["versions"].items()))
@@ -381,7 +381,9 @@ def selftest_command(arguments: Namespace) -> int:
         if scratch:
             scratch.write_text(json.dumps(report, indent=1), encoding="utf-8")
     reports = report["engines"].values()
-    return max(2 if "failure" in each else int(bool(each["problems"])) for each in reports)
+    if any(each.get("problems") for each in reports):
+        return 1
+    return 0 if all(any(map(each.get, each.get("out_of_time", ()))) for each in reports) else 2
 
 
 def _print_selftest(engine: str, report: Mapping[str, Any]) -> None:

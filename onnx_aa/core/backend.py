@@ -134,6 +134,8 @@ class Backend:
     """Native versions of primitives, by name. One that returns NotImplemented declines."""
     is_tuned: bool = True
     """Whether the portable forms in `onnx_aa.tuned` apply."""
+    keeps_range: bool = True
+    """Whether its rescues do."""
     on_cpu: bool = True
     current: AbstractContextManager[Any] = field(default_factory=nullcontext)
     """Entered for each run on an accelerator, to make that the library's current device."""
@@ -217,7 +219,11 @@ class Backend:
     @cached_property
     def definitions(self) -> Backend:
         """The same backend with nothing but the definitions: no native or tuned form."""
-        return replace(self, overrides={}, is_tuned=False) if self.is_tuned else self
+        return (
+            replace(self, overrides={}, is_tuned=False, keeps_range=False)
+            if self.keeps_range
+            else self
+        )
 
     @cached_property
     def wide(self) -> Backend:

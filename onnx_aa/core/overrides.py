@@ -62,7 +62,7 @@ def implementation(
 ) -> Function:
     """The function that runs a definition in a context. It takes the other arguments."""
     forms = [*TUNED.get(definition, ())] if backend.is_tuned else []
-    rescues = RESCUES.get(definition, ()) if backend.is_tuned else ()
+    rescues = RESCUES.get(definition, ()) if backend.keeps_range else ()
     function: Function = partial(definition, ctx)
     for form in [*forms, native] if native else forms:
         function = _unless_declined(partial(form, ctx), function)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.api.session import Session
+from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import Error
 from onnx_aa.core.libraries import host
 from onnx_aa.core.limits import Limits
@@ -25,8 +27,13 @@ _NARROW = {*HALVES, DataType.FLOAT}
 
 def oracle(model: ModelSource, feeds: Mapping[str, Value]) -> list[Value]:
     """A model's outputs. Every value has the type that the model gives it."""
-    session = Session(model, host().definitions, optimize=False)
-    return Watcher(session, _in_float64, host().definitions).run(feeds)
+    return Watcher(Session(model, _backend(), optimize=False), _in_float64, _backend()).run(feeds)
+
+
+@cache
+def _backend() -> Backend:
+    """float64 has no wider type, so its sums and norms are rescued where they leave its range."""
+    return replace(host().definitions, keeps_range=True)
 
 
 def _in_float64(step: Step, inputs: Sequence[Value]) -> Sequence[Value]:

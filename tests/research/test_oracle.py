@@ -58,3 +58,11 @@ def test_an_empty_optional_stays_empty():
     y, has = oracle(model, {"x": None})
     assert y is None
     assert not has
+
+
+@pytest.mark.parametrize(
+    ("op", "value", "expected"), [("ReduceMean", 1e308, 1e308), ("ReduceL2", 1e-200, 2e-200)]
+)
+def test_float64_is_right_where_its_plain_formula_leaves_the_range(op, value, expected):
+    model = parse(f"g (double[4] x) => (double[1] y) {{ y = {op}(x) }}")
+    assert_matches(oracle(model, {"x": np.full(4, value)}), [np.array([expected])], 1e-15, 0)
