@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx_ir as ir
-from onnx import helper
+from onnx import helper, numpy_helper
 from onnx_ir import DataType
 
 from onnx_aa.api.session import Session
@@ -127,9 +127,16 @@ def difference(case: Case, outputs: Sequence[Value]) -> str | None:
     return None
 
 
+def inputs_of(case: Case) -> dict[str, Value]:
+    """The feeds and the initializers, in the order in which the first node takes them."""
+    graph = case.model.graph
+    given = case.feeds | {x.name: numpy_helper.to_array(x) for x in graph.initializer}
+    return {name: given[name] for name in graph.node[0].input if name in given} | given
+
+
 def describe(case: Case) -> str:
     (node,) = case.model.graph.node
-    inputs = [f"{name}: {_summary(feed)}" for name, feed in case.feeds.items()]
+    inputs = [f"{name}: {_summary(feed)}" for name, feed in inputs_of(case).items()]
     attributes = [" ".join(str(helper.printable_attribute(a)).split()) for a in node.attribute]
     return f"{node.op_type}({', '.join(inputs + attributes)})"
 
@@ -160,9 +167,10 @@ def _as_narrowed(case: Case, backend: Backend) -> Case | None:
 
     if not backend.narrowed:
         return case
-    narrow(list(case.feeds.values()))
+    inputs = list(inputs_of(case).values())
+    narrow(inputs)
     outputs = narrow(case.outputs)
-    values = [*case.feeds.values(), *case.outputs]
+    values = [*inputs, *case.outputs]
     if any(element_type(type_of(x)) in (DataType.DOUBLE, DataType.COMPLEX128) for x in values):
         if case.hard:  # It needs the range and the digits of float64.
             return None

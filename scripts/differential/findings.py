@@ -11,7 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import helper
 
-from onnx_aa.research.operator_check import BODY, INFERENCE
+from onnx_aa.research.operator_check import BODY, INFERENCE, inputs_of
+from scripts.differential.outside import saturates
 
 RUNTIME, REFERENCE = "onnxruntime", "onnx.reference"
 
@@ -24,12 +25,17 @@ class Facts:
         (node,) = model.graph.node
         self.op_type, self.text = node.op_type, problem.difference
         self.opset = next(i.version for i in model.opset_import if i.domain == node.domain)
-        self.feeds = problem.case.feeds
+        self.feeds = inputs_of(problem.case)
+        self.result = problem.case.outputs[0]
         self.x = next(iter(self.feeds.values()), None)
         self.dtype = self.x.dtype.name if isinstance(self.x, np.ndarray) else None
         self.get = {a.name: helper.get_attribute_value(a) for a in node.attribute}.get
         self.is_padded = any(self.get("pads", [])) or self.is_same
         self.is_dilated = max(self.get("dilations", [1])) > 1
+
+    @property
+    def passes_2_53(self):
+        return self.dtype in ("int64", "uint64") and np.any(abs(self.x.astype(float)) >= 2**53)
 
     @property
     def is_same(self):
@@ -112,7 +118,46 @@ finding(
     lambda f: f.opset < 11 and f.get("axes", []) != sorted(f.get("axes", [])),
 )
 
+finding(
+    BODY,
+    "LayerNormalization",
+    "flattens Scale, which then no longer broadcasts",
+    lambda f: f.feeds["Scale"].shape != f.x.shape[f.get("axis", -1) :],
+)
+
 # onnxruntime.
+finding(
+    RUNTIME,
+    "Attention",
+    "aligns the causal mask with the last key, and not with the end of the past",
+    lambda f: (
+        f.get("is_causal") and "past_key" in f.feeds and f.x.shape[-2] != f.feeds["K"].shape[-2]
+    ),
+)
+finding(
+    RUNTIME,
+    "Cast CastLike",
+    "rounds a double to float16 twice, through float",
+    lambda f: f.dtype == "float64" and f.result.dtype == np.float16,
+)
+finding(
+    RUNTIME,
+    "MaxPool GlobalMaxPool",
+    "starts from the lowest finite number",
+    lambda f: "not -inf" in f.text,
+)
+finding(
+    RUNTIME,
+    "ReduceSum ReduceL1 ReduceProd",
+    "takes 64-bit integers through double",
+    lambda f: f.passes_2_53,
+)
+finding(
+    RUNTIME,
+    "MatMulInteger QLinearMatMul QLinearConv QGemm MatMulIntegerToFloat DynamicQuantizeMatMul",
+    "saturates sums of two products at int16, on x86 without VNNI",
+    lambda f: saturates(f.feeds),
+)
 finding(
     RUNTIME,
     "AveragePool LpPool MaxPool NhwcMaxPool",
@@ -167,6 +212,32 @@ finding(REFERENCE, "RoiAlign", "shifts by half a pixel before opset 16", lambda 
 finding(REFERENCE, "Scan", "has no batch axis at opset 8", lambda f: f.opset == 8)
 
 # onnx.reference, elsewhere.
+finding(REFERENCE, "Gemm Resize", "takes 64-bit integers through double", lambda f: f.passes_2_53)
+finding(REFERENCE, "RNN GRU LSTM", "ignores sequence_lens", lambda f: "sequence_lens" in f.feeds)
+finding(
+    REFERENCE,
+    "Equal Greater Less And Or Xor",
+    "ignores axis before opset 7",
+    lambda f: f.get("axis") is not None,
+)
+finding(
+    REFERENCE,
+    "PRelu",
+    "multiplies a zero by the slope, which may be infinite",
+    lambda f: ": nan, not" in f.text and np.any(f.x == 0),
+)
+finding(
+    REFERENCE,
+    "QuantizeLinear",
+    "overflows int32 before it saturates",
+    lambda f: np.any(abs(f.x.astype(float)) > 2**31),
+)
+finding(
+    REFERENCE,
+    "StringSplit",
+    "keeps trailing spaces after the last split",
+    lambda f: f.get("maxsplit") and " , not" in f.text,
+)
 finding(
     REFERENCE,
     "Attention",

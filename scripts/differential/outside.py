@@ -2,9 +2,11 @@
 
 import multiprocessing
 import warnings
+from functools import cache
 
 import numpy as np
 import onnx
+import onnx.parser
 import onnx.reference
 import onnxruntime
 from onnx import helper, numpy_helper
@@ -46,6 +48,22 @@ def on_onnxruntime(model, feeds):
     options.intra_op_num_threads = 1
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=0)
     return session.run(None, feeds)
+
+
+def saturates(inputs):
+    """Whether these hold large int8 weights, and onnxruntime adds such products in int16 here."""
+    weights = [x for name, x in inputs.items() if name in ("B", "b", "w") and x.dtype == np.int8]
+    return any(np.any(abs(x.astype(int)) > 64) for x in weights) and _adds_pairs_in_int16()
+
+
+@cache
+def _adds_pairs_in_int16():
+    model = onnx.parser.parse_model("""
+        <ir_version: 7, opset_import: ["": 10]>
+        g (uint8[4, 4] a, int8[4, 4] b) => (int32[4, 4] y) { y = MatMulInteger(a, b) }
+    """)
+    feeds = {"a": np.full((4, 4), 255, np.uint8), "b": np.full((4, 4), 127, np.int8)}
+    return on_onnxruntime(model, feeds)[0][0, 0] != 4 * 255 * 127
 
 
 ENGINES = {"onnxruntime": on_onnxruntime, "onnx.reference": on_reference}

@@ -11,7 +11,8 @@ from scipy.spatial.distance import cdist
 
 import onnx_aa as aa
 from onnx_aa.dispatch import registry
-from scripts.differential.outside import on_onnxruntime
+from onnx_aa.research.operator_check import inputs_of
+from scripts.differential.outside import on_onnxruntime, saturates
 from tests.kernels.floats import normal
 from tests.oracles import one_node_model, run_onnxruntime, runtime
 from tests.support import assert_matches
@@ -36,8 +37,8 @@ OPSETS = dict.fromkeys(EARLY, 8) | {f"com.microsoft.{name}": 1 for name in CONTR
 def onnxruntime_errs(case):
     """It ignores MatMulBnb4's transB, and dilations when it pads to keep a size."""
     given = {a.name: a for a in case.model.graph.node[0].attribute}
-    is_reversed = "absmax" in case.feeds and "transB" in given and not given["transB"].i
-    return is_reversed or {"auto_pad", "dilations"} <= given.keys()
+    is_reversed = "absmax" in inputs_of(case) and "transB" in given and not given["transB"].i
+    return is_reversed or saturates(inputs_of(case)) or {"auto_pad", "dilations"} <= given.keys()
 
 
 @cache
@@ -45,7 +46,7 @@ def answered(op, count):
     """So many cases of types that onnxruntime has a kernel for, each with its answer."""
     found = []
     for case in aa.testing.cases(op, OPSETS[op], seed=1, count=20 * count, hard=False):
-        dtypes = {x.dtype.name for x in [*case.feeds.values(), *case.outputs]}
+        dtypes = {x.dtype.name for x in [*inputs_of(case).values(), *case.outputs]}
         if onnxruntime_errs(case) or "bfloat16" in dtypes:
             continue
         model = onnx.ModelProto.FromString(case.model.SerializeToString())

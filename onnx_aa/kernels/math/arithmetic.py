@@ -122,7 +122,7 @@ def mean(ctx: Context, data: Sequence[Array]) -> Array:
     return ctx.xp.divide(sum_(ctx, data), len(data))
 
 
-@kernel("Clip", since=11, halves=True)
+@kernel("Clip", since=11, halves=True, exact_types=True)
 def clip(ctx: Context, input: Array, min: Array | None = None, max: Array | None = None) -> Array:
     """min(max(input, min), max), so `max` wins if the bounds cross. NaN stays NaN.
 
@@ -131,7 +131,7 @@ def clip(ctx: Context, input: Array, min: Array | None = None, max: Array | None
     return _clip(ctx, input, as_scalar(ctx, "min", min), as_scalar(ctx, "max", max))
 
 
-@kernel("Clip", since=1)
+@kernel("Clip", since=1, exact_types=True)
 def clip_1(ctx: Context, input: Array, min: float | None = None, max: float | None = None) -> Array:
     """min(max(input, min), max). Before opset 11, the bounds are attributes."""
     return _clip(ctx, input, min, max)

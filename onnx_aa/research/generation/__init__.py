@@ -1,4 +1,4 @@
-"""Generated test cases. `draw` is the toolbox, `cases` the driver, and the rest are recipes."""
+"""Generated test cases. `cases` follows the `schedule`, and the recipes use the tools of `draw`."""
 
 from importlib import import_module
 from pkgutil import iter_modules

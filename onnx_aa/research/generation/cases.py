@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
-from itertools import chain, islice
+from dataclasses import dataclass, field, replace
+from itertools import chain, combinations, islice
 from pathlib import Path
 from typing import Any
 from zlib import crc32
@@ -26,8 +27,9 @@ from onnx_aa.core.value_types import FLOATS, HALVES, Value, element_type
 from onnx_aa.dispatch import registry
 from onnx_aa.dispatch.operator import Operator, qualified_name
 from onnx_aa.dispatch.signature import to_data_type
-from onnx_aa.research.generation.draw import EXACT, RECIPES, Draw, Recipe, generic, types_of
-from onnx_aa.research.generation.hard import HARD_RECIPES, limits
+from onnx_aa.research.generation.draw import RECIPES, Draw, generic, has_nan, limits, types_of
+from onnx_aa.research.generation.hard import HARD_RECIPES
+from onnx_aa.research.generation.schedule import Focus, focus_of
 from onnx_aa.research.oracle import oracle
 from onnx_aa.research.test_data import write_case
 
@@ -39,29 +41,34 @@ def one_node_model(draw: Draw, name: str) -> tuple[onnx.ModelProto, dict[str, Va
     """The model, without the types of its outputs, and its feeds."""
     operator, signature = draw.operator, draw.signature
     names = [""] * (max(draw.inputs, default=-1) + 1)
-    feeds, inputs = {}, []
+    feeds, inputs, constants = {}, [], []
     for index, value in sorted(draw.inputs.items()):
         formal = signature.input(index)
         names[index] = f"{formal.name}_{index}" if formal.variadic else formal.name
+        if index in draw.constants and index not in draw.declared and len(draw.inputs) > 1:
+            constants.append(numpy_helper.from_array(value, names[index]))
+            continue
         feeds[names[index]] = value
         type_ = draw.declared[index] if index in draw.declared else _type_proto(value)
         inputs.append(helper.make_value_info(names[index], type_))
     feeds.update(draw.captured)
     inputs += [helper.make_value_info(key, _type_proto(x)) for key, x in draw.captured.items()]
 
-    results = [f"output_{index}" for index in range(draw.outputs)]
+    results = [f"output_{index}" * (index >= draw.skipped) for index in range(draw.outputs)]
     node = helper.make_node(operator.op_type, names, results, name, domain=operator.domain)
     for key, value in sorted(draw.attributes.items()):
         declared = signature.attributes.get(key)
         node.attribute.append(_attribute(key, value, declared and declared.type))
-    outputs = [helper.make_empty_tensor_value_info(result) for result in results]
+    outputs = [helper.make_empty_tensor_value_info(result) for result in results if result]
     opsets = {"": _USUAL_OPSET, operator.domain: operator.opset}
     imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     # The oldest that fits, so that old runtimes load old opsets. ONNX's table lacks some.
     oldest = helper.find_min_ir_version_for(imports, ignore_unknown=True)
+    if constants:  # Before version 4, an initializer must be an input too.
+        oldest = max(oldest, 4)
     is_draft = opsets[""] > onnx.defs.onnx_opset_version()
     model = helper.make_model(
-        helper.make_graph([node], name, inputs, outputs),
+        helper.make_graph([node], name, inputs, outputs, constants),
         opset_imports=imports,
         ir_version=onnx.IR_VERSION if is_draft else oldest,
         producer_name="onnx_aa",
@@ -106,6 +113,8 @@ def function_body(model: onnx.ModelProto) -> onnx.ModelProto | None:
         body = schema.function_body
     elif schema.has_context_dependent_function:
         declared = {value.name: value.type for value in model.graph.input}
+        for tensor in model.graph.initializer:
+            declared[tensor.name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
         types = [declared.get(name, onnx.TypeProto()).SerializeToString() for name in node.input]
         newest = max(schema.context_dependent_function_opset_versions)
         body = onnx.FunctionProto.FromString(
@@ -157,7 +166,7 @@ _ULPS, _ULPS_OF_HALVES = 16, 2
 """For hard cases. Halves are computed in float32, so little but their last rounding counts."""
 _FLUSHED = 1024
 """Libraries flush subnormal numbers to zero, even those that a factor would bring back."""
-_DRAWS_PER_CASE = 30
+_DRAWS_PER_FOCUS, _CANDIDATES = 40, 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -282,39 +291,99 @@ def _generate(
     operator: Operator, dtypes: set[DataType], seed: int, count: int, choices: bool
 ) -> Iterator[Case]:
     op = qualified_name(operator.domain, operator.op_type)
-    recipe: Recipe = RECIPES.get(op, generic)
-    found, refusal = 0, None
-    for index in range(count * _DRAWS_PER_CASE):
+    seen: Counter[object] = Counter()
+    for index in range(count):
         # RandomState, because NumPy keeps its streams the same from release to release.
         rng = np.random.RandomState([seed, crc32(op.encode()), operator.opset, index])
-        draw = Draw(operator, rng, dtypes)
+        name = f"test_{op.replace('.', '_')}_opset{operator.opset}_seed{seed}_{index}"
+        focus, refusal = focus_of(index, seed + operator.opset), None
+        # A focus gives way where the specification decides no case that has it.
+        eased = [focus, replace(focus, types=()), *[Focus()] * 4]
+        groups = (_draws(operator, rng, dtypes, one, choices) for one in eased)
+        ranked = (_by_novelty(islice(g, min(2 + 3 * index, _CANDIDATES)), seen) for g in groups)
+        for draw, traits in chain.from_iterable(ranked):
+            try:
+                case = _finish(draw, name)
+            except Error as error:
+                if op in RECIPES or _is_valid(draw, error):
+                    error.locate(name)
+                    raise
+                refusal = error
+                continue
+            seen.update(traits)
+            yield case
+            break
+        else:
+            if not index:
+                raise _no_cases(operator, refusal) from refusal
+
+
+def _draws(
+    operator: Operator,
+    rng: np.random.RandomState,
+    dtypes: set[DataType],
+    focus: Focus,
+    choices: bool,
+) -> Iterator[Draw]:
+    recipe = RECIPES.get(qualified_name(operator.domain, operator.op_type), generic)
+    for _ in range(_DRAWS_PER_FOCUS):
+        draw = Draw(operator, rng, dtypes, focus)
         with np.errstate(all="ignore"):
             recipe(draw)
-        if draw.choice and not choices:
-            continue
-        name = f"test_{op.replace('.', '_')}_opset{operator.opset}_seed{seed}_{index}"
-        try:
-            case = _finish(draw, name)
-        except Error as error:
-            if recipe is not generic or _is_valid(draw, error):
-                error.locate(name)
-                raise
-            refusal = error
-            continue
-        yield case
-        found += 1
-        if found == count:
-            return
-    if refusal is not None and not found:
-        raise InvalidArgumentError(
-            f"{operator} took none of the arguments that were guessed from its schema. Give "
-            f"`check_operator` some `examples`. The last refusal was: {refusal}"
-        ) from refusal
-    if count and not found:
-        raise InvalidArgumentError(
-            f"every case of {operator} with these types rests on our choice ({draw.choice}). "
-            "Ask for other types, or include such cases with `choices`."
+        if choices or not draw.choice:
+            yield draw
+
+
+def _by_novelty(draws: Iterable[Draw], seen: Counter[object]) -> list[tuple[Draw, list[object]]]:
+    """The draws with their traits. Those with the most new traits, and pairs of them, lead.
+
+    This is the greedy way to a covering array: it tries each value of an attribute before it
+    repeats one, and then each value beside each of another attribute.
+    """
+    scored = []
+    for draw in draws:
+        singles = list(_traits(draw).items())
+        pairs = list(combinations(singles, 2))
+        shapes = [x.shape for x in draw.inputs.values() if isinstance(x, np.ndarray)]
+        has_sizes = any(size in shape for size in draw.focus.sizes for shape in shapes)
+        modes = sum(not seen[trait] for trait in singles if isinstance(trait[1], str))
+        novelty = sum(len(singles) / 4 ** seen[trait] for trait in singles)
+        novelty += sum(1 / 4 ** seen[pair] for pair in pairs)
+        scored.append(((modes, has_sizes, novelty), draw, [*singles, *pairs]))
+    return [entry[1:] for entry in sorted(scored, key=lambda entry: entry[0], reverse=True)]
+
+
+def _traits(draw: Draw) -> dict[object, object]:
+    """What a kernel may branch on. An argument that is left out has the trait None."""
+    traits: dict[object, object] = {"outputs": draw.outputs, "choice": (draw.choice,)}
+    for name in draw.signature.attributes:
+        value = draw.attributes.get(name, draw.signature.attributes[name].default)
+        if isinstance(value, list) and value and isinstance(value[0], int):
+            value = min(value) < 0, min(max(value), 3), len(set(value)) > 1
+        elif not isinstance(value, str | int | None):
+            value = name in draw.attributes, isinstance(value, float) and value > 0
+        traits[name] = value
+    for index in range(max(len(draw.signature.inputs), len(draw.inputs))):
+        x = draw.inputs.get(index)
+        traits[index] = None
+        if isinstance(x, np.ndarray):
+            traits[index] = x.dtype
+            traits[index, "rank"] = x.ndim, x.shape[-1:] == (1,)
+            is_float = x.dtype.kind == "f"
+            traits[index, "finite"] = is_float and (has_nan(x), np.isinf(x).any())
+    return {**traits, **{("recipe", name): value for name, value in draw.traits.items()}}
+
+
+def _no_cases(operator: Operator, refusal: Error | None) -> InvalidArgumentError:
+    if refusal is None:
+        return InvalidArgumentError(
+            f"every case of {operator} with these types rests on our choice. Ask for other types, "
+            "or include such cases with `choices`."
         )
+    return InvalidArgumentError(
+        f"{operator} took none of the arguments that were guessed from its schema. Give "
+        f"`check_operator` some `examples`. The last refusal was: {refusal}"
+    )
 
 
 def _is_valid(draw: Draw, error: Error) -> bool:
@@ -332,9 +401,9 @@ def _finish(draw: Draw, name: str) -> Case:
     model, feeds = one_node_model(draw, name)
     outputs = oracle(model, feeds)
     declare_outputs(model, outputs)
-    types = {draw.precision, *(element_type(type_of(x)) for x in [*feeds.values(), *outputs])}
-    is_exact = qualified_name(draw.operator.domain, draw.op_type) in EXACT
-    rtol, floor = (0.0, 0.0) if is_exact else _tolerance(types, draw.ulps)
+    values = [*draw.inputs.values(), *draw.captured.values(), *outputs]
+    types = {draw.precision, *(element_type(type_of(x)) for x in values)}
+    rtol, floor = (0.0, 0.0) if draw.is_exact else _tolerance(types, draw.ulps)
     is_hard = draw.ulps is not None
     return Case(name, model, feeds, outputs, rtol, rtol * draw.slack + floor, draw.choice, is_hard)
 

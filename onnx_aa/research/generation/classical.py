@@ -11,11 +11,12 @@ from onnx_ir import DataType
 
 from onnx_aa.core.value_types import FLOATS, NUMPY_DTYPES
 from onnx_aa.kernels._kernel import MICROSOFT, ML
-from onnx_aa.research.generation.draw import Draw, recipe, sequence
+from onnx_aa.research.generation.draw import Draw, has_nan, recipe, sequence
 
 _STRING, _INT64, _FLOAT = DataType.STRING, DataType.INT64, DataType.FLOAT
 _SUFFIXES = {_STRING: "strings", _INT64: "int64s", _FLOAT: "floats"}
 _BRANCHES = ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ")
+_TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO")
 
 
 def _vocabulary(type_: DataType) -> list[Any]:
@@ -28,7 +29,7 @@ def text(d: Draw) -> None:
     shape = [d.integer(1, 4)] if d.has("stopwords") else d.shape(0, 2)
     d.set(X=d.rng.choice(words, shape), pattern=d.pick(r"[a-z]+", r"(?i)cat|a\d", r".*\s.*"))
     d.maybe(delimiter=d.pick(",", " "), maxsplit=d.integer(1, 2), stopwords=["cat"])
-    d.maybe(case_change_action=d.pick("LOWER", "UPPER"), is_case_sensitive=d.integer(0, 1))
+    d.maybe(case_change_action=d.pick("LOWER", "UPPER", "NONE"), is_case_sensitive=d.integer(0, 1))
     d.set(locale="C")
 
 
@@ -50,7 +51,7 @@ def tf_idf(d: Draw) -> None:
 def features(d: Draw) -> None:
     x = d.tensor(0, d.shape(2, 2, empty=False), 0 if d.has("norm") else -2, 2)
     count = d.pick(1, x.shape[1])
-    d.maybe(threshold=0.5, norm=d.pick("MAX", "L1", "L2"))
+    d.maybe(threshold=d.pick(0.5, 1.0), norm=d.pick("MAX", "L1", "L2"))
     d.set(offset=d.floats(count), scale=d.floats(count))
     if d.type(0).is_integer():
         d.set(imputed_value_int64s=d.integers(count, 5, 9), replaced_value_int64=1)
@@ -133,13 +134,15 @@ def zip_map(d: Draw) -> None:
 
 def _samples(d: Draw) -> int:
     d.precision = _FLOAT
-    return int(d.tensor(0, d.shape(2, 2, empty=False), -2, 2).shape[1])
+    x = d.tensor(0, [d.size(1), min(d.size(1), 19)], -2, 2)
+    d.plant(x, [0, 1], 0.3)  # Trees split at these.
+    return int(x.shape[1])
 
 
 @recipe("LinearClassifier LinearRegressor", domain=ML)
 def linear(d: Draw) -> None:
     d.set(coefficients=d.floats(3 * _samples(d)), intercepts=d.floats(3), targets=3)
-    d.maybe(post_transform=d.pick("NONE", "SOFTMAX", "LOGISTIC"))
+    d.maybe(post_transform=d.pick(*_TRANSFORMS))
     _labels(d)
 
 
@@ -154,7 +157,10 @@ def svm(d: Draw) -> None:
 
 @recipe("TreeEnsembleClassifier TreeEnsembleRegressor", domain=ML)
 def stumps(d: Draw) -> None:
-    features, count = _samples(d), d.integer(1, 3)
+    features, count = _samples(d), d.size(1, 6) % 32 + 1
+    if d.type(0) in FLOATS and d.chance():
+        d.set(nodes_missing_value_tracks_true=d.integers(3 * count, 0, 1))
+        d.plant(d.inputs[0], [np.nan], 0.1)
     trees = np.arange(count)
     modes = [[f"BRANCH_{d.pick(*_BRANCHES)}", "LEAF", "LEAF"] for _ in trees]
     d.set(nodes_treeids=trees.repeat(3).tolist(), nodes_nodeids=[0, 1, 2] * count)
@@ -168,18 +174,23 @@ def stumps(d: Draw) -> None:
         "weights": d.floats(6 * count, 0, 1),
     }
     d.set(**{f"{kind}_{name}": v for kind in ("class", "target") for name, v in votes.items()})
-    d.maybe(base_values=d.floats(3), post_transform=d.pick("NONE", "SOFTMAX", "LOGISTIC"))
+    d.maybe(base_values=d.floats(3), post_transform=d.pick(*_TRANSFORMS))
     d.maybe(aggregate_function=d.pick("SUM", "AVERAGE", "MIN", "MAX"))
     d.set(n_targets=3)
+    is_unequal = "BRANCH_NEQ" in np.ravel(modes)
+    d.mark("NaN at a test for inequality", is_unequal and has_nan(d.inputs[0]))
     _labels(d)
 
 
 @recipe("TreeEnsemble", domain=ML)
 def tree_ensemble(d: Draw) -> None:
-    features, count = _samples(d), d.integer(1, 3)
+    features, count = _samples(d), d.integer(1, 6)
     dtype, leaves = NUMPY_DTYPES[d.type(0)], list(range(2 * count))
     d.set(tree_roots=leaves[:count], nodes_featureids=d.integers(count, 0, features - 1))
-    d.set(nodes_modes=numpy_helper.from_array(np.array(d.integers(count, 0, 5), np.uint8)))
+    modes = d.sample(range(7), count)
+    d.set(nodes_modes=numpy_helper.from_array(np.array(modes, np.uint8)))
+    if 6 in modes:  # A test for membership of a set, which NaN ends.
+        d.set(membership_values=numpy_helper.from_array(np.array([1, -1, np.nan], dtype)))
     d.set(nodes_splits=numpy_helper.from_array(np.array(d.integers(count, -1, 1), dtype)))
     d.set(nodes_trueleafs=[1] * count, nodes_truenodeids=leaves[::2])
     d.set(nodes_falseleafs=[1] * count, nodes_falsenodeids=leaves[1::2])
@@ -286,7 +297,7 @@ def if_(d: Draw) -> None:
 
 @recipe("Loop")
 def loop(d: Draw) -> None:
-    shape, trips = d.shape(0, 2), d.size()
+    shape, trips = d.shape(0, 2), d.integer(0, 4)
     type_ = d.type(2)
     d.tensor(2, shape)
     d.captured = {"a": d.values(type_, shape)}

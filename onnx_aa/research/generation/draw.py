@@ -7,16 +7,27 @@ becomes an input or an attribute, as the version has it. One that the version la
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
+import ml_dtypes
 import numpy as np
 import onnx
 from onnx_ir import AttributeType, DataType
 
 from onnx_aa.api.stored import type_proto
-from onnx_aa.core.value_types import NUMPY_DTYPES, HostArray, SequenceOf, Value, element_type
+from onnx_aa.core.value_types import (
+    FLOATS,
+    HALVES,
+    NUMPY_DTYPES,
+    HostArray,
+    SequenceOf,
+    Value,
+    element_type,
+)
 from onnx_aa.dispatch.operator import Operator, qualified_name
 from onnx_aa.dispatch.signature import Attribute, Formal
+from onnx_aa.research.generation.schedule import Focus
 
 T = TypeVar("T")
 Key: TypeAlias = int | str
@@ -28,7 +39,8 @@ EXACT: set[str] = set()
 """The operators that round nothing, so that their cases have no tolerance."""
 
 _WORDS = ("", "a", "b", "cat", "Dog", "two words", "é", "日本")
-_SPECIAL_FLOATS = (np.nan, np.inf, -np.inf, 0.0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, 1e-3, 9, -9)
+_SPECIAL_FLOATS = (0.0, -0.0, 1, -1, 0.5, -0.5, 1.5, 2.5, 1e-3, 9, -9)
+_NO_FOCUS = Focus()
 
 
 def recipe(names: str, *, domain: str = "", exact: bool = False) -> Callable[[Recipe], Recipe]:
@@ -47,11 +59,22 @@ def types_of(formal: Formal) -> set[DataType]:
     return set(map(element_type, formal.allowed or [DataType.FLOAT]))
 
 
+def limits(type_: DataType) -> tuple[float, float, float]:
+    """A float type's step at 1, its smallest normal number and its largest."""
+    info = ml_dtypes.finfo(NUMPY_DTYPES[type_])  # type: ignore[no-untyped-call]
+    return float(info.eps), float(info.tiny), float(info.max)
+
+
 class Draw:
     def __init__(
-        self, operator: Operator, rng: np.random.RandomState, dtypes: Collection[DataType]
+        self,
+        operator: Operator,
+        rng: np.random.RandomState,
+        dtypes: Collection[DataType],
+        focus: Focus = _NO_FOCUS,
     ) -> None:
-        self.operator, self.rng, self._dtypes = operator, rng, dtypes
+        self.operator, self.rng, self._dtypes, self.focus = operator, rng, dtypes, focus
+        self.is_exact = qualified_name(operator.domain, operator.op_type) in EXACT
         self.op_type, self.signature = operator.op_type, operator.signature
         self.version = operator.schema.since_version if operator.schema else operator.opset
         self.inputs: dict[int, Value] = {}
@@ -61,6 +84,11 @@ class Draw:
         """Further inputs of the graph, which a subgraph reads."""
         self.attributes: dict[str, Any] = {}
         self.outputs = max(1, sum(not formal.optional for formal in self.signature.outputs))
+        self.skipped = 0
+        """So many of the first outputs are not asked for."""
+        self.constants = set(focus.constants)
+        self.traits: dict[str, object] = {}
+        """What else sets this case apart. The cases are chosen to show each value of a trait."""
         self.choice: str | None = None
         self.precision = DataType.DOUBLE
         """The operator may compute in this type, however fine its inputs are."""
@@ -69,6 +97,7 @@ class Draw:
         self.ulps: int | None = None
         """The relative tolerance of a hard case, in steps of float32 or float64."""
         self._bound: dict[str, DataType] = {}
+        self._sizes = self.sample(focus.sizes, len(focus.sizes))
         self._positions = {formal.name: i for i, formal in enumerate(self.signature.inputs)}
 
     # Plain random choices.
@@ -94,12 +123,21 @@ class Draw:
 
     # Shapes and axes.
 
-    def size(self) -> int:
-        return 0 if self.chance(0.06) else self.integer(1, 4)
+    def size(self, low: int = 0, high: int = 4) -> int:
+        """One of the focus's sizes while they last, and else a small one, which is not 0."""
+        if self._sizes and self._sizes[-1] >= low:
+            return self._sizes.pop()
+        return self.integer(max(low, 1), high)
+
+    def sizes(self, count: int, low: int = 1, high: int = 3) -> list[int]:
+        return self.sample([self.size(low, high) for _ in range(count)], count)
 
     def shape(self, min_rank: int = 0, max_rank: int = 4, *, empty: bool = True) -> list[int]:
-        rank = self.integer(min_rank, max_rank)
-        return [self.size() if empty else self.integer(1, 4) for _ in range(rank)]
+        """Two of its axes take a `size`: mostly the last two, which fast kernels tile."""
+        rank = self.integer(max(min_rank, min(len(self._sizes), 2, max_rank)), max_rank)
+        inner = self.sizes(min(rank, 2), int(not empty), 4)
+        shape = self.integers(rank - len(inner), 1, 3) + inner
+        return shape if self.chance(0.7) else self.sample(shape, rank)
 
     def broadcastable(self, shape: Sequence[int]) -> list[int]:
         """A shape that broadcasts to `shape`."""
@@ -133,33 +171,62 @@ class Draw:
         low: float | None = None,
         high: float | None = None,
         *,
-        special: bool = False,
+        special: bool | None = None,
     ) -> HostArray:
-        """Small values, often with ties. `special` sometimes adds the type's awkward ones."""
+        """Values between the bounds, or else small ones, as the focus has them.
+
+        With `special`, extreme ones cover the whole type. That is the default where there are no
+        bounds and the operator rounds nothing.
+        """
         rng, dtype = self.rng, NUMPY_DTYPES[type_]
         if type_ == DataType.STRING:
             return np.asarray(rng.choice(_WORDS, shape)).astype(object)
         if type_ == DataType.BOOL:
             return np.asarray(rng.random_sample(shape) < 0.5)
-        awkward: HostArray
+        is_extreme, is_free = self.focus.values == "extreme", low is None
+        special = self.is_exact and is_free if special is None else special
         if type_.is_integer():
-            low = max(-5 if low is None else low, int(type_.min))
-            high = min(5 if high is None else high, int(type_.max))
-            x = np.asarray(rng.randint(int(low), int(high) + 1, shape)).astype(dtype)
-            awkward = np.array([type_.min, type_.max, type_.max - 1, 0], dtype)
-        else:
-            low, high = -2 if low is None else low, 2 if high is None else high
-            wide = np.asarray(rng.uniform(low, high, shape))
-            if self.chance(0.25):
-                wide = np.clip(np.round(wide * 2) / 2, low, high)
-            if dtype.kind == "c":
-                wide = wide + 1j * rng.uniform(low, high, shape)
-            x = np.asarray(np.abs(wide) + 0.25 if type_ == DataType.FLOAT8E8M0 else wide)
-            x, awkward = x.astype(dtype), np.array(_SPECIAL_FLOATS).astype(dtype)
-        if special and self.chance(0.35):
-            places = np.asarray(rng.random_sample(shape) < 0.4)
-            x[places] = awkward[rng.randint(len(awkward), size=places.sum())]
+            low = max(-5 if low is None else int(low), int(type_.min))
+            high = min(5 if high is None else int(high), int(type_.max))
+            x = np.asarray(rng.randint(low, high + 1, shape)).astype(dtype)
+            if is_extreme and special:
+                self.plant(x, self.whole_range(type_), 0.7)
+            elif is_extreme and not is_free:
+                self.plant(x, [low, high])
+            elif is_extreme and x.size and type_.bitwidth >= 32 and not self.inputs:
+                # One term that a float of this width would round, and that leaves sums in range.
+                x.flat[rng.randint(x.size)] = 2 ** (24 if type_.bitwidth == 32 else 53) + 1
+            return x
+        low, high = -2 if low is None else low, 2 if high is None else high
+        wide = np.asarray(rng.uniform(low, high, shape))
+        if self.focus.values == "ties":
+            wide = np.clip(np.round(wide * 2) / 2, low, high)
+        if dtype.kind == "c":
+            wide = wide + 1j * rng.uniform(low, high, shape)
+        x = np.asarray(np.abs(wide) + 0.25 if type_ == DataType.FLOAT8E8M0 else wide).astype(dtype)
+        if is_extreme and special:
+            self.plant(x, _SPECIAL_FLOATS)
+            if self.is_exact and type_ in FLOATS:
+                eps, tiny, most = limits(type_)
+                self.plant(x, [1, 1 + eps, tiny, -tiny, most, -most], 0.2)
+            # Some operators leave open what these give, and one is enough to spoil a sum.
+            others = self.pick([0], [-np.inf], [np.inf, -np.inf], [np.nan, np.inf, -np.inf])
+            self.plant(x, others, self.pick(0.03, 0.3))
         return x
+
+    def whole_range(self, type_: DataType) -> list[int]:
+        """Integers of every length, the limits, and neighbours that narrower types confuse."""
+        low, high = int(type_.min), int(type_.max)
+        edges = [2**bits + step for bits in (7, 8, 15, 24, 31, 32, 53, 63) for step in (0, 1)]
+        spread = self.rng.randint(low, high + 1, 16, np.int64 if low else np.uint64).tolist()
+        spread[8:] = [n >> self.integer(0, type_.bitwidth) for n in spread[8:]]
+        return [low, high, high - 1, low + 1, *(n for n in edges if n < high), *spread]
+
+    def plant(self, x: HostArray, values: Any, share: float = 0.4) -> None:
+        """Write the values over a share of `x`: each in turn, so that all occur if they fit."""
+        places = self.rng.permutation(x.size)[: int(x.size * share + self.rng.random_sample())]
+        pool = np.array(values, object if isinstance(values[0], int) else None).astype(x.dtype)
+        x.flat[places] = np.resize(pool, len(places))
 
     # The node's arguments.
 
@@ -207,6 +274,9 @@ class Draw:
     def some_outputs(self) -> None:
         self.outputs = self.integer(self.outputs, len(self.signature.outputs))
 
+    def cover(self, **traits: object) -> None:
+        self.traits.update(traits)
+
     def mark(self, reason: str, when: object = True) -> None:
         """Say that the specification leaves this case's answer open."""
         if when and self.choice is None:
@@ -215,6 +285,10 @@ class Draw:
     def mark_overflow(self, type_: DataType, exact: Any) -> None:
         if type_.is_integer():
             self.mark("integer overflow", np.any((exact < type_.min) | (exact > type_.max)))
+
+    def prefer(self, *types: DataType) -> None:
+        """Put other types in the place of the focus's, for the inputs that have none yet."""
+        self.focus = replace(self.focus, types=types)
 
     def _attribute(self, name: str) -> Attribute | None:
         """Without a schema, the kernel's lowercased parameters stand for the attributes."""
@@ -233,10 +307,16 @@ class Draw:
         if variable not in self._bound:
             allowed = types_of(formal)
             fitting = allowed.intersection(among or ()) or allowed
-            options = sorted(fitting.intersection(self._dtypes) or fitting)
+            options = fitting.intersection(self._dtypes) or fitting
+            first = next((type_ for type_ in self.focus.types if type_ in options), None)
+            if (
+                self.focus.is_large and not self.is_exact
+            ):  # Hard cases have the long sums of halves.
+                options = options - HALVES or options
             # Every runtime has float32, so it gets the largest share.
             is_usual = DataType.FLOAT in options and self.chance(0.4)
-            self._bound[variable] = DataType.FLOAT if is_usual else self.pick(*options)
+            usual = DataType.FLOAT if is_usual else self.pick(*sorted(options))
+            self._bound[variable] = first or usual
         return self._bound[variable]
 
 

@@ -6,12 +6,15 @@ import operator
 from typing import Any
 
 import numpy as np
+from onnx_ir import DataType
 
-from onnx_aa.core.value_types import HostArray
+from onnx_aa.core.value_types import FLOATS, HostArray
 from onnx_aa.kernels._kernel import MICROSOFT
 from onnx_aa.research.generation.draw import Draw, has_nan, is_finite, recipe, vary_attributes
 
 _ON_INTEGERS = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul}
+_COMPARING = ("Relu", "ThresholdedRelu", "Celu", "HardSigmoid", "Shrink")
+_PIECEWISE = (*_COMPARING, "LeakyRelu", "Elu", "Selu", "Softplus")
 
 
 @recipe("Abs Neg Ceil Floor Round Sign Not BitwiseNot IsInf IsNaN", exact=True)
@@ -20,8 +23,9 @@ _ON_INTEGERS = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul}
 def unary(d: Draw) -> None:
     x = d.tensor(0, d.shape(), special=True)
     vary_attributes(d, x.ndim)
-    if d.op_type in ("Abs", "Neg"):
-        d.mark_overflow(d.type(0), abs(x.astype(object)))
+    if d.op_type in ("Abs", "Neg") and x.dtype.kind == "i":
+        x[x == d.type(0).min] += d.chance(0.7)
+        d.mark("integer overflow", np.any(x == d.type(0).min))
     d.mark("the sign of NaN", d.op_type == "Sign" and has_nan(x))
     d.mark("rounding to an integer type", d.op_type == "Erf" and d.type(0).is_integer())
 
@@ -34,7 +38,11 @@ def activation(d: Draw) -> None:
     arrays = [d.tensor(index, shape, special=True) for index in range(len(d.signature.inputs))]
     vary_attributes(d, len(shape))
     d.maybe(approximate=d.pick("none", "tanh"))
-    d.mark("NaN or infinity in an activation", not is_finite(*arrays))
+    if d.focus.values != "plain" and (threshold := d.get("lambd") or d.get("alpha")):
+        d.plant(arrays[0], [np.float32(threshold), -np.float32(threshold)], 0.1)
+    d.mark("NaN in a comparison", d.op_type in _COMPARING and has_nan(*arrays))
+    is_infinite = any(np.isinf(x.astype(float)).any() for x in arrays)
+    d.mark("infinity times zero", d.op_type not in _PIECEWISE and is_infinite)
     d.mark("rounding to an integer type", d.op_type == "Shrink" and d.type(0).is_integer())
 
 
@@ -46,18 +54,24 @@ def biased_activation(d: Draw) -> None:
 
 @recipe("PRelu")
 def prelu(d: Draw) -> None:
-    x = d.tensor("X", d.shape())
-    d.tensor("slope", d.broadcastable(x.shape) if d.version >= 7 else d.pick(x.shape, ()))
+    is_float = not d.type(0).is_integer()
+    x = d.tensor("X", d.shape(), special=is_float)
+    shape = d.broadcastable(x.shape) if d.version >= 7 else d.pick(x.shape, ())
+    d.tensor("slope", shape, special=is_float)
 
 
 @recipe("Clip", exact=True)
 def clip(d: Draw) -> None:
     x = d.tensor(0, d.shape(), special=True)
-    bounds = d.values(d.type(0), [2]).tolist()
+    bounds = d.values(d.type(0), [2], special=d.type(0).is_integer()).tolist()
     # Only the text of opset 13 says what happens if `min` is above `max`.
     low, high = bounds if d.version >= 13 and d.chance(0.2) else sorted(bounds)
     d.maybe(min=low, max=high)
-    d.mark("NaN or infinity in Clip", not is_finite(x))
+    d.cover(crossed=low > high)
+    is_open = d.get("min") is None or d.get("max") is None or d.version < 11
+    d.mark("NaN in a comparison", has_nan(x))
+    is_far = d.type(0) in FLOATS and np.any(abs(x) > np.finfo(np.float32).max)
+    d.mark("infinity in Clip without both bounds", is_open and is_far)
 
 
 def operands(d: Draw, *bounds: float, special: bool = True) -> tuple[HostArray, HostArray]:
@@ -76,6 +90,7 @@ def operands(d: Draw, *bounds: float, special: bool = True) -> tuple[HostArray, 
         d.set(broadcast=1, axis=start if second and end < len(shape) else None)
     a = d.tensor(0, first, *bounds, special=special)
     b = d.tensor(1, second, *bounds, special=special)
+    d.cover(broadcast=(a.shape[-1:] < b.shape[-1:], a.size < b.size, a.size > b.size))
     a, b = np.broadcast_arrays(a, b.reshape(aligned))
     return a, b
 
@@ -86,7 +101,13 @@ def operands(d: Draw, *bounds: float, special: bool = True) -> tuple[HostArray, 
 def binary(d: Draw) -> None:
     a, b = operands(d)
     if d.op_type in _ON_INTEGERS and d.type(0).is_integer():
-        d.mark_overflow(d.type(0), _ON_INTEGERS[d.op_type](a.astype(object), b.astype(object)))
+        type_, second = d.type(0), d.inputs[1]
+        exact = _ON_INTEGERS[d.op_type](a.astype(object), b.astype(object))
+        if d.chance(0.2):
+            d.mark_overflow(type_, exact)
+        else:  # The neutral element takes the place of each operand that would overflow.
+            overflows = np.asarray((exact < type_.min) | (exact > type_.max), bool)
+            second[np.isin(second, b[overflows])] = d.op_type == "Mul"
 
 
 @recipe("Div Mod")
@@ -98,6 +119,8 @@ def division(d: Draw) -> None:
         keeps_zeros = d.chance(0.15)
         if not keeps_zeros:
             d.inputs[1][d.inputs[1] == 0] = 3
+        if type_.min and d.chance(0.8):
+            d.inputs[1][d.inputs[1] == -1] = -3
         d.mark("integer division by zero", keeps_zeros and np.any(b == 0))
         d.mark("integer overflow", type_.min and np.any((a == type_.min) & (b == -1)))
     elif d.version >= 28:
@@ -110,26 +133,33 @@ def division(d: Draw) -> None:
 def power(d: Draw) -> None:
     base, exponent = d.type(0), d.type(1)
     if base.is_integer():
-        x, y = operands(d, d.pick(0, 0, -3), 3, special=False)
+        x, y = operands(d, -3, 3, special=False)
+        if d.chance(0.8):  # 3 ** 19 has 31 bits and 3 ** 39 has 62, more than their floats hold.
+            most = 19 if base.bitwidth == 32 else 39
+            d.inputs[1][...] = d.rng.randint(0, most + 1, d.inputs[1].shape)
         d.mark("a negative power of an integer", np.any(y < 0))
         d.mark("rounding to an integer type", np.any(y.astype(float) % 1))
     else:
         x, y = operands(d, special=not exponent.is_integer())
+        if d.inputs[1].size == 1 and not exponent.is_integer():  # These have paths of their own.
+            d.inputs[1][...] = d.pick(2, 3, 0.5, -1, 0)
         d.mark("the root of minus infinity", np.any((x == -np.inf) & (y == 0.5)))
 
 
 @recipe("BitShift", exact=True)
 def bit_shift(d: Draw) -> None:
-    _, amounts = operands(d, 0, 7)
+    _, amounts = operands(d)
+    width, is_open = d.type(0).bitwidth, d.version >= 28 or d.chance(0.2)
+    d.inputs[1][...] = d.values(d.type(0), d.inputs[1].shape, -is_open, width - 1 + 2 * is_open)
     d.set(direction=d.pick("LEFT", "RIGHT"))
-    d.mark("a shift past the width", d.version < 28 and np.any(amounts >= d.type(0).bitwidth))
+    d.mark("a shift past the width", d.version < 28 and np.any(amounts >= width))
 
 
 @recipe("Max Min", exact=True)
 @recipe("Sum Mean")
 def variadic(d: Draw) -> None:
     shape, is_extreme = d.shape(), d.op_type in ("Max", "Min")
-    for index in range(d.integer(1, 3)):
+    for index in range(d.pick(1, 2, 2, 3, 5)):
         x = d.tensor(index, d.broadcastable(shape) if d.version >= 8 else shape, special=True)
         d.mark("NaN in a maximum or minimum", is_extreme and has_nan(x))
 
@@ -143,7 +173,7 @@ def where(d: Draw) -> None:
 
 @recipe("Dropout")
 def dropout(d: Draw) -> None:
-    d.tensor(0, d.shape())
+    d.tensor(0, d.shape(), special=True)
     is_training = d.chance(0.3) and d.version not in (7, 10)
     d.some_outputs()
     d.set(is_test=int(not is_training))
@@ -160,6 +190,8 @@ def dropout(d: Draw) -> None:
 def random(d: Draw) -> None:
     """Half of the distributions are so narrow that any generator lands within tolerance."""
     is_certain = d.chance()
+    if is_certain and d.op_type == "Multinomial":
+        d.prefer(DataType.FLOAT, DataType.INT32)
     shape = d.shape(1, empty=False)
     spread, centre = 1e-9 if is_certain else 1.0, d.pick(-1.5, 0.0, 2.0)
     arguments: dict[str, Any] = {"mean": centre, "scale": spread, "shape": shape}
@@ -203,8 +235,10 @@ _ROUNDING = ("ReduceMean", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
 def reduce(d: Draw) -> None:
     type_, shape = d.type(0), d.shape(0, 3)
     is_extreme = d.op_type in ("ReduceMax", "ReduceMin")
-    bounds = {"ReduceLogSum": (0.5, 3), "ReduceProd": (-1.5, 1.5)}.get(d.op_type, ())
+    bounds = {"ReduceLogSum": (0.5, 3), "ReduceSumSquare": (-3, 3)}.get(d.op_type, ())
     x = d.tensor(0, shape, *bounds, special=is_extreme or not type_.is_integer())
+    if d.op_type == "ReduceProd":
+        _keep_products_in_range(d, x)
     d.maybe(axes=d.axes(x.ndim) or None)
     d.flags("keepdims noop_with_empty_axes")
     d.slack = 4
@@ -212,6 +246,24 @@ def reduce(d: Draw) -> None:
     d.mark("rounding to an integer type", type_.is_integer() and d.op_type in _ROUNDING)
     d.mark("the mean of nothing", d.op_type == "ReduceMean" and not x.size)
     d.mark("NaN or infinity in a sum of exponentials", "Exp" in d.op_type and not is_finite(x))
+    d.mark("NaN or infinity in a product", "Prod" in d.op_type and x.size > 9 and not is_finite(x))
+    _cover_axes(d, x, d.get("axes"))
+
+
+def _keep_products_in_range(d: Draw, x: HostArray) -> None:
+    """Bring all but a few factors near ±1."""
+    is_integer = d.type(0).is_integer()
+    near = np.where(x < 0, -1, 1) * (1 if is_integer else d.rng.uniform(0.9, 1.1, x.shape))
+    is_kept = d.rng.permutation(x.size).reshape(x.shape) < 2
+    np.copyto(x, near, "unsafe", where=~is_kept & (abs(x) <= 9))
+
+
+def _cover_axes(d: Draw, x: HostArray, axes: Any) -> None:
+    """Kernels have a path for the innermost axis, and another for the rest."""
+    axes = np.ravel(range(x.ndim) if axes is None else axes).astype(int)
+    is_long = any(x.shape[axis] > 4 for axis in axes)
+    d.cover(innermost=x.ndim - 1 in axes % max(x.ndim, 1), long=is_long, several=len(axes) > 1)
+    d.cover(negative=any(axes < 0))
 
 
 @recipe("ArgMax ArgMin", exact=True)
@@ -219,8 +271,10 @@ def arg_extreme(d: Draw) -> None:
     shape = d.shape(1)
     d.maybe(axis=d.axis(len(shape)))
     d.flags("keepdims select_last_index")
-    shape[d.get("axis")] = d.integer(1, 5)
-    d.mark("NaN in a maximum or minimum", has_nan(d.tensor(0, shape, special=True)))
+    shape[d.get("axis")] = shape[d.get("axis")] or 3
+    x = d.tensor(0, shape)
+    d.mark("NaN in a maximum or minimum", has_nan(x))
+    _cover_axes(d, x, d.get("axis"))
 
 
 @recipe("TopK", exact=True)
@@ -228,18 +282,24 @@ def top_k(d: Draw) -> None:
     shape = d.shape(1)
     d.maybe(axis=d.axis(len(shape)))
     d.flags("largest")
-    size = shape[d.get("axis")] = d.integer(1, 6)
-    k = d.integer(1, size)
+    size = shape[d.get("axis")] = shape[d.get("axis")] or 3
+    k = d.pick(1, size, d.integer(1, size), d.integer(1, size))
+    d.cover(k=(k == 1, k == size))
     d.set(k=k, K=[k], sorted=int(d.chance(0.9)))
     d.mark("NaN in a maximum or minimum", has_nan(d.tensor(0, shape, special=True)))
+    _cover_axes(d, d.inputs[0], d.get("axis"))
     d.mark("the order of unsorted results", d.get("sorted") == 0)
 
 
 @recipe("CumSum CumProd LogCumSumExp")
 def cumulative(d: Draw) -> None:
-    x = d.tensor(0, d.shape(1))
+    x = d.tensor(0, d.shape(1), special=d.op_type == "CumSum" and d.type(0) in FLOATS)
+    if d.op_type == "CumProd":
+        _keep_products_in_range(d, x)
     d.set(axis=d.axis(x.ndim))
     d.flags("exclusive reverse")
+    d.slack = 4
+    _cover_axes(d, x, d.get("axis"))
 
 
 @recipe("Softmax LogSoftmax Hardmax LpNormalization")
@@ -248,7 +308,10 @@ def along_an_axis(d: Draw) -> None:
     if x.ndim == 1 or d.chance(0.7):
         d.set(axis=d.axis(x.ndim))
     d.maybe(p=d.integer(1, 2))
-    d.mark("NaN or infinity in a normalised row", not is_finite(x))
+    # Minus infinity masks an element, which the formula decides unless it masks a whole row.
+    is_open = has_nan(x) or np.any(x == np.inf) or np.all(x == -np.inf, d.get("axis")).any()
+    d.mark("NaN or infinity in a normalised row", is_open and x.size)
+    _cover_axes(d, x, d.get("axis"))
 
 
 @recipe("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss")
@@ -269,8 +332,8 @@ def loss(d: Draw) -> None:
 @recipe("Unique", exact=True)
 def unique(d: Draw) -> None:
     shape = d.shape(1, 3)
-    pool = d.values(d.type(0), [3], special=True)
-    x = d.inputs[0] = pool[d.rng.randint(3, size=shape)]
+    pool = d.values(d.type(0), [d.pick(3, 12)])
+    x = d.inputs[0] = pool[d.rng.randint(len(pool), size=shape)]
     d.maybe(axis=d.axis(x.ndim))
     d.flags("sorted")
     d.some_outputs()

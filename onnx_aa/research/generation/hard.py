@@ -8,12 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-import ml_dtypes
 import numpy as np
 from onnx_ir import DataType
 
 from onnx_aa.core.value_types import HALVES, NUMPY_DTYPES, HostArray
-from onnx_aa.research.generation.draw import Draw, Recipe, vary_attributes
+from onnx_aa.research.generation.draw import Draw, Recipe, limits, vary_attributes
 from onnx_aa.research.generation.windows import convolution_shapes
 
 HARD_RECIPES: dict[str, Recipe] = {}
@@ -40,12 +39,6 @@ def _hard(names: str) -> Callable[[Recipe], Recipe]:
         return function
 
     return register
-
-
-def limits(type_: DataType) -> tuple[float, float, float]:
-    """A float type's step at 1, its smallest normal number and its largest."""
-    info = ml_dtypes.finfo(NUMPY_DTYPES[type_])  # type: ignore[no-untyped-call]
-    return float(info.eps), float(info.tiny), float(info.max)
 
 
 def _give(d: Draw, x: HostArray, position: int = 0) -> None:

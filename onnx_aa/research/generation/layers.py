@@ -23,10 +23,16 @@ _GEMM_ACTIVATIONS = {
     **dict.fromkeys(("HardSigmoid", "ParametricSoftplus", "ScaledTanh"), ("alpha", "beta")),
     "Selu": ("alpha", "gamma"),
 }
+_RECURRENT_ACTIVATIONS = {
+    name.replace("ParametricSoftplus", "Affine"): keys
+    for name, keys in _GEMM_ACTIVATIONS.items()
+    if name != "Selu"
+}
 
 
 def product_shapes(d: Draw, min_rank: int = 1) -> tuple[list[int], list[int]]:
-    batch, (rows, inner, columns) = d.shape(0, 2), d.shape(3, 3)
+    (rows, inner, columns), batch = d.sizes(3, 0, 4), d.integers(d.integer(0, 2), 1, 3)
+    d.cover(longest=np.argmax([rows, inner, columns]))
     a, b = [*d.broadcastable(batch), rows, inner], [*d.broadcastable(batch), inner, columns]
     a, b = ([inner] if min_rank == 1 and d.chance(0.2) else shape for shape in (a, b))
     return a, b
@@ -47,9 +53,9 @@ def matmul(d: Draw) -> None:
 @recipe("Gemm")
 @recipe("FusedGemm", domain=MICROSOFT)
 def gemm(d: Draw) -> None:
-    rows, inner, columns = d.shape(3, 3)
+    rows, inner, columns = d.sizes(3, 0, 4)
     d.flags("transA transB broadcast")
-    d.maybe(alpha=d.pick(2.0, 3.0), beta=d.pick(0.0, 2.0))
+    d.maybe(alpha=d.pick(2.0, -3.0 if d.type(0).is_signed() else 3.0), beta=d.pick(0.0, 2.0))
     d.tensors(
         A=[inner, rows] if d.get("transA") else [rows, inner],
         B=[columns, inner] if d.get("transB") else [inner, columns],
@@ -65,8 +71,8 @@ def gemm(d: Draw) -> None:
 
 @recipe("GroupedMatMul")
 def grouped_matmul(d: Draw) -> None:
-    rows, selections = d.shape(2, 2)
-    groups, inner, columns = d.integers(3, 1, 4)
+    (inner, columns), rows = d.sizes(2), d.size()
+    groups, selections = d.integers(2, 1, 4)
     d.flags("transB")
     matrix = [columns, inner] if d.get("transB") else [inner, columns]
     d.tensors(input=[rows, inner], weights=[groups, *matrix], bias=[groups, columns])
@@ -76,22 +82,23 @@ def grouped_matmul(d: Draw) -> None:
 @recipe("Einsum")
 def einsum(d: Draw) -> None:
     equation = d.pick(*_EQUATIONS)
-    sizes = {letter: [d.size()] for letter in "bijkl"} | {"*": d.shape(0, 2), " ": []}
+    sizes = {letter: [min(d.size(), 67)] for letter in "jiklb"} | {"*": d.shape(0, 2), " ": []}
     for index, term in enumerate(equation.replace("...", "*").split("->")[0].split(",")):
         d.tensor(index, [size for letter in term for size in sizes[letter]], -2, 2)
     d.set(equation=equation)
+    d.mark_overflow(d.type(0), np.einsum(equation, *(x.astype(int) for x in d.inputs.values())))
     d.slack = 4
 
 
 @recipe("Det")
 def det(d: Draw) -> None:
-    d.tensor(0, d.shape(0, 2) + [d.integer(1, 4)] * 2, -1, 1)
+    d.tensor(0, d.shape(0, 2) + [d.integer(1, 6)] * 2, -1, 1)
 
 
 def _spread_out(d: Draw, shape: list[int]) -> None:
-    """Give the first input distinct values, as a variance near 0 would magnify any rounding."""
-    x = d.tensor(0, shape)
-    x.flat[:] = d.rng.permutation(x.size) * 0.5 - x.size / 4
+    """Give the first input a checkerboard of signs: a variance near 0 would magnify rounding."""
+    x = d.tensor(0, shape, 0.5, 2)
+    x[...] = x * (-1) ** np.indices(shape).sum(axis=0) + 0.5
     d.slack = 8
 
 
@@ -111,8 +118,8 @@ def batch_normalization(d: Draw) -> None:
 
 @recipe("InstanceNormalization GroupNormalization")
 def group_normalization(d: Draw) -> None:
-    groups, size = d.integers(2, 1, 2)
-    _spread_out(d, [d.integer(1, 2), groups * size, *d.integers(d.integer(1, 2), 2, 3)])
+    image, groups, size = d.sizes(d.integer(1, 2), 2), d.integer(1, 3), d.size(1, 2)
+    _spread_out(d, [d.integer(1, 2), groups * size, *image])
     is_by_group = d.has("num_groups") and d.version < 21
     channels = [groups if is_by_group else groups * size]
     d.tensors(scale=channels, B=channels, bias=channels)
@@ -122,7 +129,7 @@ def group_normalization(d: Draw) -> None:
 
 @recipe("LayerNormalization RMSNormalization SimplifiedLayerNormalization")
 def layer_normalization(d: Draw) -> None:
-    shape = [*d.shape(0, 2), d.integer(2, 4)]
+    shape = [d.size(2), *d.shape(0, 2)][::-1]
     d.maybe(axis=d.integer(-len(shape), len(shape) - 1), epsilon=0.01)
     axis = d.get("axis")
     row = shape[-1 if axis is None else axis :]
@@ -137,17 +144,17 @@ def layer_normalization(d: Draw) -> None:
 
 @recipe("SkipLayerNormalization SkipSimplifiedLayerNormalization", domain=MICROSOFT)
 def skip_normalization(d: Draw) -> None:
-    shape = [*d.integers(2, 1, 3), 4]
+    shape = [d.size(2), *d.sizes(2)][::-1]
     _spread_out(d, shape)
-    d.tensors(-0.1, 0.1, skip=d.pick(shape, shape[1:]), bias=[4])
-    d.tensors(gamma=[4], beta=[4])
+    d.tensors(-0.1, 0.1, skip=d.pick(shape, shape[1:]), bias=shape[-1:])
+    d.tensors(gamma=shape[-1:], beta=shape[-1:])
     d.maybe(epsilon=0.01)
     d.precision = DataType.FLOAT
 
 
 @recipe("EmbedLayerNormalization", domain=MICROSOFT)
 def embed_normalization(d: Draw) -> None:
-    tokens, size = d.integers(2, 1, 3), 8
+    tokens, size = d.integers(2, 1, 3), d.size(6, 8)
     d.tensors(0, 2, input_ids=tokens, position_ids=tokens)
     d.tensors(word_embedding=[3, size], position_embedding=[3, size], gamma=[size], beta=[size])
     if d.chance():
@@ -160,7 +167,7 @@ def embed_normalization(d: Draw) -> None:
 
 @recipe("MeanVarianceNormalization")
 def mean_variance_normalization(d: Draw) -> None:
-    _spread_out(d, d.integers(4, 2, 2))
+    _spread_out(d, [2, 2, *d.sizes(2, 2)])
     d.maybe(axes=d.axes(4))
     d.flags("across_channels normalize_variance")
     d.slack = 32
@@ -168,7 +175,7 @@ def mean_variance_normalization(d: Draw) -> None:
 
 @recipe("GatedAdd GatedRMSNorm LinearAttentionGate", domain=MICROSOFT)
 def gate(d: Draw) -> None:
-    tokens, size = d.integers(2, 1, 3), d.integer(2, 4)
+    tokens, size = d.integers(2, 1, 3), d.size(2)
     shape = [*tokens, size * d.integer(1, 2)]
     d.tensor(0, shape)
     d.tensors(Y=shape, scale=[size], gate=shape if d.has("scale") else [*tokens, 1])
@@ -179,7 +186,7 @@ def gate(d: Draw) -> None:
 
 @recipe("CDist", domain=MICROSOFT)
 def distances(d: Draw) -> None:
-    features = d.integer(1, 4)
+    features = d.size(1)
     d.tensors(A=[d.size(), features], B=[d.size(), features])
     d.set(metric=d.pick("sqeuclidean", "euclidean"))
 
@@ -193,29 +200,42 @@ def inverse(d: Draw) -> None:
 
 @recipe("LRN")
 def lrn(d: Draw) -> None:
-    d.tensor(0, [d.size(), *d.integers(3, 1, 4)])
+    d.tensor(0, [d.size(1, 6), min(d.size(), 2), *d.sizes(2)])
+    d.inputs[0] = d.inputs[0].swapaxes(0, 1).copy()
     d.maybe(size=d.integer(1, 5), alpha=0.5, beta=0.5, bias=2.0)
 
 
 @recipe("RNN GRU LSTM")
 def recurrent(d: Draw) -> None:
-    steps, batch, features, hidden = d.integers(4, 1, 3)
+    hidden, features, batch = (min(size, 35) for size in d.sizes(3))
+    steps, scale = d.integer(1, 4), min(1, 2 / max(hidden, features) ** 0.5)
     gates = {"RNN": 1, "GRU": 3}.get(d.op_type, 4) * hidden
     d.set(hidden_size=hidden, direction=d.pick("forward", "reverse", "bidirectional"))
     d.flags("layout linear_before_reset")
     ways = 2 if d.get("direction") == "bidirectional" else 1
     state = [batch, ways, hidden] if d.get("layout") else [ways, batch, hidden]
     d.tensor("X", [batch, steps, features] if d.get("layout") else [steps, batch, features])
-    d.tensors(-1, 1, W=[ways, gates, features], R=[ways, gates, hidden], B=[ways, 2 * gates])
+    d.tensors(
+        -scale, scale, W=[ways, gates, features], R=[ways, gates, hidden], B=[ways, 2 * gates]
+    )
     d.tensors(-1, 1, initial_h=state, initial_c=state, P=[ways, 3 * hidden])
     d.set(output_sequence=1)
     d.outputs = len(d.signature.outputs)
-    if d.chance(0.3):
+    if d.chance():
         count = ways * {"RNN": 1, "GRU": 2}.get(d.op_type, 3)
-        d.set(activations=[d.pick("Tanh", "Sigmoid", "Softsign") for _ in range(count)])
-    if d.chance(0.3):
-        lengths = d.tensor("sequence_lens", [batch], d.pick(1, steps), steps)
-        d.mark("outputs past sequence_lens", lengths.min() < steps)
+        names = d.sample(list(_RECURRENT_ACTIVATIONS), count)
+        d.set(activations=names)
+        d.cover(**{name: name if name in names else None for name in _RECURRENT_ACTIVATIONS})
+        for key, value in (("alpha", 0.375), ("beta", 0.625)):
+            takers = sum(key in _RECURRENT_ACTIVATIONS[name] for name in names)
+            d.set(**{f"activation_{key}": [value / (1 + i) for i in range(takers)] or None})
+        is_coarse = d.type(0) in HALVES or d.focus.values == "ties" or d.has("W_scale")
+        d.mark("a sum at the threshold", "ThresholdedRelu" in names and is_coarse)
+    if d.chance(0.4):
+        lengths = d.tensor("sequence_lens", [batch], 1, steps)
+        d.skipped = int(lengths.min() < steps and d.chance(0.7))  # The last states are decided.
+        d.cover(ragged=d.skipped)
+        d.mark("outputs past sequence_lens", lengths.min() < steps and not d.skipped)
     if d.chance(0.2):
         d.set(clip=0.5)
         d.mark("whether clip bounds the cell state", d.has("initial_c"))
@@ -244,7 +264,7 @@ def _heads(d: Draw) -> tuple[int, int]:
 @recipe("Attention")
 @recipe("FlexAttention", domain="ai.onnx.preview")
 def attention(d: Draw) -> None:
-    batch, queries, keys, size, value_size = d.integers(5, 1, 3)
+    batch, (queries, keys, size, value_size) = d.integer(1, 2), d.sizes(4)
     heads, shared = _heads(d)
     d.type("V", [d.type("Q")])
     shapes = {
@@ -255,7 +275,7 @@ def attention(d: Draw) -> None:
     if d.has("q_num_heads") and d.chance():
         shapes = {name: [b, length, h * s] for name, (b, h, length, s) in shapes.items()}
         d.set(q_num_heads=heads, kv_num_heads=shared)
-    d.tensors(**shapes)
+    d.tensors(*(-1, 1) * d.focus.is_large, **shapes)
     d.maybe(scale=0.25, softcap=d.pick(0.0, 2.0), is_causal=d.integer(0, 1))
     d.precision = DataType.FLOAT
     if d.op_type == "FlexAttention":
@@ -273,7 +293,9 @@ def attention(d: Draw) -> None:
         d.tensor("nonpad_kv_seqlen", [batch], queries, keys)
     if d.chance():
         d.type("attn_mask", [d.pick(d.type("Q"), DataType.BOOL)])
-        d.tensor("attn_mask", [*d.pick([], [batch, 1], [batch, heads]), queries, keys])
+        mask = d.tensor("attn_mask", [*d.pick([], [batch, 1], [batch, heads]), queries, keys])
+        if mask.dtype != bool:
+            d.plant(mask, [-np.inf], 0.2)
     if d.chance(0.3):
         d.maybe(left_window_size=d.integer(0, 2), right_window_size=d.integer(0, 2))
 
@@ -281,7 +303,8 @@ def attention(d: Draw) -> None:
 @recipe("LinearAttention")
 @recipe("LinearAttention", domain=MICROSOFT)
 def linear_attention(d: Draw) -> None:
-    batch, steps, size, value_size = d.integers(4, 1, 3)
+    batch, size, (steps, value_size) = *d.integers(2, 1, 3), d.sizes(2)
+    steps = min(steps, 19)
     heads, shared = _heads(d)
     if d.operator.domain:  # onnxruntime's kernels have one type for both.
         d.type("past_state", [d.type("query")])
@@ -304,8 +327,7 @@ def linear_attention(d: Draw) -> None:
 @recipe("RotaryEmbedding")
 @recipe("RotaryEmbedding MRotaryEmbedding", domain=MICROSOFT)
 def rotary_embedding(d: Draw) -> None:
-    batch, steps, heads = d.integers(3, 1, 3)
-    size = d.pick(4, 8)
+    size, steps, (batch, heads) = 2 * d.size(2), d.size(1), d.integers(2, 1, 3)
     d.tensor(0, d.pick([batch, heads, steps, size], [batch, steps, heads * size]))
     d.set(num_heads=heads)
     d.maybe(rotary_embedding_dim=d.pick(2, size), interleaved=d.integer(0, 1))
@@ -320,8 +342,8 @@ def rotary_embedding(d: Draw) -> None:
 
 @recipe("Attention MultiHeadAttention", domain=MICROSOFT)
 def multi_head_attention(d: Draw) -> None:
-    batch, steps, heads = d.integers(3, 1, 3)
-    width = heads * d.pick(2, 4)
+    (batch, heads), steps = d.integers(2, 1, 3), min(d.size(1), 67)
+    width = heads * min(d.size(2), 9)
     tokens = [batch, steps, width]
     for name in ("input", "query", "key", "value"):
         if d.has(name):
@@ -337,7 +359,8 @@ def multi_head_attention(d: Draw) -> None:
 def group_query_attention(d: Draw) -> None:
     batch, size = d.integer(1, 2), 16
     heads, shared = _heads(d)
-    steps, past = d.pick((d.integer(1, 3), 0), (1, d.integer(1, 3)))
+    length = min(d.size(1), 67)
+    steps, past = d.pick((length, 0), (1, length))
     d.tensor("query", [batch, steps, heads * size], -1, 1)
     for name in ("key", "value"):
         d.tensor(name, [batch, steps, shared * size], -1, 1)
@@ -349,7 +372,7 @@ def group_query_attention(d: Draw) -> None:
     if d.chance():
         d.set(do_rotary=1, rotary_interleaved=d.integer(0, 1))
         for name in ("cos_cache", "sin_cache"):
-            d.tensor(name, [4, size // 2], -1, 1)
+            d.tensor(name, [length + 1, size // 2], -1, 1)
     d.outputs, d.precision = 3, DataType.FLOAT
     if past and d.chance(0.3):  # A cache as long as the window is full, so no row is left open.
         d.set(sliding_window_cache=1, local_window_size=past)
@@ -366,11 +389,15 @@ def microsoft_causal_conv(d: Draw) -> None:
 
 @recipe("MoE QMoE", domain=MICROSOFT)
 def mixture_of_experts(d: Draw) -> None:
-    tokens, count = d.shape(1, 2, empty=False), d.integer(1, 4)
+    tokens, count = [*d.integers(d.integer(0, 1), 1, 2), min(d.size(1), 35)], d.integer(1, 4)
     hidden, inner = d.pick((16, 32), (32, 16), (32, 32))
     routes = [int(np.prod(tokens)), count]
-    d.tensors(-1, 1, input=[*tokens, hidden], router_probs=routes)
-    d.set(k=d.integer(1, count), activation_type=d.pick("swiglu", d.pick("relu", "gelu", "silu")))
+    d.tensors(-1, 1, input=[*tokens, hidden])
+    d.set(router_probs=d.rng.uniform(size=routes).argsort() * 0.5)  # No two experts tie.
+    d.set(
+        k=d.integer(1, count),
+        activation_type=d.pick("swiglu", d.pick("relu", "gelu", "silu", "identity")),
+    )
     d.flags("normalize_routing_weights")
     is_gated = d.get("activation_type") == "swiglu"
     if is_gated:

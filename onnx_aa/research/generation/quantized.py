@@ -2,31 +2,50 @@
 
 from __future__ import annotations
 
-from math import ceil
+from math import ceil, log2, prod
+from typing import Any
 
 import numpy as np
 from onnx_ir import DataType
 
-from onnx_aa.core.value_types import FLOATS, INTEGERS, SMALL_FLOATS, HostArray
+from onnx_aa.core.value_types import FLOATS, HALVES, INTEGERS, SMALL_FLOATS, HostArray
 from onnx_aa.kernels._kernel import MICROSOFT
 from onnx_aa.kernels.quantized.gguf import FORMATS
-from onnx_aa.research.generation.draw import Draw, draw_scales, has_nan, recipe, types_of
+from onnx_aa.research.generation.draw import Draw, draw_scales, has_nan, limits, recipe, types_of
 from onnx_aa.research.generation.layers import product_shapes, recurrent
 from onnx_aa.research.generation.windows import convolution_shapes, pool
 
 _E8M0 = DataType.FLOAT8E8M0
+_NARROWED = {
+    "FLOAT": "FLOAT16 BFLOAT16 FLOAT8E4M3FN FLOAT8E5M2 FLOAT8E8M0 INT32 INT64 UINT8 BOOL",
+    "DOUBLE": "FLOAT16 UINT64",
+    "INT64": "FLOAT INT32",
+    "INT32": "INT8",
+    "UINT64": "DOUBLE",
+}
+_CASTS = [(DataType[a], DataType[b]) for a, names in _NARROWED.items() for b in names.split()]
+"""The casts that runtimes write by hand. Large cases take them in turn."""
 
 
 @recipe("Cast CastLike", exact=True)
 def cast(d: Draw) -> None:
-    source, target = d.type(0), d.output_type()
+    first, second = d.pick(*_CASTS) if d.focus.is_large else (DataType.UNDEFINED,) * 2
+    d.prefer(first)
+    source = d.type(0)
+    d.prefer(second)
+    target = d.output_type()
+    d.cover(cast=f"{first} to {second}")
     if source == DataType.STRING:
         numbers = d.values(DataType.INT8, d.shape(), 0, 1 if target.name[-1] == "2" else 7)
         d.set(input=(numbers / 4 if target in FLOATS else numbers).astype(str))
         d.mark("strings to this type", target not in FLOATS | INTEGERS | {source})
     else:
-        is_unsigned = target == _E8M0 or target.name.startswith("U")
-        x = d.tensor(0, d.shape(), 0 if is_unsigned else -5, 5, special=True)
+        x = d.tensor(0, d.shape(), -5, 5, special=True)
+        d.plant(x, _awkward_to_cast(d, source, target), 0.7)
+        is_bounded = target.is_integer() or target == _E8M0
+        if source.is_floating_point() and is_bounded and d.chance(0.8):
+            wide = x.astype(np.float64)
+            x[~((wide >= target.min) & (wide < target.max))] = 1
         _mark_open_casts(d, x.astype(np.float64), source, target)
     d.set(to=target.name if d.version == 1 else target)
     d.tensors(target_type=d.shape(0, 1))
@@ -34,10 +53,32 @@ def cast(d: Draw) -> None:
         d.maybe(saturate=d.integer(0, 1), round_mode=d.pick("up", "down", "nearest"))
 
 
+def _awkward_to_cast(d: Draw, source: DataType, target: DataType) -> Any:
+    """Halfway points of the target with the source's neighbours of each, and both types' limits."""
+    if source.is_integer():
+        # Just past a halfway point of bfloat16, float32 or float64, which a detour would lose.
+        ties = [2**top + 2 ** (top - p) + i for top in (30, 60) for p in (8, 24) for i in (0, 1)]
+        return [*d.whole_range(source), *(n for n in [2049, 2051, *ties] if n <= source.max)]
+    if source not in FLOATS or target in (DataType.STRING, _E8M0):
+        return [1.0]
+    if target.is_floating_point():
+        eps, tiny, most = limits(target)
+        ties = np.outer([1, 4, tiny], 1 + eps * np.array([0.5, 1.5, 2.5])).ravel()
+        points = [*ties, tiny * eps / 2, tiny * eps * 1.5, most, most * (1 + eps / 4), most * 2]
+    else:
+        points = [0.5, 1, 1.5, 2.5, 256, 1e-30]
+        points += d.whole_range(target) if target.is_integer() else []
+    exact = np.array(points, float)
+    step = limits(source)[0]
+    near = np.concatenate([exact, exact * (1 + step), exact * (1 - step)])
+    # Many processors flush the subnormal numbers of float32 and float64.
+    return d.rng.permutation(np.outer([1, -1], near[near > 2e-38]).ravel())
+
+
 def _mark_open_casts(d: Draw, x: HostArray, source: DataType, target: DataType) -> None:
     d.mark("how numbers are spelt", target == DataType.STRING)
     if target.is_integer() and source.is_floating_point():
-        fits = np.all((x >= target.min) & (x <= target.max))
+        fits = np.all((x >= target.min) & (x < target.max + 1))
         d.mark("a float that is out of the integer type's range", not fits)
         d.mark("rounding to an integer of under 8 bits", target.bitwidth < 8 and np.any(x % 1))
     if target in SMALL_FLOATS:
@@ -48,7 +89,7 @@ def _mark_open_casts(d: Draw, x: HostArray, source: DataType, target: DataType) 
 @recipe("BitCast", exact=True)
 def bit_cast(d: Draw) -> None:
     source = d.type(0)
-    x = d.tensor(0, d.shape())
+    x = d.tensor(0, d.shape(), special=source.is_integer())
     as_wide = [t for t in types_of(d.signature.outputs[0]) if t.bitwidth == source.bitwidth]
     target = d.output_type(as_wide)
     d.set(to=target)
@@ -62,20 +103,24 @@ def bit_cast(d: Draw) -> None:
 def quantize(d: Draw) -> None:
     is_forward = d.op_type == "QuantizeLinear"
     scale, zero = (formal.name for formal in d.signature.inputs[1:])
-    x = d.tensor(0, d.shape(1, 3), -40, 40)
+    d.prefer(*d.pick([DataType.INT8], [DataType.UINT8], [], []), DataType.FLOAT, *d.focus.types)
+    x = d.tensor(0, d.shape(1, 3), -40, 40, special=not is_forward)
     quantised, shape = d.type(zero), []
     if d.has("axis") and d.chance(0.6):
         axis = d.axis(x.ndim)
         d.set(axis=axis)
         shape = [x.shape[axis]]
         if d.has("block_size") and d.chance():
-            d.set(block_size=2)
+            d.set(block_size=d.pick(2, 3, 16) if x.shape[axis] > 16 else 2)
             shape = list(x.shape)
-            shape[axis] = ceil(shape[axis] / 2)
+            shape[axis] = ceil(shape[axis] / d.get("block_size"))
     draw_scales(d, scale, shape)
+    if is_forward and d.type(0) in FLOATS:  # Halfway between steps of each scale, and far outside.
+        d.plant(x, np.outer([1, 3, 5, 7, -1, -3, -5, 17, 19], [1 / 4, 1 / 8, 1 / 16]).ravel())
+        d.plant(x, [300.0, -300, 6e4, -6e4, 3e9, -3e9][: 4 if d.type(0) in HALVES else 6], 0.1)
     if d.chance(0.7) or (is_forward and not d.has("output_dtype")):
         is_offset = quantised.is_integer() and quantised != DataType.INT32
-        d.tensor(zero, shape, *(() if is_offset else (0, 0)))
+        d.tensor(zero, shape, *(() if is_offset else (0, 0)), special=is_offset)
     elif is_forward:
         d.set(output_dtype=quantised)
     if not is_forward and d.type(scale) == _E8M0:
@@ -88,7 +133,12 @@ def quantize(d: Draw) -> None:
 
 @recipe("DynamicQuantizeLinear")
 def dynamic_quantize(d: Draw) -> None:
-    d.set(x=_with_exact_range(d, d.shape(1)))
+    x, sign = _with_exact_range(d, d.shape(1)), d.pick(0, 0, 1, -1)
+    if sign:  # All lie on one side of zero, which the range must take in.
+        x = sign * np.clip(abs(x), 1, 255 / 16)
+        x.flat[:1] = sign * 255 / 16
+    d.set(x=x)
+    d.cover(sign=sign)
     d.mark("the range of fewer than two values", d.inputs[0].size < 2)
 
 
@@ -100,6 +150,16 @@ def _with_exact_range(d: Draw, shape: list[int]) -> HostArray:
     return x
 
 
+def _bytes(d: Draw) -> tuple[int, int]:
+    """Bounds for the whole range of either byte type, or for small sums, which often tie."""
+    return (-9, 9) if d.focus.values == "ties" else (-128, 255)
+
+
+def _fitting(d: Draw, depth: int) -> int:
+    """The exponent of an output scale at which some sums of so many products saturate."""
+    return -3 if d.focus.values == "ties" else 2 + int(0.75 * log2(depth + 1))
+
+
 @recipe("MatMulInteger QLinearMatMul ConvInteger QLinearConv", exact=True)
 @recipe("QLinearConv", domain=MICROSOFT, exact=True)
 def quantized_product(d: Draw) -> None:
@@ -109,17 +169,22 @@ def quantized_product(d: Draw) -> None:
     shapes = convolution_shapes(d) if is_conv else product_shapes(d, 2)
     names = [name for name in ("A", "a", "b", "x", "w") if d.has(name)]
     for name, shape in zip([*names, "B"], shapes, strict=False):
-        d.tensor(name, shape, -20, 20)
+        d.tensor(name, shape, *_bytes(d))
+    depth = prod(shapes[1][1:]) if is_conv else shapes[0][-1]
     channels = d.pick([], [shapes[1][0 if is_conv else -1]] if len(shapes[1]) != 3 else [])
     per_tensor = {"a": [], "x": [], "y": [], "b": channels, "w": channels}
     for name, shape in per_tensor.items():
         zero = f"{name}_zero_point"
         if d.has(zero):
-            d.tensors(*((-5, 5) if d.type(zero).is_integer() else (0, 0)), **{zero: shape})
+            d.tensors(*(_bytes(d) if d.type(zero).is_integer() else (0, 0)), **{zero: shape})
         if d.has(f"{name}_scale"):
-            draw_scales(d, f"{name}_scale", shape, -2 if name == "y" else -3)
+            draw_scales(d, f"{name}_scale", shape, _fitting(d, depth) if name == "y" else -3)
     if is_conv:
-        d.tensors(B=shapes[1][:1])
+        d.tensors(-9999, 9999, B=shapes[1][:1])
+    if "Integer" in d.op_type and d.constants:  # As after DynamicQuantizeLinear, which feeds both.
+        d.constants -= {2}
+        d.tensor(2, [], *_bytes(d))
+    d.cover(types=f"{d.type(0)} by {d.type(names[-1] if len(names) > 1 else 1)}, {d.focus.values}")
     if d.has("channels_last") and d.chance():
         d.set(channels_last=1, x=np.moveaxis(d.get("x"), 1, -1))
     if d.op_type == "QLinearConv":
@@ -131,8 +196,9 @@ def quantized_product(d: Draw) -> None:
 
 @recipe("DynamicQuantizeMatMul MatMulIntegerToFloat", domain=MICROSOFT)
 def product_to_float(d: Draw) -> None:
-    rows, inner, columns = d.integers(3, 2, 4)
-    d.tensors(A=[rows, inner], B=[inner, columns], bias=[columns], a_zero_point=[])
+    rows, inner, columns = d.sizes(3, 2, 4)
+    d.tensors(*_bytes(d), A=[rows, inner], B=[inner, columns], a_zero_point=[])
+    d.tensors(bias=[columns])
     if d.has("a_scale"):
         draw_scales(d, "a_scale", [])
     else:
@@ -145,7 +211,7 @@ def product_to_float(d: Draw) -> None:
 @recipe("MatMulNBits", domain=MICROSOFT)
 def matmul_nbits(d: Draw) -> None:
     bits, block = d.pick(2, 4, 4, 8), d.pick(16, 32)
-    inner, columns = d.pick(16, 32, 40), d.integer(1, 4)
+    inner, columns = d.pick(16, 32, 40, 136), d.size(1)
     blocks = ceil(inner / block)
     d.attributes.update(K=inner, N=columns, bits=bits, block_size=block)
     d.tensors(A=[*d.shape(1, 2, empty=False), inner], bias=[columns])
@@ -158,7 +224,7 @@ def matmul_nbits(d: Draw) -> None:
 
 @recipe("Pack Unpack", exact=True)
 def packing(d: Draw) -> None:
-    shape, count = d.shape(1, 3), d.integer(0, 9)
+    count, shape = d.size(0, 9), d.shape(1, 3)
     d.maybe(axis=d.axis(len(shape)))
     axis, bits = d.get("axis"), d.integer(1, 8)
     if d.op_type == "Unpack":
@@ -192,7 +258,7 @@ def _per_tensor(d: Draw, smallest: int = -3) -> None:
 
 def _per_column(d: Draw, name: str, shape: list[int], smallest: int) -> None:
     draw_scales(d, f"{name}_scale", shape, smallest)
-    d.tensor(f"{name}_zero_point", shape)
+    d.tensor(f"{name}_zero_point", shape, *_bytes(d))
 
 
 @recipe("QLinearAdd QLinearMul QLinearWhere", domain=MICROSOFT, exact=True)
@@ -205,7 +271,7 @@ def elementwise(d: Draw) -> None:
 
 @recipe("QLinearSigmoid QLinearLeakyRelu QLinearSoftmax", domain=MICROSOFT, exact=True)
 def activation(d: Draw) -> None:
-    x = d.tensor(0, d.shape(1), -20, 20)
+    x = d.tensor(0, d.shape(1), *_bytes(d))
     _per_tensor(d)
     d.maybe(alpha=0.25, axis=d.integer(-x.ndim, x.ndim - 1))
     if d.op_type == "QLinearSoftmax":
@@ -221,7 +287,7 @@ def concat(d: Draw) -> None:
     for first in range(2, 2 + 3 * d.integer(1, 3), 3):
         shape[axis] = d.integer(1, 3)
         scale = np.asarray(2.0 ** d.integer(-3, -1), np.float32)
-        triple = d.values(type_, shape, -20, 20, special=True), scale, d.values(type_, [])
+        triple = d.values(type_, shape, -20, 20, special=True), scale, d.values(type_, [], -9, 9)
         d.inputs.update(enumerate(triple, first))
 
 
@@ -230,7 +296,7 @@ def quantized_pool(d: Draw) -> None:
     if d.has("kernel_shape"):
         pool(d)
     else:
-        d.tensor(0, d.shape(3, 5, empty=False), -20, 20)
+        d.tensor(0, d.shape(3, 5, empty=False), *_bytes(d))
     _per_tensor(d)
     if d.op_type == "QLinearAveragePool":
         is_global = list(d.inputs[0].shape[2:]) == d.get("kernel_shape")
@@ -243,17 +309,17 @@ def quantized_pool(d: Draw) -> None:
 
 @recipe("QGemm", domain=MICROSOFT, exact=True)
 def gemm(d: Draw) -> None:
-    rows, inner, columns = d.integers(3, 1, 4)
+    rows, inner, columns = d.sizes(3)
     d.flags("transA transB")
     d.maybe(alpha=0.5)
-    d.tensor("A", [inner, rows] if d.get("transA") else [rows, inner], -20, 20)
-    d.tensor("B", [columns, inner] if d.get("transB") else [inner, columns], -20, 20)
+    d.tensor("A", [inner, rows] if d.get("transA") else [rows, inner], *_bytes(d))
+    d.tensor("B", [columns, inner] if d.get("transB") else [inner, columns], *_bytes(d))
     d.tensors(-99, 99, C=d.broadcastable([rows, columns]))
     _per_column(d, "a", [], -3)
     _per_column(d, "b", d.pick([], [columns]), -3)
     if d.chance(0.7):
         d.type("y_zero_point", [d.type("A")])
-        _per_column(d, "y", [], -2)
+        _per_column(d, "y", [], _fitting(d, inner))
 
 
 @recipe("QAttention", domain=MICROSOFT)
@@ -306,7 +372,7 @@ def dynamic_quantize_lstm(d: Draw) -> None:
 
 @recipe("MatMulBnb4", domain=MICROSOFT)
 def matmul_bnb4(d: Draw) -> None:
-    inner, columns, block = d.pick(3, 16, 21), d.integer(1, 4), d.pick(16, 32)
+    inner, columns, block = d.pick(3, 16, 21), d.size(1), d.pick(16, 32)
     d.set(K=inner, N=columns, block_size=block, quant_type=d.integer(0, 1))
     d.flags("transB")
     d.tensor("A", [*d.shape(1, 2, empty=False), columns if d.get("transB") == 0 else inner])

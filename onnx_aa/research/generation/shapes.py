@@ -72,7 +72,11 @@ def expand(d: Draw) -> None:
 @recipe("Tile", exact=True)
 def tile(d: Draw) -> None:
     x = d.tensor(0, d.shape(1, 3))
-    d.set(repeats=d.shape(x.ndim, x.ndim), tiles=d.integer(1, 3), axis=d.axis(x.ndim))
+    d.set(
+        repeats=[d.pick(1, 1, 2, 2, 2, 3, 3, 0) for _ in x.shape],
+        tiles=d.integer(1, 3),
+        axis=d.axis(x.ndim),
+    )
 
 
 @recipe("Concat", exact=True)
@@ -80,9 +84,9 @@ def concat(d: Draw) -> None:
     shape = d.shape(1)
     axis = d.axis(len(shape))
     d.set(axis=axis)
-    for index in range(d.integer(1, 3)):
-        shape[axis] = d.size()
+    for index in range(d.pick(1, 2, 3, 5)):
         d.tensor(index, shape)
+        shape[axis] = 0 if d.chance(0.15) else d.size()
 
 
 @recipe("Split", exact=True)
@@ -90,14 +94,16 @@ def split(d: Draw) -> None:
     shape = d.shape(1)
     axis, d.outputs = d.axis(len(shape)), d.integer(1, 3)
     if d.chance():
-        sizes = d.shape(d.outputs, d.outputs)
+        sizes = d.sizes(d.outputs, 0, 4)
         shape[axis] = sum(sizes)
         if d.version == 1:  # It has both an input and an attribute of this name.
             d.attributes["split"] = sizes
         else:
             d.set(split=sizes)
     else:
-        shape[axis] = d.integer(2, 3) * d.outputs - (d.has("num_outputs") and d.chance())
+        short = d.integer(0, d.outputs - 1) * d.has("num_outputs")
+        shape[axis] = d.size(3) * d.outputs - short
+        d.cover(short=short)
         d.set(num_outputs=d.outputs)
     d.set(axis=axis)
     d.tensor(0, shape)
@@ -106,7 +112,8 @@ def split(d: Draw) -> None:
 @recipe("DepthToSpace SpaceToDepth", exact=True)
 def blocks(d: Draw) -> None:
     size = d.integer(1, 3)
-    batch, (channels, height, width) = d.size(), d.integers(3, 1, 2)
+    channels, height, width = d.shape(3, 3, empty=False)
+    batch = min(d.size(0, 2), 2)
     if d.op_type == "DepthToSpace":
         d.tensor(0, [batch, channels * size**2, height, width])
     else:
@@ -123,11 +130,15 @@ def pad(d: Draw) -> None:
     axes = d.axes(x.ndim) if d.has("axes") and d.chance() else None
     sizes = np.array([x.shape[axis] for axis in axes or range(x.ndim)] * 2)
     pads = d.rng.randint(0, 4, len(sizes))
+    if d.chance(0.4):
+        place = sizes.argmin()
+        pads[place + d.pick(0, len(sizes) // 2)] += min(2 * sizes[place], 20)
     if mode == "reflect" and d.chance(0.8):
         pads = np.minimum(pads, sizes - 1)
     if d.version > 1 and sizes[0] > 1 and d.chance(0.25):
         pads[0] = -1
     d.set(pads=pads.tolist(), paddings=pads.tolist(), axes=axes)
+    d.cover(longer=np.any(pads > sizes), crops=pads[0] < 0)
     d.maybe(value=1.5)
     d.tensors(constant_value=[])
     d.mark("reflect padding longer than the axis", mode == "reflect" and np.any(pads >= sizes))
@@ -139,7 +150,7 @@ def pad(d: Draw) -> None:
 def center_crop_pad(d: Draw) -> None:
     x = d.tensor(0, d.shape(1, empty=False))
     d.maybe(axes=d.axes(x.ndim))
-    d.set(shape=d.integers(len(d.get("axes") or x.shape), 1, 6))
+    d.set(shape=d.sizes(len(d.get("axes") or x.shape), 1, 6))
 
 
 @recipe("Trilu", exact=True)
@@ -183,7 +194,9 @@ def eye_like(d: Draw) -> None:
 def range_(d: Draw) -> None:
     # Quarters are exact, so that no rounding decides the length.
     unit = 1 if d.type(0).is_integer() else 0.25
-    start, limit = d.integers(2, -9, 9)
+    start, limit = d.integers(2, -9 - d.size(), 9 + d.size())
+    if d.focus.values == "extreme" and d.type(0).is_integer():
+        start, limit = (n + int(d.type(0).max) - 4096 for n in (start, limit))
     delta = d.integer(1, 4) * (-1 if (limit < start) == d.chance(0.85) else 1)
     d.set(start=start * unit, limit=limit * unit, delta=delta * unit)
 
@@ -196,7 +209,7 @@ def _indices(d: Draw, shape: list[int], size: int) -> HostArray:
 def gather(d: Draw) -> None:
     shape = d.shape(1, 3)
     d.maybe(axis=d.axis(len(shape)))
-    size = shape[d.get("axis")] = d.integer(1, 4)
+    size = shape[d.get("axis")] = shape[d.get("axis")] or 3
     d.tensor(0, shape, special=True)
     _indices(d, d.shape(0, 2), size)
 
@@ -204,12 +217,13 @@ def gather(d: Draw) -> None:
 @recipe("GatherElements", exact=True)
 @recipe("Scatter ScatterElements")
 def by_elements(d: Draw) -> None:
-    x = d.tensor(0, d.shape(1, 3, empty=False))
+    reduces = _reduces(d)
+    x = d.tensor(0, d.shape(1, 3, empty=False), special=not reduces)
     d.maybe(axis=d.axis(x.ndim))
     axis = d.get("axis")
     shape = [d.pick(size, d.integer(1, size)) for size in x.shape]
-    if d.op_type == "GatherElements" or _reduces(d):
-        shape[axis] = d.size()
+    if d.op_type == "GatherElements" or reduces:
+        shape[axis] = d.integer(0, 3) if d.get("reduction") == "mul" else d.size()
         _indices(d, shape, x.shape[axis])
     else:  # No place may be written twice.
         orders = np.argsort(d.rng.uniform(size=x.shape), axis=axis)
@@ -229,12 +243,15 @@ def gather_nd(d: Draw) -> None:
 
 @recipe("ScatterND")
 def scatter_nd(d: Draw) -> None:
-    x = d.tensor(0, d.shape(1, 3, empty=False))
+    reduces = _reduces(d)
+    x = d.tensor(0, d.shape(1, 3, empty=False), special=not reduces)
     depth = d.integer(1, x.ndim)
     count = prod(x.shape[:depth])
-    places = d.integers(d.size(), 0, count - 1) if _reduces(d) else d.sample(range(count), d.size())
+    places = d.sample(range(count), d.size())
+    if reduces:
+        places += places[:2]
     indices = np.stack(np.unravel_index(np.array(places, int), x.shape[:depth]), axis=-1)
-    d.set(indices=indices)
+    d.set(indices=indices - d.rng.randint(0, 2, indices.shape) * x.shape[:depth])
     d.tensors(updates=[len(places), *x.shape[depth:]])
 
 
@@ -243,10 +260,11 @@ def _reduces(d: Draw) -> bool:
     reductions = ["add", "mul", "max", "min"][: 4 if d.version >= 18 else 2]
     type_ = d.type(0)
     is_real = type_.is_integer() or type_.is_floating_point()
-    if is_real and d.has("reduction") and d.chance(0.6):
+    if is_real and d.has("reduction") and d.chance(0.7):
         d.set(reduction=d.pick(*reductions))
         d.mark("integer overflow", d.get("reduction") == "mul" and type_.bitwidth == 8)
         return True
+    d.maybe(reduction="none")
     return False
 
 
@@ -269,9 +287,19 @@ def slice_(d: Draw) -> None:
     count = len(axes or x.shape)
     index_type = d.type("starts") if d.version >= 10 or d.op_type != "Slice" else DataType.INT64
     far = int(index_type.max)
-    steps = [d.pick(1, 1, 2, -1, -2) if d.has("steps") else 1 for _ in range(count)]
-    starts = [d.pick(0 if step > 0 else -1, d.integer(-5, 5)) for step in steps]
-    ends = [d.pick(far if step > 0 else -far - 1, d.integer(-5, 5)) for step in steps]
+    steps = [d.pick(1, 1, 2, 3, -1, -2, 9, -9) if d.has("steps") else 1 for _ in range(count)]
+    starts, ends = [], []
+    for axis, step in zip(axes or range(count), steps, strict=True):
+        size = x.shape[axis]
+        low, high = sorted(d.integers(2, 0, size))
+        lows = 0, low, low - size, -size - 2, -far - 1
+        highs = high, high - size - 1, size + 2, far
+        # One axis in ten runs against its step, and comes out empty.
+        start, end = [d.pick(*lows), d.pick(*highs)][:: 1 if (step > 0) == d.chance(0.9) else -1]
+        starts.append(start)
+        ends.append(end)
+        d.mark("a backward slice from far outside", step < 0 and (start < -size or end == far))
+    d.cover(backward=min(steps) < 0, strided=max(map(abs, steps)))
     d.set(starts=starts, ends=ends, axes=axes, steps=None if set(steps) == {1} else steps)
 
 
@@ -285,7 +313,7 @@ def compress(d: Draw) -> None:
 
 @recipe("OneHot", exact=True)
 def one_hot(d: Draw) -> None:
-    depth = d.integer(1, 4)
+    depth = min(d.size(1), 100)
     x = d.tensor(0, d.shape(1, 3), -depth - 1 if d.version >= 11 else 0, depth + 1)
     d.set(depth=d.pick(depth, [depth]))
     d.tensor("values", [2])

@@ -29,33 +29,57 @@ class _Window:
         return np.asarray((self.image + self.padding - self.span) // self.strides + 1)
 
 
-def _window(d: Draw, rank: int | None = None) -> _Window:
-    """Set the attributes of a window that fits its image, with pads smaller than the kernel."""
-    rank = rank or d.pick(1, 2, 2, 3)
-    kernel = d.rng.randint(1, 4 - (rank == 3), rank)
-    d.maybe(strides=d.integers(rank, 1, 3))
+def _window(d: Draw, rank: int | None = None, overpads: bool = False) -> _Window:
+    """Set the attributes of a window that fits its padded image.
+
+    Only with `overpads` may a window hold nothing but padding.
+    """
+    rank = rank or d.pick(1, 2, 2, 2, 3)
+    # Square windows of 1 and 3 have kernels of their own in every runtime.
+    side = d.pick(1, 3, 3, 5 if rank < 3 else 2)
+    kernel = np.full(rank, side) if d.chance() else d.rng.randint(1, 5 - rank // 2, rank)
+    d.maybe(strides=d.pick(d.integers(rank, 1, 4), [2] * rank))
     if d.chance(0.4):
-        d.set(dilations=d.integers(rank, 1, 2))
+        d.set(dilations=d.integers(rank, 1, 3 - rank // 3))
     strides, dilations = (np.array(d.get(name) or [1] * rank) for name in ("strides", "dilations"))
     span = (kernel - 1) * dilations + 1
     if d.has("auto_pad") and d.chance(0.35):
         d.set(auto_pad=d.pick("VALID", "SAME_UPPER", "SAME_LOWER"))
         is_same = d.get("auto_pad") != "VALID"
         d.mark("SAME padding where the stride exceeds the window", is_same and any(strides > span))
-    else:
-        d.maybe(pads=d.rng.randint(0, np.tile(kernel, 2)).tolist())
+    elif d.chance(0.8):
+        d.set(pads=d.rng.randint(0, np.tile(span + 2 if overpads else kernel, 2)).tolist())
     d.set(kernel_shape=kernel.tolist())
-    padding = np.reshape(d.get("pads") or [0] * 2 * rank, (2, rank)).sum(axis=0)
-    return _Window(span + d.rng.randint(0, 4, rank), kernel, strides, span, padding)
+    pads = np.reshape(d.get("pads") or [0] * 2 * rank, (2, rank))
+    padding = pads.sum(axis=0)
+    least = np.maximum(span - padding, dilations)
+    image = np.array([*d.integers(rank - 1, 1, 6), d.size(1, 6)])
+    image = np.where(image > 6, np.maximum(image, span), least + image - 1)
+    window = _Window(image, kernel, strides, span, padding)
+    is_odd = any((span - (image - 1) % strides - 1) % 2)
+    d.cover(single=1 in window.counts, skips=any(strides > span), overpads=np.any(pads >= span))
+    d.cover(odd_padding=d.get("auto_pad") if is_odd else None, uneven=any(pads[0] != pads[1]))
+    d.cover(kernel=min(kernel.max(), 4), pads_exceed_image=np.any(pads > image))
+    return window
+
+
+def _channels(d: Draw) -> tuple[int, int, int]:
+    """The number of groups, and of the inputs and the outputs of each."""
+    if d.chance(0.25):  # Depthwise.
+        groups, inputs, outputs = d.size(2), 1, d.integer(1, 2)
+    else:
+        groups, (inputs, outputs) = d.pick(1, 1, 2, 3), d.sizes(2)
+    d.set(group=groups if groups > 1 else d.pick(1, None))
+    d.cover(group=min(groups, 2), depthwise=inputs == 1)
+    return groups, inputs, outputs
 
 
 def convolution_shapes(d: Draw) -> tuple[list[int], list[int]]:
-    window = _window(d)
-    d.maybe(group=d.integer(1, 3))
-    groups, (inputs, outputs) = d.get("group") or 1, d.integers(2, 1, 2)
+    window = _window(d, overpads=d.chance(0.4))
+    groups, inputs, outputs = _channels(d)
     if d.chance():
         del d.attributes["kernel_shape"]
-    image = [min(d.size(), 2), groups * inputs, *window.image.tolist()]
+    image = [min(d.size(0, 2), 2), groups * inputs, *window.image.tolist()]
     return image, [groups * outputs, inputs, *window.kernel.tolist()]
 
 
@@ -70,14 +94,17 @@ def conv(d: Draw) -> None:
 @recipe("ConvTranspose")
 def conv_transpose(d: Draw) -> None:
     window = _window(d)
-    d.maybe(group=d.integer(1, 3))
-    groups, (inputs, outputs) = d.get("group"), d.integers(2, 1, 2)
-    image = [min(d.size(), 2), groups * inputs, *np.maximum(window.image - 2, window.kernel)]
+    groups, inputs, outputs = _channels(d)
+    image = [min(d.size(0, 2), 2), groups * inputs, *np.maximum(window.image - 2, window.kernel)]
     weights = [groups * inputs, outputs, *window.kernel]
     d.tensors(-1, 1, X=image, W=weights, B=[groups * outputs])
     is_same = d.get("auto_pad").startswith("SAME")
     if not is_same:
         d.maybe(output_padding=d.rng.randint(0, window.strides).tolist())
+    if d.get("auto_pad") == "NOTSET" and not d.get("pads") and d.version >= 11:
+        whole = (np.array(image[2:]) - 1) * window.strides + window.span
+        whole += d.get("output_padding") or 0
+        d.maybe(output_shape=np.maximum(whole - d.integers(len(whole), 0, 3), 1).tolist())
     d.mark("the side of the odd pad before opset 11", is_same and d.version < 11)
 
 
@@ -93,7 +120,7 @@ def deform_conv(d: Draw) -> None:
 
 @recipe("CausalConvWithState")
 def causal_conv(d: Draw) -> None:
-    batch, channels, taps = d.integers(3, 1, 3)
+    batch, channels, taps = d.integer(1, 3), d.size(1, 3), d.integer(1, 4)
     d.maybe(dilation=d.integer(1, 2), activation=d.pick("none", "silu", "swish"))
     history = (taps - 1) * (d.get("dilation") or 1)
     d.tensors(input=[batch, channels, d.size()], weight=[channels, 1, taps], bias=[channels])
@@ -108,7 +135,8 @@ def pool(d: Draw) -> None:
     if d.get("auto_pad") in ("NOTSET", "VALID") and d.chance(0.1):
         window.image = np.maximum(window.span - window.padding - window.strides + 1, 1)
     d.mark("a window longer than the input", any(window.image + window.padding < window.span))
-    x = d.tensor(0, [min(d.size(), 2), d.integer(1, 2), *window.image], special=is_max)
+    channels = d.size(1, 2)
+    x = d.tensor(0, [min(d.size(0, 2), 2), channels, *window.image], special=is_max)
     d.flags("count_include_pad storage_order")
     d.maybe(p=d.integer(1, 3))
     d.some_outputs()
@@ -117,10 +145,15 @@ def pool(d: Draw) -> None:
     overhangs = d.get("ceil_mode") and any(
         (window.image + window.padding - window.span) % window.strides
     )
+    last = (window.counts * window.strides).tolist()
+    starts_outside = any(last >= window.image + (d.get("pads") or [0] * len(last))[: len(last)])
+    d.cover(overhangs=bool(overhangs), starts_outside=bool(overhangs) and starts_outside)
     d.mark("NaN in a maximum or minimum", has_nan(x))
     d.mark("whether the overhang counts as padding", overhangs and d.get("count_include_pad"))
     d.mark("a last window that starts in the padding", overhangs and d.version < 22)
     if d.outputs == 2:
+        if x.dtype.itemsize >= 4:
+            x.flat[:] = d.rng.permutation(x.size) - x.size // 2
         d.mark("the index of a tie", np.unique(x).size < x.size)
         d.mark("column major order in 3-D", d.get("storage_order") and x.ndim == 5)
 
@@ -128,14 +161,16 @@ def pool(d: Draw) -> None:
 @recipe("GlobalMaxPool", exact=True)
 @recipe("GlobalAveragePool GlobalLpPool")
 def global_pool(d: Draw) -> None:
-    d.tensor(0, [d.size(), *d.shape(2, 4, empty=False)])
+    shape = d.shape(2, 4, empty=False)
+    x = d.tensor(0, [min(d.size(), 3), *shape])
+    d.mark("NaN in a maximum or minimum", has_nan(x))
     d.maybe(p=d.integer(1, 3))
 
 
 @recipe("MaxUnpool", exact=True)
 def max_unpool(d: Draw) -> None:
     rank = d.integer(1, 3)
-    kernel, pooled = d.rng.randint(1, 3, rank), d.rng.randint(1, 3, rank)
+    kernel, pooled = d.rng.randint(1, 3, rank), np.array(d.shape(rank, rank, empty=False))
     strides = kernel + d.integer(0, 1)
     x = d.tensor(0, [*d.integers(2, 1, 2), *pooled])
     unpooled = [*x.shape[:2], *((pooled - 1) * strides + kernel)]
@@ -153,37 +188,61 @@ def col2im(d: Draw) -> None:
     d.mark("the sum of bools or strings", x.dtype.kind in "bO")
 
 
-_COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
+_COORDINATES = {
+    **dict.fromkeys(("half_pixel", "pytorch_half_pixel", "align_corners"), range(99)),
+    **dict.fromkeys(("asymmetric", "tf_crop_and_resize"), range(99)),
+    "tf_half_pixel_for_nn": range(13),
+    "half_pixel_symmetric": range(19, 99),
+}
+"""With the versions that have them."""
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 
 
 @recipe("Resize")
 def resize(d: Draw) -> None:
     """The scales are powers of two, or the mode is smooth, so that no rounding picks a pixel."""
+    if d.chance(0.6):  # Only floats can be interpolated.
+        d.prefer(*(type_ for type_ in d.focus.types if type_ in FLOATS), DataType.FLOAT)
     type_ = d.type(0)
     modes = ["nearest", "linear", "cubic"][: 2 + (d.version > 10)]
     mode = d.pick(*modes) if type_ in FLOATS or d.chance(0.2) else "nearest"
     mode = "nearest" if type_ == DataType.STRING else mode
-    x = d.tensor(0, [*d.integers(2, 1, 2), d.pick(2, 4, 6), d.pick(2, 4, 6)])
-    options = (0.5, 1, 2, 4) if mode == "nearest" else (0.5, 1, 1.5, 2, 2.5)
-    scales = np.array([1, 1, d.pick(*options), d.pick(*options)])
-    sizes = (scales * x.shape).astype(int)
-    axes = d.sample([2, 3], 2) if d.has("axes") and d.chance(0.3) else None
+    lengths = np.minimum(d.sizes(2, 2, 6), 67)  # Further out, float32 blurs a position.
+    x = d.tensor(0, [d.integer(1, 2), d.size(1, 2), *lengths])
+    options = (0.25, 0.5, 1, 2, 4) if mode == "nearest" else (0.25, 0.5, 0.75, 1, 1.5, 2, 2.5)
+    scales = np.array([1, 1, *(d.pick(*(s for s in options if s * n >= 1)) for n in lengths)])
+    known = [name for name, versions in _COORDINATES.items() if d.version in versions]
+    d.set(coordinate_transformation_mode=d.pick(None, *known))
+    coordinates, sizes = d.get("coordinate_transformation_mode"), (scales * x.shape).astype(int)
+    is_crop, is_whole = coordinates == "tf_crop_and_resize", all(sizes == scales * x.shape)
+    axes = d.sample([2, 3], 2) if d.has("axes") and d.chance(0.4) else None
     kept = axes or slice(None)
     d.set(mode=mode, axes=axes)
-    if d.has("sizes") and d.chance():
+    d.maybe(roi=[])
+    if is_crop:
+        roi = np.array([[0, 0, 0.125, -0.28125], [1, 1, d.pick(0.75, 1.15625), 0.875]])
+        d.set(roi=roi[:, kept].ravel())
+        d.maybe(extrapolation_value=3.0)
+    if d.has("sizes") and (is_crop or d.chance()):
         d.set(sizes=sizes[kept], scales=[] if d.version == 11 else None)
+        if axes and not is_crop:
+            d.set(keep_aspect_ratio_policy=d.pick("stretch", "not_larger", "not_smaller"))
     else:
         d.set(scales=scales[kept])
-    d.maybe(coordinate_transformation_mode=d.pick(*_COORDINATES), roi=[])
-    coordinates = d.get("coordinate_transformation_mode")
+    is_scaled = d.get("sizes") is None or d.get("keep_aspect_ratio_policy") not in (None, "stretch")
     if mode == "nearest":
         d.maybe(nearest_mode=d.pick(*_ROUNDINGS))
-        d.mark("a position that rounding moves past a pixel", coordinates == "align_corners")
+        is_rounded = coordinates == "align_corners" or is_crop or not is_whole
+        d.mark("a position that rounding moves past a pixel", is_rounded)
     else:
         d.flags("antialias")
     if mode == "cubic":
         d.maybe(cubic_coeff_a=-0.5, exclude_outside=1)
+    d.cover(single=1 in sizes[2:], shrinks=min(scales) < 1, whole=is_whole)
+    is_cornered = coordinates in ("align_corners", "pytorch_half_pixel") and is_scaled
+    d.mark("whether a resized length is rounded", is_cornered and not is_whole)
+    d.mark("a crop to the input's own size", is_crop and any(sizes[2:] == lengths))
+    d.mark("a scale that leaves the size", any((sizes == x.shape) & (scales != 1)))
     d.mark("a single pixel between the corners", coordinates == "align_corners" and 1 in sizes[2:])
     d.mark("interpolating what is not a float", mode != "nearest" and type_ not in FLOATS)
     d.mark("the coordinates before opset 11", d.version == 10 and not _repeats(mode, scales))
@@ -210,13 +269,14 @@ def upsample(d: Draw) -> None:
 def grid_sample(d: Draw) -> None:
     rank = d.pick(2, 2, 3) if d.version >= 20 else 2
     mode = d.pick(*["nearest", "linear", "cubic"][: 5 - rank])
-    x = d.tensor(0, [*d.integers(2, 1, 2), *d.integers(rank, 2, 4)])
+    points = d.shape(rank, rank, empty=False)
+    x = d.tensor(0, [d.integer(1, 2), d.size(1, 2), *d.integers(rank, 2, 5)])
     mode = "nearest" if x.dtype == object else mode
-    grid = d.tensor(1, [x.shape[0], *d.integers(rank, 1, 3), rank], -1.4, 1.4)
+    d.tensor(1, [x.shape[0], *points, rank], *d.pick((-1.5, 1.5), (-4, 4)))
     d.set(mode=mode if d.version >= 20 or mode == "nearest" else f"bi{mode}")
     d.maybe(padding_mode=d.pick("zeros", "border", "reflection"), align_corners=d.integer(0, 1))
     d.mark("interpolating what is not a float", mode != "nearest" and d.type(0) not in FLOATS)
-    is_coarse = {d.type(0), d.type(1)} & HALVES or np.any(grid.astype(float) % 0.5 == 0)
+    is_coarse = {d.type(0), d.type(1)} & HALVES
     d.mark("a position that rounding moves past a pixel", mode == "nearest" and is_coarse)
     d.mark("where cubic taps are clamped", mode == "cubic" and d.get("padding_mode") != "zeros")
     d.slack = 4
@@ -226,7 +286,7 @@ def grid_sample(d: Draw) -> None:
 def affine_grid(d: Draw) -> None:
     rank, batch = d.integer(2, 3), d.integer(1, 2)
     d.tensor(0, [batch, rank, rank + 1])
-    sizes = d.integers(rank, 1, 4)
+    sizes = d.shape(rank, rank, empty=False)
     d.maybe(size=[batch, 1, *sizes], align_corners=d.integer(0, 1))
     d.mark("a single pixel between the corners", d.get("align_corners") and 1 in sizes)
     d.precision = DataType.FLOAT
@@ -235,14 +295,15 @@ def affine_grid(d: Draw) -> None:
 @recipe("RoiAlign MaxRoiPool")
 def regions(d: Draw) -> None:
     batch, count = d.integer(1, 2), d.integer(1, 3)
-    d.tensor(0, [batch, d.integer(1, 2), 8, 8])
+    d.tensor(0, [batch, d.size(1, 2), 8, 9])
     starts = d.rng.randint(0, 4, (count, 2))
     boxes = np.hstack([starts, starts + d.rng.randint(2, 5, (count, 2))])
     images = d.integers(count, 0, batch - 1)
     if d.op_type == "MaxRoiPool":
         d.set(rois=np.column_stack([images, boxes]), pooled_shape=d.integers(2, 1, 2))
         return
-    d.set(rois=boxes - 0.25 * (boxes > 0), batch_indices=images)
+    # Some regions reach outside the image, and some are smaller than a pixel.
+    d.set(rois=(boxes - 0.25 * (boxes > 0)) * d.pick(1, 1, 2, 0.125), batch_indices=images)
     d.maybe(output_height=2, output_width=d.integer(1, 3), sampling_ratio=d.integer(0, 2))
     d.maybe(mode=d.pick("avg", "avg", "max"), spatial_scale=0.5)
     d.maybe(coordinate_transformation_mode=d.pick("half_pixel", "output_half_pixel"))
@@ -252,25 +313,31 @@ def regions(d: Draw) -> None:
 
 @recipe("NonMaxSuppression", exact=True)
 def non_max_suppression(d: Draw) -> None:
-    batch, classes, count = *d.integers(2, 1, 2), d.integer(1, 6)
-    d.set(boxes=d.rng.uniform(0, 2, (batch, count, 4)))
-    d.set(scores=d.rng.uniform(0, 1, (batch, classes, count)))
-    d.set(max_output_boxes_per_class=[d.integer(0, 5)])
-    d.maybe(iou_threshold=[0.25], score_threshold=[0.3], center_point_box=d.integer(0, 1))
+    """The corners are whole, so that some overlaps equal the threshold exactly."""
+    batch, classes, count = *d.integers(2, 1, 2), min(d.size(1, 9), 70)
+    d.flags("center_point_box")
+    first, extent = d.rng.randint(0, 3, (batch, count, 2)), d.rng.randint(1, 4, (batch, count, 2))
+    flips = d.rng.choice([-1, 1], extent.shape)
+    second = extent if d.get("center_point_box") else first + extent * flips
+    d.set(boxes=np.concatenate([first, second], axis=-1))
+    d.set(scores=d.rng.uniform(-0.5, 1, (batch, classes, count)))
+    d.set(max_output_boxes_per_class=[d.pick(0, 2, count, count)])
+    d.maybe(iou_threshold=[d.pick(0.25, 0.5)], score_threshold=[0.3])
 
 
 @recipe("DFT")
 def dft(d: Draw) -> None:
     shape = d.shape(2, 3, empty=False)
-    d.maybe(axis=d.integer(1, len(shape) - 1), dft_length=d.integer(1, 6))
-    form = d.pick("forward", "inverse", "onesided")
+    d.maybe(axis=d.integer(1, len(shape) - 1), dft_length=d.size(1, 6))
+    form, d.slack = d.pick("forward", "inverse", "onesided"), max(1, max(shape) / 8)
     d.set(**{form: 1})
     d.tensor(0, [*shape, 1 if form == "onesided" else d.integer(1, 2)])
 
 
 @recipe("STFT")
 def stft(d: Draw) -> None:
-    length = d.integer(2, 5)
+    length = min(d.size(2, 5), 67)
+    d.slack = max(1, length / 8)
     d.flags("onesided")
     parts = 1 if d.get("onesided") else d.integer(1, 2)
     d.tensor(0, [d.integer(1, 2), length + d.integer(0, 6), parts])
@@ -280,7 +347,7 @@ def stft(d: Draw) -> None:
 
 @recipe("BlackmanWindow HammingWindow HannWindow MelWeightMatrix")
 def table(d: Draw) -> None:
-    d.maybe(size=d.integer(2, 9), periodic=d.integer(0, 1), output_datatype=d.output_type())
+    d.maybe(size=d.size(2, 9), periodic=d.integer(0, 1), output_datatype=d.output_type())
     d.set(num_mel_bins=d.integer(1, 4), dft_length=d.pick(16, 32), sample_rate=8000)
     d.set(lower_edge_hertz=d.pick(16, 128), upper_edge_hertz=d.pick(2048, 3584))
     d.mark("rounding to an integer type", DataType(d.get("output_datatype")).is_integer())
@@ -289,7 +356,7 @@ def table(d: Draw) -> None:
 
 @recipe("ImageDecoder", exact=True)
 def image_decoder(d: Draw) -> None:
-    height, width = d.integers(2, 1, 4)
+    height, width = d.sizes(2)
     portable_pixmap = f"P6\n{width} {height}\n255\n".encode() + d.rng.bytes(height * width * 3)
     d.set(encoded_stream=list(portable_pixmap))
     d.maybe(pixel_format=d.pick("RGB", "BGR", "Grayscale"))
