@@ -5,10 +5,12 @@ from __future__ import annotations
 import dis
 import inspect
 import textwrap
+import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import cache, partial
+from importlib.resources import files
 from itertools import pairwise
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -144,6 +146,17 @@ def changes(old: onnx.defs.OpSchema, new: onnx.defs.OpSchema) -> list[str]:
         *_attribute_changes(before.attributes, after.attributes),
         *_type_changes(old, new),
     ]
+
+
+def in_words(schema: onnx.defs.OpSchema) -> list[str]:
+    """What a version changed that its signature does not show."""
+    notes = _version_notes().get(f"{schema.domain} {schema.since_version}".strip(), {})
+    return [note for names, note in notes.items() if schema.name in names.split()]
+
+
+@cache
+def _version_notes() -> dict[str, dict[str, str]]:
+    return tomllib.loads(files(__package__).joinpath("versions.toml").read_text("utf-8"))
 
 
 def _formal_changes(kind: str, old: Sequence[Formal], new: Sequence[Formal]) -> Iterator[str]:
@@ -282,17 +295,11 @@ def _history(domain: str, op_type: str, opset: int) -> Iterator[str]:
     schemas = all_schemas().get((domain, op_type), ())
     if not schemas:
         yield "ONNX has no schema for it. Its kernel declares the signature."
-    kernels = KERNELS.get((domain, op_type), {})
     current = max((s.since_version for s in schemas if s.since_version <= opset), default=None)
     for old, new in zip([None, *schemas], schemas, strict=False):
-        if old is None:
-            notes = ["first version"]
-        else:
-            notes = changes(old, new)
-            if any(old.since_version < since <= new.since_version for since in kernels):
-                notes.insert(0, "the meaning changes, and a new kernel begins")
+        notes = ["first version"] if old is None else [*in_words(new), *changes(old, new)]
         label = f"{'>' if new.since_version == current else ' '}{new.since_version:>3}  "
-        for note in notes or ["the same signature and kernel"]:
+        for note in notes or ["the same signature"]:
             yield from _wrap(note, label)
             label = " " * len(label)
 

@@ -9,6 +9,7 @@ from onnx import numpy_helper
 
 import onnx_aa as aa
 from onnx_aa.cli import main
+from onnx_aa.research.operator_check import inputs_of
 from onnx_aa.testing import cases
 from scripts.differential.__main__ import operator_versions
 from tests.oracles import run_onnxruntime
@@ -46,7 +47,7 @@ def test_cases_vary():
 
 def test_choices_are_marked_and_left_out():
     def divides_by_zero(case):
-        return np.any(np.broadcast_arrays(*case.feeds.values())[1] == 0)
+        return np.any(np.broadcast_arrays(*inputs_of(case).values())[1] == 0)
 
     assert not any(map(divides_by_zero, cases("Div", dtypes=[np.int32], count=60)))
     marked = filter(divides_by_zero, cases("Div", dtypes=["int32"], count=60, choices=True))

@@ -1,6 +1,7 @@
 """`onnx-aa explain`."""
 
 import re
+from itertools import pairwise
 
 import pytest
 
@@ -8,7 +9,16 @@ import onnx_aa as aa
 from onnx_aa.cli import main
 from onnx_aa.dispatch.operator import qualified_name
 from onnx_aa.dispatch.registry import resolve
-from onnx_aa.research.explain import all_schemas, explain, known_operators, primitives_of
+from onnx_aa.kernels._kernel import KERNELS
+from onnx_aa.research.explain import (
+    _version_notes,
+    all_schemas,
+    changes,
+    explain,
+    in_words,
+    known_operators,
+    primitives_of,
+)
 
 
 def section(text, name):
@@ -21,7 +31,8 @@ def test_softmax_at_an_old_opset(capsys):
     text = capsys.readouterr().out
     assert "Softmax(input) -> output" in section(text, "Signature")
     assert "attribute axis: int, default 1" in section(text, "Signature")
-    assert "> 11 the same signature and kernel 13 the meaning changes" in section(text, "Versions")
+    assert "> 11 axis may be negative" in section(text, "Versions")
+    assert "13 it works along axis alone; before, all axes" in section(text, "Versions")
     assert "axis (int, default 1) becomes (int, default -1)" in section(text, "Versions")
     assert "input, output may now be bfloat16" in section(text, "Versions")
     assert "We return: [[[0.25, 0.25], [0.25, 0.25]]]" in section(text, "Choices")
@@ -35,6 +46,11 @@ def test_softmax_at_an_old_opset(capsys):
     ("name", "part", "words"),
     [
         ("Unsqueeze", "Versions", "(data) become (data, axes) the attribute axes goes"),
+        ("Pad", "Versions", '19 the mode "wrap"'),
+        ("Resize", "Versions", '19 the transformation "half_pixel_symmetric"'),
+        ("ScatterND", "Versions", '18 reduction may be "max"'),
+        ("Mod", "Versions", "28 floats may have fmod=0"),
+        ("LabelEncoder", "Versions", "4 a NaN key"),
         ("Upsample", "Versions", "deprecated"),
         ("Identity", "Versions", "may now be seq(bool, complex128,"),
         ("Identity", "Versions", "16 input, output may now be optional(bool, complex128,"),
@@ -51,6 +67,18 @@ def test_softmax_at_an_old_opset(capsys):
 )
 def test_section_says(name, part, words):
     assert words in section(explain(name, None, []), part)
+
+
+def test_words_tell_of_each_version_with_a_new_kernel_or_the_same_signature():
+    told = 0
+    for key, schemas in all_schemas().items():
+        for old, new in pairwise(schemas):
+            versions = range(old.since_version + 1, new.since_version + 1)
+            if KERNELS.get(key, {}).keys() & versions or not changes(old, new):
+                assert in_words(new), (key, new.since_version)
+            told += len(in_words(new))
+    # No note is for a version that does not exist.
+    assert told == sum(len(names.split()) for notes in _version_notes().values() for names in notes)
 
 
 def test_support_says_which_types_fall_back_and_what_is_native(library):

@@ -326,12 +326,15 @@ def _draws(
     choices: bool,
 ) -> Iterator[Draw]:
     recipe = RECIPES.get(qualified_name(operator.domain, operator.op_type), generic)
+    every = focus.non_finite
     for _ in range(_DRAWS_PER_FOCUS):
         draw = Draw(operator, rng, dtypes, focus)
         with np.errstate(all="ignore"):
             recipe(draw)
         if choices or not draw.choice:
             yield draw
+        if draw.choice:  # Many operators leave NaN open, and some the infinities too.
+            focus = replace(focus, non_finite=focus.non_finite[1:] if focus.non_finite else every)
 
 
 def _by_novelty(draws: Iterable[Draw], seen: Counter[object]) -> list[tuple[Draw, list[object]]]:

@@ -209,9 +209,8 @@ class Draw:
             if self.is_exact and type_ in FLOATS:
                 eps, tiny, most = limits(type_)
                 self.plant(x, [1, 1 + eps, tiny, -tiny, most, -most], 0.2)
-            # Some operators leave open what these give, and one is enough to spoil a sum.
-            others = self.pick([0], [-np.inf], [np.inf, -np.inf], [np.nan, np.inf, -np.inf])
-            self.plant(x, others, self.pick(0.03, 0.3))
+            # One is enough to spoil a sum, so they are sometimes rare.
+            self.plant(x, self.focus.non_finite or [0], self.pick(0.03, 0.3))
         return x
 
     def whole_range(self, type_: DataType) -> list[int]:

@@ -78,7 +78,8 @@ def operands(d: Draw, *bounds: float, special: bool = True) -> tuple[HostArray, 
     """Give two inputs, and return them as they broadcast."""
     shape = d.shape()
     if not d.has("broadcast"):
-        first, second = d.broadcastable(shape), d.broadcastable(shape)
+        whole = shape if d.focus.values == "extreme" else d.broadcastable(shape)
+        first, second = d.sample([whole, d.broadcastable(shape)], 2)
         aligned = second
     elif d.chance():
         first = second = aligned = shape
@@ -100,6 +101,10 @@ def operands(d: Draw, *bounds: float, special: bool = True) -> tuple[HostArray, 
 @recipe("Add Sub Mul")
 def binary(d: Draw) -> None:
     a, b = operands(d)
+    if d.is_exact and d.type(0).is_integer():  # Neighbours, which floats cannot tell apart.
+        for mine, other in zip(d.inputs.values(), (b, a), strict=True):
+            if mine.shape == other.shape:
+                np.copyto(mine, other ^ 1, where=d.rng.uniform(size=mine.shape) < 0.2)
     if d.op_type in _ON_INTEGERS and d.type(0).is_integer():
         type_, second = d.type(0), d.inputs[1]
         exact = _ON_INTEGERS[d.op_type](a.astype(object), b.astype(object))
@@ -131,7 +136,10 @@ def division(d: Draw) -> None:
 
 @recipe("Pow")
 def power(d: Draw) -> None:
-    base, exponent = d.type(0), d.type(1)
+    base = d.type(0)
+    if d.chance(0.3):
+        d.prefer()
+    exponent = d.type(1)
     if base.is_integer():
         x, y = operands(d, -3, 3, special=False)
         if d.chance(0.8):  # 3 ** 19 has 31 bits and 3 ** 39 has 62, more than their floats hold.

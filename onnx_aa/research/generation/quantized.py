@@ -166,12 +166,18 @@ def quantized_product(d: Draw) -> None:
     is_conv = "Conv" in d.op_type
     if d.operator.domain and d.type("y_zero_point", [d.type("x")]) == DataType.INT8:
         d.type("w", [DataType.INT8])  # onnxruntime's own form has kernels for no other mix.
-    shapes = convolution_shapes(d) if is_conv else product_shapes(d, 2)
+    shapes = (
+        convolution_shapes(d)
+        if is_conv
+        else product_shapes(d, 1 if d.op_type == "MatMulInteger" else 2)
+    )
     names = [name for name in ("A", "a", "b", "x", "w") if d.has(name)]
     for name, shape in zip([*names, "B"], shapes, strict=False):
         d.tensor(name, shape, *_bytes(d))
     depth = prod(shapes[1][1:]) if is_conv else shapes[0][-1]
-    channels = d.pick([], [shapes[1][0 if is_conv else -1]] if len(shapes[1]) != 3 else [])
+    channels = d.pick(
+        [], [shapes[1][0 if is_conv else -1]] if len(shapes[1]) not in (1, 3) or is_conv else []
+    )
     per_tensor = {"a": [], "x": [], "y": [], "b": channels, "w": channels}
     for name, shape in per_tensor.items():
         zero = f"{name}_zero_point"

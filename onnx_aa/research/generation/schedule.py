@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from math import inf, nan
 
 from onnx_ir import DataType
 
@@ -19,6 +20,8 @@ class Focus:
     """An input has the first of these that it may have."""
     constants: range = range(0)
     """The positions of the inputs that are initializers."""
+    non_finite: tuple[float, ...] = (nan, inf, -inf)
+    """Those that extreme floats may hold."""
 
     @property
     def is_large(self) -> bool:
