@@ -178,6 +178,16 @@ finding(
     lambda f: not f.x.shape[-1],
 )
 finding(RUNTIME, "MatMulBnb4", "ignores transB on the CPU", lambda f: f.get("transB") == 0)
+finding(
+    RUNTIME,
+    "QMoE",
+    "is 1% off without zero points for 4-bit rows, and right when given the default ones",
+    lambda f: (
+        f.get("expert_weight_bits", 4) == 4
+        and not f.get("block_size")
+        and not {"fc1_zero_points", "fc2_zero_points"} <= f.feeds.keys()
+    ),
+)
 finding(RUNTIME, "NonZero", "takes a scalar for a vector", lambda f: not f.x.ndim)
 finding(
     RUNTIME,
