@@ -79,7 +79,10 @@ def operands(d: Draw, *bounds: float, special: bool = True) -> tuple[HostArray, 
     shape = d.shape()
     if not d.has("broadcast"):
         whole = shape if d.focus.values == "extreme" else d.broadcastable(shape)
-        first, second = d.sample([whole, d.broadcastable(shape)], 2)
+        part = d.broadcastable(shape)
+        if d.focus.values == "extreme" and d.is_exact and np.prod(part) < 16:
+            part = shape  # A few values cannot cover a range.
+        first, second = d.sample([whole, part], 2)
         aligned = second
     elif d.chance():
         first = second = aligned = shape

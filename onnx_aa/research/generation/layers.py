@@ -331,12 +331,12 @@ def rotary_embedding(d: Draw) -> None:
     d.tensor(0, d.pick([batch, heads, steps, size], [batch, steps, heads * size]))
     d.set(num_heads=heads)
     d.maybe(rotary_embedding_dim=d.pick(2, size), interleaved=d.integer(0, 1))
-    d.tensors(0, 4, position_ids=[*[3] * d.has("mrope_section"), batch, steps])
+    d.tensors(0, steps + 3, position_ids=[*[3] * d.has("mrope_section"), batch, steps])
     half = (d.get("rotary_embedding_dim") or size) // 2
     if d.operator.domain:
         section = np.diff([0, *sorted(d.integers(2, 0, half)), half]).tolist()
         d.maybe(scale=0.5, mrope_section=section, mrope_layout=d.integer(0, 1))
-    cache = [batch, steps, half] if d.get("position_ids") is None else [5, half]
+    cache = [batch, steps, half] if d.get("position_ids") is None else [steps + 4, half]
     d.tensors(-1, 1, cos_cache=cache, sin_cache=cache)
 
 
