@@ -337,7 +337,7 @@ def _draws(
             focus = replace(focus, non_finite=focus.non_finite[1:] if focus.non_finite else every)
 
 
-def _by_novelty(draws: Iterable[Draw], seen: Counter[object]) -> list[tuple[Draw, list[object]]]:
+def _by_novelty(draws: Iterable[Draw], seen: Counter[object]) -> list[tuple[Draw, list[Any]]]:
     """The draws with their traits. Those with the most new traits, and pairs of them, lead.
 
     This is the greedy way to a covering array: it tries each value of an attribute before it

@@ -63,8 +63,8 @@ def _awkward_to_cast(d: Draw, source: DataType, target: DataType) -> Any:
         return [1.0]
     if target.is_floating_point():
         eps, tiny, most = limits(target)
-        ties = np.outer([1, 4, tiny], 1 + eps * np.array([0.5, 1.5, 2.5])).ravel()
-        points = [*ties, tiny * eps / 2, tiny * eps * 1.5, most, most * (1 + eps / 4), most * 2]
+        halfway = np.outer([1, 4, tiny], 1 + eps * np.array([0.5, 1.5, 2.5])).ravel()
+        points = [*halfway, tiny * eps / 2, tiny * eps * 1.5, most, most * (1 + eps / 4), most * 2]
     else:
         points = [0.5, 1, 1.5, 2.5, 256, 1e-30]
         points += d.whole_range(target) if target.is_integer() else []
