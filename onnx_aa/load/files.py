@@ -29,6 +29,7 @@ from onnx_aa.core.value_types import MapOf, SequenceOf, Type
 from onnx_aa.dispatch.registry import canonical_domain
 from onnx_aa.load.external import aligned_zeros
 from onnx_aa.load.nodes import canonical_opsets, too_deep
+from onnx_aa.load.ort_format import parse_ort
 from onnx_aa.load.weights import Payloads, TensorReader
 
 Scope = onnx.GraphProto | onnx.FunctionProto
@@ -57,7 +58,6 @@ _NO_MODELS = {
     ),
     rb"\x1f\x8b": "it is compressed with gzip. Unpack it",
     rb"\x80[\x02-\x05]": "it is a pickle, which is never loaded. Export the model to ONNX",
-    rb"(?s).{4}ORTM": "it is in onnxruntime's own .ort format. Give the .onnx it was made from",
 }
 
 
@@ -85,9 +85,11 @@ def _refuse_other_files(head: bytes) -> None:
 
 def parse_binary(file: io.BufferedIOBase) -> tuple[onnx.ModelProto, Payloads]:
     head = file.read(_HEAD)
-    _refuse_other_files(head)
     size = file.seek(0, io.SEEK_END)
     file.seek(0)
+    if head[4:8] == b"ORTM":
+        return parse_ort(file.read())
+    _refuse_other_files(head)
     payloads: Payloads = {}
     try:
         pieces = _without_payloads(file, size, onnx.ModelProto.DESCRIPTOR, payloads, 0)

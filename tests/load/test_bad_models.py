@@ -29,7 +29,7 @@ TEXT = HEADER + AFFINE
         ("m.onnx", b"<!DOCTYPE html>\n<title>Not found</title>", "web page"),
         ("m.pt", b"PK\x03\x04" + bytes(30), "zip archive"),
         ("m.onnx", gzip.compress(b"model", mtime=0), "gzip"),
-        ("m.ort", b"\x14\0\0\0ORTM" + bytes(30), "onnxruntime's own"),
+        ("m.ort", b"\x14\0\0\0ORTM" + bytes(30), "it holds no graph"),
         ("m.onnx", bytes(100), "damaged, or no ONNX model"),
         ("m.onnx", TEXT.encode(), "it is text"),
         ("m.onnxtxt", TEXT.encode("utf-16"), "not UTF-8"),
