@@ -74,7 +74,7 @@ def quantize_n_bits(source: Path, file: Path, **options: Any) -> None:
     quantizer.model.save_model_to_file(str(file))
 
 
-def build_language_model(source: Path | str, file: Path, *, precision: str) -> None:
+def build_language_model(source: Path | str, file: Path, *, precision: str, **options: Any) -> None:
     """The genai builder, for the CPU. `source` is a folder, or a repository on Hugging Face."""
     from onnxruntime_genai.models import builder
 
@@ -82,4 +82,5 @@ def build_language_model(source: Path | str, file: Path, *, precision: str) -> N
     with TemporaryDirectory() as scratch:
         arguments = (name, folder, str(file.parent), precision, "cpu", scratch)
         wanted = [f"filename={file.name}", "hf_token=false"]
+        wanted += [f"{key}={value}" for key, value in options.items()]
         builder.create_model(*arguments, **builder.parse_extra_options(*arguments, wanted))

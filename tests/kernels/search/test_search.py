@@ -58,11 +58,12 @@ def test_beam_search(backend, model, constraints):
 @pytest.mark.full_off_numpy
 def test_each_item_stops_when_its_own_beams_cannot_improve(library, penalty, eos):
     """onnxruntime gets each item alone: in a batch, it looks at another item's candidates."""
+    prompts = np.random.default_rng(eos).integers(1, VOCABULARY, (5, 2))
     options = GPT | {"early_stopping": 0, "length_penalty": penalty, "eos_token_id": eos}
-    options |= {"max_length": 20}
+    options |= {"max_length": 16, "num_beams": 2, "input_ids": prompts}
     actual = library.run_model(*search("BeamSearch", SCORED, **options))
-    for item in range(2):
-        alone = search("BeamSearch", SCORED, **options | {"input_ids": PROMPTS[[item]]})
+    for item in range(5):
+        alone = search("BeamSearch", SCORED, **options | {"input_ids": prompts[[item]]})
         assert_matches([y[[item]] for y in actual], run_onnxruntime(*alone), atol=1e-5)
 
 

@@ -1,5 +1,6 @@
 """What the genai builder writes, decoding with a cache beside onnxruntime."""
 
+import json
 import runpy
 import sys
 from functools import cache
@@ -25,10 +26,12 @@ QUICK = {("gpt_oss", "int4"), ("lfm2", "int4"), ("llama", "fp32")}
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     @cache
-    def build(architecture, precision):
+    def build(architecture, precision, **options):
         folder = tmp_path_factory.mktemp(architecture)
         save_random_model(architecture, folder / "source")
-        tools.build_language_model(folder / "source", folder / "model.onnx", precision=precision)
+        tools.build_language_model(
+            folder / "source", folder / "model.onnx", precision=precision, **options
+        )
         model = onnx.load(folder / "model.onnx")
         exact = onnx.load(folder / "model.onnx")
         for attribute in (a for node in exact.graph.node for a in node.attribute):
@@ -63,6 +66,20 @@ def test_decoding_matches_onnxruntime(library, built, architecture, precision):
     ours = aa.to_numpy(decode(run, [output.name for output in session.get_outputs()], past, STEPS))
     for actual, expected, rounded in zip(ours, exact, theirs, strict=True):
         assert relative_error(actual, expected) <= 1e-4 + 1.5 * relative_error(rounded, expected)
+
+
+@pytest.mark.only("numpy", "torch")
+def test_decoding_with_a_quantized_cache_matches_onnxruntime(library, built, tmp_path_factory):
+    scales = np.random.default_rng(0).uniform(0.04, 0.08, (2, 2, 32)).tolist()
+    file = tmp_path_factory.getbasetemp() / "scales.json"
+    file.write_text(json.dumps({"scales": {"k_scales": scales[0], "v_scales": scales[1]}}))
+    options = {"kv_cache_quant_scheme": "int8_per_channel", "kv_cache_scale_file": file}
+    path, past, exact, _ = built("llama", "fp32", **options)
+    session = library.session(path, fallback="error")
+    names = [output.name for output in session.get_outputs()]
+    ours = aa.to_numpy(decode(lambda feeds: session.run(None, feeds), names, past, STEPS))
+    assert {x.dtype.name for x in past.values()} == {"int8"}
+    assert max(map(relative_error, ours, exact)) <= 1e-4
 
 
 @pytest.mark.full_on_jax
