@@ -49,6 +49,7 @@ nav:
       - eager.md
       - models.md
       - onnxruntime.md
+      - reference-evaluator.md
       - training.md
       - transforms.md
       - exporting.md

@@ -25,6 +25,7 @@ from onnx_aa.api.onnxruntime.options import (
 )
 from onnx_aa.api.onnxruntime.session import InferenceSession, ModelMetadata, NodeArg
 from onnx_aa.api.onnxruntime.values import IOBinding, OrtValue
+from onnx_aa.api.reference import ReferenceEvaluator, onnxscript_evaluator
 from onnx_aa.api.session import Session
 from onnx_aa.api.source import to_source
 from onnx_aa.api.training.function import to_function, to_torch
@@ -80,6 +81,7 @@ __all__ = [
     "NoKernelError",
     "NodeArg",
     "OrtValue",
+    "ReferenceEvaluator",
     "RunOptions",
     "Session",
     "SessionOptions",
@@ -97,6 +99,7 @@ __all__ = [
     "get_device",
     "install_as_onnxruntime",
     "map_batches",
+    "onnxscript_evaluator",
     "ops",
     "opset",
     "preload_dlls",

@@ -166,10 +166,16 @@ def expand_function_body(
     input_types: Sequence[Type | None],
     attributes: Mapping[str, Any],
     num_outputs: int,
+    shapes: Sequence[Sequence[int] | None] = (),
 ) -> ir.Graph:
-    """A graph with one input for each of `input_types`, and its own opset imports."""
+    """A graph with one input for each of `input_types`, and its own opset imports.
+
+    Some schemas give a body only if they know the inputs' `shapes`.
+    """
     schema: Any = operator.schema
     inputs = [ir.Value(name=f"input_{i}", type=to_ir_type(t)) for i, t in enumerate(input_types)]
+    for value, shape in zip(inputs, shapes, strict=False):
+        value.shape = None if shape is None else ir.Shape(shape)
     given = [None if t is None else value for t, value in zip(input_types, inputs, strict=True)]
     values = {
         name: ir.tensor(value) if isinstance(value, np.ndarray) else value
@@ -181,7 +187,7 @@ def expand_function_body(
     if schema.has_function:
         body = schema.function_body
     else:
-        types = [ir.to_proto(v.type) if v.type else onnx.TypeProto() for v in inputs]
+        types = [ir.serde.serialize_value(value).type for value in inputs]
         body = onnx.FunctionProto.FromString(
             schema.get_context_dependent_function(
                 ir.to_proto(node).SerializeToString(), [t.SerializeToString() for t in types]

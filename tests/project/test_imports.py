@@ -92,7 +92,10 @@ def test_no_two_modules_import_each_other():
 
 @pytest.mark.parametrize("layer", LAYERS[: LAYERS.index("research")])
 def test_layer_calls_no_other_runtime(layer):
-    assert not offences(CORE / layer, "onnxruntime", "onnx.reference")
+    # ReferenceEvaluator takes its users' own operators, and raises the error that they catch.
+    allowed = r"api/reference/.* onnx\.reference\.(op_run|shape_annotation_checker)\."
+    found = offences(CORE / layer, "onnxruntime", "onnx.reference")
+    assert not [line for line in found if not re.match(allowed, line)]
 
 
 def test_running_on_numpy_loads_no_other_library(library):
