@@ -189,7 +189,7 @@ def scan_8(
     At opset 8, every input and output has a batch axis first. Stacked outputs are padded with
     zeros.
     """
-    xp, values = ctx.xp, initial_state_and_scan_inputs
+    values = initial_state_and_scan_inputs
     num_states = len(values) - num_scan_inputs
     batch, longest = as_numbers(values[-1].shape[:2], "to scan each item on its own")
     lengths = (longest,) * batch if sequence_lens is None else sequence_lens
@@ -203,7 +203,9 @@ def scan_8(
         own += [x[item, :length, ...] for x in values[num_states:]]
         results = list(map(ctx.to_device, scan(ctx, own, body, num_scan_inputs, (), directions)))
         for index, y in enumerate(results[num_states:], num_states):
-            rest = xp.zeros((longest - length, *y.shape[1:]), dtype=y.dtype, device=ctx.device)
+            xp = ctx.namespace_of(y)  # A type that the library lacks stays on the host.
+            device = ctx.device if xp is ctx.xp else None
+            rest = xp.zeros((longest - length, *y.shape[1:]), dtype=y.dtype, device=device)
             results[index] = xp.concat([y, rest])
         items.append(results)
-    return tuple(xp.stack(column) for column in zip(*items, strict=True))
+    return tuple(ctx.namespace_of(column[0]).stack(column) for column in zip(*items, strict=True))

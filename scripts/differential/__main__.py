@@ -18,11 +18,12 @@ from onnx_aa.dispatch.operator import qualified_name
 from onnx_aa.kernels._kernel import KERNELS
 from onnx_aa.research.generation.cases import function_body
 from onnx_aa.research.operator_check import BODY, Disagreement, difference, disagreements
-from scripts.differential.findings import explanation
+from scripts.differential.findings import REFERENCE, explanation
 from scripts.differential.outside import ENGINES, CrashError, Outside, RefusalError
 from scripts.differential.tools import TOOLS, search_tool
 
 LIBRARIES = ["numpy", "torch", "strict:device1", "jax"]
+LARGE = 4096
 EARLY_OPSET = 8
 """One at which onnxruntime knows all that it adds to the default domain."""
 STRIDES = {"torch": 2, "strict": 3, "jax": 19}
@@ -46,6 +47,12 @@ def _has_unofficial_form(domain, op_type):
     """Whether it has a form for which ONNX has no schema."""
     is_own = any(kernel.signature for kernel in KERNELS[domain, op_type].values())
     return is_own or (not domain and op_type in registry.EARLY_OPERATORS)
+
+
+def engines_for(case):
+    """onnx.reference loops over the elements of many operators, and is spared the large cases."""
+    is_large = any(getattr(y, "size", 0) > LARGE for y in case.outputs)
+    return [engine for engine in ENGINES if engine != REFERENCE or not is_large]
 
 
 class Search:
@@ -77,7 +84,7 @@ class Search:
         found = list(disagreements(case, backends))
         is_confirmed = False
         if case.choice is None:
-            answers = {engine: self._ask(engine, case) for engine in ENGINES}
+            answers = {engine: self._ask(engine, case) for engine in engines_for(case)}
             is_body_fine = all(problem.witness != BODY for problem in found)
             is_confirmed = None in answers.values() or (
                 is_body_fine and bool(function_body(case.model))

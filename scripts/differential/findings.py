@@ -15,6 +15,13 @@ from onnx_aa.research.operator_check import BODY, INFERENCE, inputs_of
 from scripts.differential.outside import saturates
 
 RUNTIME, REFERENCE = "onnxruntime", "onnx.reference"
+UNANSWERED = {
+    # onnxruntime has these for GPUs alone.
+    *(f"com.microsoft.{name}" for name in ("BiasAdd", "BiasSplitGelu", "NhwcConv")),
+    *(f"com.microsoft.{name}" for name in ("GroupNorm", "SkipGroupNorm")),
+    "com.microsoft.SparseAttention",  # It needs the past and the present bound to one buffer.
+}
+"""Operators of which no outside engine can run a case here."""
 
 
 class Facts:

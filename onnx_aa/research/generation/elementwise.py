@@ -78,11 +78,9 @@ def operands(d: Draw, *bounds: float, special: bool = True) -> tuple[HostArray, 
     """Give two inputs, and return them as they broadcast."""
     shape = d.shape()
     if not d.has("broadcast"):
-        whole = shape if d.focus.values == "extreme" else d.broadcastable(shape)
-        part = d.broadcastable(shape)
-        if d.focus.values == "extreme" and d.is_exact and np.prod(part) < 16:
-            part = shape  # A few values cannot cover a range.
-        first, second = d.sample([whole, part], 2)
+        first, second = d.broadcastable(shape), d.broadcastable(shape)
+        if d.focus.values == "extreme":  # A few values cannot cover a range.
+            first, second = shape, shape if d.is_exact and np.prod(second) < 16 else second
         aligned = second
     elif d.chance():
         first = second = aligned = shape

@@ -269,8 +269,8 @@ def upsample(d: Draw) -> None:
 def grid_sample(d: Draw) -> None:
     rank = d.pick(2, 2, 3) if d.version >= 20 else 2
     mode = d.pick(*["nearest", "linear", "cubic"][: 5 - rank])
-    points = d.shape(rank, rank, empty=False)
-    x = d.tensor(0, [d.integer(1, 2), d.size(1, 2), *d.integers(rank, 2, 5)])
+    points = [*d.integers(rank - 1, 1, 3), d.size(1)]
+    x = d.tensor(0, [d.integer(1, 2), d.size(1, 2), *d.integers(rank, 2, 5)], -5, 5)
     mode = "nearest" if x.dtype == object else mode
     d.tensor(1, [x.shape[0], *points, rank], *d.pick((-1.5, 1.5), (-4, 4)))
     d.set(mode=mode if d.version >= 20 or mode == "nearest" else f"bi{mode}")
