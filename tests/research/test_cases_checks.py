@@ -44,6 +44,11 @@ def test_sound_operator_passes(library, op):
     check_operator(op, count=3, backends=[library.backend])
 
 
+@pytest.mark.parametrize("dtype", ["uint64", "string"])
+def test_batched_scan_takes_types_that_a_library_lacks(library, dtype):
+    check_operator("Scan", 8, [dtype], count=1, backends=[library.backend])
+
+
 @pytest.mark.x32
 @pytest.mark.only("jax")
 def test_narrowed_types_are_no_fault(library):

@@ -107,6 +107,11 @@ def test_a_fault_at_one_point_is_caught(op, kernel, seed):
     assert set(map(is_wrong, usual)) == {False, True}
 
 
+def test_the_oracle_clips_to_the_limit_of_the_models_own_type():
+    for case in aa.testing.cases("Clip", dtypes=["float32"], choices=True):
+        assert difference(case, aa.Session(case.model, "numpy").run(None, case.feeds)) is None
+
+
 def test_mutants_are_caught_and_the_definition_is_restored():
     counts = mutation.main(["LRN", "--count", "6", "--longer", "4"])
     assert counts["caught"]
