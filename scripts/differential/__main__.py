@@ -18,7 +18,7 @@ from onnx_aa.dispatch.operator import qualified_name
 from onnx_aa.kernels._kernel import KERNELS
 from onnx_aa.research.generation.cases import function_body
 from onnx_aa.research.operator_check import BODY, Disagreement, difference, disagreements
-from scripts.differential.findings import REFERENCE, explanation
+from scripts.differential.findings import REFERENCE, UNANSWERED, explanation
 from scripts.differential.outside import ENGINES, CrashError, Outside, RefusalError
 from scripts.differential.tools import TOOLS, search_tool
 
@@ -152,6 +152,7 @@ def main(argv=None):
             op
             for op in arguments.operators or known
             if not search.run(op, known[op], arguments.seed, arguments.count or 4)
+            and op not in UNANSWERED
         ]
     finally:
         search.outside.close()

@@ -119,4 +119,5 @@ def search(d: Draw) -> None:
     d.tensor("input_ids", d.integers(2, 1, 2), 0, 3)
     d.set(decoder=onnx.parser.parse_graph(decoder), eos_token_id=4, pad_token_id=4)
     d.set(max_length=[5], min_length=[5], num_beams=[2], num_return_sequences=[1])
+    d.set(length_penalty=[1.0])  # onnxruntime needs it, though it is optional.
     d.maybe(repetition_penalty=[1.5])
