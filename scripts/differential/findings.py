@@ -20,6 +20,8 @@ UNANSWERED = {
     *(f"com.microsoft.{name}" for name in ("BiasAdd", "BiasSplitGelu", "NhwcConv")),
     *(f"com.microsoft.{name}" for name in ("GroupNorm", "SkipGroupNorm")),
     "com.microsoft.SparseAttention",  # It needs the past and the present bound to one buffer.
+    # Its recipe has no encoder, which onnxruntime demands. tests/kernels/search/ compares the two.
+    "com.microsoft.WhisperBeamSearch",
 }
 """Operators of which no outside engine can run a case here."""
 
