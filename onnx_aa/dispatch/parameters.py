@@ -143,8 +143,10 @@ def parameters_of(function: Callable[..., Any]) -> Parameters:
             )
     is_open = len(by_name) < len(declared)
     if is_open and get_origin(rest := hints.get(declared[-1].name)) is Unpack:
-        is_open, shared = False, get_type_hints(get_args(rest)[0])
-        by_name |= {name: Parameter(name, kind, _role(kind), None) for name, kind in shared.items()}
+        is_open, (shared,) = False, get_args(rest)
+        for name, kind in get_type_hints(shared).items():
+            default = inspect.Parameter.empty if name in shared.__required_keys__ else None
+            by_name[name] = Parameter(name, kind, _role(kind), default)
     is_named = not any(p.kind in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL) for p in declared)
     by_keyword = (lambda function: function) if is_named else partial(_by_keyword, declared)
     positional = (p.name for p in declared if is_named and p.kind < p.KEYWORD_ONLY)

@@ -8,7 +8,7 @@ alike; an input whose name matches no parameter goes by position. The annotation
 - `int`, `float`, `bool`, `str`, `Number`, `DataType`, a `tuple[..., ...]` of the first four, or
   `HostArray`: a host parameter, read from the device if need be.
 - `Shaped`, `Condition`, `Anywhere`, `Body`: see below.
-- `**rest: Unpack[SomeTypedDict]`: optional attributes that several operators share.
+- `**rest: Unpack[SomeTypedDict]`: arguments that several operators share.
 
 What is absent takes the schema's default, or else the parameter's. A kernel returns one value or a
 tuple. The binder drops results that were not asked for and casts the rest to the schema's types.

@@ -119,6 +119,10 @@ def test_a_graph_calls_the_given_functions(function):
         ("y = ConcatFromSequence <axis = 0> (xs)", {"xs": [X, X]}),
         ("y = Constant <value = float[2] {1, 2}> ()", {}),
         ("y = Cast <to = 16> (x)", {"x": X}),
+        (
+            "y = ai.onnx.ml.LabelEncoder <keys_int64s = [1], values_int64s = [5]> (x)",
+            {"x": np.int64([1, 2])},
+        ),
         ("y = StringConcat(x, x)", {"x": np.array(["a", "bc"], dtype=object)}),
     ],
 )
@@ -126,6 +130,14 @@ def test_a_single_node(node, feeds):
     node = parse_node(node)
     ours, theirs = (x.run(list(filter(None, node.output)), feeds) for x in both(node))
     assert_matches(ours, theirs)
+
+
+@pytest.mark.parametrize(("imported", "used"), [("ai.onnx", ""), ("", "ai.onnx"), ("ai.onnx",) * 2])
+def test_either_name_of_the_default_domain_has_its_opset(imported, used):
+    graph = parse_graph("g (x) => (y) { y = Softmax <axis = 0> (x) }")
+    graph.node[0].domain = used
+    (y,) = aa.ReferenceEvaluator(graph, {imported: 13}).run(None, {"x": 0 * X})
+    assert_matches(y, np.full_like(X, 0.5))
 
 
 def test_equal_nodes_share_nothing_that_a_caller_can_change():

@@ -29,7 +29,7 @@ CONTRIBUTED = """
     QLinearAveragePool QLinearConcat QLinearConv QLinearGlobalAveragePool QLinearLeakyRelu
     QLinearMul QLinearSigmoid QLinearSoftmax QLinearWhere QMoE QuantizeLinear RotaryEmbedding
     Tokenizer Trilu ConvTransposeWithDynamicPads CropAndResize DecoderMaskedMultiHeadAttention
-    GatedDeltaNet GreedySearch Range TransposeMatMul
+    BeamSearch GatedDeltaNet GreedySearch Range TransposeMatMul
 """
 OPSETS = dict.fromkeys(EARLY, 8) | {f"com.microsoft.{name}": 1 for name in CONTRIBUTED.split()}
 
@@ -194,3 +194,12 @@ def test_crops_of_any_size_end_exactly_at_the_last_pixel(library):
         assert_matches(
             library.run("CropAndResize", *inputs, size, **MICROSOFT), expected, atol=1e-5
         )
+
+
+def test_every_attribute_of_onnxruntimes_schemas_is_known():
+    """Its optimised files and .ort files spell out every default."""
+    names = registry.operator_names("com.microsoft")
+    for schema in state.get_all_operator_schema():
+        if schema.domain == "com.microsoft" and schema.name in names:
+            operator = registry.resolve(schema.name, schema.domain, 1)
+            assert all(map(operator.attribute_parameter, schema.attributes)), schema.name

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property
 from types import SimpleNamespace
@@ -25,7 +26,8 @@ from onnx_aa.core.value_types import NUMPY_DTYPES, Value, element_type
 from onnx_aa.dispatch.signature import freeze
 
 _MAX_SESSIONS = 8
-_NEWEST_OPSET = onnx.defs.onnx_opset_version()
+_NEWEST = defaultdict(lambda: 1, dict.fromkeys(["", "ai.onnx"], onnx.defs.onnx_opset_version()))
+_NEWEST["ai.onnx.ml"] = onnx.defs.onnx_ml_opset_version()
 
 
 class ReferenceEvaluator:
@@ -63,7 +65,7 @@ class ReferenceEvaluator:
                 raise ValueError("opsets must be None for a model or function, which has its own.")
             opsets = {opset.domain: opset.version for opset in proto.opset_import}
         elif isinstance(proto, NodeProto):
-            opsets = opsets or {proto.domain: 1 if proto.domain else _NEWEST_OPSET}
+            opsets = opsets or {proto.domain: _NEWEST[proto.domain]}
         elif opsets is None:
             raise TypeError('a graph has no opsets. Give them, as in `opsets={"": 21}`.')
         self.opsets = dict(opsets)

@@ -34,8 +34,13 @@ def run_single_node(
     names: Sequence[str],
 ) -> list[Value] | None:
     """The named outputs. None leaves the node to a session."""
-    outputs = list(node.output)
-    if "" in outputs or not set(names) <= set(outputs):
+    outputs, domain = list(node.output), node.domain
+    if (
+        "" in outputs
+        or not set(names) <= set(outputs)
+        or domain == "ai.onnx"
+        or domain not in opsets
+    ):
         return None
     arrays = {**feeds}
     for weight in getattr(scope, "initializer", ()):
@@ -44,7 +49,7 @@ def run_single_node(
     inputs = [arrays.get(name, "missing") if name else None for name in node.input]
     if not set(map(type, inputs)) <= {np.ndarray, type(None)}:
         return None
-    operator = registry.resolve(node.op_type, node.domain, opsets.get(node.domain, 1))
+    operator = registry.resolve(node.op_type, domain, opsets[domain])
     spelt = [attribute.SerializeToString() for attribute in node.attribute]
     key = operator, len(outputs), *spelt, *["" if x is None else x.dtype for x in inputs]
     if (call := _CALLS.find(key)) is None:

@@ -170,19 +170,16 @@ def gated_delta_net(
         beta = ctx.primitives.sigmoid(beta)
 
     # The items run together where they are equally long, and else one by one.
-    outputs, states, done = [], [], 0
+    outputs, states, done, rank = [], [], 0, len(tokens)
+    past = None if initial_state is None else xp.matrix_transpose(initial_state)
     for batch, length, span in _items(tokens, cu_seqlens, initial_state):
         q_, k_, v_, decay_, beta_ = (
-            x
-            if x is None
-            else xp.reshape(x[span, ...], (batch, length, prod(x.shape[len(tokens) :])))
+            x if x is None else xp.reshape(x[span, ...], (batch, length, prod(x.shape[rank:])))
             for x in (q, k, v, decay, beta)
         )
-        past = (
-            initial_state if initial_state is None else initial_state[done : done + batch, ...].mT
-        )
+        own = None if past is None else past[done : done + batch, ...]
         options = (key_heads, key_heads, update_rule, scale, chunk_size, heads)
-        y, state, *_ = linear_attention(ctx, q_, k_, v_, past, decay_, beta_, *options)
+        y, state, *_ = linear_attention(ctx, q_, k_, v_, own, decay_, beta_, *options)
         outputs.append(xp.reshape(y, (batch * length, heads, value_size)))
         states.append(xp.matrix_transpose(state))
         done += batch

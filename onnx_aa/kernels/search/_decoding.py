@@ -18,8 +18,9 @@ _NOT_CACHES = {
 }
 
 
-def prompt_of(ctx: Context, input_ids: Array, options: BeamOptions) -> Array:
+def prompt_of(ctx: Context, options: BeamOptions) -> Array:
     """The tokens with which the decoder starts."""
+    input_ids = options["input_ids"]
     if "encoder" not in options:
         check_shape("input_ids", input_ids, ("batch", "length"))
         return input_ids
@@ -32,21 +33,15 @@ def prompt_of(ctx: Context, input_ids: Array, options: BeamOptions) -> Array:
 
 
 def decode(
-    ctx: Context,
-    input_ids: Array,
-    prompt: Array,
-    decoder: Body,
-    pad: int,
-    width: int,
-    max_length: int,
-    options: BeamOptions,
+    ctx: Context, prompt: Array, width: int, options: BeamOptions
 ) -> Generator[Array, tuple[list[list[int]], list[int]], None]:
     """Yield the next token's logits for each row. Then take the longer rows, and their parents."""
     xp, take, batch = ctx.xp, ctx.primitives.take, prompt.shape[0]
+    input_ids, decoder, max_length = options["input_ids"], options["decoder"], options["max_length"]
     item_of_row = xp.arange(batch * width, dtype=ctx.index_dtype, device=ctx.device) // width
     mask = options.get("attention_mask")
     check_shape("attention_mask", mask, input_ids.shape)
-    is_real = xp.astype(input_ids != pad, xp.int32)
+    is_real = xp.astype(input_ids != options["pad_token_id"], xp.int32)
     counts = xp.cumulative_sum(is_real, axis=-1, dtype=xp.int32)
 
     # The first logits and caches come from the encoder, or else from the decoder's first step.
@@ -83,13 +78,7 @@ def decode(
         caches = results[1 : 1 + count]
         if parents != list(range(len(rows))):
             caches = [take(x, ctx.asarray(parents), axis=-4) for x in caches]
-        if is_buffer:
-            room = [
-                [*[(0, 0)] * (x.ndim - 2), (0, max_length - x.shape[-2]), (0, 0)] for x in caches
-            ]
-            caches = [
-                ctx.primitives.pad(*pair, value=0.0) for pair in zip(caches, room, strict=True)
-            ]
+        caches = [_with_rows(ctx, x, max_length) for x in caches] if is_buffer else caches
         tokens = feeds["input_ids"] = ctx.asarray([row[-1:] for row in rows], xp.int32)
         feeds["past_sequence_length"] = ctx.asarray([len(rows[0]) - 1], xp.int32)
         if next_position is not None:
@@ -114,6 +103,11 @@ def _run(
         )
     given = {**feeds, **dict(zip(names, caches, strict=True))}
     return list(map(ctx.to_device, body(*(given[name] for name in body.declared_inputs))))
+
+
+def _with_rows(ctx: Context, cache: Array, rows: int) -> Array:
+    room = [*[(0, 0)] * (cache.ndim - 2), (0, rows - cache.shape[-2]), (0, 0)]
+    return ctx.primitives.pad(cache, room, value=0.0)
 
 
 def _empty_caches(ctx: Context, decoder: Body, rows: int, length: int) -> list[Array]:

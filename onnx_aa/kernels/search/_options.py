@@ -17,7 +17,15 @@ _LATEST_START = 50
 """Whisper's first timestamp is at most a second, in steps of 20 ms."""
 
 
-class Options(TypedDict, total=False):
+class _Required(TypedDict):
+    input_ids: Array
+    max_length: int
+    decoder: Body
+    eos_token_id: int
+    pad_token_id: int
+
+
+class Options(_Required, total=False):
     encoder: Body
     init_decoder: Body
     model_type: int  # The subgraphs' inputs tell it too.
@@ -47,16 +55,10 @@ class BeamOptions(Options, total=False):
 
 
 def constrained(
-    ctx: Context,
-    scores: Array,
-    rows: list[list[int]],
-    batch: int,
-    start: int,
-    eos: int,
-    options: BeamOptions,
+    ctx: Context, scores: Array, rows: list[list[int]], prompt: Array, options: BeamOptions
 ) -> Array:
-    """The scores [rows, vocabulary] after penalties and bans. The prompts have `start` tokens."""
-    xp, length, vocabulary = ctx.xp, len(rows[0]), scores.shape[1]
+    """The scores [rows, vocabulary] after penalties and bans."""
+    xp, length, vocabulary, (batch, start) = ctx.xp, len(rows[0]), scores.shape[1], prompt.shape
     penalty, temperature = options.get("repetition_penalty", 1), options.get("temperature", 1)
     if not penalty > 0 or vocabulary < 2:
         raise InvalidArgumentError(
@@ -67,7 +69,7 @@ def constrained(
         penalized = xp.where(scores < 0, scores * penalty, scores / penalty)
         scores = xp.where(_marked(ctx, rows, vocabulary), penalized, scores)
 
-    banned = [[eos] * (length < options.get("min_length", 0)) for _ in rows]
+    banned = [[options["eos_token_id"]] * (length < options.get("min_length", 0)) for _ in rows]
     if (size := options.get("no_repeat_ngram_size", 0)) > 0:
         for own, row in zip(banned, rows, strict=True):
             ngrams = (row[i : i + size] for i in range(length - size + 1))
@@ -85,7 +87,7 @@ def constrained(
     check_choice("logits_processor", processor := options.get("logits_processor", 0), (0, 1))
     if processor:
         own_scores = zip(xp.unstack(scores), rows, strict=True)
-        scores = xp.stack([_with_timestamps(ctx, x, row, eos, options) for x, row in own_scores])
+        scores = xp.stack([_with_timestamps(ctx, x, row, options) for x, row in own_scores])
     return scores
 
 
@@ -101,9 +103,7 @@ def _marked(ctx: Context, tokens: Sequence[Iterable[int]], vocabulary: int) -> A
     return xp.reshape(marks, (len(tokens), vocabulary)) > 0
 
 
-def _with_timestamps(
-    ctx: Context, scores: Array, row: list[int], eos: int, options: BeamOptions
-) -> Array:
+def _with_timestamps(ctx: Context, scores: Array, row: list[int], options: BeamOptions) -> Array:
     """One row's scores under Whisper's rules: timestamps come in pairs, and never go back."""
     xp, first = ctx.xp, options.get("beginning_timestamp_token_id", -1)
     if not 0 < first < scores.shape[0]:
@@ -126,7 +126,7 @@ def _with_timestamps(
         )  # It ends a segment, and awaits its pair.
         banned = banned | ((token >= first) & (token < row[stamps[-1]] + (not is_open)))
         if row[-1] >= first:
-            banned = banned | (token < eos if is_open else token >= first)
+            banned = banned | (token < options["eos_token_id"] if is_open else token >= first)
     scores = xp.where(banned, _BANNED, scores)
 
     # Where the timestamps together are likelier than any other token, one of them follows.

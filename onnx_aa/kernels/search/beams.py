@@ -11,7 +11,7 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError, InvalidModelError
 from onnx_aa.core.value_types import FLOATS, Array, Type
-from onnx_aa.kernels._kernel import Body, contrib
+from onnx_aa.kernels._kernel import contrib
 from onnx_aa.kernels.attention._heads import refuse_options
 from onnx_aa.kernels.search._decoding import decode, prompt_of
 from onnx_aa.kernels.search._options import BeamOptions, Options, constrained
@@ -46,22 +46,12 @@ _FACTS = {"output_types": _search_types, "halves": True, "data_dependent": True}
     _TYPES,
     **_FACTS,
 )
-def greedy_search(
-    ctx: Context,
-    input_ids: Array,
-    max_length: int,
-    decoder: Body,
-    eos_token_id: int,
-    pad_token_id: int,
-    **options: Unpack[Options],
-) -> Array:
+def greedy_search(ctx: Context, **options: Unpack[Options]) -> Array:
     """Append the token with the highest logit, until that is `eos_token_id`.
 
     It is BeamSearch with one beam, except that `repetition_penalty` applies to the logits.
     """
-    ends = eos_token_id, pad_token_id
-    found = _search(ctx, input_ids, max_length, decoder, *ends, _Beams(), True, **options)
-    return found[0][:, 0, :]
+    return _search(ctx, _Beams(), True, **options)[0][:, 0, :]
 
 
 @contrib("BeamSearch", f"{_BEAM_INPUTS} -> {_BEAM_OUTPUTS}", _TYPES, **_FACTS)
@@ -74,13 +64,8 @@ def greedy_search(
 )
 def beam_search(
     ctx: Context,
-    input_ids: Array,
-    max_length: int,
     num_beams: int,
     num_return_sequences: int,
-    decoder: Body,
-    eos_token_id: int,
-    pad_token_id: int,
     length_penalty: float = 1.0,
     early_stopping: bool = False,
     **options: Unpack[BeamOptions],
@@ -110,9 +95,7 @@ def beam_search(
             f"at most {_MOST_BEAMS} beams, and return from one to all of them."
         )
     beams = _Beams(num_beams, num_return_sequences, length_penalty, early_stopping)
-    ends = eos_token_id, pad_token_id
-    results = _search(ctx, input_ids, max_length, decoder, *ends, beams, False, **options)
-    typed = zip(results, ctx.output_types, strict=False)
+    typed = zip(_search(ctx, beams, False, **options), ctx.output_types, strict=False)
     return tuple(y if y is None else ctx.xp.astype(y, ctx.dtype(type_)) for y, type_ in typed)
 
 
@@ -155,18 +138,11 @@ class _Item:
 
 
 def _search(
-    ctx: Context,
-    input_ids: Array,
-    max_length: int,
-    decoder: Body,
-    eos: int,
-    pad: int,
-    beams: _Beams,
-    is_greedy: bool,
-    **options: Unpack[BeamOptions],
+    ctx: Context, beams: _Beams, is_greedy: bool, **options: Unpack[BeamOptions]
 ) -> tuple[Array, Array, Array | None, None, Array | None]:
     """BeamSearch's outputs. Each beam of each item is a row."""
-    xp, width, prompt = ctx.xp, beams.width, prompt_of(ctx, input_ids, options)
+    xp, width, prompt = ctx.xp, beams.width, prompt_of(ctx, options)
+    max_length, eos, pad = options["max_length"], options["eos_token_id"], options["pad_token_id"]
     batch, start = prompt.shape
     if not (batch and 0 < start < max_length <= _LONGEST):
         raise InvalidArgumentError(
@@ -176,7 +152,7 @@ def _search(
     items = [_Item(beams) for _ in range(batch)]
     rows = [row for row in ctx.to_host(prompt).tolist() for _ in range(width)]
     totals = [0.0, *[-1e9] * (width - 1)] * batch  # The beams start alike, so only one counts.
-    decoding = decode(ctx, input_ids, prompt, decoder, pad, width, max_length, options)
+    decoding = decode(ctx, prompt, width, options)
     logits, history, silence = next(decoding), [], None
     if ctx.wants(4):
         token = options.get("no_speech_token_id", -1)
@@ -186,7 +162,7 @@ def _search(
 
     while True:
         scores = logits if is_greedy else ctx.primitives.log_softmax(logits, axis=-1)
-        scores = constrained(ctx, scores, rows, batch, start, eos, options)
+        scores = constrained(ctx, scores, rows, prompt, options)
         scores = scores if is_greedy else scores + ctx.asarray(totals, scores.dtype)[:, None]
         history += [xp.reshape(scores, (batch, width, -1))] if ctx.wants(2) else []
 
