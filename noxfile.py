@@ -144,6 +144,14 @@ def clients(session: nox.Session) -> None:
     session.run("pytest", "-q", "tests/api/test_clients.py", *session.posargs, env=VARIABLES)
 
 
+@nox.session(requires=["environment"], allow_parallel=False)
+def rivals(session: nox.Session) -> None:
+    """Time onnx2torch, onnx2pytorch and jaxonnxruntime. On Linux, the wheels take several GB."""
+    run_shared(session, "benchmarks.models")
+    session.install("--no-compile", "-e", ".", "-r", "benchmarks/requirements-rivals.txt")
+    session.run("python", "-m", "benchmarks.rivals", *session.posargs)
+
+
 @nox.session(venv_backend="none", requires=["environment"], allow_parallel=False)
 def full(session: nox.Session) -> None:
     """Run everything, with whole sweeps where CI takes a sample."""

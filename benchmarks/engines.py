@@ -13,6 +13,9 @@ from threadpoolctl import threadpool_limits
 BASELINE = "onnxruntime"
 INTERPRETED = ("numpy", "torch", "jax")
 COMPILED = ("torch-compiled", "jax-compiled")
+IN_BFLOAT16 = ("torch-bfloat16", "torch-compiled-bfloat16", "jax-compiled-bfloat16")
+BFLOAT16_BOUND = 0.1
+"""The relative error past which such a result counts as wrong."""
 # JAX takes every core that the process may use, so the others do too. `taskset` gives it fewer.
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
@@ -25,7 +28,7 @@ class Engine:
 
 
 def add_engine_options(parser: ArgumentParser, default: Sequence[str]) -> None:
-    choices = [*INTERPRETED, *COMPILED, "reference"]
+    choices = [*INTERPRETED, *COMPILED, *IN_BFLOAT16, "reference"]
     parser.add_argument("--on", nargs="+", choices=choices, default=default, metavar="ENGINE")
     parser.add_argument("--device", help='where torch and JAX run, such as "cuda"')
 
@@ -48,8 +51,9 @@ def start(name: str, model: Path, device: str | None = None) -> Engine:
         evaluator = import_module("onnx.reference").ReferenceEvaluator(str(model))
         return Engine(lambda feeds: evaluator.run(None, feeds))
 
-    library, _, compiled = name.partition("-")
-    options = {"compile": True} if compiled else {}
+    library, *forms = name.split("-")
+    options = {"compile": "compiled" in forms}
+    options |= {"float_dtype": "bfloat16"} if "bfloat16" in forms else {}
     device = None if library == "numpy" else device
     session = import_module("onnx_aa").Session(model, library, device, **options)
 

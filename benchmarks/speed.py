@@ -27,19 +27,19 @@ Ratios = dict[str, dict[str, float]]
 
 def measure(
     model: Model, names: Sequence[str], device: str | None, rounds: int
-) -> dict[str, float]:
-    """Seconds for each run. A wrong result stops the benchmark: its time would mean nothing."""
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Each engine's seconds and error. A wrong result stops the benchmark."""
     runs = {}
     for name in [BASELINE, *names]:
         engine = engines.start(name, model.path(), device)
         runs[name] = partial(engine.run, {k: engine.upload(x) for k, x in model.feeds().items()})
-    expected = runs[BASELINE]()
+    expected, errors = runs[BASELINE](), {}
     for name in names:
-        error = max(map(relative_error, aa.to_numpy(runs[name]()), expected))
+        error = errors[name] = max(map(relative_error, aa.to_numpy(runs[name]()), expected))
         # Optimising changes onnxruntime's own rounding, which quantisation turns into whole steps.
-        if error > 3 * model.bound:
+        if error > (engines.BFLOAT16_BOUND if name in engines.IN_BFLOAT16 else 3 * model.bound):
             raise SystemExit(f"{model.name} on {name} is off by {error:.1e}.")
-    return interleave(runs, rounds)
+    return interleave(runs, rounds), errors
 
 
 def draw(ratios: Ratios, path: Path) -> None:
@@ -78,9 +78,11 @@ def main() -> None:
     print_header(["model", f"{BASELINE} (ms)", *arguments.on])
     ratios: Ratios = {}
     for model in arguments.models:
-        seconds = measure(KNOWN[model], arguments.on, arguments.device, arguments.rounds)
+        seconds, errors = measure(KNOWN[model], arguments.on, arguments.device, arguments.rounds)
         row = ratios[model] = {name: seconds[name] / seconds[BASELINE] for name in arguments.on}
-        print_row([model, f"{seconds[BASELINE] * 1e3:.3g}", *(f"{r:.2f}" for r in row.values())])
+        notes = {n: f" (error {errors[n]:.0e})" for n in row if n in engines.IN_BFLOAT16}
+        cells = (f"{ratio:.2f}{notes.get(name, '')}" for name, ratio in row.items())
+        print_row([model, f"{seconds[BASELINE] * 1e3:.3g}", *cells])
     print_means(ratios, arguments.on)
     if arguments.chart:
         draw(ratios, arguments.chart)

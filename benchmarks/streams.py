@@ -4,14 +4,16 @@ import os
 from argparse import ArgumentParser
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from statistics import geometric_mean, median
 
 import numpy as np
+import onnx
 
 import onnx_aa as aa
 from benchmarks import engines
 from benchmarks.engines import BASELINE, Engine
-from benchmarks.models import MODELS, Model, inputs, relative_error
+from benchmarks.models import MODELS, OTHERS, Model, inputs, relative_error
 from benchmarks.models.inputs import Feeds
 from benchmarks.models.zoo import ZOO, Tiny
 from benchmarks.tables import print_header, print_row
@@ -46,6 +48,12 @@ def rows() -> list[Feeds]:
     return [{"X": row[None]} for row in MODELS["forest"].feeds()["X"][:300]]
 
 
+def pictures() -> list[Feeds]:
+    ((name, whole),) = inputs.picture().items()
+    sizes = [(224, 224), (128, 160), (192, 128), (96, 96), (160, 224), (128, 128)]
+    return [{name: whole[..., :height, :width].copy()} for height, width in sizes]
+
+
 STREAMS: dict[str, tuple[str, Callable[[], list[Feeds]]]] = {
     "queries": ("minilm", partial(sentences, 60, 1)),
     "batches": ("minilm", partial(sentences, 8, 8)),
@@ -54,10 +62,23 @@ STREAMS: dict[str, tuple[str, Callable[[], list[Feeds]]]] = {
     "voice_activity": ("silero", chunks),
     "single_rows": ("forest", rows),
 }
+SMALL_NETWORKS = ("mobilenet_v1", "mobilenet_v2", "efficientnet_b0")
+"""Each is also a stream, of pictures in six sizes."""
+
+
+def _for_any_size(original: Model, file: Path) -> None:
+    model = onnx.load(original.path())
+    height, width = model.graph.input[0].type.tensor_type.shape.dim[2:]
+    height.dim_param, width.dim_param = "height", "width"
+    del model.graph.value_info[:]
+    onnx.save(model, file)
 
 
 def _find(stream: str) -> tuple[Model | Tiny, Callable[[], list[Feeds]]]:
     """A tiny model's stream has three batch sizes."""
+    if stream in SMALL_NETWORKS:
+        build = partial(_for_any_size, OTHERS[stream])
+        return Model(f"{stream}_any_size", build, inputs.picture), pictures
     if stream in ZOO:
         return ZOO[stream], lambda: list(map(ZOO[stream].feeds, (2, 3, 4)))
     return MODELS[STREAMS[stream][0]], STREAMS[stream][1]
@@ -80,7 +101,8 @@ def passes(stream: str, names: Sequence[str], device: str | None) -> dict[str, C
 
 def main() -> None:
     parser = ArgumentParser(prog="python -m benchmarks.streams", description=__doc__)
-    parser.add_argument("--streams", nargs="+", choices=STREAMS, default=list(STREAMS))
+    choices = [*STREAMS, *SMALL_NETWORKS]
+    parser.add_argument("--streams", nargs="+", choices=choices, default=list(STREAMS))
     parser.add_argument("--rounds", type=int, default=5)
     engines.add_engine_options(parser, ["numpy", "torch"])
     parser.add_argument("--zoo", action="store_true", help="time the zoo of tiny models instead")
@@ -103,7 +125,8 @@ def main() -> None:
         ratios = (f"{seconds[name] / seconds[BASELINE]:.2f}" for name in arguments.on)
         print_row([stream, f"{seconds[BASELINE] / len(expected) * 1e3:.3g}", *ratios])
         best.append(min(seconds[name] for name in arguments.on) / seconds[BASELINE])
-    print(f"\nBest engine: median {median(best):.2f}, geometric mean {geometric_mean(best):.2f}")
+    means = f"median {median(best):.2f}, geometric mean {geometric_mean(best):.2f}"
+    print(f"\nBest engine: {means}, worst {max(best):.2f}")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import numpy as np
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.overrides import tuned
+from onnx_aa.core.run import current_run
 from onnx_aa.core.symbols import is_symbol, is_zero, larger
 from onnx_aa.core.value_types import Array, DType, HostArray
 from onnx_aa.kernels.ml import _common, encoders, features, linear
@@ -168,6 +169,7 @@ class _Forest:
         flat = xp.reshape(rows, (-1,))
         starts = xp.arange(0, count * width, width, dtype=ctx.index_dtype, device=ctx.device)
         edges, finished, is_single = self._roots, [], is_zero(count - 1)
+        is_compiling = current_run().is_compiling
         for active in self._active:
             if active < edges.shape[0]:
                 finished.append(edges[active:, :])
@@ -176,6 +178,8 @@ class _Forest:
             values = take(flat, features if is_single else features + starts, axis=0)
             outcomes = self._compare(values, take(self._thresholds, edges, axis=0))
             edges = take(self._first_edges, edges, axis=0) + outcomes
+            if is_compiling:  # Each level reads it three times.
+                edges = ctx.primitives.store(edges)
         return xp.concat([edges, *reversed(finished)], axis=0) if finished else edges
 
     def _compare(self, values: Array, thresholds: Array) -> Array:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -17,6 +18,8 @@ from onnx_aa_backends.torch import _private, inductor
 
 SHORTEST_BLOCK, LEAST_REPEATED = 32, 256
 """In operations. With fewer, another call costs more than compiling them again does."""
+_LAYER = re.compile(r"mm\b|_mm_|linear|conv(?!ert)")
+"""A block without a product may take less time than a call."""
 
 
 class _Call(NamedTuple):
@@ -126,7 +129,8 @@ def _cuts(work: Sequence[Node]) -> Sequence[int]:
         runs = np.diff(breaks) - 1
         if runs.max() > max(length, 2 * shift):
             length, start, period = int(runs.max()), int(breaks[runs.argmax()]), shift
-    if length < LEAST_REPEATED:
+    has_layer = any(_LAYER.search(str(node.target)) for node in work[start : start + period])
+    if length < LEAST_REPEATED or not has_layer:
         return ()
     # A cut is best where the fewest values cross it. A tuple of them cannot.
     places, crossing = {node: i for i, node in enumerate(work)}, np.zeros(len(work) + 1)

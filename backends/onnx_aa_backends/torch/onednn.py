@@ -19,7 +19,7 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.libraries import get_backend
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.run import current_run
-from onnx_aa.core.symbols import has_symbols, is_at_least
+from onnx_aa.core.symbols import has_symbols, is_at_least, is_zero
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.fused import fused_conv, fused_linear
 from onnx_aa.primitives.windows import Placement, Windows
@@ -93,19 +93,15 @@ def packed_conv(
     group: int,
     **placement: Unpack[Placement],
 ) -> Array:
-    if not _suits_windows(x, w, placement["pads"]) or not _suits(x, w, bias, residual):
+    if not (_suits_windows(x, w, placement["pads"]) and _suits(x, w, bias, residual)):
         return NotImplemented
     windows = Windows(w.shape[2:], **placement)
     if may_miss_input(x.shape[2:], windows) or not is_sound(x, w, windows):
         return NotImplemented
     padding, steps, gaps = _for_two_axes(windows)
     image, options = _as_image(x), (padding, steps, gaps, group)
-    if (
-        x.ndim == 3
-        and group == 1
-        and is_at_least(len(w), x.shape[0] * (x.shape[2] + 2 * padding[1]))
-    ):
-        y = _short_signal_conv(x, w, bias, padding[1], steps[1], gaps[1])
+    if x.ndim == 3 and group == 1 and _is_short(x, w, windows):
+        y = _short_signal_conv(ctx, x, w, bias, windows)
         return _finish(ctx, y, residual, activation)
     if not has_symbols(x.shape):
         packed = packed_once(_pack_conv, w, options, given=(image.shape,))
@@ -136,16 +132,23 @@ def _channels_last(w: Array) -> Array:
     return _as_image(w).clone(memory_format=torch.channels_last)
 
 
+def _is_short(x: Array, w: Array, windows: Windows) -> bool:
+    (count,) = windows.counts(x.shape[2:]) if is_compiled() else [x.shape[2] + sum(windows.pads[0])]
+    return is_at_least(len(w), x.shape[0] * count) and not is_zero(count)
+
+
 def _short_signal_conv(
-    x: Array, w: Array, bias: Array | None, pad: int, stride: int, dilation: int
+    ctx: Context, x: Array, w: Array, bias: Array | None, windows: Windows
 ) -> Array:
     """One product with the weight as it lies, for windows that take less room than the weight.
 
     Signals mostly change in length from run to run, so a packed copy would seldom serve twice.
     """
-    padded = torch.constant_pad_nd(x, (pad, pad)) if pad else x
-    windows = padded.unfold(2, (w.shape[2] - 1) * dilation + 1, stride)[..., ::dilation]
-    rows = windows.transpose(1, 2).flatten(2)
+    (span,), (stride,), (gap,), (pads,) = windows.spans, *windows[1:]
+    padded = torch.constant_pad_nd(x, pads) if any(pads) else x
+    rows = padded.unfold(2, span, stride)[..., ::gap].transpose(1, 2).flatten(2)
+    if is_compiled():
+        return ctx.primitives.linear(rows.contiguous(), w.flatten(1).T, bias).mT
     return mkldnn._linear_pointwise.default(rows, w.flatten(1), _dense(bias), "none", [], "").mT
 
 
@@ -193,6 +196,8 @@ def _suits(x: Array, weight: Array, *others: Array | None) -> bool:
 def _suits_windows(x: Array, w: Array, pads: Sequence[tuple[int, int]]) -> bool:
     if x.ndim not in (3, 4) or 0 in x.shape or not is_even(pads):
         return False
+    if x.ndim == 3 and is_compiled():  # There a short signal becomes a product, however small.
+        return True
     products = x.numel() // x.shape[1] * w.numel()
     return w.shape[1] == 1 or not is_at_least(_LEAST_PRODUCTS - 1, products)
 

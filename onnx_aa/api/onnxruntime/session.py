@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cache, cached_property, partial
+from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,7 @@ NodeArg = ValueInfo
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _NO_FALLBACK = "session.disable_cpu_ep_fallback"
+_COMPILE = "onnx_aa.compile"
 _MOST_BYTES_OF_SIZES = 1024
 _MOST_SPANS = 1_000_000
 """As in onnxruntime, a profile drops later ones."""
@@ -67,8 +69,11 @@ class ModelMetadata:
 class InferenceSession:
     """A `Session` with onnxruntime's calling convention: NumPy in and out, on any provider.
 
-    Further keywords, such as `disabled_optimizers`, have no effect.
+    `compile=True` hands the graph to the provider's compiler, as does the session's entry
+    "onnx_aa.compile". Further keywords, such as `disabled_optimizers`, have no effect.
     """
+
+    _compiles = False
 
     def __init__(
         self,
@@ -78,6 +83,7 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         *,
         limits: Limits | None = None,
+        compile: bool = False,
         **ignored: Any,
     ) -> None:
         self._options = options = sess_options or SessionOptions()
@@ -88,6 +94,7 @@ class InferenceSession:
         if _DATA_FOLDER in options._entries and isinstance(source, str | os.PathLike | bytes):
             source = InFolder(source, Path(options._entries[_DATA_FOLDER]))
         self._limits, self._thread_count = limits, options.intra_op_num_threads
+        self._compiles = compile or options._entries.get(_COMPILE) == "1"
         self._start(source, options._weights, providers, provider_options)
         self._timeline = Timeline(self._session.backend) if options.enable_profiling else None
         if options.optimized_model_filepath:
@@ -116,9 +123,11 @@ class InferenceSession:
                 f'none of the providers {list(providers)} starts, and "{_NO_FALLBACK}" forbids the '
                 "CPU's. Give one of `get_available_providers()`, or remove that entry."
             )
+        stands_in = self._compiles and chosen == "numpy" and "numpy" not in providers
         session = Session(
             source,
-            chosen,
+            _compiler_for_cpu() if stands_in else chosen,
+            compile=self._compiles,
             weights=weights,
             optimize=int(self._options.graph_optimization_level) != 0,
             fallback=fallback,
@@ -128,7 +137,7 @@ class InferenceSession:
         record_versions(self._model.graph)
         if seed_random_nodes(self._model):
             session._program.clear_cache()
-        self._provider = _provider_name(str(self._session.backend))
+        self._provider = _provider_name("numpy" if stands_in else str(self._session.backend))
         vars(self).pop("_thread_pools", None)  # Another library may have been loaded.
 
     def _fallback(self, providers: Sequence[Provider]) -> Fallback:
@@ -230,6 +239,7 @@ class InferenceSession:
             if self._timeline and len(self._timeline.spans) < _MOST_SPANS:
                 scopes.enter_context(self._timeline.recording())
             if options is not None:
+                list(until_terminated(options, ()))  # Compiled code has no node to stop at.
                 relay = observing(lambda steps, _: until_terminated(options, steps))
                 scopes.enter_context(relay)
             return self._session.run(names, feeds)
@@ -313,6 +323,11 @@ def _save_copy(source: ModelSource, graph: ir.Graph, options: SessionOptions) ->
     given = options._weights.keys() & graph.initializers.keys()
     weights = {name: graph.initializers[name].const_value for name in given}
     save(source, {name: tensor_to_numpy(x) for name, x in weights.items() if x is not None}, path)
+
+
+def _compiler_for_cpu() -> str:
+    """NumPy, which stands for the CPU's provider, has no compiler."""
+    return "jax:cpu" if find_spec("jax") and not find_spec("torch") else "torch:cpu"
 
 
 def _with_options(

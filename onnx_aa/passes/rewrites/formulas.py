@@ -10,6 +10,7 @@ from math import isclose, isfinite, sqrt
 import onnx_ir as ir
 from onnx_ir import DataType
 
+from onnx_aa.core.value_types import HALVES
 from onnx_aa.passes.rewrites.graph import MAX_CHAIN, Node, Value, all_nodes, are_constants, fused
 from onnx_aa.primitives.activations import GELU_CUBIC, GELU_SCALE
 
@@ -182,10 +183,17 @@ def attention(node: Node) -> None:
     """softmax(scale * q @ k + mask) @ v. The pattern ends at the MatMul with the values."""
     weights, v = node.inputs
     weights, guard = _without_nan_guard(weights)
-    softmax = weights.made_by("Softmax")
+    rounding = weights.made_by("Cast")  # Halves often take their softmax in float32.
+    softmax = (rounding.inputs[0] if rounding else weights).made_by("Softmax")
     if softmax is None or softmax.attribute("axis") < -1:
         return
-    for scores, mask, bias, masking in _maskings(softmax.inputs[0]):
+    masked, casts = softmax.inputs[0], []
+    if rounding is not None:
+        upcast = masked.made_by("Cast") if masked.dtype == DataType.FLOAT else None
+        if upcast is None or upcast.inputs[0].dtype != v.dtype or v.dtype not in HALVES:
+            return
+        masked, casts = upcast.inputs[0], [upcast, rounding]
+    for scores, mask, bias, masking in _maskings(masked):
         after = _Product.of(scores, scalars_only=True)
         scores, divisor, dividing = _without_divisor(after.factors[0])
         if (matmul := scores.made_by("MatMul")) is None:
@@ -199,7 +207,7 @@ def attention(node: Node) -> None:
             "true_hides": any(n.op == "Where" and are_constants(n.inputs[1:2]) for n in masking),
             "clears_nan": bool(guard),
         }
-        parts = [*scaling, matmul, *dividing, *masking, softmax, *guard]
+        parts = [*scaling, matmul, *dividing, *masking, softmax, *casts, *guard]
         inputs = [q.factors[0], k.factors[0], v, mask, bias, divisor]
         if node.fuse(parts, "Attention", inputs, attributes, softmax):
             return

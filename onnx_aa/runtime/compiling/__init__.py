@@ -13,13 +13,15 @@ from dataclasses import replace
 from functools import partial
 from threading import Lock
 
+import numpy as np
+
 from onnx_aa.core import transfer
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import FallbackWarning, InvalidArgumentError
 from onnx_aa.core.run import current_run, running
 from onnx_aa.core.sequences import LISTS
 from onnx_aa.core.transfer import device_arrays
-from onnx_aa.core.value_types import HOST_ARRAYS, Value
+from onnx_aa.core.value_types import HOST_ARRAYS, Array, Value
 from onnx_aa.runtime.compiling.cache import CodeCache
 from onnx_aa.runtime.compiling.phases import (
     Phase,
@@ -37,6 +39,7 @@ _LEAST_STEPS = 4
 """Fewer kernels than this gain too little from compiling."""
 _MAX_REPEATS = 4
 """Code whose work the interpreter repeats this often in a row is compiled with its rescues."""
+_ON_HOST = frozenset({np.ndarray, int, bool, tuple})
 
 
 def require_compiler(backend: Backend) -> None:
@@ -130,20 +133,27 @@ class _CompiledStage:
         cache = CodeCache(plan.backend, own, partial(_weights, plan))
         self._new_versions = partial(Versions, phase, plan.backend, cache, compilation.warn_once)
         self._versions = self._new_versions()
+        self._on_device = (*phase.tensors, *phase.by_shape)
+        self._arrays: set[type] = set()
+        """The classes of the library's arrays. Where its inputs are such, nothing has to move."""
         self._repeats = 0
         self._parts: Sequence[Stage] | None = None
         """What stands in for it once one of its steps has failed to trace."""
 
     def __call__(self, slots: list[Value]) -> None:
-        inputs = self._placed(slots)
-        if inputs is None:
+        phase, compiler, inputs = self._phase, self._compiler, slots
+        arrays = [slots[slot] for slot in phase.tensors]
+        is_placed = self._arrays.issuperset([type(slots[slot]) for slot in self._on_device])
+        if is_placed and _ON_HOST.issuperset([type(slots[slot]) for slot in phase.by_value]):
+            described = list(map(compiler.describe, arrays)) if compiler.accepts(arrays) else None
+        else:
+            inputs, arrays, described = self._placed(slots)
+        if described is None or current_run().defer_draw is not None:  # The caller traces this.
             return _run_stages(self._interpreted, slots)
-        phase = self._phase
-        tensors = [inputs[slot] for slot in phase.tensors]
         signature = (
             *[content_of(inputs[slot]) for slot in phase.by_value],
             *[shape_of(inputs[slot]) for slot in phase.by_shape],
-            *map(self._describe, tensors),
+            *described,
         )
         try:
             found = self._versions.find(signature, inputs, may_compile=self._parts is None)
@@ -155,7 +165,7 @@ class _CompiledStage:
             return _run_stages(self._parts or self._interpreted, slots)
         compiled, dummies = found
         try:
-            results = compiled([*device_arrays(tensors), *dummies])
+            results = compiled([*arrays, *dummies])
         except Exception as error:
             # Where the model is at fault, as with a loop past its limit, this names the node.
             _run_stages(self._interpreted, slots)
@@ -174,21 +184,21 @@ class _CompiledStage:
             slots[slot] = None
         return None
 
-    def _placed(self, slots: Sequence[Value]) -> list[Value] | None:
-        """The slots as a trace needs them, or None within the caller's own trace."""
+    def _placed(self, slots: list[Value]) -> tuple[list[Value], list[Array], list[Hashable] | None]:
+        """The slots as a trace needs them, the code's arguments, and if it may run, their kinds."""
         backend, phase, inputs = self._plan.backend, self._phase, list(slots)
-        if current_run().defer_draw is not None:  # The caller's trace decides what a draw is.
-            return None
-        if any(is_long_sequence(slots[slot]) for slot in phase.inputs):
-            return None
-        if any(map(backend.is_traced, device_arrays([slots[slot] for slot in phase.by_value]))):
-            return None
+        is_hidden = any(map(backend.is_traced, device_arrays([slots[s] for s in phase.by_value])))
+        if is_hidden or any(is_long_sequence(slots[slot]) for slot in phase.inputs):
+            return slots, [], None
         for slot, type_ in phase.by_value.items():
             inputs[slot] = transfer.to_host(backend, slots[slot], type_)
         for slot in phase.tensors:
             inputs[slot] = _upload(backend, slots[slot])
-        arrays = device_arrays(inputs[slot] for slot in phase.tensors)
-        return inputs if self._compiler.accepts(arrays) else None
+        arrays = device_arrays(tensors := [inputs[slot] for slot in phase.tensors])
+        if not self._compiler.accepts(arrays):
+            return slots, [], None
+        self._arrays.update(map(type, arrays))
+        return inputs, arrays, list(map(self._describe, tensors))
 
     def _describe(self, value: Value) -> Hashable:
         if isinstance(value, LISTS):

@@ -8,7 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import onnx_aa as aa
 from onnx_aa.passes.rewrites.graph import Operation
+from onnx_aa.runtime.plan import Timeline
 from tests.oracles import run_onnxruntime
 from tests.passes.rewrites.graphs import build, check, normal
 from tests.passes.rewrites.patterns import MASK, PATTERNS, SEEN, typed
@@ -237,3 +239,16 @@ def test_operators_with_the_broadcasting_of_opset_6_are_left_alone(library):
 def test_batch_normalization_in_training_is_not_folded(library):
     swap = ("epsilon=0.25", "training_mode=1")
     assert run(library, "conv_and_batch_norm", swap=swap) == ["Conv", "BatchNormalization"]
+
+
+@pytest.mark.only("numpy", "torch")
+@pytest.mark.parametrize("opset", [11, 17])
+def test_attention_fuses_in_bfloat16_where_softmax_takes_only_float32(library, opset):
+    feeds = PATTERNS["attention_scaled_after"].feeds
+    nodes = "m = MatMul(q, k) a = Add(m, mask) p = Softmax<axis=3>(a) y = MatMul(p, v)"
+    model = build(nodes, feeds, opset=opset)
+    session, timeline = library.session(model, float_dtype="bfloat16"), Timeline(library.backend)
+    with timeline.recording():
+        y = aa.to_numpy(session(feeds)["y"]).astype(np.float32)
+    assert {span.operator for span in timeline.spans} & {"Attention", "Softmax"} == {"Attention"}
+    assert_matches(y, run_onnxruntime(model, feeds)[0], atol=0.05)

@@ -1,9 +1,12 @@
 """Compiled code draws, rounds and refuses as the interpreter does."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
 import onnx_aa as aa
+from onnx_aa.runtime.compiling import versions
 from tests.node_cases import check_case, node_cases, why_unmatchable
 from tests.runtime.compiling.models import CHAIN, floats
 from tests.support import assert_matches, parse, require_compiler
@@ -134,3 +137,22 @@ def test_quantizing_by_a_constant_scale_keeps_its_ties(compiler):
     expected = np.rint(x / np.float32(0.3)).astype(np.uint8)
     assert (np.rint(x * (1 / np.float32(0.3))) != expected).any()
     assert_matches(compiler.session(text).run(None, {"x": x}), [expected])
+
+
+@pytest.mark.x32
+def test_an_inference_session_compiles_for_the_cpus_provider(library, monkeypatch, tmp_path):
+    require_compiler(library)
+    monkeypatch.setattr("onnx_aa.api.onnxruntime.session.find_spec", library.name.__eq__)
+    monkeypatch.setattr(versions, "compile_phase", compiled := Mock(wraps=versions.compile_phase))
+    options = aa.SessionOptions(enable_profiling=True, profile_file_prefix=str(tmp_path / "p"))
+    options.add_session_config_entry("onnx_aa.compile", "1")
+    model, x = parse(CHAIN).SerializeToString(), floats(2)
+    session = aa.InferenceSession(model, options, ["CPUExecutionProvider"])
+    (y,) = session.run(None, {"x": x})
+    assert (type(y), compiled.call_count) == (np.ndarray, 1)
+    assert_matches(y, np.exp(-x * x) + x)
+    assert session.get_providers() == ["CPUExecutionProvider"]
+    with pytest.raises(aa.Error, match="terminate"):
+        session.run(None, {"x": x}, aa.RunOptions(terminate=True))
+    with pytest.raises(aa.InvalidArgumentError, match="numpy has no compiler"):
+        aa.InferenceSession(model, providers=["numpy"], compile=True)

@@ -4,6 +4,7 @@ import gc
 import os
 import subprocess
 import sys
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -116,3 +117,27 @@ def test_an_old_torch_has_no_compiler(library, monkeypatch):
     for version, has_one in (("2.5.1", False), ("2.6.0", True), ("2.13.0+cpu", True)):
         monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
         assert (compiler_for(library.backend.device) is not None) == has_one
+
+
+def test_a_replay_reads_its_feeds_and_hands_out_none_of_its_buffers(library, monkeypatch):
+    """On a mock of `torch.cuda`, whose graph repeats the work into the same tensors."""
+    import torch
+    from onnx_aa_backends.torch import compiler
+
+    monkeypatch.setattr(torch, "cuda", cuda := MagicMock())
+    x, calls = torch.zeros(2), []
+
+    def code(arrays):
+        calls.append([-arrays[0], (arrays[0] > 3).any()])
+        return calls[-1]
+
+    def replay():
+        for buffer, y in zip(calls[1], code([x]), strict=True):  # The second call is captured.
+            buffer.copy_(y)
+
+    cuda.CUDAGraph().replay.side_effect = replay
+    run = compiler._replayed(code, [x])
+    first, second = run([torch.tensor([1.0, 2])]), run([torch.tensor([3.0, 4])])
+    assert [y.tolist() for y in (*first, *second)] == [[-1, -2], False, [-3, -4], True]
+    cuda.graph.side_effect = RuntimeError("operation not permitted when stream is capturing")
+    assert compiler._replayed(code, [x]) is code
