@@ -235,7 +235,7 @@ finding(REFERENCE, "Gemm Resize", "takes 64-bit integers through double", lambda
 finding(REFERENCE, "RNN GRU LSTM", "ignores sequence_lens", lambda f: "sequence_lens" in f.feeds)
 finding(
     REFERENCE,
-    "Equal Greater Less And Or Xor",
+    "Add Sub Mul Div Pow Equal Greater Less And Or Xor",
     "ignores axis before opset 7",
     lambda f: f.get("axis") is not None,
 )
@@ -270,6 +270,7 @@ finding(
     lambda f: f.get("group", 1) > 1 and "B" in f.feeds,
 )
 finding(REFERENCE, "GRU LSTM", "ignores activations", lambda f: f.get("activations"))
+finding(REFERENCE, "LSTM", "ignores input_forget", lambda f: f.get("input_forget"))
 finding(REFERENCE, "RNN GRU", "ignores clip", lambda f: f.get("clip"))
 finding(
     REFERENCE,

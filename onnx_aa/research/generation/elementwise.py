@@ -35,7 +35,8 @@ def unary(d: Draw) -> None:
 @recipe("Gelu QuickGelu", domain=MICROSOFT)
 def activation(d: Draw) -> None:
     shape = d.shape()
-    arrays = [d.tensor(index, shape, special=True) for index in range(len(d.signature.inputs))]
+    # An infinite second factor would show whether a tiny gate has underflowed.
+    arrays = [d.tensor(i, shape, special=not i) for i in range(len(d.signature.inputs))]
     vary_attributes(d, len(shape))
     d.maybe(approximate=d.pick("none", "tanh"))
     if d.focus.values != "plain" and (threshold := d.get("lambd") or d.get("alpha")):

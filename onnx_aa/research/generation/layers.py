@@ -211,7 +211,7 @@ def recurrent(d: Draw) -> None:
     steps, scale = d.integer(1, 4), min(1, 2 / max(hidden, features) ** 0.5)
     gates = {"RNN": 1, "GRU": 3}.get(d.op_type, 4) * hidden
     d.set(hidden_size=hidden, direction=d.pick("forward", "reverse", "bidirectional"))
-    d.flags("layout linear_before_reset")
+    d.flags("layout linear_before_reset input_forget")
     ways = 2 if d.get("direction") == "bidirectional" else 1
     state = [batch, ways, hidden] if d.get("layout") else [ways, batch, hidden]
     d.tensor("X", [batch, steps, features] if d.get("layout") else [steps, batch, features])

@@ -147,7 +147,7 @@ def pool(d: Draw) -> None:
     )
     last = (window.counts * window.strides).tolist()
     starts_outside = any(last >= window.image + (d.get("pads") or [0] * len(last))[: len(last)])
-    d.cover(overhangs=bool(overhangs), starts_outside=bool(overhangs) and starts_outside)
+    d.cover(overhang=("dropped" if starts_outside else "kept") if overhangs else None)
     d.mark("NaN in a maximum or minimum", has_nan(x))
     d.mark("whether the overhang counts as padding", overhangs and d.get("count_include_pad"))
     d.mark("a last window that starts in the padding", overhangs and d.version < 22)
@@ -208,12 +208,20 @@ def resize(d: Draw) -> None:
     mode = d.pick(*modes) if type_ in FLOATS or d.chance(0.2) else "nearest"
     mode = "nearest" if type_ == DataType.STRING else mode
     lengths = np.minimum(d.sizes(2, 2, 6), 67)  # Further out, float32 blurs a position.
-    x = d.tensor(0, [d.integer(1, 2), d.size(1, 2), *lengths])
     options = (0.25, 0.5, 1, 2, 4) if mode == "nearest" else (0.25, 0.5, 0.75, 1, 1.5, 2, 2.5)
-    scales = np.array([1, 1, *(d.pick(*(s for s in options if s * n >= 1)) for n in lengths)])
+    scales = np.array([1.0, 1, *(d.pick(*(s for s in options if s * n >= 1)) for n in lengths)])
     known = [name for name, versions in _COORDINATES.items() if d.version in versions]
     d.set(coordinate_transformation_mode=d.pick(None, *known))
-    coordinates, sizes = d.get("coordinate_transformation_mode"), (scales * x.shape).astype(int)
+    coordinates = d.get("coordinate_transformation_mode")
+    if coordinates == "pytorch_half_pixel":  # It differs from half_pixel for a single element.
+        scales[2], lengths[0] = 0.25, 4
+    elif coordinates == "half_pixel_symmetric":  # And this one where a length is rounded.
+        scales[2], lengths[0] = 1.5, lengths[0] | 1
+    elif mode == "nearest":  # Positions halfway between two pixels.
+        scales[2] = 2 if coordinates == "asymmetric" else 0.5
+        lengths += -lengths % 4
+    x = d.tensor(0, [d.integer(1, 2), d.size(1, 2), *lengths])
+    sizes = (scales * x.shape).astype(int)
     is_crop, is_whole = coordinates == "tf_crop_and_resize", all(sizes == scales * x.shape)
     axes = d.sample([2, 3], 2) if d.has("axes") and d.chance(0.4) else None
     kept = axes or slice(None)
@@ -234,6 +242,7 @@ def resize(d: Draw) -> None:
         d.maybe(nearest_mode=d.pick(*_ROUNDINGS))
         is_rounded = coordinates == "align_corners" or is_crop or not is_whole
         d.mark("a position that rounding moves past a pixel", is_rounded)
+        d.cover(tie=d.get("nearest_mode") if coordinates != "pytorch_half_pixel" else None)
     else:
         d.flags("antialias")
     if mode == "cubic":
