@@ -52,7 +52,8 @@ def gradient_errors(case: Case, backend: Backend) -> list[str] | None:
             return sum(float(np.sum(outputs[i] * weight)) for i, weight in weights.items())
         return np.nan
 
-    directions, slopes = {name: rng.normal(size=x.shape) for name, x in feeds.items()}, {}
+    directions = {name: rng.normal(size=x.shape) for name, x in feeds.items()}
+    slopes: dict[str, float] = {}
     for name, x in feeds.items():
         losses = [exact_loss({name: x + step * directions[name]}) for step in _STEPS]
         pieces = np.diff(losses) / np.diff(_STEPS)

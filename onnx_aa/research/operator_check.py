@@ -100,7 +100,7 @@ def disagreements(case: Case, backends: Iterable[Backend]) -> Iterator[Disagreem
 def default_run(case: Case, backend: Backend) -> str | None:
     """Return how a run with a user's default options differs, if it does."""
     narrowed = _as_narrowed(case, backend)
-    return narrowed and _attempt(narrowed, case.model, backend, native=True)
+    return _attempt(narrowed, case.model, backend, native=True) if narrowed else None
 
 
 def against_inference(case: Case) -> str | None:

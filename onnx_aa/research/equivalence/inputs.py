@@ -11,7 +11,7 @@ from onnx_ir import AttributeType, DataType
 
 from onnx_aa.core.errors import InvalidArgumentError, LimitError
 from onnx_aa.core.limits import Limits
-from onnx_aa.core.value_types import HostArray, Value, declared_type, tensor_to_numpy
+from onnx_aa.core.value_types import HostArray, Value, declared_type, element_type, tensor_to_numpy
 from onnx_aa.load import nodes
 from onnx_aa.runtime.feeds import ValueInfo
 
@@ -66,7 +66,10 @@ class Inputs:
         choices = list(self._sizes(trial))
         for is_tame in (False, True):
             for sizes in choices:
-                shapes = [[sizes.get(str(d), d) for d in shape] for shape in self.shapes.values()]
+                shapes = [
+                    [sizes[d] if isinstance(d, str) else d for d in shape]
+                    for shape in self.shapes.values()
+                ]
                 if sum(map(prod, shapes)) <= _MOST_ELEMENTS or sizes is choices[-1]:
                     yield {
                         str(value.name): self._feed(value, shape, trial, is_tame)
@@ -79,13 +82,13 @@ class Inputs:
         if value.name in self._sample:
             sizes = sample.shape if isinstance(sample, np.ndarray) else ()
             pairs = zip(shape or [None] * len(sizes), sizes, strict=False)
-            return [d if isinstance(d, str) or _is_size(d) else f"like {n}" for d, n in pairs]
+            return [_dimension(d, f"like {n}") for d, n in pairs]
         if shape is None or not isinstance(type_, DataType) or not type_:
             raise InvalidArgumentError(
                 f'cannot make up the input "{value.name}": the model does not declare it as a '
                 "tensor with a type and a shape. Give sample feeds."
             )
-        return [d if isinstance(d, str) or _is_size(d) else f"at {i}" for i, d in enumerate(shape)]
+        return [_dimension(d, f"at {i}") for i, d in enumerate(shape)]
 
     def _sizes(self, trial: int) -> Iterator[Mapping[str, int]]:
         """Small ones come first, so that the first counterexample is small."""
@@ -116,7 +119,7 @@ class Inputs:
             return sample
         if prod(shape) * np.dtype(float).itemsize > Limits().max_tensor_bytes:
             raise LimitError(f'a random "{name}" of shape {shape} is past the size limit.')
-        dtype = value.dtype.numpy() if sample is None and value.dtype else sample.dtype
+        dtype = element_type(declared_type(value)).numpy() if sample is None else sample.dtype
         is_float = "float" in dtype.name or dtype.kind == "c"
         is_mask = "mask" in name.lower()
         if sample is not None and sample.size and (is_tame or is_mask or not is_float):
@@ -172,8 +175,8 @@ class Inputs:
         return np.asarray(self._rng.integers(low, high, shape, x.dtype, endpoint=True))
 
 
-def _is_size(dimension: object) -> bool:
-    return isinstance(dimension, int) and dimension >= 0
+def _dimension(declared: Dimension | None, unnamed: str) -> Dimension:
+    return unnamed if declared is None or (isinstance(declared, int) and declared < 0) else declared
 
 
 def _rows_of_table(value: ir.Value) -> int:

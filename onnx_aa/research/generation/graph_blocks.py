@@ -7,15 +7,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from math import pi, prod
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from onnx import TensorProto
 
 from onnx_aa.research.generation.graph_builder import ROWS, Builder, Tensor
 
-Block = Callable[[Builder, Tensor], object]
-BLOCKS: list[tuple[Block, tuple[int, ...]]] = []
+Block = TypeVar("Block", bound=Callable[[Builder, Tensor], object])
+BLOCKS: list[tuple[Callable[[Builder, Tensor], object], tuple[int, ...]]] = []
 
 _UNARY = """Abs Neg Relu Relu Sigmoid Tanh Erf Sin Cos Atan Asinh Softplus Softsign HardSwish Mish
     Gelu Selu Identity Dropout Floor Ceil Round Sign"""

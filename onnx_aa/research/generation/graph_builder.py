@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -20,7 +20,6 @@ from onnx_aa.core.errors import Error
 from onnx_aa.core.libraries import host
 from onnx_aa.core.value_types import HostArray
 
-T = TypeVar("T")
 Dimension: TypeAlias = int | str
 
 _SIZES = ({"N": 3, "L": 5}, {"N": 1, "L": 1}, {"N": 7, "L": 11})
@@ -82,35 +81,35 @@ class Builder:
     def chance(self, probability: float = 0.5) -> bool:
         return bool(self.rng.random_sample() < probability)
 
-    def pick(self, *options: T) -> T:
+    def pick(self, *options: Any) -> Any:
         if not options:
             raise UnfitError
         return options[self.rng.randint(len(options))]
 
     def some(self, names: str) -> str:
-        return self.pick(*names.split())
+        return str(self.pick(*names.split()))
 
-    def near(self, usual: T, *others: T) -> T:
+    def near(self, usual: Any, *others: Any) -> Any:
         """What a pattern has here or, in a near miss, perhaps something else."""
         return self.pick(*others) if self.is_near_miss and self.chance(0.4) else usual
 
     def width(self) -> int:
-        return self.pick(1, 2, 3, 4, 4, 5, 8, 8, 16, 17, 32)
+        return int(self.pick(1, 2, 3, 4, 4, 5, 8, 8, 16, 17, 32))
 
     def axis(self, x: Tensor) -> int:
-        return self.pick(*range(-x.rank, x.rank))
+        return int(self.pick(*range(-x.rank, x.rank)))
 
     def earlier(self, *ranks: int) -> Tensor:
         """A float of one of these ranks, or of any. Mostly it is the latest."""
         fitting = [x for x in self.floats if x.rank in ranks or not ranks]
-        return self.pick(*fitting[-1 if self.chance(0.65) else 0 :])
+        return fitting[int(self.pick(*range(len(fitting))[-1 if self.chance(0.65) else 0 :]))]
 
     def like(self, x: Tensor) -> Tensor:
         """An earlier value of the shape of `x`, or a constant that broadcasts to it."""
         shapes = [each.shape for each in x.contents]
         twins = [y for y in self.floats if [each.shape for each in y.contents] == shapes]
         if twins and self.chance():
-            return self.pick(*twins)
+            return twins[self.rng.randint(len(twins))]
         kept = x.shape[self.rng.randint(x.rank + 1) :]
         return self.weight(*(size if size and self.chance(0.7) else 1 for size in kept))
 
@@ -173,8 +172,8 @@ class Builder:
         outputs = [self("Identity", y) if y in formals else y for y in body(*formals)]
         nodes = self.nodes[start[0] :]
         del self.nodes[start[0] :], self.results[start[1] :], self.floats[start[2] :]
-        infos = [[x.info() for x in values] for values in (formals, outputs)]
-        return helper.make_graph(nodes, f"body{len(self._known)}", *infos)
+        takes, gives = ([x.info() for x in values] for values in (formals, outputs))
+        return helper.make_graph(nodes, f"body{len(self._known)}", takes, gives)
 
     @contextmanager
     def attempt(self) -> Iterator[None]:

@@ -16,7 +16,7 @@ from onnx_aa.core.libraries import host
 from onnx_aa.research.comparison.judge import RoundingNoise
 from onnx_aa.research.generation.cases import TOLERANCES, Case
 from onnx_aa.research.generation.graph_blocks import BLOCKS
-from onnx_aa.research.generation.graph_builder import Builder, Dimension, UnfitError, draw_feed
+from onnx_aa.research.generation.graph_builder import Builder, UnfitError, draw_feed
 from onnx_aa.research.operator_check import difference
 from onnx_aa.research.oracle import oracle
 from onnx_aa.research.watch import Watcher
@@ -52,8 +52,7 @@ def graph(seed: int, index: int) -> Case:
 def _model(rng: np.random.RandomState, name: str) -> onnx.ModelProto:
     g = Builder(rng, int(rng.choice(_OPSETS)))
     for _ in range(g.pick(1, 1, 2)):
-        batch: Dimension = g.pick("N", "N", 1, 2)
-        length: Dimension = g.pick("L", "L", 4, 7)
+        batch, length = g.pick("N", "N", 1, 2), g.pick("L", "L", 4, 7)
         shapes = [[g.width()], [length, g.width()], [g.width(), g.pick(4, 6), length]]
         g.floats.append(g.input([batch, *g.pick(*shapes, *shapes[1:])]))
     wanted = rng.randint(_FEWEST_NODES, _MOST_NODES - 4)

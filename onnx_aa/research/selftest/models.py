@@ -137,8 +137,8 @@ def decoder(is_quantized: bool) -> Built:
         return g("SimplifiedLayerNormalization", x, 1 + g.normal(width, terms=100), axis=-1)
 
     angles = np.outer(np.arange(2048), 1e5 ** -np.linspace(0, 1, 32)).astype(np.float32)
-    lengths = g.feed(np.int32([past])), g.feed(np.asarray(past + 1, np.int32))
-    x, caches = g.feed(g.normal(1, 1, width)), []
+    lengths = g.feed(np.array([past], np.int32)), g.feed(np.asarray(past + 1, np.int32))
+    x, caches = g.feed(g.normal(1, 1, width)), list[str]()
     for _ in range(12):
         packed = linear(norm(x), width, width + 2 * 192)
         cache = [g.feed(g.normal(1, 3, past, 64)) for _ in range(2)]

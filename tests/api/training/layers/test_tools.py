@@ -258,3 +258,10 @@ def test_torch_compile_follows_an_adapters_switch(torch, module, images):
     with tuned.disable_adapter():
         assert_matches(fast(images), run_onnxruntime(DIGITS, {"images": IMAGES}), atol=1e-5)
     torch.compiler.reset()
+
+
+def test_instance_norm_of_one_element_gives_its_bias(torch):
+    model = parse("""g (float[1, 2, L] x) => (y) <float[2] s = {2, 3}, float[2] b = {4, 5}>
+        { y = InstanceNormalization(x, s, b) }""")
+    (y,) = aa.to_torch(model, layers=True)(torch.tensor([[[7.0], [9.0]]]))
+    assert_matches(y.detach(), np.float32([[[4], [5]]]), atol=1e-3)
