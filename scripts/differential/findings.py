@@ -321,6 +321,19 @@ finding(
     "the result's type follows the input, where the schema says float",
     lambda f: f.dtype != "float32" and f.is_type_alone,
 )
+finding(REFERENCE, "TreeEnsemble", "it ignores post_transform", lambda f: f.get("post_transform"))
+finding(
+    RUNTIME,
+    "TreeEnsemble",
+    "it numbers post_transform otherwise than the text, and ignores it for one target",
+    lambda f: f.get("post_transform"),
+)
+finding(
+    RUNTIME,
+    "TreeEnsemble",
+    "a fraction counts as a member of a set that has its whole part",
+    lambda f: f.get("membership_values") is not None and np.any(f.x % 1),
+)
 finding(
     REFERENCE,
     "Adagrad Adam Momentum",

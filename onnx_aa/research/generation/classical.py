@@ -114,8 +114,10 @@ def dict_vectorizer(d: Draw) -> None:
 def cast_map(d: Draw) -> None:
     keys = d.sample(range(5), d.integer(1, 4))
     _map(d, _INT64, _FLOAT, {key: float(d.integer(-5, 5)) for key in keys})
-    d.maybe(cast_to=d.pick("TO_FLOAT", "TO_INT64"), map_form=d.pick("DENSE", "SPARSE"))
+    d.maybe(cast_to=d.pick("TO_FLOAT", "TO_INT64", "TO_STRING"))
+    d.maybe(map_form=d.pick("DENSE", "SPARSE"))
     d.set(max_map=5)
+    d.mark("how a number is written", d.get("cast_to") == "TO_STRING")
 
 
 def _labels(d: Draw) -> None:
@@ -142,7 +144,11 @@ def _samples(d: Draw) -> int:
 @recipe("LinearClassifier LinearRegressor", domain=ML)
 def linear(d: Draw) -> None:
     d.set(coefficients=d.floats(3 * _samples(d)), intercepts=d.floats(3), targets=3)
-    d.maybe(post_transform=d.pick(*_TRANSFORMS))
+    d.maybe(post_transform=d.pick(*_TRANSFORMS, "PROBIT"))
+    if d.get("post_transform") == "PROBIT":  # It takes probabilities.
+        small = np.divide(d.get("coefficients"), 200).tolist()
+        d.set(coefficients=small, intercepts=d.floats(3, 0.25, 0.75))
+        d.precision = DataType.FLOAT16  # Runtimes approximate its inverse of erf.
     _labels(d)
 
 
@@ -195,8 +201,9 @@ def tree_ensemble(d: Draw) -> None:
     d.set(nodes_trueleafs=[1] * count, nodes_truenodeids=leaves[::2])
     d.set(nodes_falseleafs=[1] * count, nodes_falsenodeids=leaves[1::2])
     d.set(leaf_weights=numpy_helper.from_array(d.values(d.type(0), [2 * count])))
-    d.set(leaf_targetids=[0] * 2 * count, n_targets=1)
-    d.maybe(aggregate_function=d.integer(0, 3))
+    d.maybe(aggregate_function=d.integer(0, 3), post_transform=d.pick(0, 0, 1, 2, 3))
+    targets = min(2, count) if d.get("post_transform") else 1
+    d.set(leaf_targetids=np.repeat(np.arange(count) % targets, 2).tolist(), n_targets=targets)
 
 
 @recipe("Tokenizer", domain=MICROSOFT, exact=True)

@@ -247,6 +247,9 @@ def reduce(d: Draw) -> None:
     is_extreme = d.op_type in ("ReduceMax", "ReduceMin")
     bounds = {"ReduceLogSum": (0.5, 3), "ReduceSumSquare": (-3, 3)}.get(d.op_type, ())
     x = d.tensor(0, shape, *bounds, special=is_extreme or not type_.is_integer())
+    if is_extreme and type_ in FLOATS and d.focus.values != "plain" and d.chance(0.3):
+        x[...] = -np.inf if "Max" in d.op_type else np.inf  # No finite start serves for these.
+        d.cover(infinite="throughout")
     if d.op_type == "ReduceProd":
         _keep_products_in_range(d, x)
     d.maybe(axes=d.axes(x.ndim) or None)
