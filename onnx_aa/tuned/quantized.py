@@ -20,7 +20,7 @@ from onnx_aa.primitives.quantization import block_linear, per_map
 from onnx_aa.tuned.tables import keep
 from onnx_aa.tuned.tensors import assign_blocks
 
-_MOST_UNPACKED = 2**24
+MOST_UNPACKED = 2**24
 """How many elements of a weight are floats at one time."""
 
 keep(bnb4_pairs, gguf_codebook, place_values)
@@ -30,7 +30,7 @@ keep(bnb4_pairs, gguf_codebook, place_values)
 def block_linear_in_slices(ctx: Context, x: Array, *tables: Array, bits: int, **rest: Any) -> Array:
     """Takes a run of outputs at a time. Every table, the bias too, has a row for each output."""
     (width, blocks, size), parts = tables[0].shape, []
-    step = max(_MOST_UNPACKED * bits // max(8 * blocks * size, 1), 1)
+    step = max(MOST_UNPACKED * bits // max(8 * blocks * size, 1), 1)
     if width <= step:
         return block_linear(ctx, x, *tables, bits=bits, **rest)
     for start in range(0, width, step):

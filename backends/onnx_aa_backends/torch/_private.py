@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -149,7 +149,8 @@ def inductor_compile(graph: Any, inputs: Any, options: dict[str, Any]) -> Callab
     return NativeCall(library, [names[name] for name in found[0].constants])
 
 
-def _lowerings() -> Any:
+@contextmanager
+def _lowerings() -> Iterator[None]:
     """A scope in which a product's packed weight may be an argument, as a convolution's may."""
     layers, ir = import_module("torch._inductor.mkldnn_ir"), import_module("torch._inductor.ir")
 
@@ -163,7 +164,12 @@ def _lowerings() -> Any:
     if hasattr(onednn, "qconv_pointwise"):
         own[onednn.qlinear_pointwise.tensor] = partial(lower, layers.QLinearPointwisePT2E)
     lowerings = import_module("torch._inductor.lowering").lowerings
-    return import_module("unittest.mock").patch.dict(lowerings, own)
+    usual = {operator: lowerings[operator] for operator in own.keys() & lowerings.keys()}
+    lowerings.update(own)
+    try:
+        yield
+    finally:
+        lowerings.update(usual)
 
 
 def inductor_settings() -> list[tuple[str, Any]]:
@@ -182,7 +188,14 @@ class NativeCall:
 
     def __call__(self, tensors: list[torch.Tensor]) -> Any:
         handles = _C._aoti.unsafe_alloc_void_ptrs_from_tensors(tensors + self.constants)
-        return _C._aoti.alloc_tensors_by_stealing_from_void_ptrs(_entry(self.library)(handles))
+        return _C._aoti.alloc_tensors_by_stealing_from_void_ptrs(self._call(handles))
+
+    @cached_property
+    def _call(self) -> Any:
+        return _entry(self.library)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NativeCall, (self.library, self.constants)
 
 
 @cache

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
+from onnx_aa.core.symbols import is_zero
 from onnx_aa.core.value_types import Array
 from onnx_aa_backends.torch import _private, inductor
 
@@ -132,11 +133,16 @@ def _cuts(work: Sequence[Node]) -> Sequence[int]:
     has_layer = any(_LAYER.search(str(node.target)) for node in work[start : start + period])
     if length < LEAST_REPEATED or not has_layer:
         return ()
-    # A cut is best where the fewest values cross it. A tuple of them cannot.
+    # A cut is best where the fewest values cross it.
     places, crossing = {node: i for i, node in enumerate(work)}, np.zeros(len(work) + 1)
     for node, place in places.items():
         end = max((places.get(user, 0) for user in node.users), default=0)
-        crossing[place + 1 : end + 1] += 1 if torch.is_tensor(node.meta.get("val")) else np.inf
+        crossing[place + 1 : end + 1] += 1 if _may_cross(node.meta.get("val")) else np.inf
     first = start + int(crossing[start + period : start + 2 * period].argmin())
     cuts = range(first, start + length + period + 1, period)
     return [cut for cut in cuts if 0 < cut < len(work) and crossing[cut] < np.inf]
+
+
+def _may_cross(x: Any) -> bool:
+    """Not a tuple, nor an image with its channels last, which would be copied."""
+    return torch.is_tensor(x) and not (x.ndim == 4 and is_zero(x.stride(1) - 1))

@@ -93,8 +93,9 @@ def _compile(
         inductor.prepare(module)
         program = blocks.compile_blocks(module, mode)
         code: Code = _Unshared(program, _shared_results(program, examples))
-        if not changes and _may_replay(module):
-            code = _replayed(code, examples)
+        if not changes and (device := _device_for_replay(module)) is not None:
+            with torch.cuda.device(device):
+                code = _replayed(code, examples, device)
     guards = environment.produce_guards_expression(fakes, ignore_static=False) if changes else "0"
     return FlexibleCode(code, _Guards(guards or "True"))
 
@@ -159,14 +160,15 @@ def _parsed(guards: str) -> Any:
     return compile(guards, "<guards>", "eval")
 
 
-def _may_replay(module: GraphModule) -> bool:
-    """Whether all its work is on a CUDA device, and none of it waits for the host."""
+def _device_for_replay(module: GraphModule) -> torch.device | None:
+    """The CUDA device, if all the work is on one, and none of it waits for the host."""
     values = _private.tree_leaves([node.meta.get("val") for node in module.graph.nodes])
-    kinds = {x.device.type for x in values if isinstance(x, torch.Tensor)}
-    return kinds == {"cuda"} and _private.suits_cuda_graph(module)
+    devices = {x.device for x in values if isinstance(x, torch.Tensor)}
+    is_cuda = [device.type for device in devices] == ["cuda"]
+    return devices.pop() if is_cuda and _private.suits_cuda_graph(module) else None
 
 
-def _replayed(code: Code, inputs: Sequence[Array]) -> Code:
+def _replayed(code: Code, inputs: Sequence[Array], device: torch.device) -> Code:
     """The code as a CUDA graph, which reads these tensors. It must have run before."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
     stream.wait_stream(torch.cuda.current_stream())
@@ -181,7 +183,7 @@ def _replayed(code: Code, inputs: Sequence[Array]) -> Code:
 
     def replay(arrays: Sequence[Array], code: Code = code) -> Sequence[Array]:
         """`code` keeps alive the constants that the graph reads."""
-        with lock:
+        with lock, torch.cuda.device(device):
             done.wait()  # The last replay may be on another thread's stream.
             for buffer, x in zip(inputs, arrays, strict=True):
                 buffer.copy_(x)

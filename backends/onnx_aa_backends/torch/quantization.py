@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from math import prod
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.memory import release_pages
+from onnx_aa.core.symbols import is_at_least
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.quantization import (
     block_linear,
@@ -18,7 +20,7 @@ from onnx_aa.primitives.quantization import (
     split_fields,
     zero_points_of,
 )
-from onnx_aa.tuned.quantized import dynamic_steps, steps_of
+from onnx_aa.tuned.quantized import MOST_UNPACKED, dynamic_steps, steps_of
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends._prepacking import Tiles
 from onnx_aa_backends.torch import _private
@@ -128,9 +130,37 @@ def torch_block_linear(
         rows = x.reshape(-1, depth).bfloat16().contiguous()
         y = _private.int4_product(rows, weight, 2 * length, steps).float()
         return (y if bias is None else y + bias).view(*x.shape[:-1], width)
-    if not (is_native or is_compiled()):
-        return packed_once(_pack_tiles, codes, scales, zero_points, bits).linear(ctx, x, bias)
-    return NotImplemented
+    if is_compiled():
+        return _by_fields(ctx, x, codes, scales, zero_points, bias, bits)
+    if is_native:
+        return NotImplemented
+    return packed_once(_pack_tiles, codes, scales, zero_points, bits).linear(ctx, x, bias)
+
+
+def _by_fields(
+    ctx: Context, x: Array, codes: Array, scales: Array, zero_points: Any, bias: Any, bits: int
+) -> Array:
+    """A product for each field of the bytes, which Inductor unpacks with vector instructions."""
+    (width, blocks, length), count = codes.shape, 8 // bits
+    is_row = is_at_least(1, prod(x.shape[:-1]))  # Then no weight is ever stored as a float.
+    if not is_row and codes.numel() * count > MOST_UNPACKED:
+        return NotImplemented
+    rows = torch.constant_pad_nd(x, (0, blocks * length * count - x.shape[-1]))
+    parts = ctx.primitives.store(rows.reshape(-1, blocks, length, count).movedim(-1, 0))
+    if zero_points is not None and zero_points.dtype is torch.uint8:
+        zero_points = packed_once(_unpack_zero_points, zero_points, scales, bits)
+    middles = zero_points_of(ctx, zero_points, scales, bits)
+    y: Array = 0
+    for index, part in enumerate(parts):
+        fields = (codes.int() >> index * bits) & (2**bits - 1)
+        w = (fields.float() - middles[..., None]) * scales[..., None]
+        y = y + (w * part if is_row else part.flatten(1) @ w.flatten(1).T)
+    y = (y.sum((1, 2)) if is_row else y).view(*x.shape[:-1], width)
+    return y if bias is None else y + bias
+
+
+def _unpack_zero_points(zero_points: Array, scales: Array, bits: int) -> Array:
+    return zero_points_of(packing_context(), zero_points, scales, bits)
 
 
 def _pack_tiles(codes: Array, scales: Array, zero_points: Array | None, bits: int) -> Tiles:

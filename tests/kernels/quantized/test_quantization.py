@@ -303,7 +303,7 @@ def test_a_layer_with_extreme_constant_weights_is_exact(library, rows, zero_poin
 
 
 def test_a_large_block_weight_is_unpacked_in_slices(library, monkeypatch):
-    monkeypatch.setattr("onnx_aa.tuned.quantized._MOST_UNPACKED", 3 * 32)
+    monkeypatch.setattr("onnx_aa.tuned.quantized.MOST_UNPACKED", 3 * 32)
     rng = np.random.default_rng(0)
     x, scales, bias = (rng.standard_normal(s, np.float32) for s in ((2, 32), (8, 1), (8,)))
     codes = rng.integers(256, size=(8, 1, 32), dtype=np.uint8)

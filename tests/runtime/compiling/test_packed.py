@@ -154,3 +154,16 @@ def test_attention_and_layers_fuse_in_bfloat16(library, graphs):
     (graph,) = graphs
     assert graph["_scaled_dot_product_flash_attention_for_cpu"] == 1
     assert graph["_linear_pointwise"] == _private.has_bfloat16()
+
+
+@pytest.mark.parametrize("bits", [4, *(pytest.param(n, marks=pytest.mark.full) for n in (2, 8))])
+def test_blocks_that_may_not_round_are_unpacked_by_the_code(library, graphs, bits):
+    layer = f"com.microsoft.MatMulNBits<K = 250, N = 512, block_size = 32, bits = {bits}>"
+    text = f"""g (float[1, 250] row, float[3, 250] rows) => (y, z) {{
+        y = {layer}(row, w, s, zero)
+        z = {layer}(rows, w, s, , , b)
+    }}"""
+    weights = {"w": codes(512, 8, 4 * bits, dtype=np.uint8), "s": floats(512, 8) / 2**bits}
+    weights |= {"zero": codes(512, bits, dtype=np.uint8), "b": floats(512)}
+    check(library, text, weights, [{"row": floats(1, 250), "rows": floats(3, 250)}], atol=1e-4)
+    assert graphs[0]["mm"] == 8 // bits

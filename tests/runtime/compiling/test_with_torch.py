@@ -136,8 +136,8 @@ def test_a_replay_reads_its_feeds_and_hands_out_none_of_its_buffers(library, mon
             buffer.copy_(y)
 
     cuda.CUDAGraph().replay.side_effect = replay
-    run = compiler._replayed(code, [x])
+    run = compiler._replayed(code, [x], x.device)
     first, second = run([torch.tensor([1.0, 2])]), run([torch.tensor([3.0, 4])])
     assert [y.tolist() for y in (*first, *second)] == [[-1, -2], False, [-3, -4], True]
     cuda.graph.side_effect = RuntimeError("operation not permitted when stream is capturing")
-    assert compiler._replayed(code, [x]) is code
+    assert compiler._replayed(code, [x], x.device) is code
