@@ -121,7 +121,7 @@ def tool_cases(operators, seed, count):
         yield from aa.testing.graphs(seed, count or 200)
     for op in operators:
         for version in dict(operator_versions())[op]:
-            yield from aa.testing.cases(op, version, seed=seed, count=count or 4, hard=False)
+            yield from aa.testing.cases(op, version, seed=seed, count=count or 4, choices=True)
 
 
 def main(argv=None):

@@ -177,3 +177,18 @@ def test_minilm_is_equivalent_to_its_optimised_form_but_not_with_another_epsilon
     epsilons = (a for node in optimised.graph.node for a in node.attribute if a.name == "epsilon")
     next(epsilons).f = 1e-5
     assert not aa.equivalent(minilm.path(), optimised, minilm.feeds())
+
+
+def test_made_up_sizes_ask_for_no_huge_tensor():
+    text = "z = ConstantOfShape(x) y = Size(z)"
+    assert aa.equivalent(*[model(text, "float far = {3000}", "int64[3] x")] * 2)
+
+
+@pytest.mark.parametrize(
+    "type_", ["complex64", "bfloat16", "float8e4m3fn", "int4", "string", "bool"]
+)
+def test_inputs_of_any_type_are_made_up(type_):
+    kept, turned = (
+        model(f"y = {op}(x)", inputs=f"{type_}[2, 2] x") for op in ("Identity", "Transpose")
+    )
+    assert not aa.equivalent(kept, turned)

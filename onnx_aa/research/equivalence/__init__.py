@@ -70,11 +70,13 @@ def equivalent(
     Args:
         feeds: A sample for `model_a`, which shows what ids, masks and sizes are valid.
         seed: Another seed tries other inputs.
+        limits: By default, an input is passed over if it needs a tensor past 256 MiB that is larger
+            than every weight, or more than 10,000 trips of a loop.
         progress: Whether a long run shows on stderr how far it has come.
     """
     if not isinstance(seed, int) or seed < 0:
         raise InvalidArgumentError(f"seed is {seed!r}. Give an integer of at least 0.")
-    a, b = (Side(model, limits or Limits()) for model in (model_a, model_b))
+    a, b = (Side(model, limits) for model in (model_a, model_b))
     pair, graph = Pair(a, b), a.model.graph
     sample = {} if feeds is None else host_feeds(graph, feeds)
     fed = [value for value in graph.inputs if value.name in sample or not value.is_initializer()]

@@ -13,6 +13,7 @@ from onnx_aa.core.errors import InvalidArgumentError, LimitError
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.value_types import HostArray, Value, declared_type, element_type, tensor_to_numpy
 from onnx_aa.load import nodes
+from onnx_aa.research.comparison.distance import FLOAT_DTYPES
 from onnx_aa.runtime.feeds import ValueInfo
 
 Dimension = str | int
@@ -136,6 +137,7 @@ class Inputs:
         turn = trial if trial // len(_STYLES) % 3 < 2 else rng.integers(len(_STYLES))
         x = self._numbers("normal" if is_tame else _STYLES[turn % len(_STYLES)], shape, dtype)
         if is_float:
+            x = x + 1j * rng.permuted(x) if dtype.kind == "c" and x.ndim else x
             return np.where(np.isfinite(x.astype(dtype)), x, 0).astype(dtype)
         type_ = DataType.from_numpy(dtype)
         return np.clip(np.rint(x), max(type_.min, -(2**53)), min(type_.max, 2**53)).astype(dtype)
@@ -146,7 +148,8 @@ class Inputs:
         match style:
             case "constants":
                 at = rng.choice(self._constants, shape) * rng.choice([1, 1, 1, -1], shape)
-                beside = np.nextafter(at.astype(dtype), (normal * np.inf).astype(dtype))
+                fine = dtype if dtype in FLOAT_DTYPES else np.dtype(np.float32)
+                beside = np.nextafter(at.astype(fine), (normal * np.inf).astype(fine)).astype(float)
                 beside = np.where(at == 0, normal * 1e-6, beside)  # Subnormal numbers get flushed.
                 choices = [at, at, beside, at * (1 + normal / 100), at + np.sign(normal)]
                 x = np.choose(rng.integers(len(choices), size=shape), choices)

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnx_aa import load
 from onnx_aa.api.session import Session
-from onnx_aa.core.errors import Error
+from onnx_aa.core.errors import Error, LimitError
 from onnx_aa.core.libraries import host
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.value_types import HALVES, HostArray, Value
@@ -28,6 +28,7 @@ from onnx_aa.runtime.plan import Step
 _NOISY_RUNS, _MARGIN = 12, 4
 _EPS = PRECISIONS[np.dtype(np.float32)].eps
 _HIGHEST = np.finfo(np.float32).max
+_MOST_BYTES = 2**28
 _LARGE = 30
 """Past this, a sound formula may overflow, as exp(x) / sum(exp(x)) does."""
 _SEEDED = ("Random", "Bernoulli", "Multinomial")
@@ -61,8 +62,13 @@ def _draws(node: ir.Node) -> bool:
 
 
 class Side:
-    def __init__(self, source: load.ModelSource, limits: Limits) -> None:
-        self.model = model = load.read(source, limits)
+    def __init__(self, source: load.ModelSource, limits: Limits | None) -> None:
+        self.model = model = load.read(source, limits or Limits())
+        weights = (v.const_value.size for v in model.graph.initializers.values() if v.const_value)
+        # An input that is made up may be a size or a trip count, and ask for any amount.
+        limits = limits or Limits(
+            max_tensor_bytes=max(_MOST_BYTES, 8 * max(weights, default=0)), max_loop_trips=10**4
+        )
         for seed, node in enumerate(filter(_draws, nodes.all_nodes(model.graph))):
             kind = ir.AttrInt64 if node.op_type == "Dropout" else ir.AttrFloat32
             node.attributes.setdefault("seed", kind("seed", seed))
@@ -102,6 +108,8 @@ class Pair:
             return f"the first has {len(ours)} outputs, and the second {count}"
         try:
             results = self.b.session.run(None, self.feeds_of_b(feeds))
+        except LimitError:
+            raise
         except Error as error:
             return f"the second refuses an input that the first takes. {error}".rstrip(".")
         theirs = dict(zip(self.b.program.outputs, results, strict=True))
