@@ -15,7 +15,8 @@ from onnx_aa.core.value_types import tensor_to_numpy
 Read: TypeAlias = tuple[str, int]
 """An operator, and the position of one of its inputs."""
 
-READ_BITS = ("BitCast", "Pack", "Unpack")
+READ_BITS = ("BitCast", "Pack", "Unpack", "MurmurHash3", "LabelEncoder", "QLinearConcat")
+"""They read their floats in the declared type and no other: as bits, keys or fixed scales."""
 MOVES = frozenset(
     {
         *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"),

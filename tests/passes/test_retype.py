@@ -188,3 +188,17 @@ def test_the_given_model_is_left_as_it_was():
 def test_other_types_are_refused(dtype):
     with pytest.raises(aa.InvalidArgumentError, match="bfloat16, float16, float32, float64"):
         aa.Session(parse("g (float[2] x) => (float[2] y) { y = Neg(x) }"), float_dtype=dtype)
+
+
+@pytest.mark.parametrize("float_dtype", ["float64", "float16"])
+@pytest.mark.parametrize(
+    "op", ["ai.onnx.ml.LabelEncoder", "com.microsoft.MurmurHash3", "com.microsoft.QLinearConcat"]
+)
+def test_keys_hashes_and_fixed_scales_keep_their_floats(op, float_dtype):
+    for case in aa.testing.cases(op, dtypes=["float32"], count=6):
+        (y,), (expected,) = (
+            aa.Session(case.model, float_dtype=float_dtype).run(None, case.feeds),
+            case.outputs,
+        )
+        if expected.dtype.kind != "f":
+            assert_matches(y, expected)
