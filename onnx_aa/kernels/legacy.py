@@ -11,7 +11,7 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, Array
 from onnx_aa.kernels._checks import check_rank, check_shape
-from onnx_aa.kernels._kernel import MICROSOFT, Number, contrib, kernel
+from onnx_aa.kernels._kernel import Number, contrib, kernel
 from onnx_aa.kernels.attention._heads import head_size, refuse_options
 from onnx_aa.kernels.attention.linear import linear_attention
 from onnx_aa.kernels.nn._windows import Ints, WindowAttributes
@@ -116,9 +116,7 @@ def mean_variance_normalization_1(
     return input - ctx.primitives.mean(input, axes)
 
 
-@kernel(
-    "GridSample", domain=MICROSOFT, signature="X: T, Grid: T -> Y: T", constraints={"T": FLOATS}
-)
+@contrib("GridSample", "X: T, Grid: T -> Y: T", {"T": FLOATS})
 def microsoft_grid_sample(
     ctx: Context,
     x: Array,
@@ -131,7 +129,7 @@ def microsoft_grid_sample(
     return grid_sample_16(ctx, x, grid, mode, padding_mode, align_corners)
 
 
-@kernel("Trilu", domain=MICROSOFT, signature="X: T, k?: int64 -> Y: T", halves=True)
+@contrib("Trilu", "X: T, k?: int64 -> Y: T", {}, halves=True)
 def microsoft_trilu(ctx: Context, x: Array, k: Array | None, upper: bool = True) -> Array:
     """Keep x[..., i, j] where j - i >= k if `upper`, else where j - i <= k. The rest is zero."""
     return trilu(ctx, x, upper, k)

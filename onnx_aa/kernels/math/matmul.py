@@ -11,7 +11,7 @@ from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.value_types import FLOATS, INTEGERS, Array
 from onnx_aa.kernels._checks import check_broadcasts, check_choice, check_rank, check_shape
 from onnx_aa.kernels._indices import checked_indices, diagonals
-from onnx_aa.kernels._kernel import MICROSOFT, contrib, kernel
+from onnx_aa.kernels._kernel import contrib, kernel
 from onnx_aa.primitives.matmul import upcast
 
 
@@ -185,12 +185,7 @@ def det(ctx: Context, x: Array) -> Array:
     return ctx.xp.linalg.det(x)
 
 
-@kernel(
-    "CDist",
-    domain=MICROSOFT,
-    signature="A: T, B: T -> C: T",
-    constraints={"T": (DataType.FLOAT, DataType.DOUBLE)},
-)
+@contrib("CDist", "A: T, B: T -> C: T", {"T": (DataType.FLOAT, DataType.DOUBLE)})
 def cdist(ctx: Context, a: Array, b: Array, metric: str = "sqeuclidean") -> Array:
     """y[i, j] = sum((a[i] - b[j])²), or its square root for the metric "euclidean"."""
     check_choice("metric", metric, ("sqeuclidean", "euclidean"))
@@ -207,7 +202,7 @@ def squared_distances(ctx: Context, a: Array, b: Array) -> Array:
     return ctx.xp.sum(differences * differences, axis=2)
 
 
-@kernel("Inverse", domain=MICROSOFT, signature="X: T -> Y: T", constraints={"T": FLOATS})
+@contrib("Inverse", "X: T -> Y: T", {"T": FLOATS})
 def inverse(ctx: Context, x: Array) -> Array:
     """The inverse of each matrix in the last two axes. A singular one gives NaN."""
     check_rank("X", x, 2)

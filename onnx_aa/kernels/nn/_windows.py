@@ -16,7 +16,7 @@ from onnx_aa.core.symbols import (
     simplified,
 )
 from onnx_aa.core.value_types import Array
-from onnx_aa.kernels._checks import check_rank, check_shape, move_axis
+from onnx_aa.kernels._checks import check_choice, check_rank, check_shape, move_axis
 from onnx_aa.primitives.indexing import slice_axis
 from onnx_aa.primitives.windows import Windows
 
@@ -80,10 +80,7 @@ def place_windows(
     tf2onnx writes in convolutions.
     """
     rank = len(sizes)
-    if auto_pad not in (*_AUTO_PADS, ""):
-        raise InvalidArgumentError(
-            f'"auto_pad" is "{auto_pad}". Choose from: {", ".join(_AUTO_PADS)}.'
-        )
+    check_choice("auto_pad", auto_pad or "NOTSET", _AUTO_PADS)
     if not kernel_shape:
         raise InvalidArgumentError('"kernel_shape" is missing. Give a size for each spatial axis.')
     if not (may_crop and len(pads) == 2 * rank):

@@ -12,10 +12,8 @@ from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, Array
 from onnx_aa.kernels._checks import check_broadcasts, check_shape
 from onnx_aa.kernels._elementwise import is_integer
-from onnx_aa.kernels._kernel import MICROSOFT, kernel
+from onnx_aa.kernels._kernel import contrib, kernel
 from onnx_aa.primitives.recurrent import Activation
-
-_CONTRIB = {"domain": MICROSOFT, "constraints": {"T": FLOATS}}
 
 
 @kernel("Relu", halves=True)
@@ -112,7 +110,7 @@ def swish(ctx: Context, x: Array, alpha: float) -> Array:
     return x * ctx.primitives.sigmoid(x if alpha == 1 else x * alpha)
 
 
-@kernel("QuickGelu", signature="X: T -> Y: T", **_CONTRIB)
+@contrib("QuickGelu", "X: T -> Y: T", {"T": FLOATS})
 def quick_gelu(ctx: Context, x: Array, alpha: float = 1.702) -> Array:
     """x * sigmoid(alpha * x), which at the default alpha is close to Gelu."""
     return swish(ctx, x, alpha)
@@ -164,20 +162,20 @@ def geglu(ctx: Context, a: Array, b: Array, approximate: str) -> Array:
     return gelu(ctx, a, approximate) * b
 
 
-@kernel("Gelu", signature="X: T -> Y: T", halves=True, **_CONTRIB)
+@contrib("Gelu", "X: T -> Y: T", {"T": FLOATS}, halves=True)
 def exact_gelu(ctx: Context, x: Array) -> Array:
     """x * (1 + erf(x / sqrt(2))) / 2."""
     return ctx.primitives.gelu(x, approximate=False)
 
 
-@kernel("BiasGelu", signature="A: T, B: T -> C: T", **_CONTRIB)
+@contrib("BiasGelu", "A: T, B: T -> C: T", {"T": FLOATS})
 def bias_gelu(ctx: Context, a: Array, b: Array) -> Array:
     """Gelu(a + b), with a bias b for the last axis."""
     check_shape("B", b, a.shape[-1:])
     return ctx.primitives.gelu(a + b, approximate=False)
 
 
-@kernel("FastGelu", signature="X: T, bias?: T -> Y: T", **_CONTRIB)
+@contrib("FastGelu", "X: T, bias?: T -> Y: T", {"T": FLOATS})
 def fast_gelu(ctx: Context, x: Array, bias: Array | None = None) -> Array:
     """Gelu(x + bias) in its tanh approximation, with a bias for the last axis."""
     check_shape("bias", bias, x.shape[-1:])

@@ -16,7 +16,7 @@ from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.symbols import as_numbers
 from onnx_aa.core.value_types import FLOATS, Array
-from onnx_aa.kernels._checks import check_shape
+from onnx_aa.kernels._checks import check_choice, check_shape
 from onnx_aa.kernels._kernel import contrib, kernel
 from onnx_aa.kernels.nn._windows import (
     SAME,
@@ -174,10 +174,7 @@ def causal_conv_with_state(
     `past_state` holds the steps before the input, and is zeros if absent. The second result is the
     state for the next call. The activation is none, or x * sigmoid(x).
     """
-    if activation not in ("none", "silu", "swish"):
-        raise InvalidArgumentError(
-            f'"activation" is "{activation}". Choose from: none, silu, swish.'
-        )
+    check_choice("activation", activation, ("none", "silu", "swish"))
     check_shape("input", input, ("batch", "channels", "length"))
     xp, (batch, channels, length) = ctx.xp, input.shape
     check_shape("weight", weight, (channels, 1, "k"))

@@ -14,7 +14,7 @@ from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import FLOATS, Array
 from onnx_aa.kernels._checks import check_broadcasts, check_choice
-from onnx_aa.kernels._kernel import FUSED, MICROSOFT, F, kernel
+from onnx_aa.kernels._kernel import FUSED, F, contrib, kernel
 from onnx_aa.kernels.math.matmul import gemm_7
 from onnx_aa.kernels.nn._windows import Ints, WindowAttributes, conv_windows
 from onnx_aa.kernels.nn.activations import GEMM_ACTIVATIONS
@@ -143,9 +143,7 @@ def conv(
     )
 
 
-@kernel(
-    "FusedGemm", domain=MICROSOFT, signature="A: T, B: T, C?: T -> Y: T", constraints={"T": FLOATS}
-)
+@contrib("FusedGemm", "A: T, B: T, C?: T -> Y: T", {"T": FLOATS})
 def fused_gemm(
     ctx: Context,
     a: Array,

@@ -176,15 +176,11 @@ def global_max_pool(ctx: Context, x: Array) -> Array:
 
 
 def _global_pool(ctx: Context, x: Array, pool: Callable[..., Array], of_nothing: float) -> Array:
-    axes = _spatial_axes(x)
+    axes = tuple(range(2, 2 + len(spatial_sizes(x.shape))))
     if 0 in x.shape:
         shape = (*x.shape[:2], *[1] * len(axes))
         return ctx.xp.full(shape, of_nothing, dtype=x.dtype, device=ctx.device)
     return pool(x, axes)
-
-
-def _spatial_axes(x: Array) -> Ints:
-    return tuple(range(2, 2 + len(spatial_sizes(x.shape))))
 
 
 @kernel("MaxUnpool", since=9, halves=True)

@@ -11,7 +11,7 @@ from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.value_types import Array, HostArray
 from onnx_aa.kernels._checks import check_choice, check_shape
-from onnx_aa.kernels._kernel import MICROSOFT, kernel
+from onnx_aa.kernels._kernel import contrib, kernel
 
 _ON_HOST = "it works on strings"
 _TURKIC_LOWER, _TURKIC_UPPER = {"I": "\N{LATIN SMALL LETTER DOTLESS I}"}, {"i": "İ"}
@@ -125,13 +125,7 @@ def _upper(letter: str) -> str:
 _START, _END = "\x02", "\x03"
 
 
-@kernel(
-    "Tokenizer",
-    domain=MICROSOFT,
-    signature="X: string -> Y: string",
-    host_only=_ON_HOST,
-    data_dependent=True,
-)
+@contrib("Tokenizer", "X: string -> Y: string", {}, host_only=_ON_HOST, data_dependent=True)
 def tokenizer(
     ctx: Context,
     x: Array,
