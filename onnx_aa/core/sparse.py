@@ -9,14 +9,11 @@ import onnx
 import onnx_ir as ir
 
 from onnx_aa.core.errors import InvalidModelError
-from onnx_aa.core.limits import Limits, check_tensor_size
 from onnx_aa.core.value_types import HostArray, tensor_to_numpy
 
 
-def to_dense(sparse: onnx.SparseTensorProto, limits: Limits | None = None) -> HostArray:
+def to_dense(sparse: onnx.SparseTensorProto) -> HostArray:
     shape, values, indices = tuple(sparse.dims), ir.tensor(sparse.values), ir.tensor(sparse.indices)
-    if limits is not None:
-        check_tensor_size(limits, shape, values.dtype)
     return densify(tensor_to_numpy(values), tensor_to_numpy(indices), shape)
 
 

@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto, helper
 
+from onnx_aa.api.onnxruntime.values import moved_to
 from onnx_aa.api.session import backend_of_feeds
 from onnx_aa.core import transfer
 from onnx_aa.core.backend import Backend
@@ -195,7 +196,4 @@ def moved(backend: Backend, x: Value) -> Value:
     """A NumPy array, or a list of them, as a user of the backend's library would have it."""
     if isinstance(x, list):
         return [moved(backend, item) for item in x]
-    if backend.is_host or not isinstance(x, np.ndarray):
-        return x
-    type_ = transfer.type_of(x)
-    return transfer.publish(backend, transfer.admit(backend, x, type_), type_)
+    return moved_to(backend, x) if isinstance(x, np.ndarray) else x
