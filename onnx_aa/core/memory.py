@@ -71,7 +71,7 @@ class TensorOwner:
             for slot in ("_raw", "_func", "_tensor"):  # onnx_ir has no public way to do this.
                 if hasattr(tensor, slot):
                     delattr(tensor, slot)
-        for let_go in after_release:
+        for let_go in after_release or ():  # Python sets it to None as it exits.
             let_go()
 
 
