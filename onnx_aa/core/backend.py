@@ -143,6 +143,8 @@ class Backend:
     """Return the results of `run()`, which runs a model's plan, or for None a single call."""
     is_traced: Callable[[Array], bool] = lambda x: False
     """Whether an array stands for values that cannot be read, as under `jit` or `vmap`."""
+    read_symbols: Callable[[Array], Sequence[Any] | None] = lambda x: None
+    """Such an array's integers as symbols, if the trace can follow sizes that depend on data."""
     computes_when_read: bool = False
     """Whether such an array can be read all the same, at the cost of computing it."""
     untraced: Callable[[], AbstractContextManager[Any]] = nullcontext

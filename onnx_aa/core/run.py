@@ -31,8 +31,11 @@ class Run(NamedTuple):
     """Whether the branch or trip counts. Under `vmap`, it also runs for items that skip it."""
     failures: list[tuple[object, Array]] | None = None
     """In the user's trace on JAX: the flag of each check so far, with the trace that it is of."""
-    slices_fit: bool = False
-    """Whether a slice of a fixed axis is taken to end within it. Traced code then checks that."""
+    assumes_fit: bool = False
+    """In a trace that failed without it: a slice is taken to lie within its axis, and a branch
+    that refuses its shapes not to be chosen. Traced code then checks that."""
+    uploads: dict[Hashable, Array] | None = None
+    """In a body that is traced twice: its uploads by content, to be the same each time."""
     draws: Draws | None = None
     stream: Any = None
     """The `Stream` for draws without a seed of their own. None stands for fresh entropy."""

@@ -108,7 +108,7 @@ def cannot_stay_symbolic(sizes: object, purpose: str) -> SymbolicSizeError:
 
 
 def through_floats(size: int, compute: Callable[[HostArray], HostArray]) -> int:
-    """The integer that float arithmetic makes of a symbol, as `(a * size + b) // c`.
+    """The integer that float arithmetic makes of a symbol, as `(a * size + b) // c * d + e`.
 
     `compute` does that arithmetic on an array of sizes, so its rounding is the very same. Traced
     code refuses sizes past those at which the two agree.
@@ -116,6 +116,9 @@ def through_floats(size: int, compute: Callable[[HostArray], HostArray]) -> int:
     sizes = np.arange(_TRIED)
     with np.errstate(all="ignore"):
         found = compute(sizes).astype(np.int64)
+    d = int(np.gcd.reduce(np.diff(found[:_LEAST_AGREEING]))) or 1
+    d = 1 if ((found - found[0]) % d).any() else d
+    found, e = found // d, int(found[0]) % d
     # Rounding toward zero bends the line where it is negative, which is of no use as a size.
     first = max(int(np.argmax(found > 0)) - 1, 0) if found[0] < 0 else 0
     for last in (_TRIED, _LEAST_AGREEING):
@@ -129,7 +132,7 @@ def through_floats(size: int, compute: Callable[[HostArray], HostArray]) -> int:
                 problem = f"float arithmetic on a size was traced for {first} to {stop - 1} only."
                 expect_at_least(size, first, problem)
                 expect_at_least(stop - 1, size, problem)
-                return (a * size + b) // c if c > 1 else a * size + b
+                return ((a * size + b) // c if c > 1 else a * size + b) * d + e
     raise cannot_stay_symbolic(size, "for float arithmetic that no ratio of integers matches")
 
 

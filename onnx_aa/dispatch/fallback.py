@@ -42,7 +42,8 @@ def explain(
         return error.error
     error = translate(error, backend, call, inputs)
     shapes = (getattr(x, "shape", ()) for x in inputs)
-    if type(error) is InvalidArgumentError and any(map(has_symbols, shapes)):
+    is_new = type(error) is InvalidArgumentError and not str(error).endswith(_SYMBOLIC)
+    if is_new and any(map(has_symbols, shapes)):
         error.args = (f"{error} {_SYMBOLIC}",)
     error.locate(where)
     return error

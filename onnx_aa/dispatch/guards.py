@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnx_aa.core.context import Context
-from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.errors import InvalidArgumentError, TracedValueError
 from onnx_aa.core.overrides import Function, guard
 from onnx_aa.core.run import Draws, current_run
 from onnx_aa.core.seeds import Numbers
@@ -29,7 +29,9 @@ from onnx_aa.core.value_types import Array, HostArray, Value
 from onnx_aa.kernels._checks import check_shape
 from onnx_aa.kernels.tensor.random import dropout
 from onnx_aa.kernels.tensor.slicing import Span, strided_slice
+from onnx_aa.kernels.vision.detection import suppress
 from onnx_aa.primitives.checks import check, check_range
+from onnx_aa.primitives.indexing import nonzero
 from onnx_aa.primitives.random import draw, generator, sample
 
 
@@ -112,6 +114,19 @@ def _holds_values(ctx: Context) -> bool:
     return ctx.once("holds values", lambda: not ctx.is_traced(ctx.asarray(0)))
 
 
+@guard(nonzero, suppress)
+def _sized_by_values(ctx: Context, run: Function, *arguments: Any) -> Array:
+    try:
+        return run(*arguments)
+    except TracedValueError as error:
+        raise TracedValueError(
+            "the size of its result depends on values, and its input has none while tracing. "
+            "`torch.export` follows the sizes of NonZero, Compress and NonMaxSuppression. "
+            "Elsewhere, choose `outputs=` before this node and run the rest outside the trace, or "
+            "use `Session(compile=True)`."
+        ) from error
+
+
 _FAR = 2**31 - 2
 """A bound from here on means "to the end" of a symbolic axis."""
 
@@ -149,7 +164,7 @@ def _symbolic_slice(ctx: Context, x: Array, axis: int, start: int, end: int, ste
     (step,), size = as_numbers([step], "for a step"), x.shape[axis]
     is_of_table = step == 1 and is_symbol(end) and not is_symbol(size)
     if (
-        current_run().slices_fit
+        current_run().assumes_fit
         and is_of_table
         and is_at_least(start, 0)
         and is_at_least(end, start)

@@ -75,6 +75,10 @@ class Sizes(_Flow):
         parts = list(_with_bodies(survey, part))
         super().__init__(survey, (node for each in parts for node in each.nodes))
         steering = [*self._inputs_as(self._nodes, *_STEERING), *self._conditions, *conditions]
+        self.known: set[ir.Value] = set()
+        """What follows from shapes and constants alone."""
+        for node in filter(survey.bound.__contains__, self._nodes):
+            steering += self._note_known(node)
         self.values = self._sources(steering, self._has_no_bodies)
         self.arithmetic: set[ir.Node] = set()
         """The nodes that make sizes from what may be on the host, and run there if it is."""
@@ -82,6 +86,18 @@ class Sizes(_Flow):
         """The sizes that only such nodes part from a host parameter or condition of their graph."""
         for each in parts:
             self._find_arithmetic(each)
+
+    def _note_known(self, node: ir.Node) -> Sequence[ir.Value]:
+        """Return its outputs if they are known, though a trace would have no shape for them."""
+        survey, call = self._survey, self._survey.calls[node]
+        self.known.update(v for v in node.inputs if v and survey.constant(v) is not None)
+        is_known = call.operator.reads_shape_only or self.known.issuperset(
+            filter(None, node.inputs)
+        )
+        if not is_known or call.bodies or call.operator.kernel.random:
+            return ()
+        self.known.update(node.outputs)
+        return node.outputs if call.is_data_dependent and call.operator.is_built_in else ()
 
     def _has_no_bodies(self, node: ir.Node) -> bool:
         return node in self._survey.calls and not self._survey.calls[node].operator.has_bodies
@@ -101,6 +117,7 @@ class Sizes(_Flow):
                 on_host.update(node.outputs)
             elif call.operator.reads_shape_only or (
                 not self.values.isdisjoint(node.outputs)
+                and not call.operator.kernel.random
                 and all(map(may_be_on_host, filter(None, node.inputs)))
             ):
                 own.add(node)

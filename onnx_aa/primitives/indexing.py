@@ -151,6 +151,16 @@ def _by_row(ctx: Context, mask: Array, like: Array) -> Array:
 
 
 @primitive
+def nonzero(ctx: Context, mask: Array) -> Array:
+    """The coordinates of the true elements, as [rank, count] in row-major order."""
+    xp = ctx.xp
+    count = int(ctx.to_host(xp.count_nonzero(mask)))  # This also refuses a trace.
+    if not count or not mask.ndim:
+        return xp.zeros((mask.ndim, count), dtype=ctx.index_dtype, device=ctx.device)
+    return xp.stack(xp.nonzero(mask))
+
+
+@primitive
 def top_k(ctx: Context, x: Array, k: int, *, largest: bool) -> Array:
     """The indices of the k most extreme elements along the last axis, the most extreme first.
 

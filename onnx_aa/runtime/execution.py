@@ -16,6 +16,7 @@ import numpy as np
 from onnx_aa.core import transfer
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import InvalidArgumentError, NarrowingError
+from onnx_aa.core.libraries import backend_of
 from onnx_aa.core.limits import Limits
 from onnx_aa.core.run import current_run, running
 from onnx_aa.core.symbols import has_symbols
@@ -85,9 +86,8 @@ def execute(
         except InvalidArgumentError as error:
             if isinstance(error, NarrowingError) and widening and attempt is _attempt:
                 attempt = partial(_with_64_bits, None)
-            elif "slices_fit" not in changes and _are_symbolic(values):
-                # The first n rows of a table are n, unless it has fewer. JAX cannot tell.
-                changes["slices_fit"] = True
+            elif "assumes_fit" not in changes and _are_traced(values):
+                changes["assumes_fit"] = True
             elif not _is_any_set(backend, changes.pop("flags", ())):  # They may be its cause.
                 raise
             changes.get("flags", []).clear()
@@ -161,8 +161,11 @@ def _is_any_set(backend: Backend, flags: Sequence[Array]) -> bool:
         return bool(backend.download(backend.xp.any(backend.xp.stack(flags))))
 
 
-def _are_symbolic(values: Sequence[Value]) -> bool:
-    return any(has_symbols(getattr(x, "shape", ())) for x in transfer.device_arrays(values))
+def _are_traced(values: Sequence[Value]) -> bool:
+    arrays = [x for x in transfer.device_arrays(values) if hasattr(x, "shape")]
+    if current_run().recording is not None:  # A session interprets what its compiler cannot take.
+        return any(has_symbols(x.shape) for x in arrays)
+    return any(backend_of(x).is_unreadable(x) for x in arrays)
 
 
 class Invocation:

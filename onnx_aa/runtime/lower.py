@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnx_aa.core import transfer
 from onnx_aa.core.backend import Backend
+from onnx_aa.core.context import Context
 from onnx_aa.core.errors import Error
 from onnx_aa.core.libraries import host
 from onnx_aa.core.value_types import Symbolic, Type, Value
@@ -22,6 +23,7 @@ from onnx_aa.load.nodes import node_name
 from onnx_aa.passes.sizes import Sizes
 from onnx_aa.passes.survey import Part, Subgraph, Survey
 from onnx_aa.runtime import size_arithmetic
+from onnx_aa.runtime.dynamic_slices import values_in, widths_of, with_widths
 from onnx_aa.runtime.execution import bind_late
 from onnx_aa.runtime.plan import NOTHING, Kind, Plan, Schedule, Step, step_by_step, with_frees
 from onnx_aa.runtime.slots import Slots
@@ -114,6 +116,14 @@ class _Builder:
             inputs = [self._input(node, call, i, role) for i, role in enumerate(roles)]
         if bound is not None and is_size:
             run = size_arithmetic.by_rule(bound, run)
+        if (
+            bound
+            and kind is Kind.DEVICE
+            and (widths := widths_of(node, lowering, self._sizes.known))
+        ):
+            run = with_widths(Context(backend, lowering.limits), bound, widths)
+            inputs += [slots.of(value, Role.CONDITION, node) for value in values_in(widths)]
+            slots.bounds.update(node.inputs[1:3])
         if fusion := nodes.fusion_of(node):
             run = _or_spelt_out(run, fusion, call, replace(lowering, backend=made_on or backend))
         if backend.unmixed is not None and node.meta.get(nodes.UNMIXED):

@@ -15,7 +15,8 @@ import onnx_ir as ir
 from onnx_aa.core import transfer
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import Error, TracedValueError
-from onnx_aa.core.value_types import Value, element_type
+from onnx_aa.core.run import current_run
+from onnx_aa.core.value_types import INTEGERS, Symbolic, Value, element_type
 from onnx_aa.dispatch.fallback import check_gradients
 from onnx_aa.dispatch.parameters import Role
 from onnx_aa.load import nodes
@@ -45,6 +46,8 @@ class Slots:
         self.constants: dict[int, Callable[[], Value]] = {}
         self.leaving: dict[ir.Value, str] = {}
         """The values from which a fallback computes floats, with its reason."""
+        self.bounds: set[ir.Value | None] = set()
+        """The starts and ends of slices whose width is known, which need not be read."""
 
     def define(self, value: ir.Value, made_on: Backend | None, as_size: bool = False) -> int:
         """The slot in which a value is made."""
@@ -135,7 +138,7 @@ class Slots:
         return self._step(Kind.UPLOAD, upload, self._made(value, node), value, node)
 
     def _download(self, value: ir.Value, node: ir.Node | None) -> int:
-        survey, backend, leaving = self._survey, self._backend, self.leaving
+        survey, backend, leaving, bounds = self._survey, self._backend, self.leaving, self.bounds
         if (tensor := survey.constant(value)) is not None:
             return self._constant(partial(survey.constants.on_host, tensor))
         type_ = survey.types[value]
@@ -143,10 +146,21 @@ class Slots:
         def download(x: Value) -> Value:
             if value in leaving:
                 check_gradients(backend, [x], leaving[value])
+            # What the device has computed from symbols is no more of a size than data is.
+            is_opaque = type(x) is Symbolic and x.items is None
+            array = x.array if is_opaque else x
             try:
-                return transfer.to_host(backend, x, type_)
+                return transfer.to_host(backend, array, type_)
             except TracedValueError:
-                raise _cannot_read(value) from None
+                pass
+            if value in bounds and current_run().assumes_fit:
+                return Symbolic(element_type(type_), None, array, "a tensor")
+            is_size = type_ in INTEGERS and value not in bounds and value not in leaving
+            if is_size and (symbols := backend.read_symbols(array)) is not None:
+                return Symbolic.of(symbols, array.shape, element_type(type_))
+            if is_opaque:
+                return x
+            raise _cannot_read(value)
 
         return self._step(Kind.DOWNLOAD, download, self._made(value, node), value, node)
 

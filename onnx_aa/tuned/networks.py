@@ -84,6 +84,37 @@ def _suppress_in_blocks(
     return ctx.asarray(np.stack([images, classes, indices], axis=1))
 
 
+def suppress_in_a_loop(
+    ctx: Context,
+    boxes: Array,
+    scores: Array,
+    limit: Array,
+    iou_threshold: float,
+    score_threshold: float | None,
+) -> Array:
+    """For a trace. In each trip, every class keeps the best box that it has left."""
+    xp, pad = ctx.xp, ctx.primitives.pad
+    order = xp.argsort(xp.where(xp.isnan(scores), xp.inf, -scores), axis=2, stable=True)
+    left = (
+        xp.ones_like(scores, dtype=xp.bool) if score_threshold is None else scores > score_threshold
+    )
+    left = ctx.primitives.take_along_axis(left, order, axis=2)
+    ranked = ctx.primitives.take_along_axis(boxes[:, :, None, :], order[None, ...], axis=3)
+    # One more box, which is never kept, lets the program run without any.
+    left, ranked = (pad(x, [(0, 0)] * (x.ndim - 1) + [(0, 1)]) for x in (left, ranked))
+
+    def keep_best(trip: Array, going: Array, left: Array, kept: Array) -> list[Array]:
+        best = xp.argmax(xp.astype(left, xp.uint8), axis=2, keepdims=True)
+        box = ctx.primitives.take_along_axis(ranked, best[None, ...], axis=3)
+        is_best = left & (xp.cumulative_sum(xp.astype(left, xp.int32), axis=2) == 1)
+        left = left & ~is_best & ~overlap(xp, box, ranked, iou_threshold)
+        return [xp.any(left), left, kept | is_best]
+
+    (_, kept), _ = ctx.primitives.loop(keep_best, limit, xp.any(left), [left, xp.zeros_like(left)])
+    image, label, place = xp.unstack(ctx.primitives.nonzero(kept))
+    return xp.stack([image, label, order[image, label, place]], axis=1)
+
+
 @primitive
 def overlaps(ctx: Context, table: Array, numbers: Array, threshold: float, *, first: int) -> Array:
     """Whether each of the `first` boxes of a row of `numbers` overlaps each box of that row."""

@@ -123,12 +123,14 @@ def as_sublists(ctx: Context, equation: str, operands: Sequence[Array]) -> list[
     """
     if len(operands) > 2 or any(0 in x.shape for x in operands):
         return None
-    terms, output = _read_equation(equation, tuple(tuple(x.shape) for x in operands))
+    shapes = tuple(tuple(x.shape) for x in operands)
+    read = read_equation if any(map(has_symbols, shapes)) else _read_equation  # They have no hash.
+    terms, output = read(equation, shapes)
     sizes: dict[str, int] = {}
     for x, term in zip(operands, terms, strict=True):
         for label, size in zip(term, x.shape, strict=True):
-            sizes[label] = max(size, sizes.get(label, 1))
-    if prod(size for label, size in sizes.items() if label not in output) > LONG_SUM:
+            sizes[label] = sizes.get(label, 1) if size == 1 else size
+    if is_at_least(prod(n for label, n in sizes.items() if label not in output), LONG_SUM + 1):
         return None
     ctx.reserve([sizes[label] for label in output], operands[0].dtype)
     number = list(sizes).index

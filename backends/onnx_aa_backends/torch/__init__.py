@@ -17,6 +17,8 @@ from onnx_ir import DataType
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import Error
 from onnx_aa.core.libraries import get_backend
+from onnx_aa.core.run import current_run
+from onnx_aa.core.symbols import is_zero
 from onnx_aa.core.value_types import NUMPY_DTYPES, SMALL_FLOATS, HostArray, writable
 from onnx_aa_backends._overrides import overrides_in
 from onnx_aa_backends._prepacking import note_constant
@@ -34,6 +36,7 @@ from onnx_aa_backends.torch.gradients import (
 from onnx_aa_backends.torch.layers import make_module
 from onnx_aa_backends.torch.modes import is_recording, unmixed
 from onnx_aa_backends.torch.namespace import xp
+from onnx_aa_backends.torch.unbacked import assuming_usual_sizes, read_symbols
 
 _CONSTANT = "_onnx_aa_constant"
 """Marks the memory of a tensor that later runs read again."""
@@ -71,21 +74,21 @@ def start(device: Any) -> Backend:
 
 def describe_device(device: torch.device) -> Backend:
     lacking = {DataType.DOUBLE, DataType.COMPLEX128} if device.type == "mps" else set()
-    is_cuda = device.type == "cuda"
     return Backend(
         name="torch",
         xp=xp,
         device=device,
         dtypes={t: dtype for t, dtype in _DTYPES.items() if t not in _HELD | lacking},
         holds={t: dtype for t, dtype in _DTYPES.items() if t in _HELD},
-        # Else torch waits for all queued work. CUDA has read pageable memory when the call returns.
-        upload=lambda array: _from_numpy(np.array(array)).to(device, non_blocking=is_cuda),
+        upload=partial(_upload, device),
         upload_constant=lambda array: _constant(array, device),
         download=_download,
         overrides=overrides_in(__name__),
         on_cpu=device.type == "cpu",
         device_name=lambda: torch.cuda.get_device_name(device) if is_cuda else str(device),
+        around_run=assuming_usual_sizes,
         is_traced=is_traced,
+        read_symbols=read_symbols,
         guard_gradient=partial(guard_gradient, is_traced),
         detach=detach,
         differentiate_as=differentiate_as,
@@ -126,6 +129,16 @@ def _from_numpy(array: HostArray) -> torch.Tensor:
         return torch.from_numpy(array.view(f"i{array.itemsize}")).view(_AS_BITS[array.dtype])
     # NumPy has two uint64 types that compare equal, and torch refuses the one called ulonglong.
     return torch.from_numpy(array.view(array.dtype.str))
+
+
+def _upload(device: torch.device, array: HostArray) -> torch.Tensor:
+    if (known := current_run().uploads) is None:
+        # Else torch waits for all queued work. CUDA has read pageable memory when the call returns.
+        return _from_numpy(np.array(array)).to(device, non_blocking=device.type == "cuda")
+    if (key := (array.dtype, array.shape, array.tobytes())) not in known:
+        with _untraced():
+            known[key] = _from_numpy(np.array(array)).to(device)
+    return known[key]  # type: ignore[no-any-return]
 
 
 def _constant(array: HostArray, device: torch.device) -> torch.Tensor:
@@ -175,7 +188,7 @@ def _owner(x: torch.Tensor) -> Any:
 
 
 def _release(x: torch.Tensor, borrowed: Sequence[Any]) -> torch.Tensor:
-    is_shared = borrowed or hasattr(_owner(x), _CONSTANT) or 0 in x.stride()
+    is_shared = borrowed or hasattr(_owner(x), _CONSTANT) or any(map(is_zero, x.stride()))
     return x.clone(memory_format=torch.contiguous_format) if is_shared else x
 
 

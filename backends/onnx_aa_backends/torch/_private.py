@@ -225,6 +225,39 @@ def value_ranges() -> Any:
     return import_module("torch.utils._sympy.value_ranges")
 
 
+# A comparison of unbacked symbols raises unless its caller has an answer to fall back on, which
+# array API code cannot give.
+# https://github.com/pytorch/pytorch/blob/main/torch/fx/experimental/symbolic_shapes.py
+@contextmanager
+def deciding_unbacked(decide: Callable[[Any, Any], tuple[bool, bool]]) -> Iterator[None]:
+    """`decide(condition, ranges)` gives the answer, and whether the program must check it."""
+    env = _C._get_dispatch_mode(_FAKE).shape_env
+    if env is None or "evaluate_sym_node" in vars(env):  # A run within a run.
+        yield
+        return
+    evaluate = env.evaluate_sym_node
+
+    def evaluate_or_decide(
+        node: Any, size_oblivious: bool = False, fallback_value: Any = None
+    ) -> Any:
+        if fallback_value is not None or node.pytype is not bool or node.has_hint():
+            return evaluate(node, size_oblivious, fallback_value)
+        if (known := evaluate(node, size_oblivious, True)) == evaluate(node, size_oblivious, False):
+            return known
+        holds, is_checked = decide(node.expr, env.var_to_range)
+        if is_checked:
+            env.guard_or_defer_runtime_assert(
+                node.expr if holds else ~node.expr, "the export assumed this"
+            )
+        return holds
+
+    env.evaluate_sym_node = evaluate_or_decide
+    try:
+        yield
+    finally:
+        del env.evaluate_sym_node
+
+
 # DirectML registers its kernels under a dispatch key, which tells what it lacks.
 # https://github.com/pytorch/pytorch/blob/main/torch/library.py
 has_kernel: Callable[[str, str], bool] = _C._dispatch_has_kernel_for_dispatch_key

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,8 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, get_
 from torch.overrides import TorchFunctionMode
 
 from onnx_aa.core.context import Context
-from onnx_aa.core.errors import Error
-from onnx_aa.core.run import current_run
+from onnx_aa.core.errors import Error, InvalidArgumentError
+from onnx_aa.core.run import current_run, running
 from onnx_aa.core.symbols import is_symbol, is_zero, simplified
 from onnx_aa.core.transfer import device_arrays, is_on_host
 from onnx_aa.core.value_types import HOST_ARRAYS, Array, Symbolic, Value
@@ -38,6 +39,7 @@ from onnx_aa_backends.torch._private import (
     tree_leaves,
     tree_map_only,
 )
+from onnx_aa_backends.torch.unbacked import is_exporting
 
 _HAS_GRADIENTS = torch.__version__ >= "2.9"
 """Since then all three operators can be differentiated."""
@@ -71,15 +73,32 @@ def torch_cond(
 
 def _branch(ctx: Context, condition: Array, *branches: Callable[[], Values]) -> Values:
     captures = Captures(ctx)
-    first, second = (captures.dry_run(branch) for branch in branches)
+    tried = []
+    for is_true, branch in zip((True, False), branches, strict=True):
+        try:
+            tried.append(captures.dry_run(branch))
+        except InvalidArgumentError as error:
+            if type(error) is not InvalidArgumentError or not current_run().assumes_fit:
+                raise
+            # It may be written for other shapes, as for audio of another sample rate.
+            _private.assert_tensor(ctx.to_device(condition).reshape(()) != is_true, str(error))
+            return branches[is_true]()
+    first, second = tried
     # A host value that both branches give stays on the host.
     results = list(first)
     differing = [
         i for i, (a, b) in enumerate(zip(first, second, strict=True)) if not _is_same(a, b)
     ]
+    # Where data chooses, an export follows the results' sizes with unbacked symbols.
+    items = getattr(condition, "items", None)
+    may_differ = is_exporting() and (items is None or not items.item().node.has_hint())
     for index in differing:
-        if not _are_alike(first[index], second[index]):
-            raise unequal_branches(index, _describe(first[index]), _describe(second[index]))
+        a, b = first[index], second[index]
+        if not (
+            _are_alike(a, b)
+            or (may_differ and _are_alike(a, a) and _are_alike(b, b) and a.ndim == b.ndim)
+        ):
+            raise unequal_branches(index, _describe(a), _describe(b))
     if not differing:
         return results
 
@@ -222,6 +241,8 @@ class Captures:
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._found: dict[int, Array] = {}
+        outer = current_run().uploads
+        self._uploading = partial(running, uploads={} if outer is None else outer)
 
     def dry_run(self, body: Callable[..., Values], *inputs: Array) -> Values:
         """The results of a body, which leaves no trace in the graph."""
@@ -230,7 +251,7 @@ class Captures:
         def read(x: Array) -> Array:
             return x if id(x) in made else self._found.setdefault(id(x), x)
 
-        with disable_proxy_modes_tracing(), _CaptureMode(read, made):
+        with disable_proxy_modes_tracing(), _CaptureMode(read, made), self._uploading():
             results: Values = repeatable(body)(*inputs)
         for y in device_arrays(results):
             read(y)
@@ -247,7 +268,7 @@ class Captures:
 
         def closed(*arrays: Array) -> Any:
             placeholders = dict(zip(self._found, arrays[count:], strict=True))
-            with _CaptureMode(lambda x: placeholders.get(id(x), x), {}):
+            with _CaptureMode(lambda x: placeholders.get(id(x), x), {}), self._uploading():
                 results = repeatable(body)(*arrays[:count])
                 return (
                     self.own(results) if torch.is_tensor(results) else tuple(map(self.own, results))

@@ -98,7 +98,9 @@ def torch_scatter(
         if is_plain_inference([x, updates]):  # All duplicates write the winner.
             winners = updates.index_select(0, last.index_select(0, indices))
             return x.index_copy(0, indices, winners)
-        return torch.where(last.view(by_row) < 0, x, updates.index_select(0, last.clamp(min=0)))
+        # A symbolic number of updates may be 0.
+        rows = torch.cat([updates, x[:1]]) if has_symbols(indices.shape) else updates
+        return torch.where(last.view(by_row) < 0, x, rows.index_select(0, last.clamp(min=0)))
     # torch's product has a wrong forward derivative, and no second one at several zeros.
     if x.is_complex() or (reduction == "mul" and any(map(may_differentiate, (x, updates)))):
         return NotImplemented

@@ -88,6 +88,11 @@ class OnnxModule(Scope):
     def forward(self, /, *inputs: Value, seed: Any = None, **named: Value) -> tuple[Value, ...]:
         """Inputs go by position or by name. Without `seed`, torch's generator gives one."""
         if not torch.compiler.is_dynamo_compiling():
+            if is_jit_tracing() and torch.onnx.is_in_onnx_export():
+                raise InvalidArgumentError(
+                    "`torch.onnx.export(dynamo=False)` cannot follow a module of `to_torch`. Write "
+                    "it with `aa.save(model, module, path)`, or export with `dynamo=True`."
+                )
             return self._run(self._feeds(inputs, named), seed)
         from onnx_aa_backends.torch._dynamo import forward
 

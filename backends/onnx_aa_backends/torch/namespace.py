@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import array_api_compat.torch as compat
@@ -43,7 +44,30 @@ def arange(start: Any, /, stop: Any = None, step: Any = 1, **options: Any) -> Ar
     )
 
 
-xp = amended(compat, arange=arange, divide=divide)
+def _extreme(reduce: Any, end: str, x: Array, /, axis: Any = None, keepdims: bool = False) -> Array:
+    """`max` or `min`. torch would refuse a size of 0 that an export follows from data."""
+    for each in range(x.ndim) if axis is None else axis if isinstance(axis, tuple) else [axis]:
+        if isinstance(size := x.shape[each], torch.SymInt) and not size.node.has_hint():
+            sign = torch.inf if end == "max" else -torch.inf
+            is_integer = not x.is_floating_point() and x.dtype is not torch.bool
+            fill = (
+                getattr(torch.iinfo(x.dtype), end)
+                if is_integer
+                else sign
+                if x.is_floating_point()
+                else sign > 0
+            )
+            x = torch.nn.functional.pad(x.movedim(each, -1), (0, 1), value=fill).movedim(-1, each)
+    return reduce(x, axis=axis, keepdims=keepdims)
+
+
+xp = amended(
+    compat,
+    arange=arange,
+    divide=divide,
+    max=partial(_extreme, compat.max, "min"),
+    min=partial(_extreme, compat.min, "max"),
+)
 
 
 def _simplify(size: Any) -> Any:

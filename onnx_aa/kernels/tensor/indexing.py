@@ -8,7 +8,7 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.symbols import as_numbers, is_at_least, smaller
-from onnx_aa.core.value_types import Array, HostArray
+from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._checks import check_choice, check_shape, normalize_axis
 from onnx_aa.kernels._indices import (
     check_element_indices,
@@ -18,7 +18,7 @@ from onnx_aa.kernels._indices import (
     positions_along,
     reshape_along,
 )
-from onnx_aa.kernels._kernel import kernel
+from onnx_aa.kernels._kernel import Condition, kernel
 from onnx_aa.primitives.indexing import slice_axis
 from onnx_aa.primitives.matmul import upcast
 
@@ -78,8 +78,8 @@ def gather_nd(ctx: Context, data: Array, indices: Array, batch_dims: int = 0) ->
     return ctx.primitives.take(table, rows, axis=0)
 
 
-@kernel("Compress", since=9, halves=True)
-def compress(ctx: Context, input: Array, condition: HostArray, axis: int | None = None) -> Array:
+@kernel("Compress", since=9, halves=True, data_dependent=True)
+def compress(ctx: Context, input: Array, condition: Condition, axis: int | None = None) -> Array:
     """The slices along `axis` at which `condition` is true, or such elements of the flat input.
 
     Slices past the end of `condition` are dropped.
@@ -88,9 +88,12 @@ def compress(ctx: Context, input: Array, condition: HostArray, axis: int | None 
     if axis is None:
         input, axis = ctx.xp.reshape(input, (prod(input.shape),)), 0
     axis = normalize_axis(axis, input.ndim)
-    (size,) = as_numbers([smaller(input.shape[axis], len(condition))], "to count what is chosen")
-    chosen = np.flatnonzero(condition[:size])
-    return ctx.primitives.take(input, ctx.asarray(chosen), axis=axis)
+    size = smaller(input.shape[axis], condition.shape[0])
+    if isinstance(condition, np.ndarray):
+        chosen = ctx.asarray(np.flatnonzero(condition[: as_numbers([size], "to count them")[0]]))
+    else:
+        chosen = ctx.primitives.nonzero(slice_axis(ctx.to_device(condition), 0, 0, size))[0, :]
+    return ctx.primitives.take(input, chosen, axis=axis)
 
 
 @kernel("ReverseSequence", since=10, halves=True)

@@ -78,12 +78,9 @@ def top_k(
 @kernel("NonZero", since=9, halves=True, data_dependent=True, exact_types=True)
 def non_zero(ctx: Context, x: Array) -> Array:
     """The coordinates of the elements that are not zero, as [rank, count] in row-major order."""
-    xp, type_ = ctx.xp, ctx.input_types[0]
+    type_ = ctx.input_types[0]
     is_set = x if type_ == DataType.BOOL else x != ("" if type_ == DataType.STRING else 0)
-    count = _count(ctx, is_set)
-    if not count or not x.ndim:
-        return xp.zeros((x.ndim, count), dtype=ctx.index_dtype, device=ctx.device)
-    return xp.stack(xp.nonzero(is_set))
+    return ctx.primitives.nonzero(is_set)
 
 
 @kernel("Unique", since=11, data_dependent=True, exact_types=True)
@@ -104,21 +101,15 @@ def unique(ctx: Context, x: Array, sorted: bool, axis: int | None = None) -> tup
 
     slices = xp.permute_dims(x, (axis, *range(axis), *range(axis + 1, x.ndim)))
     order, is_first = _sort(ctx, _slice_keys(ctx, slices))
-    count = _count(ctx, is_first)
-    starts = xp.nonzero(is_first)[0]
+    starts = ctx.primitives.nonzero(is_first)[0, :]
     indices = take(order, starts, axis=0)
     inverse = _ranks(ctx, order, is_first)
     counts = ctx.primitives.pad(starts, [(-1, 1)], value=size) - starts
-    if not sorted and count > 1:
+    if not sorted:
         arrival = xp.argsort(indices)
         indices, counts = take(indices, arrival, axis=0), take(counts, arrival, axis=0)
         inverse = take(xp.argsort(arrival), inverse, axis=0)
     return take(x, indices, axis=axis), indices, inverse, counts
-
-
-def _count(ctx: Context, mask: Array) -> int:
-    """Reading the size on the host also refuses a trace, which would bake it in."""
-    return int(ctx.to_host(ctx.xp.count_nonzero(mask)))
 
 
 def _slice_keys(ctx: Context, x: Array) -> Sequence[Array]:

@@ -10,6 +10,7 @@ from onnx_aa.core.symbols import (
     has_symbols,
     is_at_least,
     is_symbol,
+    is_zero,
     simplified,
 )
 from onnx_aa.core.value_types import Array, Symbolic, Value
@@ -145,7 +146,8 @@ def expand(ctx: Context, input: Array, shape: tuple[int, ...]) -> Array:
             "axis, sizes must be equal or one of them 1, and none negative."
         )
     new = tuple(asked if own == 1 else own for own, asked in pairs)
-    return input if new == old else ctx.xp.broadcast_to(input, new)
+    is_same = extra <= 0 and all(is_zero(size - own) for size, own in zip(new, old, strict=True))
+    return input if is_same else ctx.xp.broadcast_to(input, new)
 
 
 @kernel("Tile", since=6, halves=True)

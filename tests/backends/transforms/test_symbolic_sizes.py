@@ -53,6 +53,11 @@ CASES = {
     "  y = ConstantOfShape(n)",
     "half a size": "f = Cast<to = 1>(h)  p = Mul(f, half)  r = Ceil(p)  n = Cast<to = 7>(r)"
     "  y = ConstantOfShape(n)",
+    "a multiple": "f = Cast<to = 1>(h)  p = Mul(f, half)  r = Ceil(p)  d = Div(r, half)"
+    "  n = Cast<to = 7>(d)  y = ConstantOfShape(n)",
+    "einsum": 'y = Einsum<equation = "bchw,bdhw->bcd">(x, x)',
+    "einsum of three": 'y = Einsum<equation = "...hw,...hv,...hv->...wv">(x, x, x)',
+    "expand to a higher rank": "t = Concat<axis = 0>(three, s)  y = Expand(x, t)",
     "rounded share": "f = Cast<to = 1>(h)  p = Mul(f, most)  r = Floor(p)  n = Cast<to = 7>(r)"
     "  y = ConstantOfShape(n)",
     "range": "n = Squeeze(h)  y = Range(unit, n, unit)",

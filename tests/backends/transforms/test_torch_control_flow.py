@@ -60,9 +60,13 @@ def test_graph_follows_the_data_and_has_gradients(torch, trace, model):
         assert_matches(found, aa.to_numpy(expected), rtol=1e-5, atol=1e-6)
 
 
-def test_branches_of_unequal_shape_are_refused(torch):
+def test_branches_may_differ_in_size_but_not_in_rank(torch):
+    module = aa.to_torch(parse(BRANCH % "Concat<axis = 0>(x, x)"))
+    program = exported(torch, module)
+    for x in (torch.ones(2, 2), -torch.ones(2, 2)):
+        assert_matches(program(x), aa.to_numpy(module(x)))
     with pytest.raises(aa.InvalidArgumentError, match=r'"choose": output 0 is .* in one branch'):
-        exported(torch, aa.to_torch(parse(BRANCH % "Concat<axis = 0>(x, x)")))
+        exported(torch, aa.to_torch(parse(BRANCH % "ReduceSum<keepdims = 0>(x)")))
 
 
 def test_exported_loop_stops_at_the_limit(torch):
