@@ -107,3 +107,21 @@ def test_compiled_session_pads_a_stream_of_lengths(library, name):
     for batch, more in [(2, 0), (2, 1), (3, 7), (4, 15), (2, 2)]:
         feeds = model.feeds(batch, shortest + more)
         check(library, model, lambda *_, feeds=feeds: session.run(None, feeds), feeds)
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize("name", ["silero", pytest.param("piper", marks=pytest.mark.full)])
+def test_torch_exports_branches_and_sizes_from_data(library, name):
+    model = MODELS[name]
+    feeds = model.feeds()
+    if name == "piper":
+        example, shapes = feeds, [(1, "l"), (1,), (3,)]
+        other = feeds | {"input": feeds["input"][:, :21], "input_lengths": np.array([21])}
+    else:
+        example, other = (
+            feeds | {"input": np.tile(feeds["input"], (n, 1)), "state": np.ones((2, n, 128), "f")}
+            for n in (2, 5)
+        )
+        shapes = [("b", "l"), (2, "b", 128), ()]
+    exported = export(library, aa.to_torch(model.path()), shapes, arrays_of(library, example))
+    check(library, model, exported, other)

@@ -25,6 +25,7 @@ from onnx_aa_backends._prepacking import note_constant
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import FakeTensor, base_or_self
 from onnx_aa_backends.torch.compiler import compiler_for
+from onnx_aa_backends.torch.exporting import around_run, read_symbols
 from onnx_aa_backends.torch.gradients import (
     detach,
     differentiate_as,
@@ -36,7 +37,6 @@ from onnx_aa_backends.torch.gradients import (
 from onnx_aa_backends.torch.layers import make_module
 from onnx_aa_backends.torch.modes import is_recording, unmixed
 from onnx_aa_backends.torch.namespace import xp
-from onnx_aa_backends.torch.unbacked import assuming_usual_sizes, read_symbols
 
 _CONSTANT = "_onnx_aa_constant"
 """Marks the memory of a tensor that later runs read again."""
@@ -85,8 +85,10 @@ def describe_device(device: torch.device) -> Backend:
         download=_download,
         overrides=overrides_in(__name__),
         on_cpu=device.type == "cpu",
-        device_name=lambda: torch.cuda.get_device_name(device) if is_cuda else str(device),
-        around_run=assuming_usual_sizes,
+        device_name=lambda: (
+            torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
+        ),
+        around_run=around_run,
         is_traced=is_traced,
         read_symbols=read_symbols,
         guard_gradient=partial(guard_gradient, is_traced),

@@ -7,6 +7,7 @@ they are used, because their modules load slowly or older releases lack them.
 from __future__ import annotations
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -91,9 +92,15 @@ def base_or_self(x: torch.Tensor) -> torch.Tensor:
     return x if x._base is None else x._base
 
 
+def _asserting(check: Callable[[Any, str], object], holds: Any, problem: str) -> None:
+    """Inductor pastes the message into C++ as it is, and a model's names may be in it."""
+    check(holds, re.sub(r"[^\w .,:;()\[\]=/'`+-]", " ", problem.replace('"', "'"), flags=re.ASCII))
+
+
 # Checks that a graph keeps; a convolution with TF32 off for one call; products of small integers.
 # https://github.com/pytorch/pytorch/blob/main/aten/src/ATen/native/native_functions.yaml
-assert_tensor, assert_scalar = torch._assert_async, torch.ops.aten._assert_scalar
+assert_tensor = partial(_asserting, torch._assert_async)
+assert_scalar = partial(_asserting, torch.ops.aten._assert_scalar)
 convolution = torch._convolution
 int8_product = torch._int_mm
 int4_product: Any = getattr(torch, "_weight_int4pack_mm_for_cpu", None)

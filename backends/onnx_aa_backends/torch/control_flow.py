@@ -39,7 +39,7 @@ from onnx_aa_backends.torch._private import (
     tree_leaves,
     tree_map_only,
 )
-from onnx_aa_backends.torch.unbacked import is_exporting
+from onnx_aa_backends.torch.exporting import is_exporting
 
 _HAS_GRADIENTS = torch.__version__ >= "2.9"
 """Since then all three operators can be differentiated."""

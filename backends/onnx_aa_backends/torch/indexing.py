@@ -34,7 +34,11 @@ def torch_take(ctx: Context, x: Array, indices: Array, *, axis: int) -> Array:
     if not x.is_cpu or not is_plain_inference([x]):
         if not (is_recording() and ctx.is_in_users_trace(x)):
             return NotImplemented
-        return torch.ops.aten.index(x, [*[None] * (axis % x.ndim), indices])  # `x[:, indices]`
+        # `x[:, indices]`. Inductor fails on a constant index of rank 0.
+        y = torch.ops.aten.index(
+            x, [*[None] * (axis % x.ndim), indices if indices.ndim else indices[None]]
+        )
+        return y if indices.ndim else y.squeeze(axis)
     if not indices.ndim:
         return x.select(axis, indices.item())
     try:

@@ -1,4 +1,4 @@
-"""Sizes and slices that values decide, under `jit` and in exported programs."""
+"""Sizes, slices and branches that values decide, under `jit` and through the exporters."""
 
 import io
 from importlib.resources import files
@@ -210,3 +210,28 @@ def test_the_torchscript_exporter_is_refused(library):
     for outer in (module, torch.nn.Sequential(module)):
         with pytest.raises(aa.InvalidArgumentError, match=r"aa\.save"):
             torch.onnx.export(outer, (torch.ones(1, 1, 8, 8),), io.BytesIO(), dynamo=False)
+
+
+@pytest.mark.only("torch")
+@pytest.mark.full
+@pytest.mark.parametrize("freezing", [False, True])
+def test_aotinductor_takes_shared_constants_and_names_as_text(library, tmp_path, freezing):
+    import torch
+
+    require_symbols(library)
+    model = parse("""g (float[2, 1, 4] x, bool c) => (y)
+        <float[1, 1, 2] w = {1, -2}, float half = {0.5}, int64 first = {0}, int64[1] odd = {7}> {
+        scaled = Mul(w, half)  a = Conv(x, scaled)  b = Mul(a, half)  row = Gather(b, first)
+        y = If(c) <then_branch = t () => (p) { p = Add(row, half) },
+            else_branch = e () => (q) { q = Reshape(row, odd) }>
+    }""")
+    model.graph.node[-1].attribute[1].g.node[0].name = '"); abort(); //\\'
+    example = tuple(library.array(x) for x in (random(2, 1, 4), np.array(True)))
+    with torch.no_grad():
+        file = torch._inductor.aoti_compile_and_package(
+            torch.export.export(aa.to_torch(model), example),
+            package_path=str(tmp_path / "model.pt2"),
+            inductor_configs={"freezing": freezing},
+        )
+    compiled = torch._inductor.aoti_load_package(file)
+    check(library, model, compiled, random(2, 1, 4, seed=1), np.array(True))

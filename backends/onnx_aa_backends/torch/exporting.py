@@ -1,4 +1,4 @@
-"""Sizes that depend on data, which `torch.export` follows with unbacked symbols."""
+"""What only `torch.export` needs. Above all, it follows sizes from data with unbacked symbols."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
+from torch.overrides import TorchFunctionMode
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
@@ -30,12 +32,34 @@ def read_symbols(x: Array) -> list[Any] | None:
     return [item.item() for item in x.long().flatten()]
 
 
-def assuming_usual_sizes(plan: object, run: Callable[[], Any]) -> Any:
-    """Run with an answer to each comparison of unbacked symbols, where torch would raise."""
+def around_run(plan: object, run: Callable[[], Any]) -> Any:
+    """An export gets an answer to each comparison of unbacked symbols, where torch would raise."""
     if not is_exporting():
         return run()
-    with _private.deciding_unbacked(_decide):
+    with _private.deciding_unbacked(_decide), _ReadingConstantsOnce():
         return run()
+
+
+class _ReadingConstantsOnce(TorchFunctionMode):
+    """Inductor's freezing deletes a constant that is read twice, once one reader is folded."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._views: dict[int, tuple[Array, Array]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if get_innermost_proxy_mode() is not None and func.__name__ != "__get__":
+            args, kwargs = _private.tree_map_only(torch.Tensor, self._view, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+    def _view(self, x: Array) -> Array:
+        if _private.is_fake(x) or x.is_meta:
+            return x
+        if id(x) not in self._views:
+            with _private.without_dispatch_modes():
+                own = x.detach()  # Another run in the same program reads another constant.
+            self._views[id(x)] = x, torch.ops.aten.alias(own)
+        return self._views[id(x)][1]
 
 
 def _decide(condition: Any, ranges: Any) -> tuple[bool, bool]:
