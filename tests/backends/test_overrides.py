@@ -18,7 +18,9 @@ from tests.backends.sweeps import SWEEPS
 pytestmark = pytest.mark.only("numpy", "torch", "jax")
 
 ONLY_ON_X86 = {("torch", name) for name in ("erf", "erfc", "quantized_linear", "quantized_conv")}
-ONLY_IN_GRAPHS = {("torch", name) for name in ("cond", "loop", "scan", "take_along_axis")}
+ONLY_IN_GRAPHS = {
+    ("torch", name) for name in ("cond", "loop", "scan", "take_along_axis", "nonzero", "suppress")
+}
 """They take only fake tensors. tests/backends/transforms runs the graphs that they make."""
 MOST_TRIES = 40
 """For each call that the override is to accept."""

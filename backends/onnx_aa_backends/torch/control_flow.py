@@ -253,6 +253,9 @@ class Captures:
 
         with disable_proxy_modes_tracing(), _CaptureMode(read, made), self._uploading():
             results: Values = repeatable(body)(*inputs)
+            for y in filter(is_on_host, results):  # The graph will need their uploads.
+                if _are_alike(y, y):
+                    self.own(y)
         for y in device_arrays(results):
             read(y)
         return results

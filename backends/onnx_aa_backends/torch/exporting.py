@@ -11,9 +11,10 @@ from torch.fx.experimental.proxy_tensor import get_innermost_proxy_mode
 from torch.overrides import TorchFunctionMode
 
 from onnx_aa.core.context import Context
+from onnx_aa.core.overrides import PRIMITIVES
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.indexing import nonzero
-from onnx_aa.tuned.networks import suppress, suppress_in_a_loop
+from onnx_aa.tuned.networks import suppress_in_a_loop
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import _private
 
@@ -83,7 +84,7 @@ def torch_nonzero(ctx: Context, mask: Array) -> Array:
     return torch.nonzero(mask).T if is_exporting() and mask.ndim else NotImplemented
 
 
-@override(suppress)
+@override(PRIMITIVES["suppress"])
 def torch_suppress(
     ctx: Context, boxes: Array, scores: Array, limit: Any, *thresholds: Any
 ) -> Array:

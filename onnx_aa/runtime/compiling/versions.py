@@ -96,7 +96,7 @@ class Versions:
     def _key(self, signature: Hashable, outline: Outline | None) -> object:
         """With an outline, that of all code for many sizes."""
         inputs = ("family", outline.family) if outline else ("signature", signature)
-        return inputs, self._may_assume, current_run().slices_fit
+        return inputs, self._may_assume, current_run().assumes_fit
 
     def _fitting(
         self, candidates: Iterable[Compiled], outline: Outline, inputs: Sequence[Value]

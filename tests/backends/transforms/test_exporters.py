@@ -235,3 +235,17 @@ def test_aotinductor_takes_shared_constants_and_names_as_text(library, tmp_path,
         )
     compiled = torch._inductor.aoti_load_package(file)
     check(library, model, compiled, random(2, 1, 4, seed=1), np.array(True))
+
+
+@pytest.mark.only("torch")
+@pytest.mark.libraries
+@pytest.mark.full
+def test_the_dynamo_exporter_writes_a_valid_model(library):
+    import torch
+
+    path, x = files("onnx_aa") / "data" / "digits.onnx", random(2, 1, 8, 8)
+    model = torch.onnx.export(
+        aa.to_torch(path).eval(), (library.array(x),), dynamo=True
+    ).model_proto
+    results = run_onnxruntime(model, {model.graph.input[0].name: x})
+    assert_matches(results, run_onnxruntime(path, {"images": x}), 1e-4, 1e-5)
