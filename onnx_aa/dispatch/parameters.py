@@ -92,7 +92,9 @@ class Parameter:
         return kind(value) if kind in _SCALARS else value
 
     def _from_symbolic(self, value: Symbolic) -> Any:
-        """Symbols stand in for integers only."""
+        """Symbols stand in for integers only. A mask is left to its kernel."""
+        if self._class is np.ndarray and value.type == DataType.BOOL:
+            return value
         kind = self._item_class if self._class is tuple else self.kind
         if value.items is None or kind not in (int, int | float):
             value.refuse()

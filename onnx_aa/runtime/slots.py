@@ -153,7 +153,8 @@ class Slots:
                 return transfer.to_host(backend, array, type_)
             except TracedValueError:
                 pass
-            if value in bounds and current_run().assumes_fit:
+            is_mask = node is not None and node.op_type == "Compress" and value not in leaving
+            if is_mask or (value in bounds and current_run().assumes_fit):
                 return Symbolic(element_type(type_), None, array, "a tensor")
             is_size = type_ in INTEGERS and value not in bounds and value not in leaving
             if is_size and (symbols := backend.read_symbols(array)) is not None:

@@ -8,7 +8,7 @@ from onnx_ir import DataType
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
 from onnx_aa.core.symbols import as_numbers, is_at_least, smaller
-from onnx_aa.core.value_types import Array
+from onnx_aa.core.value_types import Array, HostArray
 from onnx_aa.kernels._checks import check_choice, check_shape, normalize_axis
 from onnx_aa.kernels._indices import (
     check_element_indices,
@@ -18,7 +18,7 @@ from onnx_aa.kernels._indices import (
     positions_along,
     reshape_along,
 )
-from onnx_aa.kernels._kernel import Condition, kernel
+from onnx_aa.kernels._kernel import kernel
 from onnx_aa.primitives.indexing import slice_axis
 from onnx_aa.primitives.matmul import upcast
 
@@ -78,8 +78,8 @@ def gather_nd(ctx: Context, data: Array, indices: Array, batch_dims: int = 0) ->
     return ctx.primitives.take(table, rows, axis=0)
 
 
-@kernel("Compress", since=9, halves=True, data_dependent=True)
-def compress(ctx: Context, input: Array, condition: Condition, axis: int | None = None) -> Array:
+@kernel("Compress", since=9, halves=True)
+def compress(ctx: Context, input: Array, condition: HostArray, axis: int | None = None) -> Array:
     """The slices along `axis` at which `condition` is true, or such elements of the flat input.
 
     Slices past the end of `condition` are dropped.
