@@ -7,6 +7,7 @@ caches to learn which programs a run has added, and evicts just those.
 
 from __future__ import annotations
 
+import atexit
 from collections import deque
 from collections.abc import Callable
 from threading import RLock
@@ -108,3 +109,4 @@ def _evict(keys: _Keys) -> None:
 
 if _private.release_buffers:
     after_release.append(_private.release_buffers)
+    atexit.register(after_release.remove, _private.release_buffers)  # JAX may go before a session.

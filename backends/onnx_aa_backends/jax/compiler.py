@@ -71,8 +71,10 @@ def _known(constants: Sequence[Array], fold: _Executable | None) -> list[Array]:
 def _compile(function: Callable[..., Sequence[Array]], arguments: Sequence[Array]) -> Code:
     # A new function each time, because JAX remembers traces by the function's identity.
     traced = jax.make_jaxpr(lambda *arrays: function(*arrays))(*arguments)
-    jaxpr, fold, needed = _fold_weights(traced.jaxpr, traced.consts)
-    known = _known(traced.consts, fold)
+    # JAX's own wrapper of a NumPy constant does not survive pickling.
+    given = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in traced.consts]
+    jaxpr, fold, needed = _fold_weights(traced.jaxpr, given)
+    known = _known(given, fold)
     # XLA simplifies around the scalars that it sees, but would copy each weight into the program.
     scalars = [known[index] if np.size(known[index]) == 1 else None for index in needed]
     picks = [index if x is None else None for index, x in zip(needed, scalars, strict=True)]
@@ -82,7 +84,7 @@ def _compile(function: Callable[..., Sequence[Array]], arguments: Sequence[Array
         return jax.core.eval_jaxpr(jaxpr, constants, *arrays)
 
     weights = [None if index is None else known[index] for index in picks]
-    return _Code(_Executable.of(run, weights, list(arguments)), traced.consts, fold, picks)
+    return _Code(_Executable.of(run, weights, list(arguments)), given, fold, picks)
 
 
 def _fold_weights(

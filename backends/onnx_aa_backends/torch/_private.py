@@ -149,7 +149,8 @@ def inductor_compile(graph: Any, inputs: Any, options: dict[str, Any]) -> Callab
     options = options | {"cpp_wrapper": is_native, "fx_graph_cache": False}
     with import_module("torch._functorch.config").patch(enable_autograd_cache=False), _lowerings():
         code = inductor.compile_fx(graph, inputs, compile_inner, options)
-    names = getattr(found[0].current_callable, "__globals__", {}) if found else {}
+    # A graph that computes nothing is handed back as it is.
+    names = getattr(getattr(found[0], "current_callable", None), "__globals__", {})
     if "inductor_entry" not in names:
         return lambda tensors: code(*tensors)
     library = Path(names["inductor_entry"].__self__.__file__).read_bytes()

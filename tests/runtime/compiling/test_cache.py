@@ -232,3 +232,17 @@ def test_it_can_be_turned_off_and_does_without_a_folder(stored, monkeypatch, tmp
     monkeypatch.setenv(cache.SIZE_VARIABLE, "1")
     (tmp_path / "onnx_aa").write_text("a file in the folder's place")
     assert stored.compilations() == 1
+
+
+@on_jax
+def test_constants_that_a_trace_makes_on_the_host_are_stored(stored):
+    text = """g (float[1, 2, 4, 4] x) => (y) <
+        float step = {0.1}, uint8 zero = {3}, int64[8] pads = {0, 0, 1, 1, 0, 0, 1, 1},
+        float[4] scales = {1, 1, 1.5, 1.5}
+    > {
+        padded = Pad<mode = "reflect">(x, pads)
+        resized = Resize<mode = "linear">(padded, , scales)
+        q = QuantizeLinear(resized, step, zero)
+        y = MaxPool<kernel_shape = [2, 2], pads = [1, 1, 1, 1]>(q)
+    }"""
+    assert [stored.compilations(text, [{"x": floats(1, 2, 4, 4)}]) for _ in range(2)] == [1, 0]

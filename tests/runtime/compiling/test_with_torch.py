@@ -141,3 +141,10 @@ def test_a_replay_reads_its_feeds_and_hands_out_none_of_its_buffers(library, mon
     assert [y.tolist() for y in (*first, *second)] == [[-1, -2], False, [-3, -4], True]
     cuda.graph.side_effect = RuntimeError("operation not permitted when stream is capturing")
     assert compiler._replayed(code, [x], x.device) is code
+
+
+def test_a_graph_that_computes_nothing_gives_copies(compiler):
+    session = compiler.session("g (float[2] x) => (y) { y = Identity(x) }", optimize=False)
+    y = session(x=(x := compiler.array(floats(2))))["y"]
+    assert_matches(y, floats(2))
+    assert (compiler.calls, y.data_ptr() == x.data_ptr()) == (1, False)
