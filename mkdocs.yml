@@ -59,6 +59,7 @@ nav:
   - Studying:
       - comparing.md
       - testing.md
+      - optimisers.md
       - semantics.md
       - accuracy.md
   - Reference:
