@@ -51,6 +51,8 @@ class Symbolic:
     """The same value on the device, unless the items are all numbers and symbols."""
     source: str = ""
     """The operator that left it without items."""
+    is_all_set: bool = False
+    """Whether it is known all the same that no element is zero."""
 
     @classmethod
     def of(

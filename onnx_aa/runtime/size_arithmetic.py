@@ -137,7 +137,15 @@ def on_symbols(
     """Run a call whose inputs are all on the host, and of which some hold symbols."""
     op = on_host.call.operator
 
+    fill = on_host.call.attributes.get("value") if op.op_type == "ConstantOfShape" else None
+
     def run_on_device() -> Sequence[Value]:
+        x, xp = inputs[0], backend.xp
+        if (
+            op.op_type == "NonZero" and x.is_all_set and x.ndim == 1
+        ):  # torch's way to write a range.
+            dtype = backend.dtype(DataType.INT64)
+            return [xp.arange(x.shape[0], dtype=dtype, device=backend.device)[None, :]]
         return on_device.run(*on_device.place(backend, inputs, shape=True))
 
     try:
@@ -145,7 +153,7 @@ def on_symbols(
         results = _items(on_host, inputs)
     except _NoRuleError:
         return [
-            Symbolic(element_type(on_host.output_type(i)), None, y, op.op_type)
+            Symbolic(element_type(on_host.output_type(i)), None, y, op.op_type, bool(np.all(fill)))
             if hasattr(y, "shape") and not isinstance(y, HOST_ARRAYS)
             else y
             for i, y in enumerate(run_on_device())

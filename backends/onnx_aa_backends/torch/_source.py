@@ -94,9 +94,9 @@ def torch_attention(
         mask = mask[(None,) * (4 - mask.ndim)].to(
             torch.bool if mask.dtype == torch.bool else q.dtype
         )
-    return functional.scaled_dot_product_attention(
-        q, k, v, mask, scale=scale, enable_gqa=bool(q.shape[1] != k.shape[1])
-    )
+    if q.shape[1] != k.shape[1]:
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    return functional.scaled_dot_product_attention(q, k, v, mask, scale=scale)
 
 
 def torch_conv(

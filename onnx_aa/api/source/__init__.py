@@ -67,6 +67,10 @@ def to_source(
     copier = Copier(get_backend(library).source_forms() if library else {})
     split = split_weights(model, inputs, outputs, {}, with_statistics=False)
     with naming_file(model):
+        if "__metadata__" in split.parameters:
+            raise InvalidArgumentError(
+                'safetensors cannot hold a weight "__metadata__". Rename it.'
+            )
         text, constants = _model_file(split, copier)
     files: dict[str, str | Mapping[str, HostArray]] = {
         "__init__.py": text,

@@ -20,7 +20,7 @@ _RESERVED = {
     *("ctx", "params", "keys", "layer_params", "ops", "xp", "np", "partial", "l", "_"),
     *("abs", "bool", "float", "int", "len", "max", "min", "str", "tuple"),
 }
-_SHORTEST_LAYER, _MOST_TRIED = 3, 64
+_SHORTEST_LAYER, _LONGEST_LAYER, _MOST_TRIED = 3, 1024, 64
 
 
 class Line(NamedTuple):
@@ -121,7 +121,7 @@ class Module:
             if needs_xp and line.targets != ["ctx"]:
                 text.append("    xp = ctx.xp")
                 needs_xp = False
-            declare(line.targets, position)
+            declare(line.targets, position - bool(line.loop))  # A loop reads its inputs again.
             targets, value = named(", ".join(line.targets)), named(line.value)
             if line.loop:
                 text += [line.loop, wrapped(value, f"        {targets} = ")]
@@ -223,7 +223,7 @@ def _repeats(
     """
     _, kinds = np.unique([re.sub(r"([λπ])\d+", r"\1", x.text) for x in lines], return_inverse=True)
     runs = []
-    for period in range(_SHORTEST_LAYER, len(lines) // 2 + 1):
+    for period in range(_SHORTEST_LAYER, min(len(lines) // 2, _LONGEST_LAYER) + 1):
         edges = np.flatnonzero(np.diff(kinds[period:] == kinds[:-period], prepend=0, append=0))
         spans = edges.reshape(-1, 2)
         runs += [(a, b + period, period) for a, b in spans[np.diff(spans)[:, 0] >= period].tolist()]

@@ -91,7 +91,6 @@ class Context:
     """The library and device of the first array that is not NumPy's, and a call's element types."""
 
     full_precision: Any = nullcontext
-    on_cpu = True
     input_types: Sequence[Any] = ()
     output_types: Sequence[Any] = ()
     """None for an output that is left out."""
@@ -167,6 +166,8 @@ class Context:
         return True
 
     # A library's own forms ask these. The answers are those for a program that the user traces.
+
+    on_cpu = True
 
     def is_in_users_trace(self, x: Array) -> bool:
         return True

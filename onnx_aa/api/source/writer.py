@@ -261,6 +261,8 @@ class Writer:
         if expression is None or (DataType.FLOAT16 in types and not kernel.halves):
             return None
         texts = list(map(self.placed, given))
+        if len(set(texts)) < len(texts) and re.search("[<>]", expression):
+            return None  # A linter takes `x < x` for a slip.
         for i, value in enumerate(given if len(given) == 2 and "xp" not in expression else ()):
             tensor = self._survey.constant(value)
             if (
@@ -422,8 +424,8 @@ def _unwritable(bound: Bound) -> str | None:
     call = bound.call
     if not call.operator.is_built_in and not call.operator.from_function_body:
         return "its kernel is not built in"
-    if call.operator.op_type == "Gradient":
-        return "it takes a gradient"
+    if call.bodies and not call.operator.from_function_body and call.operator.domain:
+        return "it runs its subgraphs in a way of its own"
     if any(isinstance(x, str) and "fp4" in x for x in call.attributes.values()):
         return "it works on float4"
     for type_ in filter(None, [*call.input_types, *bound.output_types]):

@@ -22,6 +22,8 @@ if sys.argv[2] != "jax.numpy":
 import numpy as np
 sys.path.insert(0, sys.argv[1])
 xp, results = importlib.import_module(sys.argv[2]), []
+for name in sys.argv[3:]:
+    importlib.import_module(name)
 for name, inputs in pickle.load(sys.stdin.buffer):
     package = importlib.import_module(name)
     outputs = package.forward(package.load(xp), *map(xp.asarray, inputs))
@@ -55,9 +57,9 @@ def run(package, library, *inputs):
         return aa.to_numpy(list(package.forward(package.load(xp), *map(moved, inputs))))
 
 
-def run_alone(parent, library, calls):
+def run_alone(parent, library, calls, *imported):
     """The results of each pair of a package's name and its inputs."""
-    command = [sys.executable, "-c", _ALONE, str(parent), NAMESPACES[library]]
+    command = [sys.executable, "-c", _ALONE, str(parent), NAMESPACES[library], *imported]
     done = subprocess.run(command, input=pickle.dumps(calls), capture_output=True)
     assert not done.returncode, done.stderr.decode()
     return pickle.loads(done.stdout)

@@ -1,6 +1,7 @@
 """A written package computes what its model does, reads well, and needs nothing of ours."""
 
 import ast
+import re
 import sys
 from functools import partial
 from importlib.resources import files
@@ -11,7 +12,10 @@ import pytest
 from onnx import numpy_helper
 
 import onnx_aa as aa
+from onnx_aa.api.source import fused, standalone
+from onnx_aa.api.source.copying import Copier
 from onnx_aa.cli import main
+from onnx_aa.kernels._kernel import FUSED, KERNELS
 from tests.api.source.packages import complaints_of_ruff, namespace, run, run_alone, written
 from tests.node_cases import (
     assert_case_matches,
@@ -27,6 +31,7 @@ from tests.support import assert_matches, parse
 
 DIGITS = files("onnx_aa") / "data" / "digits.onnx"
 RULES = ["--isolated", "--line-length=100", "--extend-select=B,C4,E,F,I,PIE,RET,RUF,SIM,UP,W"]
+NEVER_COPIED = {"Constant", "Gradient", "Shape", "Size"}
 WIDE_UNSIGNED = {np.dtype(name) for name in ("uint16", "uint32", "uint64")}
 
 
@@ -280,6 +285,24 @@ def test_only_the_operators_that_are_needed_are_copied(tmp_path):
     package = written(parse("g (float[N] x) => (y) { y = Softmax(x) }"), tmp_path)
     assert package.ops.softmax.__doc__ == aa.kernels.nn.softmax.softmax.__doc__
     assert sorted(package.ops.PRIMITIVES) == ["softmax"]
+
+
+@pytest.mark.libraries
+def test_every_definition_can_be_copied(tmp_path):
+    copier = Copier({})
+    for (domain, _), versions in KERNELS.items():
+        for kernel in versions.values():
+            has_own_bodies = domain and "Body" in kernel.function.__annotations__.values()
+            is_replaced = kernel.op_type in (fused.FORMS if domain == FUSED else NEVER_COPIED)
+            if not (kernel.host_only or has_own_bodies or is_replaced):
+                copier.name(kernel.function, options=[])
+    (tmp_path / "all_ops.py").write_text(text := copier.text(), encoding="utf-8")
+    assert not complaints_of_ruff(tmp_path, "--isolated", "--select=F")
+    assert not re.search(r"(?m)^\s*(from|import) (onnx|ml_dtypes)", text)
+    asked = set(re.findall(r"\bctx\.(\w+)", text))
+    context = standalone.Context(np.ones(1))
+    assert not {name for name in asked if not hasattr(context, name)}
+    assert run_alone(tmp_path, "numpy", [], "all_ops") == []
 
 
 def test_a_folder_with_files_is_refused_and_an_empty_one_is_not(tmp_path):

@@ -61,6 +61,7 @@ CASES = {
     "rounded share": "f = Cast<to = 1>(h)  p = Mul(f, most)  r = Floor(p)  n = Cast<to = 7>(r)"
     "  y = ConstantOfShape(n)",
     "range": "n = Squeeze(h)  y = Range(unit, n, unit)",
+    "range by NonZero": "o = ConstantOfShape<value = int64[1] {1}>(h)  y = NonZero(o)",
     "float range": "n = Squeeze(h)  f = Cast<to = 1>(n)  o = Cast<to = 1>(unit)"
     "  y = Range(o, f, o)",
     "slice": "a = Slice(x, one, last, two)  y = Slice(a, zero, far, three, two)",
