@@ -88,6 +88,7 @@ def stacked_layers(count, returns_each=False):
 
 
 @pytest.mark.parametrize("returns_each", [False, True])
+@pytest.mark.full_on_jax
 def test_layers_that_repeat_are_one_function_for_any_size(library, form, tmp_path, returns_each):
     model = stacked_layers(3, returns_each)
     package = written(model, tmp_path, form)
@@ -135,6 +136,7 @@ def test_gradients_are_those_of_to_function_and_save_takes_the_weights(library, 
 
 
 @pytest.mark.only("torch")
+@pytest.mark.full
 def test_torch_exports_and_compiles_a_package_for_any_size(library, form, tmp_path):
     import torch
 
@@ -196,6 +198,7 @@ FUSING = {
 
 
 @pytest.mark.parametrize("name", FUSING)
+@pytest.mark.full_on_jax
 def test_what_a_session_decides_while_it_runs_is_right(library, form, tmp_path, name):
     model = parse(f"""g (float[A, B] x, float[C, D, E] other) => (y)
         <float[1, 1] two = {{2}}, int64[1] one = {{1}}, int64[1] minus = {{2}},
@@ -205,6 +208,7 @@ def test_what_a_session_decides_while_it_runs_is_right(library, form, tmp_path, 
     check(model, written(model, tmp_path, form), library, random(3, 4), random(2, 3, 4))
 
 
+@pytest.mark.full_on_jax
 def test_a_query_that_sees_no_key_gives_nan_as_the_nodes_do(library, form, tmp_path):
     model, mask = stacked_layers(1), np.zeros((2, 1, 1, 3), np.float32)
     mask[1] = -np.inf
@@ -335,6 +339,7 @@ def test_what_cannot_be_written_is_refused_by_name_first(tmp_path, node, problem
 
 @pytest.mark.libraries
 @pytest.mark.only("numpy", "torch", "jax")
+@pytest.mark.full_on_jax
 def test_packages_pass_ruff(library, form, tmp_path):
     for model in (DIGITS, stacked_layers(2), stacked_layers(2, True), parse(BRANCHING)):
         written(model, tmp_path, form)
