@@ -21,6 +21,8 @@ from onnx_aa_backends.jax.tracing import is_staging, is_tracer
 
 _OPTIONS: dict[str, Any] = {"xla_allow_excess_precision": False}
 """Otherwise a Cast to a half and back may round nothing."""
+_LEAN = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+"""Otherwise a CPU unpacks all quantised weights before the first layer runs."""
 _LARGE = 2**16
 _TREES = frozenset({"TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"})
 """XLA fuses a chain of look-ups by repeating the earlier ones for each use, without bound."""
@@ -31,8 +33,9 @@ class _Executable:
     compiled: Any
 
     @classmethod
-    def of(cls, function: Callable[..., Any], *arguments: Any) -> _Executable:
-        return cls(jax.jit(function).lower(*arguments).compile(_OPTIONS))
+    def of(cls, function: Callable[..., Any], weights: Any, *rest: Any) -> _Executable:
+        options = _OPTIONS | (_LEAN if any(map(_is_quantized, jax.tree.leaves(weights))) else {})
+        return cls(jax.jit(function).lower(weights, *rest).compile(options))
 
     def __reduce__(self) -> tuple[Any, ...]:
         (device,) = self.compiled.runtime_executable().local_devices()  # Sharded code is not kept.
@@ -98,7 +101,7 @@ def _fold_weights(
     for equation in jaxpr.eqns:
         inputs = _variables(equation.invars)
         must_stay = equation.effects or equation.primitive.name == "optimization_barrier"
-        is_quantized = any(x.aval.dtype.itemsize == 1 and x.aval.size >= _LARGE for x in inputs)
+        is_quantized = any(_is_quantized(x.aval) for x in inputs)
         is_constant = not (must_stay or is_quantized) and constant.issuperset(inputs)
         # What grows, as a broadcast does, costs less to fuse than to read from memory.
         if is_constant and _size(equation.outvars) <= _size(equation.invars):
@@ -114,6 +117,10 @@ def _fold_weights(
     fold = _Executable.of(partial(jax.core.eval_jaxpr, first), values) if folded else None
     places = {x: index for index, x in enumerate([*jaxpr.constvars, *folded])}
     return jaxpr.replace(constvars=needed, eqns=late), fold, [places[x] for x in needed]
+
+
+def _is_quantized(x: Array) -> bool:
+    return bool(x.dtype.itemsize == 1 and x.size >= _LARGE)
 
 
 def _variables(atoms: Sequence[Any]) -> list[Any]:

@@ -145,7 +145,8 @@ class CodeCache:
         backend, compiler = self._backend, self._backend.compiler
         if not (self._name and compiler and compiler.settings and _installation()):
             return None
-        modules = {getattr(f, "func", f).__module__ for f in backend.overrides.values()}
+        functions = [compiler.settings, *backend.overrides.values()]
+        modules = {getattr(f, "func", f).__module__ for f in functions}
         if any(module.partition(".")[0] not in _PACKAGES for module in modules):
             return None
         forms = (

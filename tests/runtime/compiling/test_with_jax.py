@@ -3,6 +3,7 @@
 import numpy as np
 import onnx.parser
 import pytest
+from onnx import numpy_helper
 
 import onnx_aa as aa
 from tests.oracles import run_onnxruntime
@@ -115,3 +116,18 @@ def test_a_few_rows_against_a_large_weight_keep_a_batch_sharded(library, axis_ty
     y = aa.Session(graph, "jax", weights=weights, compile=True)({"x": feed})["y"]
     assert_matches(y, x @ weights["w"] + weights["b"], atol=1e-5)
     assert y.sharding.is_equivalent_to(feed.sharding, ndim=3)
+
+
+def test_quantised_weights_become_floats_one_at_a_time(library, monkeypatch):
+    from onnx_aa_backends.jax.compiler import _Executable
+
+    made, real = [], _Executable.of
+    monkeypatch.setattr(_Executable, "of", lambda *a: made.append(real(*a)) or made[-1])
+    layer = "x{1} = com.microsoft.MatMulNBits<K = 512, N = 512, block_size = 32>(x{0}, w{0}, s)"
+    nodes = " ".join(layer.format(i, i + 1) for i in range(6))
+    model, scales = parse(f"g (float[8, 512] x0) => (x6) {{ {nodes} }}"), floats(512, 16) / 100
+    weights = {f"w{i}": np.full((512, 16, 16), 20 * i, np.uint8) for i in range(6)} | {"s": scales}
+    model.graph.initializer.extend(numpy_helper.from_array(x, n) for n, x in weights.items())
+    library.run_model(model, {"x0": floats(8, 512)}, compile=True)
+    memory = made[-1].compiled.memory_analysis()
+    assert memory.argument_size_in_bytes + memory.temp_size_in_bytes < 3 * 512 * 512 * 4
