@@ -23,7 +23,6 @@ from onnx_ir import DataType
 
 from onnx_aa.core.backend import Backend
 from onnx_aa.core.symbols import (
-    has_symbols,
     is_at_least,
     is_symbol,
     is_zero,
@@ -99,7 +98,9 @@ def by_rule(bound: Bound, kernel: Callable[..., Sequence[Value]]) -> Callable[..
     else:
         rule = broadcasting(element_rule(bound), name in _GROWING)
     if call.operator.reads_shape_only:
-        return lambda x: (to_size(kernel(x)[0]) if has_symbols(x.shape) else rule(x),)
+        # The others are symbols, or the tensors that `torch.jit.trace` makes of sizes.
+        numbers = frozenset({int, float}).issuperset
+        return lambda x: (rule(x) if numbers(map(type, x.shape)) else to_size(kernel(x)[0]),)
 
     def run(*inputs: Size) -> Sequence[Size]:
         if _CLASSES.issuperset(map(type, inputs)):

@@ -155,8 +155,10 @@ def _shallow_first(lines: list[Line]) -> list[Line]:
     depths: dict[str, int] = {}
 
     def is_deep(line: Line) -> bool:
-        """Whether it lies behind two lines with weights."""
-        depth = max((depths.get(x, 0) for x in variables(line.value)), default=0)
+        """Whether it lies behind two lines with weights. The shapes of others do not count."""
+        data = variables(re.sub(r"λ\d+\.shape", "", line.value))
+        read = [x for x in variables(line.value) if x in data or depths.get(x, 0) > 1]
+        depth = max((depths.get(x, 0) for x in read), default=0)
         depth += "π" in line.value or ", params" in line.value
         depths.update(dict.fromkeys(line.targets, depth))
         return depth > 1

@@ -264,15 +264,11 @@ class Writer:
         if len(set(texts)) < len(texts) and re.search("[<>]", expression):
             return None  # A linter takes `x < x` for a slip.
         for i, value in enumerate(given if len(given) == 2 and "xp" not in expression else ()):
-            tensor = self._survey.constant(value)
-            if (
-                tensor
-                and tensor.dtype in FLOATS
-                and not tensor.shape
-                and given[1 - i].const_value is None
-            ):
-                is_yoda = i == 0 and re.search("[<>]", expression)
-                texts[i] = texts[i] if is_yoda else _numbers(tensor.numpy())
+            tensor, is_yoda = self._survey.constant(value), i == 0 and re.search("[<>]", expression)
+            if tensor and not tensor.shape and not is_yoda and given[1 - i].const_value is None:
+                number = tensor.numpy()
+                if tensor.dtype in FLOATS or (tensor.dtype.is_integer() and 0 <= number < 2**31):
+                    texts[i] = _numbers(number)
         return expression.format(*texts)
 
     def _call(self, node: ir.Node, bound: Bound, is_size: bool) -> str:

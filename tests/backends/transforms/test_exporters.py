@@ -201,6 +201,17 @@ def test_a_branch_may_make_tables(library, node):
 
 
 @pytest.mark.only("torch")
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_follows_shape_arithmetic(library):
+    import torch
+
+    nodes = "s = Shape(x)  n = Gather(s, naught)  u = Unsqueeze(n, zero)"
+    model = model_of(f"{nodes}  t = Concat<axis = 0>(two, u, two)  y = Reshape(x, t)")
+    traced = torch.jit.trace(aa.to_torch(model), library.array(random(3, 4)))
+    check(library, model, traced, random(3, 4, seed=1))
+
+
+@pytest.mark.only("torch")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_the_torchscript_exporter_is_refused(library):
     import torch
