@@ -156,7 +156,8 @@ def test_attention_and_layers_fuse_in_bfloat16(library, graphs):
     assert graph["_linear_pointwise"] == _private.has_bfloat16()
 
 
-@pytest.mark.parametrize("bits", [4, *(pytest.param(n, marks=pytest.mark.full) for n in (2, 8))])
+@pytest.mark.full
+@pytest.mark.parametrize("bits", [2, 4, 8])
 def test_blocks_that_may_not_round_are_unpacked_by_the_code(library, graphs, bits):
     layer = f"com.microsoft.MatMulNBits<K = 250, N = 512, block_size = 32, bits = {bits}>"
     text = f"""g (float[1, 250] row, float[3, 250] rows) => (y, z) {{
