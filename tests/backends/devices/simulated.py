@@ -5,16 +5,19 @@ and refuses mixed devices; a dispatch mode shows each ATen operation to the devi
 """
 
 import sys
+from collections import Counter
 from contextlib import contextmanager
 from math import e, log2
 from types import ModuleType
 
+import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import onnx_aa as aa
 from onnx_aa.core import libraries
 
 CPU = torch.device("cpu")
@@ -49,6 +52,7 @@ class Accelerator(TorchFunctionMode):
         super().__init__()
         self.reads = 0
         """How often the host has waited for values."""
+        self.uploads = 0
         self.uploads_that_wait = 0
         """How often a copy to the device has waited for the work that is queued there."""
         self.calls = []
@@ -84,6 +88,7 @@ class Accelerator(TorchFunctionMode):
         self.calls.append((name, kwargs.copy()))
         self.reads += name in READS or target == CPU
         is_upload = source is None and name in ("to", "tensor", "asarray", "as_tensor")
+        self.uploads += is_upload
         self.uploads_that_wait += is_upload and not kwargs.get("non_blocking")
         if "device" in kwargs:
             kwargs["device"] = CPU
@@ -130,6 +135,59 @@ class Cuda(Accelerator):
                 rounds = torch.backends.cuda.matmul.allow_tf32
             args = [to_tf32(x) if rounds else x for x in args]
         return operation(*args, **kwargs)
+
+
+class CountingCuda(Cuda):
+    """A launch is an operation that writes a tensor, or a function that CUDA has a kernel for."""
+
+    FUSED = frozenset(["rms_norm", "scaled_dot_product_attention"])
+    FREE = frozenset([
+        "empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "detach",
+        "lift_fresh", "alias",
+    ])  # fmt: skip
+
+    def __init__(self):
+        super().__init__()
+        self.is_within_kernel = False
+        self.forget()
+
+    def forget(self):
+        self.launches, self.written, self.uploads, self.reads = Counter(), 0, 0, 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if self.is_within_kernel or func.__name__ not in self.FUSED:
+            return super().__torch_function__(func, types, args, kwargs)
+        self.is_within_kernel = True
+        try:
+            result = super().__torch_function__(func, types, args, kwargs)
+        finally:
+            self.is_within_kernel = False
+        self.note(func.__name__, result)
+        return result
+
+    def run(self, name, operation, args, kwargs):
+        result = super().run(name, operation, args, kwargs)
+        if not (self.is_within_kernel or operation.is_view or name in self.FREE):
+            self.note(name, result)
+            if "convolution" in name and args[2] is not None:  # cuDNN adds no bias.
+                self.note("add_", result)
+        return result
+
+    def note(self, name, result):
+        if made := [x for x in tensors_in(result) if x.numel()]:
+            self.launches[name] += 1
+            self.written += made[0].numel() * made[0].element_size()
+
+
+def count_launches(model, feeds):
+    """The device after a second run, and that run's results."""
+    with plugged_in(CountingCuda()) as device, torch.no_grad():
+        session = aa.Session(model, "torch:cuda", fallback="error")
+        feeds = {name: torch.from_numpy(np.array(x)).to("cuda") for name, x in feeds.items()}
+        session.run(None, feeds)
+        device.forget()
+        results = session.run(None, feeds)
+    return device, [y.as_subclass(torch.Tensor) for y in results]
 
 
 def to_tf32(x):
