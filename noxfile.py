@@ -1,6 +1,8 @@
 """`nox` runs what CI runs. `nox -s full` runs every sweep whole, and `nox -l` lists the rest."""
 
 import os
+import shutil
+from pathlib import Path
 
 import nox
 
@@ -39,6 +41,7 @@ VARIABLES = {
     # A module is compiled at its first import, and not again in every process.
     "PYTHONDONTWRITEBYTECODE": "",
 }
+LARGEST_BUNDLE_MB = 60
 WORKERS = ["-n", "auto", "--maxprocesses", "4", "--dist", "worksteal"]
 
 with_every_library = nox.session(venv_backend="none", requires=["environment"])
@@ -119,6 +122,38 @@ def torch_2_4(session: nox.Session) -> None:
     """Test against the torch that torch-directml pins. On Linux, its wheels take several GB."""
     install(session, ["torch==2.4.1"])
     run_alone(session, "torch", *WORKERS)
+
+
+@nox.session(allow_parallel=False)
+def floors(session: nox.Session) -> None:
+    """Test NumPy's backend with the oldest release of each dependency that we accept."""
+    oldest = [
+        need.replace(">=", "==") for need in nox.project.load_toml()["project"]["dependencies"]
+    ]
+    pins = Path("tests/requirements.txt").read_text(encoding="utf-8").splitlines()
+    names = {need.partition("==")[0] for need in oldest}
+    tools = [pin for pin in pins if "==" in pin and pin.partition("==")[0] not in names]
+    session.install("--no-compile", "-e", ".", *oldest, *tools)
+    run_alone(session, "numpy")
+
+
+@nox.session
+def bundle(session: nox.Session) -> None:
+    """Put wheels in dist/bundle, for `pip install --no-index --find-links FOLDER onnx-aa`.
+
+    They are for Python 3.12 on x86-64 Linux, unless other options for `pip download` follow `--`.
+    """
+    folder = Path("dist/bundle")
+    shutil.rmtree(folder, ignore_errors=True)
+    session.run("python", "-m", "pip", "wheel", "--no-deps", "--wheel-dir", str(folder), ".")
+    tags = [f"--platform=manylinux_2_{minor}_x86_64" for minor in range(17, 29)]
+    target = session.posargs or ["--python-version=3.12", *tags]
+    download = ["download", "--only-binary=:all:", "--dest", str(folder), *target]
+    session.run("python", "-m", "pip", *download, *map(str, folder.iterdir()))
+    megabytes = sum(wheel.stat().st_size for wheel in folder.iterdir()) / 1e6
+    session.log(f"{folder} has {megabytes:.0f} MB.")
+    if megabytes >= LARGEST_BUNDLE_MB:
+        session.error(f"It must stay under {LARGEST_BUNDLE_MB} MB.")
 
 
 @nox.session(allow_parallel=False)

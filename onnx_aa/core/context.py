@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from math import inf
+from math import inf, prod
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -15,7 +15,7 @@ from onnx_aa.core.errors import DispatchError, InvalidArgumentError, NarrowingEr
 from onnx_aa.core.libraries import host
 from onnx_aa.core.limits import Limits, check_tensor_size
 from onnx_aa.core.overrides import PRIMITIVES, implementation, primitive
-from onnx_aa.core.run import current_run
+from onnx_aa.core.run import Bounds, all_hold, current_run
 from onnx_aa.core.value_types import (
     NUMPY_DTYPES,
     UNKNOWN,
@@ -30,6 +30,10 @@ from onnx_aa.core.value_types import (
 T = TypeVar("T")
 
 __all__ = ["Context", "primitive"]
+
+_LARGEST_WAITING, _MOST_WAITING = 2**14, 256
+"""The elements of an array that is kept for a later check, and how many such arrays are."""
+_LOOKS_AFTER_FAILURE = 64
 
 
 class Primitives:
@@ -83,6 +87,7 @@ class Context:
         self._omitted_outputs = omitted_outputs
         self._backend = backend
         self._kept: dict[Hashable, Any] = {}
+        self._doubts = 0
 
     def wants(self, output: int) -> bool:
         """Whether an optional output is asked for. A kernel may return None for one that is not."""
@@ -166,19 +171,47 @@ class Context:
         is_ours = current_run().recording is not None or self._backend.computes_when_read
         return not is_ours and self.is_traced(x)
 
-    def assume(self, holds: Array) -> bool:
-        """Whether work may go on as if every element were true.
+    def assume(self, x: Array, low: float = -inf, high: float = inf) -> bool:
+        """Whether work may go on as if every element were true, or strictly between the bounds.
 
         A CPU looks. Compiled code and a run on an accelerator go on, and are repeated if that was
-        wrong. The user's own trace cannot be repeated, so it assumes nothing.
+        wrong; such a node then looks for a while. The user's own trace cannot be repeated, so it
+        assumes nothing.
         """
-        run, is_traced = current_run(), self.is_traced(holds)
-        if not is_traced and (self.on_cpu or run.flags is None or not run.may_assume):
-            return bool(self.to_host(holds).all())
-        if run.flags is None or not run.may_assume or (is_traced and run.recording is None):
+        run, is_traced, bounds = current_run(), self.is_traced(x), Bounds(x, low, high)
+        may_defer = run.flags is not None and run.may_assume
+        if not is_traced and (self.on_cpu or self._doubts or not may_defer):
+            holds = bool(self.to_host(bounds.holds(self.xp)).all())
+            self._doubts = max(self._doubts - 1, 0) if holds else _LOOKS_AFTER_FAILURE
+            return holds
+        if not may_defer or (is_traced and run.recording is None):
             return False
-        run.flags.append(~self.xp.all(holds))
+        self.check_later(bounds)
         return True
+
+    def check_later(self, bounds: Bounds) -> None:
+        """Have the run repeated unless the bounds hold. Small arrays are checked together."""
+        xp, run = self.xp, current_run()
+        assert run.flags is not None
+        if run.recording is not None:
+            run.flags.append(~xp.all(bounds.holds(xp)))
+            return
+        is_small = prod(bounds.values.shape) <= _LARGEST_WAITING
+        run.flags.append(bounds if is_small else Bounds(xp.all(bounds.holds(xp))))
+        if len(run.flags) > _MOST_WAITING:
+            run.flags[:] = [Bounds(all_hold(xp, run.flags))]
+
+    def shared(self, function: Callable[..., T], x: Array, *args: Hashable) -> T:
+        """`function(ctx, x, *args)`, which nodes in a row on an accelerator compute only once."""
+        latest, key = current_run().latest, (function, x.ndim)
+        if latest is None or self.is_traced(x) or self._backend.needs_gradient(x):
+            return function(self, x, *args)
+        if key in latest and latest[key][0] is x and latest[key][1] == args:
+            return cast(T, latest[key][2])
+        y = function(self, x, *args)
+        if not (hasattr(y, "ndim") and self.is_traced(y)):  # JAX traces work on constants too.
+            latest[key] = x, args, y
+        return y
 
     def is_in_range(self, y: Array, least: float = -inf) -> bool:
         """Whether a plain form's result may stand, because it is finite and above `least`.
@@ -188,7 +221,7 @@ class Context:
         if self.may_read(y):
             values = self.to_host(y)
             return not values.size or bool(least < values.min() and values.max() < inf)
-        return self.is_in_users_trace(y) or self.assume((y > least) & (y < inf))
+        return self.is_in_users_trace(y) or self.assume(y, least)
 
     def may_check(self, x: Array) -> bool:
         """Whether to read an array's values only in order to validate them."""
@@ -212,7 +245,7 @@ class Context:
             refuse = self._backend.refuse_later
             return x if refuse is None else refuse(x, flag, error)
         if run.flags is not None:
-            run.flags.append(flag)
+            self.check_later(Bounds(~flag))
             return xp.where(faults, xp.zeros_like(x), x)
         if self.to_host(flag):
             raise error

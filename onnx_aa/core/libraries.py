@@ -5,12 +5,14 @@ from __future__ import annotations
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import entry_points
 from typing import Any, TypeAlias
 
 import array_api_compat
 import numpy as np
+from onnx_ir import DataType
 
 from onnx_aa.core.backend import Backend, Library, Symbols, device_key
 from onnx_aa.core.errors import DeviceInitError, FallbackWarning, InvalidArgumentError
@@ -188,6 +190,10 @@ def _unregistered_library(xp: Any) -> Library:
         # CuPy makes arrays and runs kernels on its current device, whatever `device=` says.
         is_scope = isinstance(device, AbstractContextManager)
         scope = device if is_scope else nullcontext()
-        return Backend.from_namespace(name, xp, device, on_cpu=on_cpu, current=scope)
+        backend = Backend.from_namespace(name, xp, device, on_cpu=on_cpu, current=scope)
+        if not hasattr(xp, "float16"):  # The standard has none, so its list of dtypes has none.
+            return backend
+        half = xp.asarray(np.zeros(1, np.float16), device=device).dtype
+        return replace(backend, dtypes={**backend.dtypes, DataType.FLOAT16: half})
 
     return Library(owns=lambda value: False, start=start)

@@ -65,7 +65,7 @@ def implementation(
     rescues = RESCUES.get(definition, ()) if backend.keeps_range else ()
     function: Function = partial(definition, ctx)
     for form in [*forms, native] if native else forms:
-        function = _unless_declined(partial(form, ctx), function)
+        function = unless_declined(partial(form, ctx), function)
     for wrapper in (*rescues, *GUARDS.get(definition, ())) if guarded else rescues:
         function = partial(wrapper, ctx, function)
     return function
@@ -77,7 +77,7 @@ def _register(table: dict[Function, list[Function]], keys: tuple[Function, ...],
     return function
 
 
-def _unless_declined(form: Function, otherwise: Function) -> Function:
+def unless_declined(form: Function, otherwise: Function) -> Function:
     def run(*args: Any, **kwargs: Any) -> Any:
         result = form(*args, **kwargs)
         return otherwise(*args, **kwargs) if result is NotImplemented else result

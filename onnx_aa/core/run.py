@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
+from math import inf
 from typing import Any, NamedTuple
 
 from onnx_aa.core.value_types import Array
@@ -18,11 +20,38 @@ class Draws:
         self.counts: dict[Hashable, int] = {}
 
 
+class Bounds(NamedTuple):
+    """A check that every element lies strictly between two numbers, or for booleans is true."""
+
+    values: Array
+    low: float = -inf
+    high: float = inf
+
+    def holds(self, xp: Any) -> Array:
+        x, low, high = self
+        return x if x.dtype == xp.bool else (x > low) & (x < high)
+
+
+def all_hold(xp: Any, checks: Sequence[Bounds]) -> Array:
+    """As one boolean. Checks with the same bounds share their launches."""
+    groups = defaultdict(list)
+    for x, low, high in checks:
+        groups[x.dtype, low, high].append(xp.reshape(x, (-1,)))
+
+    def join(parts: list[Array]) -> Array:
+        return parts[0] if len(parts) == 1 else xp.concat(parts)
+
+    return xp.all(join([Bounds(join(xs), *key[1:]).holds(xp) for key, xs in groups.items()]))
+
+
 class Run(NamedTuple):
     """What the steps of a run share besides their values. `running` changes it for a scope."""
 
-    flags: list[Array] | None = None
-    """Where values are not read at once: booleans that are true if the work must be repeated."""
+    flags: list[Any] | None = None
+    """Where values are not read at once, what tells whether the work must be repeated: `Bounds`,
+    or in a recording booleans that are true if so."""
+    latest: dict[Hashable, tuple[Any, ...]] | None = None
+    """On an accelerator: for each function of `Context.shared`, its last arguments and result."""
     may_assume: bool = True
     """Whether work may take a plain form on trust, since repeating it is harmless and rare."""
     recording: Any = None

@@ -15,7 +15,7 @@ import numpy as np
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError, TracedValueError
 from onnx_aa.core.overrides import Function, guard
-from onnx_aa.core.run import Draws, current_run
+from onnx_aa.core.run import Bounds, Draws, current_run
 from onnx_aa.core.seeds import Numbers
 from onnx_aa.core.symbols import (
     as_numbers,
@@ -55,6 +55,13 @@ def _check_range(
         return x
     if ctx.may_check(x):
         return run(x, first, last, describe)
+    state = current_run()
+    waits = state.flags is not None and state.recording is None and not ctx.is_traced(x)
+    if waits and ctx.limits.check_indices is not False and -(2**31) <= first <= last < 2**31:
+        within = ctx.xp.clip(x, first, last) if x.dtype == ctx.index_dtype else None
+        if within is not None and not ctx.is_traced(within):  # JAX traces work on constants too.
+            ctx.check_later(Bounds(within == x))
+            return within
     return ctx.unless_faulty(x, lambda: (x < first) | (x > last), describe(None))
 
 

@@ -73,7 +73,7 @@ def pad(
             parts = [_border(ctx, x, axis, before, value), x, _border(ctx, x, axis, after, value)]
             x = ctx.xp.concat([part for part in parts if not is_zero(part.shape[axis])], axis=axis)
         else:
-            sources = _sources(ctx, x.shape[axis], before, after, mode)
+            sources = ctx.primitives.pad_sources(x.shape[axis], before, after, mode)
             x = ctx.primitives.take(x, sources, axis=axis)
     return x
 
@@ -85,7 +85,8 @@ def _border(ctx: Context, x: Array, axis: int, width: int, value: Array | float)
     return ctx.xp.full(shape, value, dtype=x.dtype, device=ctx.device)
 
 
-def _sources(ctx: Context, size: int, before: int, after: int, mode: str) -> Array:
+@primitive
+def pad_sources(ctx: Context, size: int, before: int, after: int, mode: str) -> Array:
     """For each position of a padded axis, the one that it copies."""
     is_symbolic = has_symbols((size, before, after))
     xp, where = (ctx.xp, {"device": ctx.device}) if is_symbolic else (np, {})
@@ -161,12 +162,25 @@ def nonzero(ctx: Context, mask: Array) -> Array:
 
 
 @primitive
+def sort_order(ctx: Context, x: Array, *, descending: bool = False) -> Array:
+    """The indices that sort the last axis. Ties keep their order, and NaN is the largest."""
+    xp = ctx.xp
+    if not ctx.type_of(x).is_floating_point():
+        return xp.argsort(x, descending=descending, stable=True)
+    # The standard leaves open where NaN goes, and CUDA sorts it by its sign bit.
+    is_nan, along = xp.isnan(x), ctx.primitives.take_along_axis
+    order = xp.argsort(xp.where(is_nan, 0.0, x), descending=descending, stable=True)
+    groups = along(xp.astype(is_nan, xp.uint8), order, axis=-1)
+    return along(order, xp.argsort(groups, descending=descending, stable=True), axis=-1)
+
+
+@primitive
 def top_k(ctx: Context, x: Array, k: int, *, largest: bool) -> Array:
     """The indices of the k most extreme elements along the last axis, the most extreme first.
 
     Ties give the lower index first, and NaN is larger than everything else.
     """
-    order = ctx.xp.argsort(x, axis=-1, descending=largest, stable=True)
+    order = ctx.primitives.sort_order(x, descending=largest)
     if has_symbols((k, x.shape[-1])):  # A slice would have the smaller of the two as its size.
         return ctx.primitives.take(order, ctx.xp.arange(k, device=ctx.device), axis=-1)
     return order[..., :k]

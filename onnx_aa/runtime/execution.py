@@ -18,9 +18,9 @@ from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import InvalidArgumentError, NarrowingError
 from onnx_aa.core.libraries import backend_of
 from onnx_aa.core.limits import Limits
-from onnx_aa.core.run import current_run, running
+from onnx_aa.core.run import Bounds, all_hold, current_run, running
 from onnx_aa.core.symbols import has_symbols
-from onnx_aa.core.value_types import UNKNOWN, Array, Type, Value, element_type
+from onnx_aa.core.value_types import UNKNOWN, Type, Value, element_type
 from onnx_aa.dispatch.binder import Call, bind
 from onnx_aa.dispatch.fallback import Fallbacks, Rescue, check_gradients, cuts_gradients, explain
 from onnx_aa.dispatch.operator import Operator
@@ -78,7 +78,7 @@ def execute(
         try:
             if not changes:
                 return attempt(backend, prepare, values, types, names)
-            with running(**changes):
+            with running(**changes, latest={} if defers else run.latest):
                 results = attempt(backend, prepare, values, types, names)
             if not _is_any_set(backend, changes.pop("flags", ())):
                 return results
@@ -154,11 +154,11 @@ def _with_64_bits(
     return backend.widening.run(run, values)
 
 
-def _is_any_set(backend: Backend, flags: Sequence[Array]) -> bool:
+def _is_any_set(backend: Backend, flags: Sequence[Bounds]) -> bool:
     if not flags:
         return False
     with backend.current:
-        return bool(backend.download(backend.xp.any(backend.xp.stack(flags))))
+        return not backend.download(all_hold(backend.xp, flags))
 
 
 def _are_traced(values: Sequence[Value]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from inspect import signature
+from math import inf
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,6 +19,7 @@ from onnx_aa.kernels.attention import group_query as gqa
 from onnx_aa.kernels.attention._heads import attend, merge_heads, positions
 from onnx_aa.kernels.attention.rotary import angles_at, rotate
 from onnx_aa.primitives.attention import both_masks, masked_softmax, sees_nothing
+from onnx_aa.primitives.matmul import upcast
 
 _DEFAULTS = {p.name: p.default for p in signature(gqa.group_query_attention).parameters.values()}
 del _DEFAULTS["ctx"]
@@ -35,8 +37,8 @@ def _every_query_sees_a_key(ctx: Context, scores: Array, bias: Array | None) -> 
 def _decode(ctx: Context, *inputs: Any, **keywords: Any) -> Any:
     """Where every item's new tokens follow a full cache, positions are numbers and rows slices."""
     a = SimpleNamespace(**_DEFAULTS | dict(zip(_DEFAULTS, inputs, strict=False)) | keywords)
-    is_read = ctx.may_read(a.seqlens_k) and ctx.may_read(a.query)
-    if not ((is_read or current_run().is_compiling) and _is_usual(ctx, a)):
+    is_traced = ctx.is_traced(a.seqlens_k) or ctx.is_traced(a.query)
+    if (is_traced and not current_run().is_compiling) or not _is_usual(ctx, a):
         return NotImplemented
     q, k, v = gqa.split_qkv(ctx, a.query, a.key, a.value, a.num_heads, a.kv_num_heads)
     (batch, heads, queries, size), keys = q.shape, a.total_sequence_length
@@ -120,25 +122,34 @@ def fused_attention(
 
     # For a query that sees no key the primitive gives zeros, and the nodes may not.
     is_where = mask is not None and mask.dtype == xp.bool
-    if mask is not None and is_where:  # Padded batches have such queries, so nothing is assumed.
-        _require(mask.ndim and all(map(ctx.may_read, (q, k, v, mask))))
-        mask = ~mask if true_hides else mask
-        _require(ctx.to_host(xp.any(mask, axis=-1)).all())
+    if mask is not None and is_where:  # Padded batches have such queries, so no trace assumes.
+        _require(mask.ndim and not any(map(ctx.is_traced, (q, k, v, mask))))
+        mask = ctx.shared(_inverted, mask) if true_hides else mask
+        _require(ctx.shared(_leaves_each_a_key, mask))
     elif mask is not None:
         _require(clears_nan or not ctx.is_in_users_trace(mask))
         mask = mask if bias is None else mask + bias
-        _require(clears_nan or ctx.assume(~sees_nothing(ctx, mask)))
+        _require(clears_nan or ctx.shared(_leaves_each_a_key, mask))
 
     q = q if divisor is None else q / divisor
     if missing:
         q, k, v = (xp.reshape(x, (*(1,) * missing, *x.shape)) for x in (q, k, v))
     y = ctx.primitives.attention(q, xp.matrix_transpose(k), v, mask, scale=scale)
     if (is_where or clears_nan) and (
-        ctx.is_in_users_trace(y) or not ctx.assume(~xp.isnan(xp.sum(y)))
+        ctx.is_in_users_trace(y) or not ctx.assume(xp.sum(upcast(ctx, y)))
     ):
         _require(not is_where)  # Where would have replaced the hidden scores of NaN.
         y = xp.where(xp.isnan(y), xp.sum(v * 0, axis=-2, keepdims=True), y)
     return xp.reshape(y, y.shape[missing:]) if missing else y
+
+
+def _inverted(ctx: Context, mask: Array) -> Array:
+    return ~mask
+
+
+def _leaves_each_a_key(ctx: Context, mask: Array) -> bool:
+    is_seen = mask if mask.dtype == ctx.xp.bool else mask != -inf
+    return ctx.assume(ctx.xp.any(is_seen, axis=-1 if mask.ndim else None))
 
 
 def _require(fits: object) -> None:

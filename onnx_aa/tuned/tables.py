@@ -37,6 +37,15 @@ def keep_by_shapes(build: Function, shapes: int) -> None:
         return NotImplemented if is_symbolic else remembered(*args, **kwargs)
 
 
+def keep_on_device(primitive: Function, build: Function, sizes_of: Function) -> None:
+    """Have a node on an accelerator keep its latest tables, made for a run's sizes."""
+    latest = _keeping(build)
+
+    @tuned(primitive)
+    def kept(ctx: Context, *args: Any) -> Any:
+        return NotImplemented if ctx.on_cpu or has_symbols(sizes_of(*args)) else latest(ctx, *args)
+
+
 def _keeping(build: Function) -> Function:
     def kept(ctx: Context, *args: Any, **kwargs: Any) -> Any:
         # An attribute is the same object on every run, which spares a long list its hashing.

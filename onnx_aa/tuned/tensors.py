@@ -19,7 +19,7 @@ from onnx_aa.kernels.math.matmul import grouped_linear, squared_distances
 from onnx_aa.kernels.tensor.shapes import tile
 from onnx_aa.primitives.bits import binades
 from onnx_aa.primitives.einsum import LONG_SUM, read_equation
-from onnx_aa.primitives.indexing import slice_axis
+from onnx_aa.primitives.indexing import pad_sources, slice_axis, sort_order
 from onnx_aa.primitives.matmul import (
     LONGER_THAN_ANY_LAYER,
     bounded_matmul,
@@ -29,7 +29,7 @@ from onnx_aa.primitives.matmul import (
     steady_matmul,
     upcast,
 )
-from onnx_aa.tuned.tables import keep
+from onnx_aa.tuned.tables import keep, keep_on_device
 
 _MOST_RUNS = 8
 """Past this many exact runs in float32, a CPU is faster in float64. Most GPUs never are."""
@@ -37,6 +37,7 @@ _MOST_DIFFERENCES = 2**22
 """How many CDist holds at a time."""
 
 keep(code_values, float_spacings, binades)
+keep_on_device(pad_sources, pad_sources, lambda *arguments: arguments[:3])
 _read_equation = lru_cache(maxsize=1024)(read_equation)
 
 
@@ -149,6 +150,13 @@ def _all_axes_at_once(ctx: Context, coordinates: Array, sizes: Sequence[int]) ->
     strides = ctx.asarray([prod(sizes[axis + 1 :]) for axis in range(len(sizes))])
     terms = ctx.xp.astype(coordinates, strides.dtype, copy=False) * strides
     return ctx.xp.sum(terms, axis=-1, dtype=strides.dtype)
+
+
+@tuned(sort_order)
+def _one_sort(ctx: Context, x: Array, *, descending: bool = False) -> Array:
+    if not ctx.type_of(x).is_floating_point() or not ctx.assume(x == x):
+        return NotImplemented
+    return ctx.xp.argsort(x, descending=descending, stable=True)
 
 
 @tuned(tile)

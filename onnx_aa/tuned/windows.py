@@ -31,7 +31,7 @@ from onnx_aa.primitives.windows import (
     sum_pool,
     tap_positions,
 )
-from onnx_aa.tuned.tables import keep_by_shapes
+from onnx_aa.tuned.tables import keep_by_shapes, keep_on_device
 
 Parts: TypeAlias = Sequence[Array]
 """Arrays of one shape that are pooled together, such as values and their positions."""
@@ -57,6 +57,11 @@ def _positions_from_host(ctx: Context, windows: Windows, sizes: Sequence[int]) -
     if has_symbols(chain(sizes, *windows.pads)):
         return NotImplemented
     return ctx.asarray(tap_positions(Context(host(), ctx.limits), windows, [*map(int, sizes)]))
+
+
+keep_on_device(
+    tap_positions, _positions_from_host, lambda windows, sizes: chain(sizes, *windows.pads)
+)
 
 
 @tuned(conv)

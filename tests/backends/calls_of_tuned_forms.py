@@ -226,3 +226,9 @@ def run_experts(d):
 
     chosen = np.argsort(d.rng.random((tokens, count)))[:, : d.integer(1, 2)].astype(np.int32)
     return call(expert, count, d.floats((tokens, 8), np.float32), chosen)
+
+
+@sweep("sort_order", exact=True)
+def sort_order(d):
+    x = d.floats(d.shape(500), np.float32, special=d.chance())
+    return call(x.round(), descending=d.chance())

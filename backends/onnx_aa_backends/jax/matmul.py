@@ -85,9 +85,12 @@ def precision() -> jax.lax.Precision | None:
     return None if is_chosen else jax.lax.Precision.HIGHEST
 
 
-def full_precision() -> AbstractContextManager[Any]:
-    """The same as a scope, which holds for this thread alone."""
-    return nullcontext() if precision() is None else jax.default_matmul_precision("highest")
+def full_precision(dtype: DType = jnp.float32) -> AbstractContextManager[Any]:
+    """The same as a scope for this thread, or for widened halves the fastest that holds them."""
+    level = {"float16": "tensorfloat32", "bfloat16": "bfloat16"}.get(
+        jnp.dtype(dtype).name, "highest"
+    )
+    return nullcontext() if precision() is None else jax.default_matmul_precision(level)
 
 
 _MOST_SCORES_AT_ONCE = 2**20
@@ -151,7 +154,8 @@ def jax_attention(
         return NotImplemented
     scores = (*q.shape[:3], k.shape[2])
     ctx.reserve(scores, accumulator(q))
-    if not (ctx.on_cpu and is_at_least(prod(scores), _MOST_SCORES_AT_ONCE + 1)):
-        return _attention(q, k, v, mask, scale, is_causal)
-    forms = _attention_by_head, _attention
-    return by_platform(ctx, *forms, q, k, v, mask, scale=scale, is_causal=is_causal)
+    with full_precision(q.dtype):
+        if not (ctx.on_cpu and is_at_least(prod(scores), _MOST_SCORES_AT_ONCE + 1)):
+            return _attention(q, k, v, mask, scale, is_causal)
+        forms = _attention_by_head, _attention
+        return by_platform(ctx, *forms, q, k, v, mask, scale=scale, is_causal=is_causal)

@@ -35,7 +35,7 @@ from onnx_aa.tuned.windows import find_maxima_by_axes, max_by_axes, suits_taps, 
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.jax.gradients import differentiate_as
 from onnx_aa_backends.jax.jitted import jitted
-from onnx_aa_backends.jax.matmul import precision
+from onnx_aa_backends.jax.matmul import full_precision, precision
 from onnx_aa_backends.jax.tracing import by_platform
 
 _MOST_UNROLLED_TAPS = 49
@@ -68,12 +68,13 @@ def jax_conv(
         x = ctx.primitives.pad(x, [(0, 0), (0, 0), *windows.pads])
         windows = windows._replace(pads=((0, 0),) * len(windows.pads))
     arrays = upcast(ctx, x), upcast(ctx, w), bias
-    if is_depthwise and taps <= _MOST_UNROLLED_TAPS:
-        y = by_platform(ctx, _depthwise_conv, _conv, *arrays, windows=windows, group=group)
-    elif is_product and group == 1:
-        y = by_platform(ctx, _conv_as_product, _conv, *arrays, windows=windows, group=group)
-    else:
-        y = _conv(*arrays, windows, group)
+    with full_precision(x.dtype):
+        if is_depthwise and taps <= _MOST_UNROLLED_TAPS:
+            y = by_platform(ctx, _depthwise_conv, _conv, *arrays, windows=windows, group=group)
+        elif is_product and group == 1:
+            y = by_platform(ctx, _conv_as_product, _conv, *arrays, windows=windows, group=group)
+        else:
+            y = _conv(*arrays, windows, group)
     return y.astype(x.dtype)
 
 
@@ -111,14 +112,15 @@ def jax_conv_transpose(
     if not _is_supported(x, w) or 0 in sizes or has_symbols(chain(*windows.pads)):
         return NotImplemented
     arrays = upcast(ctx, x), upcast(ctx, w)
-    if max(windows.dilations) > 1 or any(map(mod, windows.kernel, windows.strides)):
-        y = _conv_transpose(*arrays, windows, group)
-    else:
-        shape = (x.shape[0], group * w.shape[1], *map(mul, x.shape[2:], windows.strides))
-        ctx.reserve(shape, x.dtype)
-        y = by_platform(
-            ctx, _conv_by_phases, _conv_transpose, *arrays, windows=windows, group=group
-        )
+    with full_precision(x.dtype):
+        if max(windows.dilations) > 1 or any(map(mod, windows.kernel, windows.strides)):
+            y = _conv_transpose(*arrays, windows, group)
+        else:
+            shape = (x.shape[0], group * w.shape[1], *map(mul, x.shape[2:], windows.strides))
+            ctx.reserve(shape, x.dtype)
+            y = by_platform(
+                ctx, _conv_by_phases, _conv_transpose, *arrays, windows=windows, group=group
+            )
     return add_bias(ctx, y, bias).astype(x.dtype)
 
 

@@ -25,6 +25,7 @@ from onnx_aa_backends._prepacking import note_constant
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import FakeTensor, base_or_self
 from onnx_aa_backends.torch.compiler import compiler_for
+from onnx_aa_backends.torch.cuda import with_cuda_forms
 from onnx_aa_backends.torch.exporting import around_run, read_symbols
 from onnx_aa_backends.torch.gradients import (
     detach,
@@ -74,6 +75,7 @@ def start(device: Any) -> Backend:
 
 def describe_device(device: torch.device) -> Backend:
     lacking = {DataType.DOUBLE, DataType.COMPLEX128} if device.type == "mps" else set()
+    is_cuda, overrides = device.type == "cuda", overrides_in(__name__)
     return Backend(
         name="torch",
         xp=xp,
@@ -83,11 +85,9 @@ def describe_device(device: torch.device) -> Backend:
         upload=partial(_upload, device),
         upload_constant=lambda array: _constant(array, device),
         download=_download,
-        overrides=overrides_in(__name__),
+        overrides=with_cuda_forms(overrides) if is_cuda else overrides,
         on_cpu=device.type == "cpu",
-        device_name=lambda: (
-            torch.cuda.get_device_name(device) if device.type == "cuda" else str(device)
-        ),
+        device_name=lambda: torch.cuda.get_device_name(device) if is_cuda else str(device),
         around_run=around_run,
         is_traced=is_traced,
         read_symbols=read_symbols,

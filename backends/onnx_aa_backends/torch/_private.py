@@ -107,6 +107,13 @@ int4_product: Any = getattr(torch, "_weight_int4pack_mm_for_cpu", None)
 pack_int4: Any = getattr(torch, "_convert_weight_to_int4pack_for_cpu", None)
 has_vnni: Callable[[], bool] = getattr(torch.cpu, "_is_vnni_supported", lambda: False)
 
+# CUDA's own kernels. Choosing one for attention would otherwise take a global setting.
+# https://github.com/pytorch/pytorch/blob/main/aten/src/ATen/native/cuda/int4mm.cu
+# https://github.com/pytorch/pytorch/blob/main/aten/src/ATen/native/transformers/attention.cpp
+cuda_int4_product, cuda_pack_int4 = torch._weight_int4pack_mm, torch._convert_weight_to_int4pack
+flash_attention = torch._scaled_dot_product_flash_attention
+efficient_attention = torch._scaled_dot_product_efficient_attention
+
 # oneDNN's layers with weights that are packed once. Only Inductor is meant to call them.
 # https://github.com/pytorch/pytorch/blob/main/torch/_inductor/fx_passes/mkldnn_fusion.py
 # https://github.com/pytorch/pytorch/blob/main/torch/_inductor/fx_passes/quantization.py

@@ -152,7 +152,7 @@ def torch_layer_norm(
         y = functional.layer_norm(rows, shape, weight, shift, epsilon)
     else:
         y, _, inverse = torch.native_layer_norm(rows, shape, weight, shift, epsilon)
-        if not (inverse.min().item() > 0 if ctx.may_read(x) else ctx.assume(inverse > 0)):
+        if not (inverse.min().item() > 0 if ctx.may_read(x) else ctx.assume(inverse, 0)):
             return NotImplemented
     return y if is_fused else torch.addcmul(upcast(ctx, bias), y, upcast(ctx, scale)).to(x.dtype)
 

@@ -18,6 +18,7 @@ from onnx_aa.tuned.attention import LEAST_CACHE_BYTES, with_room
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import data_address, is_forward_mode, is_lazy_copy
+from onnx_aa_backends.torch.cuda import attention_without_cudnn
 from onnx_aa_backends.torch.gradients import may_differentiate
 from onnx_aa_backends.torch.matmul import multiplies_natively
 from onnx_aa_backends.torch.modes import is_plain_inference
@@ -60,20 +61,37 @@ def torch_attention(
     if mask is None and q.is_cpu and not is_at_least(k.shape[2], _VECTOR_WIDTH):
         mask = q.new_zeros(k.shape[2])
     if mask is None:
-        return scaled_dot_product_attention(q, k, v, is_causal=is_causal, scale=scale, **options)
+        return _fused(ctx, q, k, v, None, is_causal=is_causal, scale=scale, **options)
 
     seen: Array = both_masks(ctx, mask, causal_mask(ctx, q, k)) if is_causal else mask
-    seen = seen.expand(*(1,) * (4 - max(seen.ndim, 1)), *seen.shape[:-1], k.shape[2])
     if _IS_RECENT and q.is_cpu:
-        return scaled_dot_product_attention(q, k, v, seen, scale=scale, **options)
-    is_boolean = seen.dtype is torch.bool
-    if seen.dtype in (torch.float32, torch.bfloat16) and not q.is_cpu:
-        # CUDA's kernel multiplies by log2(e), which turns the lowest float into -inf.
-        seen = torch.maximum(seen, seen / 2 + _MASKED / 2)
+        return _fused(ctx, q, k, v, _over_keys(seen, k.shape[2]), scale=scale, **options)
+    seen, is_fully_masked = ctx.shared(_safe_mask, seen, k.shape[2])
+    y = _fused(ctx, q, k, v, seen, is_causal=False, scale=scale, **options)
+    # In place, the heads stay side by side, so that merging them copies nothing.
+    return (y.masked_fill_ if is_plain_inference([y]) else y.masked_fill)(is_fully_masked, 0)
+
+
+def _fused(ctx: Context, q: Array, k: Array, v: Array, mask: Array | None, **options: Any) -> Array:
+    y = NotImplemented
+    if q.is_cuda and q.element_size() == 2 and not ctx.is_in_users_trace(q):
+        y = attention_without_cudnn(ctx, q, k, v, mask, **options)
+    return scaled_dot_product_attention(q, k, v, mask, **options) if y is NotImplemented else y
+
+
+def _over_keys(mask: Array, keys: int) -> Array:
+    return mask.expand(*(1,) * (4 - max(mask.ndim, 1)), *mask.shape[:-1], keys)
+
+
+def _safe_mask(ctx: Context, mask: Array, keys: int) -> tuple[Array, Array]:
+    """A mask in which each query sees a key, and whether it saw none before."""
+    seen, is_boolean = _over_keys(mask, keys), mask.dtype is torch.bool
+    if seen.dtype in (torch.float32, torch.bfloat16) and not seen.is_cpu:
+        # CUDA's kernel multiplies by log2(e), which turns the lowest float into -inf. So
+        # what lies below `_MASKED` moves halfway toward it.
+        seen = torch.maximum(seen, torch.rsub(seen, _MASKED / 2, alpha=-0.5))
     is_fully_masked = (~seen if is_boolean else seen == -inf).all(dim=-1, keepdim=True)
-    seen = seen.masked_fill(is_fully_masked, is_boolean)
-    y = scaled_dot_product_attention(q, k, v, seen, scale=scale, **options)
-    return y.masked_fill(is_fully_masked, 0)
+    return seen.masked_fill(is_fully_masked, is_boolean), is_fully_masked
 
 
 def _can_fuse(q: Array, k: Array, v: Array, mask: Array | None) -> bool:

@@ -10,7 +10,7 @@ from onnx_aa.primitives.einsum import einsum
 from onnx_aa.primitives.matmul import can_multiply, linear, matmul
 from onnx_aa.tuned.tensors import as_sublists
 from onnx_aa_backends._overrides import override
-from onnx_aa_backends.torch import onednn
+from onnx_aa_backends.torch import cuda, onednn
 
 
 def multiplies_natively(x: Array) -> bool:
@@ -20,7 +20,11 @@ def multiplies_natively(x: Array) -> bool:
 
 @override(matmul)
 def torch_matmul(ctx: Context, a: Array, b: Array, *, bound: int | None = None) -> Array:
-    return torch.matmul(a, b) if multiplies_natively(a) and can_multiply(a, b) else NotImplemented
+    if not multiplies_natively(a) or not can_multiply(a, b):
+        return NotImplemented
+    if cuda.would_round_sums(a, b):
+        return cuda.float32_product(ctx, a, b, None)
+    return torch.matmul(a, b)
 
 
 @override(linear)
@@ -29,6 +33,8 @@ def torch_linear(ctx: Context, x: Array, weight: Array, bias: Array | None = Non
         return NotImplemented
     if bias is not None and bias.shape != weight.shape[1:]:
         return NotImplemented
+    if cuda.would_round_sums(x, weight, bias):
+        return cuda.float32_product(ctx, x, weight, bias)
     y = onednn.packed_linear(ctx, x, weight, bias, activation=None)
     if y is not NotImplemented:
         return y

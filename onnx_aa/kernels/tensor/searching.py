@@ -133,9 +133,9 @@ def _slice_keys(ctx: Context, x: Array) -> Sequence[Array]:
 def _sort(ctx: Context, keys: Sequence[Array]) -> tuple[Array, Array]:
     """The stable order by these keys, and in it the first of each run of equals. NaN equals NaN."""
     xp, take = ctx.xp, ctx.primitives.take
-    order = xp.argsort(keys[-1], stable=True)
+    order = ctx.primitives.sort_order(keys[-1])
     for key in keys[-2::-1]:
-        order = take(order, xp.argsort(take(key, order, axis=0), stable=True), axis=0)
+        order = take(order, ctx.primitives.sort_order(take(key, order, axis=0)), axis=0)
     changes = []
     for key in keys:
         ordered = take(key, order, axis=0)

@@ -7,12 +7,16 @@ and refuses mixed devices; a dispatch mode shows each ATen operation to the devi
 import sys
 from collections import Counter
 from contextlib import contextmanager
+from copy import copy
+from functools import cache, partial
 from math import e, log2
 from types import ModuleType
 
 import numpy as np
 import pytest
 import torch
+from onnx_aa_backends.torch import cuda
+from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -115,15 +119,36 @@ class Cuda(Accelerator):
     type = "cuda"
     PRODUCTS = frozenset(["mm", "bmm", "addmm", "baddbmm", "mv", "dot", "convolution"])
 
+    ATTENTIONS = frozenset([
+        "scaled_dot_product_attention", "_scaled_dot_product_flash_attention",
+        "_scaled_dot_product_efficient_attention",
+    ])  # fmt: skip
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        own = {f.__name__: f for f in CUDA_ATTENTIONS}.get(func.__name__, func)
+        return super().__torch_function__(own, types, args, kwargs)
+
     def check_call(self, name, args):
         if name in ("lstm", "gru") and not all(h.is_contiguous() for h in tensors_in(args[1])):
             pytest.fail("rnn: hx is not contiguous")
-        mask = args[3] if name == "scaled_dot_product_attention" and len(args) > 3 else None
+        mask = args[3] if name in self.ATTENTIONS and len(args) > 3 else None
         if mask is not None and (mask.isfinite() & (mask.float() * log2(e)).isinf()).any():
             pytest.fail("the fused attention overflows on this mask")
 
     def run(self, name, operation, args, kwargs):
         """Products take no integers. They round float32 where torch's settings allow TF32."""
+        if name in CUDA_KERNELS:
+            return CUDA_KERNELS[name](*args, **kwargs)
+        if name in ("mm", "bmm") and len(args) == 3:  # With `out_dtype`.
+            assert args[0].element_size() == 2
+            return args[0].to(args[2]) @ args[1].to(args[2])
+        if name in ("mm", "bmm", "addmm") and adds_parts_as_halves(args[0].dtype):
+            (*bias, a, b), middle = args, args[-1].shape[-2] // 2
+            first, second = (
+                a[..., :middle] @ b[..., :middle, :],
+                a[..., middle:] @ b[..., middle:, :],
+            )
+            return sum(bias, first + second)
         if name in self.PRODUCTS or name == "_convolution":
             if not args[0].is_floating_point():
                 pytest.fail(f"CUDA has no {name} for {args[0].dtype}")
@@ -137,10 +162,68 @@ class Cuda(Accelerator):
         return operation(*args, **kwargs)
 
 
+# What follows keeps to the checks and layouts in torch's aten/src/ATen/native/cuda.
+
+
+def _scaled_dot_product_flash_attention(q, k, v, *, is_causal, scale):
+    assert not is_causal or q.shape[2] == k.shape[2], "it would align the last query and key"
+    return (scaled_dot_product_attention(q, k, v, is_causal=is_causal, scale=scale),)
+
+
+def _scaled_dot_product_efficient_attention(q, k, v, bias, keeps_sums, *, is_causal, scale):
+    assert keeps_sums or not (torch.is_grad_enabled() and q.requires_grad)
+    if bias is not None:
+        assert (bias.shape, bias.dtype) == ((*q.shape[:3], k.shape[2]), q.dtype)
+        assert [step % 8 for step in bias.stride()] == [0, 0, 0, 1]
+    return (scaled_dot_product_attention(q, k, v, bias, is_causal=is_causal, scale=scale),)
+
+
+def can_use_efficient_attention(p):
+    return p.query.shape[1] == p.key.shape[1] and not (p.query.shape[3] % 8 or p.value.shape[3] % 8)
+
+
+def can_use_flash_attention(p):
+    is_aligned = not p.is_causal or p.query.shape[2] == p.key.shape[2]
+    return p.attn_mask is None and is_aligned and p.query.shape[3] == p.value.shape[3] <= 256
+
+
+def multiply_bytes(a, b):
+    if not (len(a) > 16 and a.shape[1] % 8 == b.shape[1] % 8 == 0 and b.stride(0) == 1):
+        pytest.fail("cuBLAS has no product of such bytes")
+    assert a.dtype == b.dtype == torch.int8
+    return (a.double() @ b.double()).int()
+
+
+def pack_4_bits(codes, tiles):
+    """The real layout is the kernel's secret, so only the shape is kept to."""
+    assert codes.dtype == torch.uint8
+    assert tiles in (2, 4, 8)
+    return codes.clone().view(torch.int32).view(len(codes) // 8, -1, 32, tiles // 2)
+
+
+def multiply_4_bits(x, packed, group, steps):
+    assert x.dtype == steps.dtype == torch.bfloat16
+    assert x.is_contiguous()
+    assert group in (32, 64, 128, 256)
+    pairs = packed.view(torch.uint8).view(8 * len(packed), -1)
+    codes = torch.stack([pairs >> 4, pairs & 15], -1).view(len(pairs), -1, group)
+    scales, shifts = steps.permute(2, 1, 0)[..., None].float()
+    weight = ((codes - 8.0) * scales + shifts).flatten(1).bfloat16()
+    return (x.float() @ weight.float().T).bfloat16()
+
+
+CUDA_ATTENTIONS = (_scaled_dot_product_flash_attention, _scaled_dot_product_efficient_attention)
+CUDA_KERNELS = {
+    "_int_mm": multiply_bytes,
+    "_convert_weight_to_int4pack": pack_4_bits,
+    "_weight_int4pack_mm": multiply_4_bits,
+}
+
+
 class CountingCuda(Cuda):
     """A launch is an operation that writes a tensor, or a function that CUDA has a kernel for."""
 
-    FUSED = frozenset(["rms_norm", "scaled_dot_product_attention"])
+    FUSED = Cuda.ATTENTIONS | {"rms_norm"}
     FREE = frozenset([
         "empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "detach",
         "lift_fresh", "alias",
@@ -188,6 +271,11 @@ def count_launches(model, feeds):
         device.forget()
         results = session.run(None, feeds)
     return device, [y.as_subclass(torch.Tensor) for y in results]
+
+
+def adds_parts_as_halves(dtype):
+    name = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype)
+    return name and getattr(torch.backends.cuda.matmul, f"allow_{name}_reduced_precision_reduction")
 
 
 def to_tf32(x):
@@ -270,11 +358,23 @@ class DirectML(Accelerator):
         return module
 
 
+def _unseen(device, check, *arguments):
+    """A form's check at its first use is no part of what a run asks of the device."""
+    seen = {name: copy(value) for name, value in vars(device).items()}
+    try:
+        return check(*arguments)
+    finally:
+        vars(device).update(seen)
+
+
 @contextmanager
 def plugged_in(device):
     """No backend that starts on the device outlives it."""
     with pytest.MonkeyPatch.context() as patch, device:
         patch.setattr(libraries, "_started", dict(libraries._started))
+        patch.setattr(cuda, "_agrees", cache(partial(_unseen, device, cuda._agrees.__wrapped__)))
+        for ask in (can_use_flash_attention, can_use_efficient_attention):
+            patch.setattr(torch.backends.cuda, ask.__name__, ask)
         if isinstance(device, DirectML):
             package = device.package()
             patch.setitem(sys.modules, "torch_directml", package)

@@ -150,3 +150,10 @@ def test_a_library_with_devices_like_cupys(monkeypatch):
         backends.append(session.backend)
     assert backends[0] is backends[1]
     assert (backends[0].device, backends[0].on_cpu, Gpu.current) == (Gpu(1), False, 0)
+
+
+def test_unregistered_library_computes_in_float16_if_it_has_that():
+    session = aa.Session(parse("g (float16[2] x) => (y) { y = Add(x, x) }"), fallback="error")
+    y = session(x=Boxed(np.float16([1, 2.5])))["y"]
+    assert type(y) is Boxed
+    assert_matches(y, np.float16([2, 5]))

@@ -9,8 +9,11 @@ from array_api_compat import device as device_of
 
 import onnx_aa as aa
 from benchmarks.models import MODELS
+from onnx_aa.core.namespaces import amended
 from onnx_aa.core.overrides import RESCUES
 from onnx_aa.kernels._kernel import KERNELS
+from onnx_aa.primitives.indexing import sort_order
+from onnx_aa.primitives.quantization import dynamic_quantize
 from onnx_aa.research.explain import reachable
 from tests.backends.devices.cases import is_native, needs_values
 from tests.node_cases import check_case, data_sets
@@ -42,10 +45,10 @@ def check_case_in_place(runner, case):
 
 
 def may_leave_range(case):
-    """Whether a node's range is rescued, for which a run reads one flag."""
+    """Whether a node's range is rescued or assumed, for which a run reads one flag."""
     kernels = (KERNELS.get((node.domain, node.op_type), {}) for node in case.model.graph.node)
     used = (f for versions in kernels for k in versions.values() for f in reachable(k.function))
-    return any(function in RESCUES for function in used)
+    return any(function in (*RESCUES, sort_order, dynamic_quantize) for function in used)
 
 
 def counting_reads(backend):
@@ -93,7 +96,7 @@ def test_case_on_simulated_cuda(cuda, case):
         if is_returned_as_it_is and not needs_values(case, runner.backend):
             assert cuda.reads <= may_leave_range(case)
         check_devices(runner, results, expected)
-        if "scaled_dot_product_attention" in dict(cuda.calls) and expected[0].dtype == "float16":
+        if cuda.ATTENTIONS & dict(cuda.calls).keys() and expected[0].dtype == "float16":
             pytest.skip("placed rightly, but its values come from the CPU's float16 attention")
         check_case(runner, case)
 
@@ -278,3 +281,22 @@ def test_error_that_follows_from_an_overflow_on_an_accelerator_is_not_raised(cud
     }""")
     x = np.float32([3e38, 3e38])
     assert_matches(aa.Session(model, "torch:cuda")({"x": x})["y"], x)
+
+
+@pytest.mark.parametrize("place", [-np.inf, 0, np.inf])
+def test_nan_is_the_largest_wherever_the_library_sorts_it(library, place):
+    xp = library.backend.xp
+
+    def argsort(x, **options):
+        return xp.argsort(xp.where(x != x, xp.full_like(x, place), x), **options)
+
+    def only_floats(x, **options):
+        return (argsort if xp.isdtype(x.dtype, "real floating") else xp.argsort)(x, **options)
+
+    library.backend = replace(library.backend, xp=amended(xp, argsort=only_floats), overrides={})
+    x = np.float32([np.inf, -np.nan, 1, -np.inf, np.nan, 1])
+    model = """g (float[6] x) => (down, up, distinct) <int64[1] k = {6}> {
+        a, down = TopK(x, k)  b, up = TopK<largest=0>(x, k)  distinct = Unique(x) }"""
+    down, up, distinct = library.run_model(model, {"x": x})
+    assert (down.tolist(), up.tolist()) == ([1, 4, 0, 2, 5, 3], [3, 2, 5, 0, 1, 4])
+    assert_matches(distinct, np.float32([-np.inf, 1, np.inf, np.nan]))

@@ -119,3 +119,38 @@ def test_jax_multiplies_at_the_highest_precision_unless_asked(backend, op_type):
     assert jax.config.jax_default_matmul_precision is None
     with jax.default_matmul_precision("tensorfloat32"):
         assert precisions(backend, op_type) == {"HIGH"}
+
+
+@pytest.mark.only("jax")
+@pytest.mark.parametrize("op_type", [*CONVOLUTIONS, "Attention"])
+@pytest.mark.parametrize(("dtype", "level"), [("float16", "HIGH"), ("bfloat16", "DEFAULT")])
+def test_jax_leaves_halves_to_the_matrix_units(library, op_type, dtype, level):
+    """HIGH is TF32 on a GPU, which holds any float16. No device's DEFAULT rounds a bfloat16."""
+    import jax
+
+    inputs = [library.array(x).astype(dtype) for x in PRODUCTS[op_type][0]]
+    slope = jax.grad(lambda *arrays: call(library, op_type, arrays).astype("f").sum())
+    text = str(jax.make_jaxpr(slope)(*inputs))
+    assert set(re.findall(r"precision=\(Precision\.(\w+)", text)) == {level}
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize(
+    ("op_type", "left", "right"),
+    [
+        ("MatMul", (2, 3, 4), (4, 5)),
+        ("MatMul", (2, 1, 3, 4), (3, 4, 5)),
+        ("MatMul", (4,), (4, 5)),
+        ("Gemm", (3, 4), (4, 5)),
+    ],
+)
+def test_cuda_adds_no_partial_sums_as_halves(cuda, op_type, left, right):
+    import torch
+
+    a, b = np.broadcast_to(np.float16([4e4, 4e4, -4e4, -39968]), left), np.ones(right, "e")
+    bias = [np.ones(5, "e")] * (op_type == "Gemm")
+    with Runner("torch", "cuda") as runner:
+        y = runner.run(op_type, a, b, *bias)
+    assert_matches(y, sum(bias, np.float16(a.astype("f") @ b.astype("f"))))
+    if len(left) > 1:
+        assert torch.float32 in [keywords.get("out_dtype") for _, keywords in cuda.calls]
