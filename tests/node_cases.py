@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 import onnx
-from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.case.node import collect_testcases
 
 import onnx_aa as aa
 from onnx_aa.core.output import replacing
@@ -21,7 +21,7 @@ def node_cases():
     if not file.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
         with warnings.catch_warnings(action="ignore"), replacing(file) as scratch:
-            scratch.write_bytes(pickle.dumps(load_model_tests(kind="node")))
+            scratch.write_bytes(pickle.dumps(collect_testcases(None)))
     return {case.name: case for case in pickle.loads(file.read_bytes())}
 
 

@@ -145,6 +145,8 @@ def _resolve(op_type: str, domain: str, opset: int, own: Callable[..., Value] | 
         first = min(kernel.since for kernel in [*users, *built_in])
         later = range(first, newest_opset(domain) + 1)
         first = next((version for version in later if _schema(op_type, domain, version)), first)
+        if first <= opset:
+            raise refusal(f"because onnx {onnx.__version__} has no schema for it. Upgrade onnx.")
         raise refusal(f"at opset {opset}: it begins at opset {first}. Use that or a later one.")
     if domain == _NCHWC:
         raise refusal(

@@ -207,7 +207,12 @@ class Signature:
             )
 
         def texts(variable: str) -> Sequence[str]:
-            return constraints.get(variable, [variable])
+            """onnx may know a type that onnx_ir does not yet, and that no tensor then has."""
+            return [
+                text
+                for text in constraints.get(variable, [variable])
+                if re.findall(r"\w+", text)[-1].upper() in DataType.__members__
+            ]
 
         def attribute(declared: Any) -> Attribute:
             proto = declared.default_value

@@ -9,7 +9,6 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.model_container import make_large_model, make_large_tensor_proto
 from onnx.parser import parse_function, parse_graph, parse_node
 from onnx.reference.op_run import OpRun, OpRunExpand
-from onnx.reference.shape_annotation_checker import ShapeAnnotationError
 
 import onnx_aa as aa
 from benchmarks import reference as benchmark
@@ -230,12 +229,13 @@ def test_an_expanded_operator_runs_its_function_body():
 
 
 def test_annotations_are_checked_on_request(library):
+    checker = pytest.importorskip("onnx.reference.shape_annotation_checker")
     model = parse("g (float[N,2] x) => (float[N,2] y) { y = Concat <axis = 0> (x, x) }")
     evaluator, feeds = (
         aa.ReferenceEvaluator(model, check_shape_annotations=True),
         {"x": library.array(X)},
     )
-    with pytest.raises(ShapeAnnotationError):
+    with pytest.raises(checker.ShapeAnnotationError):
         evaluator.run(None, feeds)
     assert evaluator.run(None, feeds, check_shape_annotations=False)[0].shape == (4, 2)
     assert_matches(aa.ReferenceEvaluator(MODEL).run(None, feeds, check_shape_annotations=True), [Y])

@@ -10,13 +10,14 @@ import multiprocessing
 import platform
 import warnings
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from importlib.metadata import distributions
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from time import monotonic
 from typing import Any
 
-from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.errors import InvalidArgumentError, NoKernelError
 from onnx_aa.core.libraries import get_backend
 from onnx_aa.dispatch import registry
 from onnx_aa.dispatch.operator import qualified_name
@@ -85,9 +86,14 @@ class _Worker:
 
 
 def _operators() -> list[str]:
-    """Gradient differentiates other nodes, so no one-node model has it."""
-    names = ((d, op) for d in registry.KNOWN_OPSETS for op in registry.operator_names(d))
-    return [qualified_name(domain, op) for domain, op in names if op != "Gradient"]
+    """Gradient differentiates other nodes, so no one-node model has it. An older onnx lacks some."""
+    names = []
+    for domain, opset in registry.KNOWN_OPSETS.items():
+        for op in registry.operator_names(domain):
+            with suppress(NoKernelError):
+                registry.resolve(op, domain, opset)
+                names += [qualified_name(domain, op)] * (op != "Gradient")
+    return names
 
 
 def _tasks(part: str, only: Collection[str], compiles: bool) -> Iterator[tuple[str, Task]]:

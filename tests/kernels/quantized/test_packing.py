@@ -12,6 +12,9 @@ import onnx_aa as aa
 from tests.oracles import reference
 from tests.support import assert_matches
 
+if not onnx.defs.has("DequantizePacked"):
+    pytest.skip("this onnx does not have these operators yet", allow_module_level=True)
+
 FORMATS = re.findall(
     r"\| (gguf:\w+) \| \w+ \| (\d+) \| (\d+) \|", onnx.defs.get_schema("DequantizePacked").doc
 )

@@ -11,7 +11,8 @@ from tests.support import assert_matches
 
 T = DataType
 FLOAT8 = [T.FLOAT8E4M3FN, T.FLOAT8E4M3FNUZ, T.FLOAT8E5M2, T.FLOAT8E5M2FNUZ]
-SMALL_FLOATS = [*FLOAT8, T.FLOAT6E2M3, T.FLOAT6E3M2, T.FLOAT4E2M1]
+FLOAT6 = [type_ for type_ in T if type_.name.startswith("FLOAT6")]  # An old onnx_ir has none.
+SMALL_FLOATS = [*FLOAT8, *FLOAT6, T.FLOAT4E2M1]
 SMALL_INTEGERS = [T.INT4, T.UINT4, T.INT2, T.UINT2]
 NUMERIC = [t for t in T if t.is_floating_point() or t.is_integer() or t == T.BOOL]
 
