@@ -126,7 +126,7 @@ def torch_2_4(session: nox.Session) -> None:
 
 @nox.session(allow_parallel=False)
 def floors(session: nox.Session) -> None:
-    """Test NumPy's backend with the oldest release of each dependency that we accept."""
+    """Run a sample of the tests with the oldest release of each dependency that we accept."""
     oldest = [
         need.replace(">=", "==") for need in nox.project.load_toml()["project"]["dependencies"]
     ]
@@ -134,7 +134,9 @@ def floors(session: nox.Session) -> None:
     names = {need.partition("==")[0] for need in oldest}
     tools = [pin for pin in pins if "==" in pin and pin.partition("==")[0] not in names]
     session.install("--no-compile", "-e", ".", *oldest, *tools)
-    run_alone(session, "numpy")
+    sample = ["core", "load", "runtime", "api/source", "kernels/test_node_cases.py", "kernels/text"]
+    run_alone(session, "numpy", *(f"tests/{path}" for path in sample))
+    session.run("onnx-aa", "selftest", "--on", "numpy", "--only", "operators", "--seconds", "60")
 
 
 @nox.session

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+from warnings import warn
 
 from threadpoolctl import threadpool_limits
 
@@ -73,6 +74,7 @@ def _onnxruntime(model: Path, device: str | None) -> Engine:
     options.log_severity_level = 3
     provider = "CPUExecutionProvider" if device in (None, "cpu") else "CUDAExecutionProvider"
     if provider not in onnxruntime.get_available_providers():
-        raise SystemExit(f"Install an onnxruntime that has the {provider}, to compare with.")
+        warn(f"onnxruntime lacks the {provider}, so its times are the CPU's.", stacklevel=1)
+        provider = "CPUExecutionProvider"
     session = onnxruntime.InferenceSession(model, options, providers=[provider])
     return Engine(lambda feeds: session.run(None, feeds))

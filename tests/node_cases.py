@@ -1,6 +1,7 @@
 """The node cases that the onnx package generates."""
 
 import pickle
+import re
 import warnings
 from collections import defaultdict
 from functools import cache
@@ -8,6 +9,7 @@ from functools import cache
 import numpy as np
 import onnx
 from onnx.backend.test.case.node import collect_testcases
+from packaging.version import Version
 
 import onnx_aa as aa
 from onnx_aa.core.output import replacing
@@ -61,7 +63,18 @@ def sampled_cases():
 INVERSE_DFT_CASES = ("test_dft_inverse", "test_dft_inverse_opset19")
 
 
+CORRECTED = re.compile(
+    r"test_(adam_multiple|attention_\w+_qk_matmul_(bias|softcap)\w*|qlinearmatmul_.D_int8_\w+"
+    r"|averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+    r"|maxunpool_export_with_output_shape|resize_downsample_scales_(cubic|linear)_align_corners)"
+)
+"""The cases whose model or values in onnx 1.21 are not those of 1.24."""
+IS_OLD_ONNX = Version(onnx.__version__) < Version("1.24")
+
+
 def why_unmatchable(name, library=None):
+    if IS_OLD_ONNX and CORRECTED.fullmatch(name):
+        return "onnx has corrected it by release 1.24"
     if name in INVERSE_DFT_CASES and library == "torch":
         return (
             "on torch only: it expects 1.9e-7, the rounding error of NumPy's FFT, to within 1e-7, "

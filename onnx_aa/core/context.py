@@ -186,10 +186,10 @@ class Context:
             return holds
         if not may_defer or (is_traced and run.recording is None):
             return False
-        self.check_later(bounds)
+        self.defer_check(bounds)
         return True
 
-    def check_later(self, bounds: Bounds) -> None:
+    def defer_check(self, bounds: Bounds) -> None:
         """Have the run repeated unless the bounds hold. Small arrays are checked together."""
         xp, run = self.xp, current_run()
         assert run.flags is not None
@@ -245,7 +245,7 @@ class Context:
             refuse = self._backend.refuse_later
             return x if refuse is None else refuse(x, flag, error)
         if run.flags is not None:
-            self.check_later(Bounds(~flag))
+            self.defer_check(Bounds(~flag))
             return xp.where(faults, xp.zeros_like(x), x)
         if self.to_host(flag):
             raise error

@@ -60,7 +60,7 @@ def _check_range(
     if waits and ctx.limits.check_indices is not False and -(2**31) <= first <= last < 2**31:
         within = ctx.xp.clip(x, first, last) if x.dtype == ctx.index_dtype else None
         if within is not None and not ctx.is_traced(within):  # JAX traces work on constants too.
-            ctx.check_later(Bounds(within == x))
+            ctx.defer_check(Bounds(within == x))
             return within
     return ctx.unless_faulty(x, lambda: (x < first) | (x > last), describe(None))
 

@@ -145,9 +145,21 @@ def _attempt(case: Case, model: onnx.ModelProto, backend: Backend, native: bool)
     """Return how a run of a model differs from what the case expects, if it does."""
     try:
         session = Session(model, backend, optimize=native, native=native, fallback="allow")
-        return difference(case, session.run(None, case.feeds))
+        outputs = session.run(None, case.feeds)
+        # A double that float32 cannot hold is returned as it is, even by a backend that narrows.
+        if DataType.DOUBLE in backend.narrowed:
+            with np.errstate(all="ignore"):
+                outputs = [_in_float32(y) for y in to_numpy(outputs)]
+        return difference(case, outputs)
     except Error as error:
         return f"raises: {error}"
+
+
+def _in_float32(value: Value) -> Value:
+    if isinstance(value, list):
+        return list(map(_in_float32, value))
+    narrow = {"float64": "float32", "complex128": "complex64"}.get(str(getattr(value, "dtype", "")))
+    return value.astype(narrow) if narrow else value
 
 
 def _as_narrowed(case: Case, backend: Backend) -> Case | None:

@@ -8,6 +8,7 @@ import onnx_aa as aa
 from scripts import operators_page
 from tests.node_cases import (
     INVERSE_DFT_CASES,
+    IS_OLD_ONNX,
     check_case,
     data_sets,
     falls_back,
@@ -73,6 +74,7 @@ def test_inverse_dft_case_gives_the_true_values(backend, name):
     assert_matches(backend.run_model(case.model, feeds), [expected], case.rtol, case.atol)
 
 
+@pytest.mark.skipif(IS_OLD_ONNX, reason="it counts the cases of onnx 1.24")
 def test_only_the_known_cases_are_unmatchable():
     assert (len(node_cases()), len(MATCHABLE)) == (2228, 2203)
 

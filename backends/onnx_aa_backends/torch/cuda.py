@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import cache, partial
+from logging import getLogger
 from math import inf
 from typing import Any
 
@@ -68,6 +69,7 @@ def _agrees(
                 scale = _private.tree_leaves(expected)[0].abs().max().item()
                 torch.testing.assert_close(found, expected, rtol=0, atol=tolerance * scale)
         except Exception:  # An older torch or GPU lacks the kernel, and says so in many ways.
+            getLogger(__name__).info("%s declines %s on %s", form, dtype, device, exc_info=True)
             return False
     return True
 

@@ -86,7 +86,7 @@ class _Worker:
 
 
 def _operators() -> list[str]:
-    """Gradient differentiates other nodes, so no one-node model has it. An older onnx lacks some."""
+    """Those that the installed onnx has, but for Gradient, which differentiates other nodes."""
     names = []
     for domain, opset in registry.KNOWN_OPSETS.items():
         for op in registry.operator_names(domain):
