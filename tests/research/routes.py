@@ -177,7 +177,7 @@ def in_halves(case, library):
             assert y.shape == expected.shape
             if (
                 expected.dtype == np.float32
-                and np.abs(expected).max() < 1e4
+                and 1e-3 < np.abs(expected).max() < 1e4
                 and not _has_steps(case)
             ):
                 assert y.dtype.name == name

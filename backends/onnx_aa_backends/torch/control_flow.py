@@ -102,8 +102,15 @@ def _branch(ctx: Context, condition: Array, *branches: Callable[[], Values]) -> 
     if not differing:
         return results
 
+    # torch cannot merge strides that hold a computed size, so such results leave flat.
+    flat = [
+        i for i in differing if _are_alike(first[i], second[i]) and _has_computed_stride(first[i])
+    ]
+
     def chosen(branch: Callable[[], Values]) -> Callable[[], Values]:
-        return lambda: list(map(list(branch()).__getitem__, differing))
+        return lambda: [
+            y.flatten() if i in flat else y for i, y in enumerate(branch()) if i in differing
+        ]
 
     operands = captures.operands()
     graphs = [captures.graph(chosen(branch), operands) for branch in branches]
@@ -111,8 +118,12 @@ def _branch(ctx: Context, condition: Array, *branches: Callable[[], Values]) -> 
         ctx.to_device(condition).reshape(()), *graphs, operands
     )
     for index, y in zip(differing, taken, strict=True):
-        results[index] = y
+        results[index] = y.reshape(first[index].shape) if index in flat else y
     return results
+
+
+def _has_computed_stride(x: Array) -> bool:
+    return any(isinstance(n, torch.SymInt) and not n.node.expr.is_Atom for n in x.shape[1:])
 
 
 @override(loop)

@@ -14,6 +14,7 @@ from onnx_aa.core.namespaces import amended
 from onnx_aa.core.run import current_run
 from onnx_aa.core.value_types import Array
 from onnx_aa_backends.torch import _private
+from onnx_aa_backends.torch.exporting import is_exporting
 from onnx_aa_backends.torch.modes import is_recording
 
 
@@ -44,6 +45,18 @@ def arange(start: Any, /, stop: Any = None, step: Any = 1, **options: Any) -> Ar
     )
 
 
+def reshape(x: Array, /, shape: tuple[int, ...], *, copy: bool | None = None) -> Array:
+    """torch would tie an export to whether one leading size divides the other in the example."""
+    if type(x.numel()) is torch.SymInt and is_exporting():
+        from torch.fx.experimental.symbolic_shapes import statically_known_true as is_sure
+
+        differing = (n for n in zip(x.shape, shape, strict=False) if not is_sure(n[0] == n[1]))
+        old, new = next(differing, (1, 1))
+        if not is_sure(new <= 0) and not (is_sure(old % new == 0) or is_sure(new % old == 0)):
+            x = x.flatten()
+    return torch.reshape(x, shape) if copy is None else compat.reshape(x, shape, copy=copy)
+
+
 def _extreme(reduce: Any, end: str, x: Array, /, axis: Any = None, keepdims: bool = False) -> Array:
     """`max` or `min`. torch would refuse a size of 0 that an export follows from data."""
     for each in range(x.ndim) if axis is None else axis if isinstance(axis, tuple) else [axis]:
@@ -65,6 +78,7 @@ xp = amended(
     compat,
     arange=arange,
     divide=divide,
+    reshape=reshape,
     max=partial(_extreme, compat.max, "min"),
     min=partial(_extreme, compat.min, "max"),
 )

@@ -260,3 +260,21 @@ def test_the_dynamo_exporter_writes_a_valid_model(library):
     ).model_proto
     results = run_onnxruntime(model, {model.graph.input[0].name: x})
     assert_matches(results, run_onnxruntime(path, {"images": x}), 1e-4, 1e-5)
+
+
+REGROUPED = "g (float[N, 3] x) => (y) <int64[2] s = {3, -1}> { y = Reshape(x, s) }"
+STRIDED = """g (float[2, 2, L] x) => (y) <float[2, 2, 1] w = {1, 2, 3, 4}, float zero = {0}> {
+    a = Conv<strides = [2]>(x, w) b = ConvTranspose<strides = [2]>(a, w)
+    s = ReduceSum<keepdims = 0>(b) c = Greater(s, zero)
+    y = If(c) <then_branch = t () => (p) { p = Neg(b) }, else_branch = e () => (q) { q = Abs(b) }>
+}"""
+
+
+@pytest.mark.only("torch")
+@pytest.mark.parametrize(("text", "shape"), [(REGROUPED, ("n", 3)), (STRIDED, (2, 2, "n"))])
+def test_torch_exports_computed_sizes_with_no_condition_on_them(library, text, shape):
+    model = parse(text)
+    example, *others = (random(*(n if d == "n" else d for d in shape)) for n in (7, 9, 12))
+    exported = export(library, aa.to_torch(model), [shape], [library.array(example)])
+    for x in others:
+        check(library, model, lambda x: [y.detach() for y in exported(x)], x)
