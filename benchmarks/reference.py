@@ -32,7 +32,7 @@ def as_model(job: Job) -> Job:
     graph = helper.make_graph(
         [job[0]], "g", [], [helper.make_empty_tensor_value_info("y")], weights
     )
-    return helper.make_model(graph), {}
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)]), {}
 
 
 def jobs(count: int) -> dict[str, list[Job]]:

@@ -16,6 +16,7 @@ from tests.backends.transforms.libraries import grad
 from tests.support import assert_matches, parse
 
 X = np.float32([[1, -2], [3, 4]])
+NEWEST = onnx.defs.onnx_opset_version()
 MODEL = parse("""g (float[N,2] x) => (float[N,2] y) <float[2] w = {2, 3}> {
   p = Mul(x, w)
   y = Relu(p)
@@ -52,7 +53,9 @@ def test_each_form_of_a_model(library, tmp_path):
 def test_a_container_of_large_weights():
     graph = onnx.GraphProto.FromString(MODEL.graph.SerializeToString())
     graph.initializer[0].CopyFrom(make_large_tensor_proto("#w", "w", TensorProto.FLOAT, (2,)))
-    container = make_large_model(graph, {"#w": np.float32([2, 3])})
+    container = make_large_model(
+        graph, {"#w": np.float32([2, 3])}, opset_imports=MODEL.opset_import
+    )
     assert_matches(aa.ReferenceEvaluator(container).run(None, {"x": X}), [Y])
 
 
@@ -60,8 +63,10 @@ def test_a_container_of_large_weights():
     "arguments", [(MODEL,), (MODEL.graph, {"": 21}), (LEAKY,), (parse_node("y = Abs(x)"),)]
 )
 def test_properties(arguments):
-    names = "input_names output_names input_types output_types opsets has_linked_attribute"
+    names = "input_names output_names input_types output_types has_linked_attribute"
     ours, theirs = both(*arguments)
+    # Once a test has registered a draft, onnx's newest opset is the draft's for good.
+    assert ours.opsets == {d: min(v, NEWEST) for d, v in theirs.opsets.items()}
     for name in names.split():
         assert getattr(ours, name) == getattr(theirs, name)
     assert str(ours) == str(theirs)

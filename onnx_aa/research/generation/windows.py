@@ -218,7 +218,7 @@ def resize(d: Draw) -> None:
     elif coordinates == "half_pixel_symmetric":  # And this one where a length is rounded.
         scales[2], lengths[0] = 1.5, lengths[0] | 1
     elif mode == "nearest":  # Positions halfway between two pixels.
-        scales[2] = 2 if coordinates == "asymmetric" else 0.5
+        scales[2] = 2 if coordinates in ("asymmetric", None) else 0.5
         lengths += -lengths % 4
     x = d.tensor(0, [d.integer(1, 2), d.size(1, 2), *lengths])
     sizes = (scales * x.shape).astype(int)
