@@ -135,7 +135,8 @@ def floors(session: nox.Session) -> None:
     tools = [pin for pin in pins if "==" in pin and pin.partition("==")[0] not in names]
     session.install("--no-compile", "-e", ".", *oldest, *tools)
     sample = ["core", "load", "runtime", "api/source", "kernels/test_node_cases.py", "kernels/text"]
-    run_alone(session, "numpy", *(f"tests/{path}" for path in sample))
+    counts_operators = "test_a_node_case_of_each_operator"  # An older onnx has fewer.
+    run_alone(session, "numpy", "-k", f"not {counts_operators}", *(f"tests/{x}" for x in sample))
     session.run("onnx-aa", "selftest", "--on", "numpy", "--only", "operators", "--seconds", "60")
 
 

@@ -49,7 +49,7 @@ def gradient_errors(case: Case, backend: Backend) -> list[str] | None:
     def exact_loss(changed: dict[str, Value]) -> float:
         with suppress(Error, ValueError):  # The step may change a size, or leave what is valid.
             outputs = exact.run(None, case.feeds | changed)
-            return sum(float(np.sum(outputs[i] * weight)) for i, weight in weights.items())
+            return sum(float(np.vdot(outputs[i], weight)) for i, weight in weights.items())
         return np.nan
 
     directions = {name: rng.normal(size=x.shape) for name, x in feeds.items()}

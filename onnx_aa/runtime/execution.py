@@ -76,9 +76,10 @@ def execute(
     changes: dict[str, Any] = {"flags": []} if defers else {}
     while True:
         try:
-            if not changes:
+            if not changes and run.latest is None:
                 return attempt(backend, prepare, values, types, names)
-            with running(**changes, latest={} if defers else run.latest):
+            # A user's kernel may change an array between its own calls, so those share nothing.
+            with running(**changes, latest={} if defers else None):
                 results = attempt(backend, prepare, values, types, names)
             if not _is_any_set(backend, changes.pop("flags", ())):
                 return results

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from onnx_aa import NoKernelError
 from onnx_aa.cli import main
 from onnx_aa.research.selftest.models import MODELS
 
@@ -89,3 +90,31 @@ def test_a_missing_device_and_a_lack_of_time_are_no_success(tmp_path):
     status, report = selftest(tmp_path, "--on", "numpy", "--seconds", "0")
     assert status == 2
     assert report["engines"]["numpy"]["out_of_time"]["graphs"] == 100
+
+
+def test_operators_that_need_what_is_not_installed_are_left_out(monkeypatch):
+    import onnx
+
+    from onnx_aa.dispatch import registry
+    from onnx_aa.research import selftest as module
+
+    every, schema = set(module._operators()), registry._schema
+    monkeypatch.setattr(module, "find_spec", lambda name: None)
+    monkeypatch.setattr(
+        registry, "_schema", lambda op, *at: None if op == "Det" else schema(op, *at)
+    )
+    monkeypatch.setattr(registry, "_resolve", registry._resolve.__wrapped__)
+    assert every - set(module._operators()) == {"ImageDecoder", "Det"}
+    with pytest.raises(NoKernelError, match=f"onnx {onnx.__version__} has no schema for it"):
+        registry.resolve("Det", "", 22)
+
+
+@pytest.mark.only("torch")
+def test_step_that_changes_a_size_has_no_slope(library):
+    import numpy as np
+
+    from onnx_aa.research.generation.cases import case_from, find_operator
+    from onnx_aa.research.gradient_check import gradient_errors
+
+    case = case_from(find_operator("Unique", None), {"X": np.zeros(9, "f")}, "equal")
+    assert gradient_errors(case, library.backend) is None

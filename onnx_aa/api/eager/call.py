@@ -20,6 +20,7 @@ from onnx_aa.core.backend import Backend
 from onnx_aa.core.errors import InvalidArgumentError, NarrowingError
 from onnx_aa.core.libraries import backend_of, get_backend, host, library_of
 from onnx_aa.core.limits import Limits
+from onnx_aa.core.run import current_run
 from onnx_aa.core.sequences import plain
 from onnx_aa.core.value_types import FLOATS, HALVES, UNKNOWN, SequenceOf, Type, Value, element_type
 from onnx_aa.dispatch import registry
@@ -199,7 +200,8 @@ class EagerCall:
         if self._named or len(inputs) != len(self._types):
             inputs = self._arrange(inputs, keywords)
         try:
-            results = self._run_directly(inputs) if self._is_direct else None
+            is_direct = self._is_direct and (backend.on_cpu or current_run().latest is None)
+            results = self._run_directly(inputs) if is_direct else None
             results = results or self._convert_and_run(inputs, keywords)
         except Exception as error:
             explained = explain(error, str(self._operator), backend, first.bound.call, inputs)

@@ -86,13 +86,13 @@ class _Worker:
 
 
 def _operators() -> list[str]:
-    """Those that the installed onnx has, but for Gradient, which differentiates other nodes."""
-    names = []
+    """Those that can run with what is installed. No one-node model has a Gradient."""
+    names, left_out = [], {"Gradient", *(() if find_spec("PIL") else ["ImageDecoder"])}
     for domain, opset in registry.KNOWN_OPSETS.items():
-        for op in registry.operator_names(domain):
+        for op in sorted({*registry.operator_names(domain)} - left_out):
             with suppress(NoKernelError):
                 registry.resolve(op, domain, opset)
-                names += [qualified_name(domain, op)] * (op != "Gradient")
+                names.append(qualified_name(domain, op))
     return names
 
 

@@ -211,6 +211,17 @@ def test_mask_that_changes_in_place_between_runs_is_read_anew(library, cuda):
     assert_matches(y, expected(model, spoil(feeds, "mask", 0)), atol=1e-4)
 
 
+def test_mask_that_a_users_kernel_changes_between_its_calls_is_read_anew(library, cuda):
+    def twice(ctx, x, mask):
+        own = mask.clone()
+        aa.ops.Attention(x, x, x, own)
+        return aa.ops.Attention(x, x, x, own.zero_())
+
+    _, feeds, _ = added_mask()
+    session = aa.Session(build("y = Add(x, mask)", feeds), "torch:cuda", kernels={"Add": twice})
+    assert_matches(session(feeds)["y"], aa.ops.Attention(*[feeds["x"]] * 3), atol=1e-5)
+
+
 @pytest.mark.parametrize("make", [rms_norm, added_mask, where_mask, four_bits, gather])
 def test_gradient_on_cuda_is_that_on_the_cpu(library, cuda, make):
     import torch
