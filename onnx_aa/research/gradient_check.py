@@ -57,7 +57,8 @@ def gradient_errors(case: Case, backend: Backend) -> list[str] | None:
     for name, x in feeds.items():
         losses = [exact_loss({name: x + step * directions[name]}) for step in _STEPS]
         pieces = np.diff(losses) / np.diff(_STEPS)
-        if not np.allclose(
+        is_lost = np.spacing(abs(losses[2])) > _STEPS[3] * _TOLERANCE  # Beside a huge output.
+        if is_lost or not np.allclose(
             pieces, slopes.setdefault(name, pieces[1]), _TOLERANCE / 4, _TOLERANCE / 4
         ):
             return None

@@ -110,11 +110,12 @@ def test_operators_that_need_what_is_not_installed_are_left_out(monkeypatch):
 
 
 @pytest.mark.only("torch")
-def test_step_that_changes_a_size_has_no_slope(library):
+@pytest.mark.parametrize(("op", "x"), [("Unique", [0] * 9), ("Neg", [3e38, 1])])
+def test_step_that_changes_a_size_or_is_rounded_away_has_no_slope(library, op, x):
     import numpy as np
 
     from onnx_aa.research.generation.cases import case_from, find_operator
     from onnx_aa.research.gradient_check import gradient_errors
 
-    case = case_from(find_operator("Unique", None), {"X": np.zeros(9, "f")}, "equal")
+    case = case_from(find_operator(op, None), {"X": np.float32(x)}, op)
     assert gradient_errors(case, library.backend) is None
