@@ -11,6 +11,7 @@ from torch.nn import functional
 from onnx_aa.core.context import Context
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.attention import both_masks, causal_mask
+from onnx_aa.primitives.matmul import can_multiply
 from onnx_aa.primitives.windows import Windows, add_bias
 from onnx_aa_backends.torch.activations import (
     _FUSED_GELU_FROM,
@@ -20,7 +21,7 @@ from onnx_aa_backends.torch.activations import (
 )
 from onnx_aa_backends.torch.conv_shapes import CONV_TRANSPOSES, CONVS, is_sound, may_miss_input
 from onnx_aa_backends.torch.indexing import torch_pad
-from onnx_aa_backends.torch.matmul import torch_matmul
+from onnx_aa_backends.torch.matmul import multiplies_natively
 
 
 def torch_relu(ctx: Context, x: Array) -> Array:
@@ -47,6 +48,10 @@ def torch_clip(ctx: Context, x: Array, low: Any, high: Any) -> Array:
 
 def torch_take(ctx: Context, x: Array, indices: Array, *, axis: int) -> Array:
     return torch.ops.aten.index(x, [*[None] * (axis % x.ndim), indices.long()])
+
+
+def torch_matmul(ctx: Context, a: Array, b: Array, *, bound: int | None = None) -> Array:
+    return a @ b if multiplies_natively(a) and can_multiply(a, b) else NotImplemented
 
 
 def torch_linear(ctx: Context, x: Array, weight: Array, bias: Array | None = None) -> Array:
