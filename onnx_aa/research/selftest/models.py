@@ -130,7 +130,7 @@ def decoder(is_quantized: bool) -> Built:
             return g("MatMul", x, g.normal(terms, count, terms=terms))
         packed = g.rng.integers(256, size=(count, terms // _BLOCK, _BLOCK // 2), dtype=np.uint8)
         scales = g.normal(count * terms // _BLOCK, terms=21 * terms)
-        sizes = {"K": terms, "N": count, "bits": 4, "block_size": _BLOCK}
+        sizes = {"K": terms, "N": count, "bits": 4, "block_size": _BLOCK, "accuracy_level": 4}
         return g("MatMulNBits", x, packed, scales, domain=_MICROSOFT, **sizes)
 
     def norm(x: str) -> str:
@@ -158,6 +158,7 @@ MODELS: dict[str, tuple[Callable[[], Built], float]] = {
     "decoder": (partial(decoder, False), 1e-4),
     "transformer_int8": (partial(transformer, True), 0.1),
     "convolutional_int8": (partial(convolutional, True), 0.05),
-    "decoder_int4": (partial(decoder, True), 1e-4),
+    "decoder_int4": (partial(decoder, True), 0.05),
 }
-"""With the relative error allowed. Quantising an activation turns one ULP into a whole step."""
+"""With the relative error allowed. Quantising an activation turns one ULP into a whole step, and
+at `accuracy_level` 4, which the genai builder sets, a product may round its input to 8 bits."""
