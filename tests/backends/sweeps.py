@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 from math import prod
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import ml_dtypes
@@ -183,7 +184,7 @@ def _compiled(native, arguments, originals, placed):
         y = native(*_map(lambda x: by_id.get(id(x), x), arguments))
         return None if y is NotImplemented else y
 
-    with running(recording=object(), flags=[]):
+    with running(recording=SimpleNamespace(unrolls=False), flags=[]):
         y = jax.jit(run)(*fed)
     return NotImplemented if y is None else y
 
