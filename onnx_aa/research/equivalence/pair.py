@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import product
 
 import numpy as np
 import onnx_ir as ir
@@ -139,21 +140,15 @@ class Pair:
     ) -> str | None:
         """Describe the first pair that noise on neither model brings together."""
         gaps = {v: gap for v, to in pairs.items() if (gap := _excess(ours[v], theirs[to])).any()}
-        for trial in range(_NOISY_RUNS):
-            for side, given, exact in [
-                (self.a, feeds, ours),
-                (self.b, self.feeds_of_b(feeds), theirs),
-            ]:
-                noisy = side.noisy(given, trial) if gaps else {}
-                for value, gap in list(gaps.items()):
-                    own = value if side is self.a else pairs[value]
-                    if (
-                        own in noisy
-                        and not (rest := _unexplained(gap, noisy[own], exact[own])).any()
-                    ):
-                        del gaps[value]
-                    elif own in noisy:
-                        gaps[value] = rest
+        sides = [(self.a, feeds, ours), (self.b, self.feeds_of_b(feeds), theirs)]
+        for trial, (side, given, exact) in product(range(_NOISY_RUNS), sides):
+            if not gaps:
+                break
+            noisy = side.noisy(given, trial)
+            for value, gap in gaps.items():
+                if (own := value if side is self.a else pairs[value]) in noisy:
+                    gaps[value] = _unexplained(gap, noisy[own], exact[own])
+            gaps = {value: gap for value, gap in gaps.items() if gap.any()}
         return next(
             (_describe(v, ours[v], pairs[v], theirs[pairs[v]], gaps[v]) for v in gaps), None
         )

@@ -215,9 +215,7 @@ def cases(
         hard: Make every second case a hard one, if the operator has such cases.
     """
     operator = find_operator(op, opset)
-    for name, value in {"seed": seed, "count": count}.items():
-        if not isinstance(value, int) or not 0 <= value < 2**32:
-            raise InvalidArgumentError(f"{name} is {value!r}. Give an integer from 0 to 2**32 - 1.")
+    check_series(seed, count)
     wanted = _wanted_types(operator, dtypes)
     floats = _hard_types(operator, wanted) if hard else set()
     plain = _generate(operator, wanted, seed, count, choices)
@@ -225,6 +223,12 @@ def cases(
         return plain
     pairs = zip(plain, hard_cases(operator, floats, seed, count), strict=False)
     return islice(chain.from_iterable(pairs), count)
+
+
+def check_series(seed: int, count: int) -> None:
+    for name, value in {"seed": seed, "count": count}.items():
+        if not isinstance(value, int) or not 0 <= value < 2**32:
+            raise InvalidArgumentError(f"{name} is {value!r}. Give an integer from 0 to 2**32 - 1.")
 
 
 def find_operator(op: str, opset: int | None) -> Operator:

@@ -11,10 +11,10 @@ from onnx import helper
 from onnx_ir import DataType
 
 from onnx_aa.api.session import Session
-from onnx_aa.core.errors import Error, InvalidArgumentError
+from onnx_aa.core.errors import Error
 from onnx_aa.core.libraries import host
 from onnx_aa.research.comparison.judge import RoundingNoise
-from onnx_aa.research.generation.cases import TOLERANCES, Case
+from onnx_aa.research.generation.cases import TOLERANCES, Case, check_series
 from onnx_aa.research.generation.graph_blocks import BLOCKS
 from onnx_aa.research.generation.graph_builder import Builder, UnfitError, draw_feed
 from onnx_aa.research.operator_check import difference
@@ -33,9 +33,7 @@ def graphs(seed: int = 0, count: int = 100) -> Iterator[Case]:
     They hold the patterns that optimisers fuse and near misses of them, shared values, constants,
     free dimensions, subgraphs and quantised groups. The same seed gives the same models.
     """
-    for name, value in {"seed": seed, "count": count}.items():
-        if not isinstance(value, int) or not 0 <= value < 2**32:
-            raise InvalidArgumentError(f"{name} is {value!r}. Give an integer from 0 to 2**32 - 1.")
+    check_series(seed, count)
     return (graph(seed, index) for index in range(count))
 
 
