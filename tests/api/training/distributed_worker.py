@@ -21,3 +21,6 @@ for _ in range(2):  # The second step fails if a parameter had no gradient in th
     parallel(torch.from_numpy(IMAGES[rank::2]))[0].mean().backward()
 np.save(folder / f"{rank}.npy", module.conv1.weight.grad.numpy())
 torch.distributed.destroy_process_group()
+# gloo's threads may still be letting go of Python objects. If the interpreter is shutting down by
+# then, it ends such a thread as it asks for the GIL, and that aborts the process.
+os._exit(0)
