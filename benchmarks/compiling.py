@@ -15,12 +15,13 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from benchmarks import engines
-from benchmarks.models import MODELS, OTHERS, VARIANTS
+from benchmarks.models import KOKORO, MODELS, OTHERS, VARIANTS
 from benchmarks.models.tool_files import TOOL_FILES
 from benchmarks.startup import megabytes
 from benchmarks.tables import print_header, print_row
 
-KNOWN = MODELS | VARIANTS | OTHERS | TOOL_FILES
+USUAL = MODELS | {KOKORO.name: KOKORO} | TOOL_FILES
+KNOWN = USUAL | VARIANTS | OTHERS
 
 
 class Figures(NamedTuple):
@@ -47,7 +48,7 @@ def measure(name: str, model: str, device: str | None, folder: str | None) -> Fi
 
 def main() -> None:
     parser = ArgumentParser(prog="python -m benchmarks.compiling", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=KNOWN, default=[*MODELS, *TOOL_FILES])
+    parser.add_argument("--models", nargs="+", choices=KNOWN, default=list(USUAL))
     parser.add_argument("--on", nargs="+", choices=["torch", "jax"], default=["torch", "jax"])
     parser.add_argument("--device", help='such as "cuda"')
     parser.add_argument("--warm", action="store_true", help="start from your own caches instead")

@@ -105,6 +105,9 @@ class Program:
         self, backend: Backend, feeds: Mapping[str, Value], names: Sequence[str]
     ) -> list[Value]:
         """The named values, from feeds of any of the graph's inputs."""
+        shortcuts = self._compilation and self._compilation.shortcuts
+        if shortcuts and (results := shortcuts.run(backend, feeds, names)) is not None:
+            return results
         types, values = {}, []
         for name, input_ in self.feedable.items():
             if name in feeds:
@@ -118,14 +121,16 @@ class Program:
         is_differentiated = self._quantizes and self._may_differentiate(backend, values)
         program = self._straight_through if is_differentiated else self
         prepare = partial(program.plan, inputs=types, outputs=names)
-        return execute(backend, prepare, values, list(types.values()), Names(list(types), names))
+        results = execute(backend, prepare, values, list(types.values()), Names(list(types), names))
+        if shortcuts:
+            shortcuts.learn(backend, feeds, types, names, results)
+        return results
 
     @cached_property
     def may_draw(self) -> bool:
-        """Whether a node is random, has subgraphs, or has no built-in kernel to vouch for it."""
-        found = (KERNELS.get((node.domain, node.op_type)) for node in self.model.graph)
-        is_random = any(not known or any(k.random for k in known.values()) for known in found)
-        return is_random or any(True for _ in self.model.graph.subgraphs())
+        """Whether a node is random, or has no built-in kernel to vouch for it."""
+        found = (KERNELS.get((node.domain, node.op_type)) for node in self.model.graph.all_nodes())
+        return any(not known or any(k.random for k in known.values()) for known in found)
 
     def _may_differentiate(self, backend: Backend, feeds: Sequence[Value]) -> bool:
         """Whether a gradient may have to pass quantised values."""
@@ -182,6 +187,8 @@ class Program:
         with self._lock:
             self._plans.clear()
             self._surveyed.clear()
+            if self._compilation:
+                self._compilation.shortcuts.known.clear()
 
     @cached_property
     def _digest(self) -> str:

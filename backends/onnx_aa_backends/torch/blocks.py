@@ -69,7 +69,9 @@ def compile_blocks(module: GraphModule, mode: Any) -> Program:
             fakes = [_like(constants.get(n, n.meta["val"]), n in constants) for n in inputs]
         key = block.code + str([(x.shape, x.stride(), x.dtype, x.device) for x in fakes])
         if key not in compiled:
-            compiled[key] = _private.inductor_compile(block, fakes, inductor.OPTIONS)
+            compiled[key] = _private.inductor_compile(
+                block, fakes, inductor.options_for(block.graph)
+            )
         functions.append(compiled[key])
         reads.append([numbers[node] for node in inputs])
         numbers |= {node: index for index, node in enumerate(outputs, len(numbers))}

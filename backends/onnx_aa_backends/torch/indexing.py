@@ -33,7 +33,7 @@ def torch_take(ctx: Context, x: Array, indices: Array, *, axis: int) -> Array:
         return NotImplemented
     if not x.is_cpu or not is_plain_inference([x]):
         is_one_launch = x.is_cuda and is_plain_inference([x])
-        if not (is_one_launch or (is_recording() and ctx.is_in_users_trace(x))):
+        if not (is_one_launch or is_recording()):
             return NotImplemented
         # `x[:, indices]`. Inductor fails on a constant index of rank 0.
         y = torch.ops.aten.index(

@@ -22,6 +22,7 @@ OPTIONS = {
     # into 0, and fail on attention in halves.
     "pattern_matcher": False,
     "size_asserts": False,  # A packed weight has no strides.
+    "assert_indirect_indexing": False,  # `prepare` clamps every index.
 }
 _INDEXED_ALONG_AXIS = {
     aten.index_select,
@@ -35,11 +36,23 @@ _INDEXED_ALONG_AXIS = {
     aten.scatter_reduce,
 }
 """These take a tensor, an axis and indices first."""
+_LOOK_UPS = (aten.index.Tensor, aten.index_select.default, aten.gather.default)
+
+
+def options_for(graph: Graph) -> dict[str, Any]:
+    """Vector code does look-ups lane by lane. For a forest that is slower, and takes g++ long."""
+    look_ups = sum(node.target in _LOOK_UPS for node in graph.nodes)
+    is_scalar = look_ups >= max(16, len(graph.nodes) / 8)
+    return OPTIONS | {"cpp.simdlen": 1} if is_scalar else OPTIONS
 
 
 def prepare(module: GraphModule) -> None:
+    first_reads: dict[int, Node] = {}
     for node in list(module.graph.nodes):
-        if node.target is aten.pow.Tensor_Tensor:
+        if node.op == "get_attr":  # Each read of a constant would be an argument of its own.
+            first = first_reads.setdefault(id(attrgetter(node.target)(module)), node)
+            node.replace_all_uses_with(first)
+        elif node.target is aten.pow.Tensor_Tensor:
             _inline_exponent(module, node)
         elif node.op == "call_function":
             _clamp_indices(module.graph, node)
@@ -92,11 +105,12 @@ def _clamp_indices(graph: Graph, node: Node) -> None:
         node.update_arg(1, [clamped(x, axis, wraps=True) for axis, x in enumerate(arguments[1])])
 
 
-# What to record in place of operations that Inductor's code for a CPU gets wrong. Each returns
-# NotImplemented for the calls that it leaves alone.
+# What to record in place of operations that Inductor's code for a CPU gets wrong or slow. Each
+# returns NotImplemented for the calls that it leaves alone.
 
 _LARGE = 2.0**28
 """From here on, x² ± 1 rounds to x² even in float64."""
+_WIDE = 128
 
 
 def _remainder(a: Tensor, b: Tensor) -> Any:
@@ -121,6 +135,13 @@ def _acosh(x: Tensor) -> Tensor:
     """Inductor's overflows where the square of its argument does."""
     near = torch.log1p(x - 1 + torch.sqrt(x - 1) * torch.sqrt(x + 1))
     return torch.where(x > _LARGE, torch.log(x) + log(2), near)
+
+
+def _bmm(a: Tensor, b: Tensor) -> Any:
+    """For one row, Inductor's own loop goes down the columns, which is slow in a wide matrix."""
+    if not (a.is_cpu and is_at_least(1, a.shape[1]) and is_at_least(b.stride(1), _WIDE)):
+        return NotImplemented
+    return torch.baddbmm(a.new_empty(a.shape[0], a.shape[1], b.shape[2]), a, b, beta=0)
 
 
 def drifts(x: Tensor, axes: Sequence[int]) -> bool:
@@ -158,6 +179,7 @@ _EXTREMES = (aten.amax, aten.amin, aten.max, aten.min, aten.argmax, aten.argmin)
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.remainder.Tensor: _remainder,
     aten.isnan.default: lambda x: x != x,  # Inductor's own tests one element at a time.
+    aten.bmm.default: _bmm,
     aten.expm1.default: _expm1,
     aten.atanh.default: _atanh,
     aten.acosh.default: _acosh,

@@ -2,7 +2,7 @@
 
 `phases` orders the steps and says what their code is specific to. `recording` runs one phase under
 the compiler's trace. `versions` keeps what has been compiled, and `cache` does so on disk. The
-stages here run it.
+stages here run it, and `shortcuts` reaches it with less work where it is the whole model.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
+from math import prod
 from threading import Lock
 
 import numpy as np
@@ -32,11 +33,14 @@ from onnx_aa.runtime.compiling.phases import (
     shape_of,
 )
 from onnx_aa.runtime.compiling.recording import UntraceableError, failure
+from onnx_aa.runtime.compiling.shortcuts import Route, Shortcuts
 from onnx_aa.runtime.compiling.versions import Versions
 from onnx_aa.runtime.plan import Kind, Plan, Stage, step_by_step
 
 _LEAST_STEPS = 4
 """Fewer kernels than this gain too little from compiling."""
+_MOST_STRETCHES, _LEAST_SHARE = 4, 0.05
+"""Each stretch takes seconds to compile. Of more, only those with this share of the weights are."""
 _MAX_REPEATS = 4
 """Code whose work the interpreter repeats this often in a row is compiled with its rescues."""
 _ON_HOST = frozenset({np.ndarray, int, bool, tuple})
@@ -54,6 +58,7 @@ class Compilation:
     """The schedules of one compiled session."""
 
     def __init__(self) -> None:
+        self.shortcuts = Shortcuts()
         self._warned = Lock()
         self._names: dict[int, object] = {}
         """By the `id` of each subgraph's plan: what tells it from all others in any process."""
@@ -66,7 +71,11 @@ class Compilation:
         self._names |= {id(body): name and (name, i) for i, body in enumerate(_with_bodies(plan))}
         found = phases(plan)
         is_whole = sum(_kernels(phase) > 0 for phase in found) == 1
-        return self.stages(self._names.pop(id(plan)), plan, found, 1 if is_whole else _LEAST_STEPS)
+        name = self._names.pop(id(plan))
+        stages = self.stages(name, plan, found, 1 if is_whole else _LEAST_STEPS)
+        if stages and isinstance(last := stages[-1], _CompiledStage):
+            last.route = Route.of(plan, found[-1], found[:-1])
+        return stages
 
     def subgraph(self, plan: Plan) -> Sequence[Stage]:
         stages = self.stages(self._names.pop(id(plan), None), plan, phases(plan))
@@ -79,13 +88,18 @@ class Compilation:
     def stages(
         self, name: object, plan: Plan, found: Sequence[Phase], least: int = _LEAST_STEPS
     ) -> Sequence[Stage]:
+        parts = [replace(plan, steps=phase.steps) for phase in found]
+        chosen = [
+            i for i, phase in enumerate(found) if phase.is_traced and _kernels(phase) >= least
+        ]
+        if len(chosen) > _MOST_STRETCHES:
+            sizes = {i: sum(prod(x.shape) for x in _weights(parts[i])) for i in chosen}
+            chosen = [i for i in chosen if sizes[i] >= _LEAST_SHARE * sum(sizes.values())]
         stages: list[Stage] = []
-        for phase in found:
-            part = replace(plan, steps=phase.steps)
-            if phase.is_traced and _kernels(phase) >= least:
-                stages.append(_CompiledStage(self, name, part, phase))
-            else:
-                stages += step_by_step(part)
+        for i, (phase, part) in enumerate(zip(found, parts, strict=True)):
+            stages += (
+                [_CompiledStage(self, name, part, phase)] if i in chosen else step_by_step(part)
+            )
         return stages
 
 
@@ -137,6 +151,7 @@ class _CompiledStage:
         self._arrays: set[type] = set()
         """The classes of the library's arrays. Where its inputs are such, nothing has to move."""
         self._repeats = 0
+        self.route: Route | None = None
         self._parts: Sequence[Stage] | None = None
         """What stands in for it once one of its steps has failed to trace."""
 
@@ -178,6 +193,9 @@ class _CompiledStage:
                 self._versions = self._new_versions(may_assume=False)
             return None
         self._repeats = 0
+        if self.route is not None:
+            find = partial(self._versions.known, signature)
+            self._compilation.shortcuts.latest = self.route, find, results
         for slot, value in zip(phase.outputs, results, strict=True):
             slots[slot] = value
         for slot in phase.frees:

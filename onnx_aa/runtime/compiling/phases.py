@@ -171,8 +171,12 @@ def draws_by_itself(step: Step) -> bool:
 
 
 def _stands_alone(step: Step) -> bool:
-    is_unbound = step.bound is None and step.kind is Kind.DEVICE
-    return is_unbound or step.kind is Kind.FALLBACK or draws_by_itself(step)
+    """Code that takes random numbers serves one size, and is not stored. So only Dropout stays in
+    its stretch, since most never draw."""
+    if step.bound is None:
+        return step.kind is Kind.DEVICE
+    draws = _is_random(step) and step.bound.call.operator.op_type != "Dropout"
+    return draws or step.kind is Kind.FALLBACK or draws_by_itself(step)
 
 
 def _is_random(step: Step) -> bool:

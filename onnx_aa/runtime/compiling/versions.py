@@ -26,7 +26,7 @@ _BEFORE_PADDING = 2
 """So many signatures get code of their own, where code for many sizes would be slower."""
 _SETTLED = 16
 """And so does one that comes this often in a row."""
-_MOST_SERVED = 256
+MOST_SERVED = 256
 
 
 class Versions:
@@ -45,7 +45,7 @@ class Versions:
         self._exact = LruCache[Compiled](MAX_SIGNATURES)
         self._flexible: list[Compiled] = []
         """The most recently used comes first."""
-        self._served = LruCache[Found](_MOST_SERVED)
+        self._served = LruCache[Found](MOST_SERVED)
         """The signatures that one of those has been found to fit."""
         self._histories = LruCache[History](MAX_SIGNATURES)
         self._refused: set[Hashable] = set()
@@ -54,14 +54,17 @@ class Versions:
         self._repeats = 0
         self._lock, self._compiling = Lock(), Lock()
 
+    def known(self, signature: Hashable) -> Found | None:
+        """The code that has served this signature before."""
+        compiled = self._exact.find(signature)
+        return self._served.get(signature) if compiled is None else (compiled, ())
+
     def find(self, signature: Hashable, inputs: Sequence[Value], may_compile: bool) -> Found | None:
         with self._lock:
             self._repeats = self._repeats + 1 if signature == self._latest else 1
             self._latest = signature
-            if (compiled := self._exact.find(signature)) is not None:
-                return compiled, ()
             is_settled = self._compiler.pads and may_compile and self._repeats >= _SETTLED
-            if not is_settled and (found := self._served.get(signature)):
+            if (found := self.known(signature)) and not (is_settled and found[0].variation):
                 return found
             outline = Outline.of(self._phase, inputs)
             is_new = outline.family not in self._histories
