@@ -137,6 +137,14 @@ def materialize_as_graph(function: Callable[..., Any], inputs: tuple[Any, ...]) 
 # extension module, which a later process can call without importing Inductor.
 # https://github.com/pytorch/pytorch/blob/main/torch/_inductor/compile_fx.py
 # https://github.com/pytorch/pytorch/blob/main/torch/_inductor/codegen/cpp_wrapper_cpu.py
+_NATIVE_CALL = {
+    "cpp_wrapper": True,
+    # The wrapper is one long function, on which g++ -O3 would spend most of its time.
+    "cpp_wrapper_build_separate": True,
+    "aot_inductor.enable_line_tables": False,
+}
+
+
 def has_native_call(device: torch.device) -> bool:
     """The releases before are untested."""
     return device.type == "cpu" and torch.__version__ >= "2.13" and sys.platform != "win32"
@@ -153,7 +161,7 @@ def inductor_compile(graph: Any, inputs: Any, options: dict[str, Any]) -> Callab
     tensors = tree_leaves([inputs, [node.kwargs.get("device") for node in graph.graph.nodes]])
     is_native = all(has_native_call(getattr(x, "device", x)) for x in tensors if x is not None)
     # Both of its caches know only the guards on symbols that Dynamo has made into arguments.
-    options = options | {"cpp_wrapper": is_native, "fx_graph_cache": False}
+    options = options | {"fx_graph_cache": False} | (_NATIVE_CALL if is_native else {})
     with import_module("torch._functorch.config").patch(enable_autograd_cache=False), _lowerings():
         code = inductor.compile_fx(graph, inputs, compile_inner, options)
     # A graph that computes nothing is handed back as it is.

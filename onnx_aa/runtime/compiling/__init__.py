@@ -29,6 +29,7 @@ from onnx_aa.runtime.compiling.phases import (
     content_of,
     has_bodies,
     is_long_sequence,
+    is_recurrent,
     phases,
     shape_of,
 )
@@ -174,7 +175,9 @@ class _CompiledStage:
             found = self._versions.find(signature, inputs, may_compile=self._parts is None)
         except UntraceableError as error:
             found = None
-            others = phases(self._plan, {error.step}, phase.by_value)
+            # Where one recurrent layer is too long to unroll, so are the others, as a rule.
+            alone = set(filter(is_recurrent, phase.steps)) if is_recurrent(error.step) else set()
+            others = phases(self._plan, {error.step, *alone}, phase.by_value)
             self._parts = self._compilation.stages(self._name, self._plan, others)
         if found is None:
             return _run_stages(self._parts or self._interpreted, slots)

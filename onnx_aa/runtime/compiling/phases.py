@@ -160,6 +160,10 @@ def has_bodies(step: Step) -> bool:
     return step.bound is not None and bool(step.bound.call.bodies)
 
 
+def is_recurrent(step: Step) -> bool:
+    return step.bound is not None and step.bound.call.operator.op_type in ("RNN", "GRU", "LSTM")
+
+
 def is_users(step: Step) -> bool:
     """Whether it may be anything but a built-in kernel."""
     return step.bound is not None and not step.bound.call.operator.is_built_in

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import chain
 from threading import Lock
 from typing import TypeAlias
@@ -15,7 +15,7 @@ from onnx_aa.core.transfer import device_arrays
 from onnx_aa.core.value_types import Array, Value
 from onnx_aa.runtime.compiling.cache import CodeCache
 from onnx_aa.runtime.compiling.phases import History, Outline, Phase, Variation
-from onnx_aa.runtime.compiling.recording import Compiled, compile_phase
+from onnx_aa.runtime.compiling.recording import Compiled, UntraceableError, compile_phase
 
 Found: TypeAlias = tuple[Compiled, Sequence[Array]]
 """Code, and the dummies that it takes after the phase's arrays."""
@@ -86,10 +86,10 @@ class Versions:
         with self._compiling, running(may_assume=self._may_assume):
             if (compiled := self._exact.get(signature)) is not None:  # Another thread was first.
                 return compiled, ()
-            for compiled in self._cache.load(self._key(signature, None)):
+            for compiled in self._stored(self._key(signature, None)):
                 return self._exact.put(signature, compiled), ()
             if not is_settled:
-                stored = self._cache.load(self._key(signature, outline))
+                stored = self._stored(self._key(signature, outline))
                 found = self._fitting(chain(self._flexible, stored), outline, inputs)
             is_early = self._compiler.pads and len(self._exact) < _BEFORE_PADDING
             if not (found or is_settled or (is_early and not self._flexible)) and variation:
@@ -100,6 +100,13 @@ class Versions:
         """With an outline, that of all code for many sizes."""
         inputs = ("family", outline.family) if outline else ("signature", signature)
         return inputs, self._may_assume, current_run().assumes_fit
+
+    def _stored(self, key: object) -> Iterator[Compiled]:
+        """In place of code, the cache may have the place of the step that failed to trace."""
+        for entry in self._cache.load(key):
+            if isinstance(entry, int):
+                raise UntraceableError(self._phase.steps[entry])
+            yield entry
 
     def _fitting(
         self, candidates: Iterable[Compiled], outline: Outline, inputs: Sequence[Value]
@@ -123,9 +130,13 @@ class Versions:
     def _compile(
         self, signature: Hashable, inputs: Sequence[Value], variation: Variation | None
     ) -> Compiled:
-        compiled, recipes = compile_phase(self._phase, self._backend, inputs, variation)
+        key = self._key(signature, variation.example if variation else None)
+        try:
+            compiled, recipes = compile_phase(self._phase, self._backend, inputs, variation)
+        except UntraceableError as error:
+            self._cache.store(key, signature, self._phase.steps.index(error.step), {})
+            raise
         if not compiled.draws:  # A seed's draws are counted by the node, which has no name here.
-            key = self._key(signature, variation.example if variation else None)
             self._cache.store(key, signature, compiled, recipes)
         return compiled
 

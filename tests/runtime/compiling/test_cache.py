@@ -165,7 +165,10 @@ def test_what_a_key_cannot_cover_is_not_stored(stored):
         stored.compilations(CHAIN, feeds)
     overrides = {**backend.overrides, "relu": lambda ctx, x: x}
     stored.compilations(CHAIN, feeds, replace(backend, overrides=overrides))
-    stored.compilations(CHAIN.replace("Neg", "RandomNormalLike<seed = 1.0>"), feeds)
+    dropout = """g (float[2] x) => (y) <float ratio = {0.5}, bool yes = {1}> {
+        y = Dropout<seed = 1>(x, ratio, yes)
+    }"""
+    stored.compilations(dropout, feeds)
     assert not stored.folder.exists() or not stored.entries
 
 
@@ -246,3 +249,20 @@ def test_constants_that_a_trace_makes_on_the_host_are_stored(stored):
         y = MaxPool<kernel_shape = [2, 2], pads = [1, 1, 1, 1]>(q)
     }"""
     assert [stored.compilations(text, [{"x": floats(1, 2, 4, 4)}]) for _ in range(2)] == [1, 0]
+
+
+@on_jax
+def test_the_code_around_a_random_node_is_stored(stored):
+    text = CHAIN.replace("a = Neg(x)", "noise = RandomNormalLike<seed = 1.0>(x) a = Neg(noise)")
+    assert [stored.compilations(text, [{"x": floats(2)}]) for _ in range(2)] == [1, 0]
+
+
+@pytest.mark.only("torch")
+def test_a_step_that_failed_to_trace_is_not_tried_again(stored):
+    text = """g (float[30, 1, 2] x, float[1, 2, 2] w) => (y) {
+        each, first = RNN<hidden_size = 2>(x, w, w)
+        other, second = RNN<hidden_size = 2, direction = "reverse">(x, w, w)
+        y = Add(first, second)
+    }"""
+    feeds = [{"x": floats(30, 1, 2), "w": floats(1, 2, 2)}]
+    assert [stored.compilations(text, feeds) for _ in range(2)] == [1, 0]

@@ -32,7 +32,8 @@ def test_random_numbers_are_drawn_afresh_and_seeded_ones_follow_their_series(com
         fresh = Add(kept, noise)
         uniform = RandomUniform<shape = [64], seed = 3.0>()
         seeded = Add(kept, uniform)
-        dropped = Dropout<seed = 5>(kept, ratio, yes)
+        bent = Tanh(seeded)
+        dropped = Dropout<seed = 5>(bent, ratio, yes)
     }"""
     session, feeds = compiler.session(text), {"x": floats(64)}
     first, second = (aa.to_numpy(session.run(None, feeds)) for _ in range(2))

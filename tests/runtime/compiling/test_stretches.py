@@ -47,6 +47,20 @@ def test_a_few_trivial_steps_are_not_compiled(compiler):
     assert compiler.count == 0
 
 
+@pytest.mark.only("jax")
+def test_of_many_stretches_only_those_with_weights_are_compiled(compiler):
+    parts = [
+        f"{chain(f'x{i}', f'y{i}')} x{i + 1} = Compress<axis = 0>(y{i}, keep)" for i in range(5)
+    ]
+    text = f"""g (float[2] x0, bool[2] keep) => (y) <float[2] w = {{1, 2}}> {{
+        {" ".join(parts)}
+        {chain("x5", "z")}
+        y = Mul(z, w)
+    }}"""
+    compiler.check(compiler.session(text), text, x0=floats(2), keep=np.ones(2, bool))
+    assert compiler.count == 1
+
+
 def test_a_computed_tensor_may_decide_a_shape(compiler):
     text = f"""g (float[2] x) => (float[N] y) {{
         {chain("x", "a")}

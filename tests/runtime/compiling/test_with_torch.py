@@ -148,3 +148,15 @@ def test_a_graph_that_computes_nothing_gives_copies(compiler):
     y = session(x=(x := compiler.array(floats(2))))["y"]
     assert_matches(y, floats(2))
     assert (compiler.calls, y.data_ptr() == x.data_ptr()) == (1, False)
+
+
+def test_one_row_times_wide_matrices(compiler):
+    text = "g (float[3, 1, 5] a, float[3, 5, 128] b) => (y) { y = MatMul(a, b) }"
+    compiler.check(compiler.session(text), text, a=floats(3, 1, 5), b=floats(3, 5, 128))
+
+
+def test_a_chain_of_look_ups(compiler):
+    steps = " ".join(f"i{n + 1} = Gather(table, i{n})" for n in range(17))
+    text = f"g (int64[40] table, int64[19] i0) => (i17) {{ {steps} }}"
+    table = np.random.default_rng(0).permutation(40) - 20
+    compiler.check(compiler.session(text), text, table=table, i0=np.arange(19))
