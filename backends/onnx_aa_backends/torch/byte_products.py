@@ -34,8 +34,9 @@ from onnx_aa_backends.torch.onednn import (
     is_even,
     is_whole_constant,
     packed_once,
+    release,
 )
-from onnx_aa_backends.torch.quantization import is_transformed, release
+from onnx_aa_backends.torch.quantization import is_transformed
 
 _POINTWISE = ((1, 1), (0, 0), (1, 1), 1)
 _PLAIN_SUMS: Any = (1.0, 0, torch.float32, "none", [], "")

@@ -148,7 +148,8 @@ def _holds(guards: str, *sizes: Sequence[int]) -> bool:
     """As `ShapeEnv.evaluate_guards_expression`, which would import Dynamo and parse each time."""
     from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
-    examples = {f"t{i}": torch.empty(shape, device="meta") for i, shape in enumerate(sizes)}
+    tensors = {shape: torch.empty(shape, device="meta") for shape in set(sizes)}
+    examples = {f"t{i}": tensors[shape] for i, shape in enumerate(sizes)}
     try:
         return bool(eval(_parsed(guards), SYMPY_INTERP, {"L": examples}))
     except ArithmeticError:  # A guard may divide by a size that a later one rules out.

@@ -18,6 +18,7 @@ from onnx_aa.core.backend import Recipe
 from onnx_aa.core.context import Context
 from onnx_aa.core.libraries import get_backend
 from onnx_aa.core.limits import Limits
+from onnx_aa.core.memory import release_pages
 from onnx_aa.core.run import current_run
 from onnx_aa.core.symbols import has_symbols, is_at_least, is_zero
 from onnx_aa.core.value_types import Array
@@ -36,7 +37,7 @@ _LEAST_PRODUCTS = 2**19
 """A call costs 15 µs or more, which is the time of about this many multiplications."""
 _MOST_TO_PACK = 2**24
 """A larger weight that lies as [out, in], as a tied embedding does, gains too little for a copy."""
-_BLOCK_ROWS = 32
+_SHORTEST_ROW = 64
 _POST_OPERATIONS = {"gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh"), "silu": ("swish", "")}
 """oneDNN's ReLU is left out, because it turns NaN into 0."""
 
@@ -51,13 +52,13 @@ def packed_linear(
     *,
     activation: str | None,
 ) -> Array:
+    is_row = is_compiled() and x.dtype is torch.float32 and is_at_least(len(weight), x.numel())
+    if is_row and len(weight) >= _SHORTEST_ROW and _suits(x, weight, bias, residual):
+        return _finish(ctx, _row_product(ctx, x, weight, bias), residual, activation)
     if is_at_least(_LEAST_PRODUCTS - 1, x.numel() * weight.shape[1]):
         return NotImplemented
     if not _suits(x, weight, bias, residual):
         return NotImplemented
-    is_row = is_at_least(len(weight), x.numel()) and x.dtype is torch.float32
-    if is_row and weight.is_contiguous() and not len(weight) % _BLOCK_ROWS:
-        return _finish(ctx, _row_product(x, weight, bias), residual, activation)
     if weight.numel() > _MOST_TO_PACK and weight.T.is_contiguous():
         packed = weight.T
     else:
@@ -71,14 +72,22 @@ def packed_linear(
 
 
 def _pack_linear(weight: Array) -> Array:
-    return mkldnn._reorder_linear_weight(weight.T)
+    packed = mkldnn._reorder_linear_weight(weight.T)
+    release(weight)
+    return packed
 
 
-def _row_product(x: Array, weight: Array, bias: Array | None) -> Array:
-    """One row waits for memory. By blocks, each thread reads its part of the weight in order."""
-    blocks = weight.view(-1, _BLOCK_ROWS, weight.shape[1])
-    y = torch.bmm(x.reshape(-1, 1, _BLOCK_ROWS), blocks).sum(0).view(*x.shape[:-1], -1)
+def _row_product(ctx: Context, x: Array, weight: Array, bias: Array | None) -> Array:
+    """One row waits for memory. Inductor's own loop reads the weight in order."""
+    by_output = weight.T if weight.T.is_contiguous() else packed_once(_by_output, weight)
+    y = (ctx.primitives.store(x)[..., None, :] * by_output).sum(-1)
     return y if bias is None else y + bias
+
+
+def _by_output(weight: Array) -> Array:
+    turned = weight.T.contiguous()
+    release(weight)
+    return turned
 
 
 @override(fused_conv)
@@ -263,6 +272,13 @@ def _packed_part(index: int, pack: Callable[..., Any], views: Any, given: Any) -
     """Stored code gets its packed weights from this."""
     note_constant(views[0].base)
     return _private.tree_leaves(_packed(pack, views, given))[index]
+
+
+def release(*weights: Array | None) -> None:
+    """Give back the pages of weights that are now held in another form."""
+    for weight in weights:
+        if weight is not None:
+            release_pages(weight.data_ptr(), weight.nbytes)
 
 
 @cache

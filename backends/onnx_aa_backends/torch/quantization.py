@@ -9,7 +9,6 @@ import torch
 from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
-from onnx_aa.core.memory import release_pages
 from onnx_aa.core.symbols import is_at_least
 from onnx_aa.core.value_types import Array
 from onnx_aa.primitives.quantization import (
@@ -26,7 +25,13 @@ from onnx_aa_backends._prepacking import Tiles
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import is_wrapped
 from onnx_aa_backends.torch.modes import is_compiled, is_inference, is_plain_inference
-from onnx_aa_backends.torch.onednn import has_avx, is_whole_constant, packed_once, packing_context
+from onnx_aa_backends.torch.onednn import (
+    has_avx,
+    is_whole_constant,
+    packed_once,
+    packing_context,
+    release,
+)
 
 
 @override(quantize)
@@ -182,10 +187,3 @@ def _pack_4_bits(codes: Array, scales: Array, zero_points: Array | None) -> tupl
     steps = torch.stack([scales.T.bfloat16(), shifts.T.bfloat16()], -1).contiguous()
     release(codes, scales, zero_points)
     return weight, steps
-
-
-def release(*weights: Array | None) -> None:
-    """Give back the pages of weights that are now held in another form."""
-    for weight in weights:
-        if weight is not None:
-            release_pages(weight.data_ptr(), weight.nbytes)
