@@ -40,9 +40,10 @@ _LOOK_UPS = (aten.index.Tensor, aten.index_select.default, aten.gather.default)
 
 
 def options_for(graph: Graph) -> dict[str, Any]:
-    """Vector code does look-ups lane by lane. For a forest that is slower, and takes g++ long."""
+    """Vector code does look-ups lane by lane. With AVX2, a forest is faster without it."""
     look_ups = sum(node.target in _LOOK_UPS for node in graph.nodes)
-    is_scalar = look_ups >= max(16, len(graph.nodes) / 8)
+    is_forest = look_ups >= max(16, len(graph.nodes) / 8)
+    is_scalar = is_forest and torch.backends.cpu.get_cpu_capability() == "AVX2"
     return OPTIONS | {"cpp.simdlen": 1} if is_scalar else OPTIONS
 
 
