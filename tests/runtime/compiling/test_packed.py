@@ -74,6 +74,27 @@ def test_layers_of_bytes_are_exact(library, graphs, dtype, sizes):
         assert graph["qconv_pointwise"] + graph["qlinear_pointwise"] == 4
 
 
+def test_one_row_is_multiplied_by_inductors_own_loop_from_a_depth_of_64(library, graphs):
+    text = """g (float[1, 1, 64] x, float[1, 63] short, float[0, 64] none) => (y, z, u, v) {
+        product = MatMul(x, w)
+        shifted = Add(product, b)
+        active = Gelu(shifted)
+        back = MatMul(active, down)
+        y = Add(back, x)
+        row = Flatten(y)
+        z = Gemm<transB = 1>(row, down, b)
+        u = MatMul(short, narrow)
+        v = MatMul(none, w)
+    }"""
+    weights = {"w": floats(64, 70) / 8, "b": floats(70), "down": floats(70, 64, seed=1) / 8}
+    feeds = {"x": floats(1, 1, 64), "short": floats(1, 63), "none": floats(0, 64)}
+    spoilt = feeds | {"x": np.where(np.arange(64) == 63, np.nan, feeds["x"])}
+    check(library, text, weights | {"narrow": floats(63, 5)}, [feeds, spoilt], atol=1e-5)
+    (graph,) = graphs
+    assert graph["sum"] >= 3
+    assert graph["mm"] + graph["addmm"] + graph["_linear_pointwise"] == 1
+
+
 @pytest.mark.full
 def test_sums_of_bytes_that_float32_would_round_stay_exact(library, graphs):
     weights = {"m": np.full((1001, 4), 127, np.int8)}
