@@ -22,17 +22,29 @@ def divide(x: Array, y: Array, /) -> Array:
     """`x / y`. On a GPU torch would multiply by the reciprocal of a Python number, and Inductor by
     that of any constant, so that 41 / 41 is less than 1. Triton's float32 division is approximate.
     """
-    if not isinstance(x, torch.Tensor) or x.is_cpu or not x.is_floating_point():
+    if not isinstance(x, torch.Tensor) or not x.is_floating_point():
         return x / y
+    if x.is_cpu:
+        return _quotient(x, y)
     if not isinstance(y, torch.Tensor):
         y = torch.full((), y, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device)
         return divide(x.to(y.dtype), y).to(x.dtype)
     if x.device.type not in ("cuda", "xpu") or not is_recording():
-        return x / y
+        return _quotient(x, y)
     dtype = torch.result_type(x, y)
     if dtype is torch.float64:  # Where this changes the divisor, the quotient is NaN anyway.
-        return x / torch.where(x.isnan(), x, y)
+        return _quotient(x, torch.where(x.isnan(), x, y))
     return (x.double() / y.double()).to(dtype)  # Either error is then too small to show.
+
+
+def _quotient(x: Array, y: Array) -> Array:
+    """Inductor takes the divisor of attention's scores for a number, and fails on a tensor.
+
+    Its patterns (`_sfdp_pattern_5` and others) do not know the overload with a rounding mode.
+    """
+    if x.ndim > 2 and isinstance(y, torch.Tensor) and is_recording():
+        return torch.div(x, y, rounding_mode=None)
+    return x / y
 
 
 def arange(start: Any, /, stop: Any = None, step: Any = 1, **options: Any) -> Array:

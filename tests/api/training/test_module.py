@@ -14,7 +14,7 @@ import pytest
 import onnx_aa as aa
 from tests.api.training.models import DIGITS, IMAGES, LINEAR, NOISY, SCATTERED, B, W, X
 from tests.oracles import run_onnxruntime
-from tests.support import ROOT, assert_matches, parse
+from tests.support import ROOT, assert_matches, parse, require_compiler
 
 pytestmark = pytest.mark.only("torch")
 
@@ -242,6 +242,23 @@ def test_torch_compile_with_inductor(torch):
     module, x = aa.to_torch(LINEAR), torch.from_numpy(X)
     torch.compile(module)(x)[0].sum().backward()
     assert_matches(module.w.grad, X.T @ np.ones_like(X))
+
+
+def test_inductor_takes_attention_whose_scores_are_divided_by_a_tensor(torch, library):
+    require_compiler(library)
+    text = """g (float[2, 2, 4, 8] x, float[2, 1, 1, 4] mask) => (y) <float root = {2.8}> {
+        keys = Transpose<perm = [0, 1, 3, 2]>(x)
+        products = MatMul(x, keys)
+        scores = Div(products, root)
+        masked = Add(scores, mask)
+        weights = Softmax(masked)
+        y = MatMul(weights, x)
+    }"""
+    module, x = aa.to_torch(parse(text)), torch.arange(128.0).sin().view(2, 2, 4, 8)
+    mask = torch.tensor([0, 0, -torch.inf, 0, *[-torch.inf] * 4]).view(2, 1, 1, 4)
+    with torch.no_grad():
+        found = torch.compile(module, fullgraph=True)(x, mask)
+        assert_matches(found, aa.to_numpy(module(x, mask)))
 
 
 def test_distributed_data_parallel_averages_gradients(torch, tmp_path):
