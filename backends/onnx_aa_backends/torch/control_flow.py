@@ -112,7 +112,7 @@ def _branch(ctx: Context, condition: Array, *branches: Callable[[], Values]) -> 
             y.flatten() if i in flat else y for i, y in enumerate(branch()) if i in differing
         ]
 
-    operands = captures.operands()
+    operands = tuple(map(_with_fixed_strides, captures.operands()))
     graphs = [captures.graph(chosen(branch), operands) for branch in branches]
     taken = _private.control_flow_operator("cond")(
         ctx.to_device(condition).reshape(()), *graphs, operands
@@ -120,6 +120,17 @@ def _branch(ctx: Context, condition: Array, *branches: Callable[[], Values]) -> 
     for index, y in zip(differing, taken, strict=True):
         results[index] = y.reshape(first[index].shape) if index in flat else y
     return results
+
+
+def _with_fixed_strides(x: Array) -> Array:
+    """Inductor may lay an operand out with its channels last, and not tell the branches.
+
+    It keeps the strides of what `as_strided` reads.
+    """
+    if x.ndim < 2 or isinstance(x, torch.nn.Parameter):
+        return x
+    dense = x.clone(memory_format=torch.contiguous_format)
+    return dense.as_strided(dense.shape, dense.stride())
 
 
 def _has_computed_stride(x: Array) -> bool:

@@ -261,6 +261,30 @@ def test_inductor_takes_attention_whose_scores_are_divided_by_a_tensor(torch, li
         assert_matches(found, aa.to_numpy(module(x, mask)))
 
 
+@pytest.mark.parametrize("grad", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_inductor_takes_a_branch_that_reads_a_convolutions_result(torch, library, grad):
+    require_compiler(library)
+    text = """g (float[1, 3, 5, 4] x, bool taken) => (y) {
+        c = Conv(x, w)
+        y = If(taken) <
+            then_branch = first () => (a) { a = Sin(c) },
+            else_branch = second () => (b) { b = Cos(c) }
+        >
+    }"""
+    model = parse(text)
+    w = np.cos(np.arange(48, dtype=np.float32)).reshape(4, 3, 2, 2)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
+    module, x = aa.to_torch(model), torch.arange(60.0).sin().view(1, 3, 5, 4)
+    fast = torch.compile(module)
+    for taken in map(torch.tensor, (True, False)):
+        with torch.set_grad_enabled(grad):
+            (found,), (expected,) = fast(x, taken), module(x, taken)
+        assert_matches(found, aa.to_numpy(expected), atol=1e-5)
+        if grad:
+            slopes = [torch.autograd.grad(y.sum(), module.w) for y in (found, expected)]
+            assert_matches(slopes[0], aa.to_numpy(slopes[1]), atol=1e-4)
+
+
 def test_distributed_data_parallel_averages_gradients(torch, tmp_path):
     command = [sys.executable, "-m", "tests.api.training.distributed_worker", tmp_path]
     root = ROOT
