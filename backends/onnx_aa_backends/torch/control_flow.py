@@ -40,6 +40,7 @@ from onnx_aa_backends.torch._private import (
     tree_map_only,
 )
 from onnx_aa_backends.torch.exporting import is_exporting
+from onnx_aa_backends.torch.modes import stored
 
 _HAS_GRADIENTS = torch.__version__ >= "2.9"
 """Since then all three operators can be differentiated."""
@@ -123,14 +124,8 @@ def _branch(ctx: Context, condition: Array, *branches: Callable[[], Values]) -> 
 
 
 def _with_fixed_strides(x: Array) -> Array:
-    """Inductor may lay an operand out with its channels last, and not tell the branches.
-
-    It keeps the strides of what `as_strided` reads.
-    """
-    if x.ndim < 2 or isinstance(x, torch.nn.Parameter):
-        return x
-    dense = x.clone(memory_format=torch.contiguous_format)
-    return dense.as_strided(dense.shape, dense.stride())
+    """Inductor may lay an operand out with its channels last, and not tell the branches."""
+    return x if x.ndim < 2 or isinstance(x, torch.nn.Parameter) else stored(x)
 
 
 def _has_computed_stride(x: Array) -> bool:

@@ -11,7 +11,7 @@ import torch
 from onnx_aa.core.value_types import Array
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import FakeTensor, is_forward_mode, is_jit_tracing
-from onnx_aa_backends.torch.modes import is_recording
+from onnx_aa_backends.torch.modes import is_recording, stored
 
 Function = Callable[..., Array]
 
@@ -138,7 +138,7 @@ def _recordable(
         move = (x - detach(x).nan_to_num(0, 0, 0)).to(wide)
         huge = torch.where(x.signbit() == y.signbit(), 1, -1).to(wide) * torch.finfo(wide).max
         total = total + (move * huge * huge * huge).sum_to_size(y.shape).to(y.dtype)
-    return torch.where(is_finite, y, total)
+    return stored(torch.where(is_finite, y, total))
 
 
 def _mask_gradient(passes: Array, x: Array) -> Array:

@@ -56,6 +56,18 @@ def is_inference(tensors: Iterable[torch.Tensor | None]) -> bool:
     return is_plain_inference(tensors) or is_compiled()
 
 
+def stored(x: torch.Tensor) -> torch.Tensor:
+    """The same values, which Inductor keeps in memory and in order, as all that `as_strided` reads.
+
+    It would spell out an elementwise step for each use, so that a chain takes minutes to compile.
+    """
+    if not is_faking() or _private.innermost_transform() is not None:
+        return x
+    # An exported program may be given other strides than its example's.
+    dense = x.contiguous() if is_compiled() else x.clone(memory_format=torch.contiguous_format)
+    return dense.as_strided(dense.shape, dense.stride())
+
+
 def unmixed(run: Callable[..., Any]) -> Callable[..., Any]:
     """The function with `torch.autocast` off, for a kernel whose results it would spoil."""
 

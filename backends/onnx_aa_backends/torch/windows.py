@@ -27,9 +27,10 @@ from onnx_aa.primitives.windows import (
 from onnx_aa.tuned.windows import store, suits_taps
 from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import onednn
-from onnx_aa_backends.torch._private import is_faking, is_forward_mode
+from onnx_aa_backends.torch._private import is_forward_mode
 from onnx_aa_backends.torch.conv_shapes import CONVS, is_sound, may_miss_input
 from onnx_aa_backends.torch.cudnn import convolution, replay_would_round
+from onnx_aa_backends.torch.modes import stored
 
 _ByRank: TypeAlias = Mapping[int, Callable[..., Array]]
 
@@ -135,12 +136,7 @@ def torch_sum_pool(ctx: Context, x: Array, *, windows: Windows) -> Array:
 
 @override(store)
 def torch_store(ctx: Context, x: Array) -> Array:
-    # Inductor spells out an elementwise step for each use, so a chain of them takes minutes to
-    # compile. What is viewed by its strides must lie in memory.
-    if not is_faking():
-        return x
-    dense = x.contiguous()
-    return dense.as_strided(dense.shape, dense.stride())
+    return stored(x)
 
 
 def _is_supported(x: Array) -> bool:

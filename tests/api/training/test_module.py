@@ -285,6 +285,19 @@ def test_inductor_takes_a_branch_that_reads_a_convolutions_result(torch, library
             assert_matches(slopes[0], aa.to_numpy(slopes[1]), atol=1e-4)
 
 
+@pytest.mark.full
+def test_inductor_finishes_a_chain_of_guarded_gradients(torch, library):
+    """Each guard reads its inputs many times, and Inductor would spell the chain out for each."""
+    require_compiler(library)
+    nodes = "a = Mul(x, x)  b = Gelu(a)  c = Mul(b, a)  d = Div(c, x)  y = Mul(d, d)"
+    module = aa.to_torch(parse(f"g (float[3] x) => (y) {{ {nodes} }}"))
+    x = torch.tensor([-1.0, 0.5, 1.5], requires_grad=True)
+    found, expected = (
+        torch.autograd.grad(each(x)[0].sum(), x) for each in (torch.compile(module), module)
+    )
+    assert_matches(found, aa.to_numpy(expected))
+
+
 def test_distributed_data_parallel_averages_gradients(torch, tmp_path):
     command = [sys.executable, "-m", "tests.api.training.distributed_worker", tmp_path]
     root = ROOT
