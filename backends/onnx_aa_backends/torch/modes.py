@@ -63,9 +63,13 @@ def stored(x: torch.Tensor) -> torch.Tensor:
     """
     if not is_faking() or _private.innermost_transform() is not None:
         return x
-    # An exported program may be given other strides than its example's.
-    dense = x.contiguous() if is_compiled() else x.clone(memory_format=torch.contiguous_format)
-    return dense.as_strided(dense.shape, dense.stride())
+    if is_compiled():
+        dense = x.contiguous()
+        return dense.as_strided(dense.shape, dense.stride())
+    # An exported program may be fed other strides, and a backward pass may repeat this on a tensor
+    # that Inductor gave other strides. One axis lies in one way only.
+    flat = x.clone(memory_format=torch.contiguous_format).flatten()
+    return flat.as_strided(flat.shape, (1,)).view(x.shape)
 
 
 def unmixed(run: Callable[..., Any]) -> Callable[..., Any]:

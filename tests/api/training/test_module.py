@@ -244,6 +244,14 @@ def test_torch_compile_with_inductor(torch):
     assert_matches(module.w.grad, X.T @ np.ones_like(X))
 
 
+def with_weights(text, **shapes):
+    model, random = parse(text), np.random.default_rng(0)
+    for name, shape in shapes.items():
+        weight = random.uniform(-1, 1, shape).astype(np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
+    return model
+
+
 def test_inductor_takes_attention_whose_scores_are_divided_by_a_tensor(torch, library):
     require_compiler(library)
     text = """g (float[2, 2, 4, 8] x, float[2, 1, 1, 4] mask) => (y) <float root = {2.8}> {
@@ -271,10 +279,8 @@ def test_inductor_takes_a_branch_that_reads_a_convolutions_result(torch, library
             else_branch = second () => (b) { b = Cos(c) }
         >
     }"""
-    model = parse(text)
-    w = np.cos(np.arange(48, dtype=np.float32)).reshape(4, 3, 2, 2)
-    model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
-    module, x = aa.to_torch(model), torch.arange(60.0).sin().view(1, 3, 5, 4)
+    module = aa.to_torch(with_weights(text, w=(4, 3, 2, 2)))
+    x = torch.arange(60.0).sin().view(1, 3, 5, 4)
     fast = torch.compile(module)
     for taken in map(torch.tensor, (True, False)):
         with torch.set_grad_enabled(grad):
@@ -296,6 +302,23 @@ def test_inductor_finishes_a_chain_of_guarded_gradients(torch, library):
         torch.autograd.grad(each(x)[0].sum(), x) for each in (torch.compile(module), module)
     )
     assert_matches(found, aa.to_numpy(expected))
+
+
+def test_a_guards_graph_is_right_for_any_layout_of_its_input(torch, compiled):
+    """Inductor drops copies, and repeats steps on tensors that it saved with channels last."""
+    module = aa.to_torch(parse("g (float[2, 3, 4, 5] x) => (y) { y = Mul(x, x) }"))
+    x, aten = torch.arange(120.0).view(2, 3, 4, 5).requires_grad_(), torch.ops.aten
+    compiled(module)(x)
+    (graph,) = compiled.graphs
+    assert "as_strided" in graph.code
+    for node in graph.graph.nodes:
+        if node.target is aten.clone.default:
+            node.replace_all_uses_with(node.args[0])
+        elif node.target is aten.view.default:
+            node.target = aten.reshape.default
+    graph.recompile()
+    found = graph([x.detach().contiguous(memory_format=torch.channels_last)])[0]
+    assert torch.equal(found, x * x)
 
 
 def test_distributed_data_parallel_averages_gradients(torch, tmp_path):
