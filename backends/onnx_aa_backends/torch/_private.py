@@ -248,6 +248,12 @@ def value_ranges() -> Any:
     return import_module("torch.utils._sympy.value_ranges")
 
 
+# `torch.export` and `torch.compile(fullgraph=True)` allow it.
+# https://github.com/pytorch/pytorch/blob/main/torch/_dynamo/output_graph.py
+def may_trace_item() -> bool:
+    return bool(_C._get_dispatch_mode(_FAKE).shape_env.allow_scalar_outputs)
+
+
 # A comparison of unbacked symbols raises unless its caller has an answer to fall back on, which
 # array API code cannot give.
 # https://github.com/pytorch/pytorch/blob/main/torch/fx/experimental/symbolic_shapes.py

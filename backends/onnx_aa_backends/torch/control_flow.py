@@ -186,15 +186,19 @@ def torch_scan(
 ) -> Any:
     if not is_symbol(simplified(inputs[0].shape[0])) or not _may_trace():
         return NotImplemented
+    if not _private.may_trace_item():  # Inductor's loop reads its counter so. The graph breaks.
+        return NotImplemented
 
     captures = Captures(ctx)
     state, inputs = list(map(captures.own, state)), list(map(captures.own, inputs))
     own = (*state, *(x[0].clone() for x in inputs))
-    _check_steady(state, captures.dry_run(body, *own))
-    operands = captures.operands()
-    results = _private.control_flow_operator("scan")(
-        captures.graph(body, own + operands), state, inputs, operands
-    )
+    tried = captures.dry_run(body, *own)
+    _check_steady(state, tried)
+    # Inductor allocates the results from the symbols that it finds among the operands.
+    sizes = {n.node.expr: n for x in (*own, *tried) for n in x.shape if is_symbol(n)}
+    operands = (*sizes.values(), *captures.operands())
+    graph = captures.graph(lambda *values: body(*values[: len(own)]), own + operands)
+    results = _private.control_flow_operator("scan")(graph, state, inputs, operands)
     return results[: len(state)], results[len(state) :]
 
 

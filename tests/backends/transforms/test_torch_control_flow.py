@@ -5,7 +5,7 @@ import pytest
 
 import onnx_aa as aa
 from tests.backends.transforms.libraries import require_symbols
-from tests.support import assert_matches, parse
+from tests.support import assert_matches, parse, require_compiler
 
 pytestmark = pytest.mark.only("torch")
 
@@ -88,3 +88,17 @@ def test_branch_on_a_size_is_never_taken_for_another_size(torch):
     assert_matches(program(torch.tensor(FEEDS[1])), [-FEEDS[1]])
     with pytest.raises((RuntimeError, AssertionError), match=r"other branch|Guard failed"):
         program(x)
+
+
+@pytest.mark.parametrize("fullgraph", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_inductor_takes_a_recurrence_whose_length_and_batch_change(torch, library, fullgraph):
+    require_compiler(library)
+    model = """g (float[L, N, 2] x) => (y)
+    <float[1, 2, 2] w = {0.1, 0.2, 0.3, -0.4}, float[1, 2, 2] r = {0.3, -0.2, 0.5, 0.7}> {
+        y = RNN<hidden_size = 2>(x, w, r) }"""
+    module = aa.to_torch(parse(model))
+    fast = torch.compile(module, dynamic=True, fullgraph=fullgraph)
+    for length, batch in ((3, 4), (5, 3)):
+        x = torch.arange(length * batch * 2.0).sin().view(length, batch, 2)
+        with torch.no_grad():
+            assert_matches(fast(x), aa.to_numpy(module(x)), atol=1e-6)
