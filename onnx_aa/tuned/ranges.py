@@ -15,6 +15,7 @@ from onnx_aa.core.overrides import Function, rescue
 from onnx_aa.core.value_types import Array
 from onnx_aa.kernels._kernel import versions_of
 from onnx_aa.kernels.nn import pooling, softmax
+from onnx_aa.kernels.tensor.indexing import scatter_mean
 from onnx_aa.primitives import reductions
 from onnx_aa.primitives.normalization import Standardized, standardize, unit_norm
 from onnx_aa.primitives.reductions import Axes, count_along
@@ -47,6 +48,12 @@ def _elementwise_sum(ctx: Context, plain: Function, data: Sequence[Array]) -> Ar
 @rescue(*versions_of("Mean"))
 def _elementwise_mean(ctx: Context, plain: Function, data: Sequence[Array]) -> Array:
     return _with_headroom(ctx, plain(data), lambda unit: plain([x / unit for x in data]) * unit)
+
+
+@rescue(scatter_mean)
+def _scatter_mean(ctx: Context, plain: Function, x: Array, targets: Array, updates: Array) -> Array:
+    y = plain(x, targets, updates)
+    return _with_headroom(ctx, y, lambda unit: plain(x / unit, targets, updates / unit) * unit)
 
 
 @rescue(reductions.log_total)

@@ -48,6 +48,12 @@ def weighted_mean(d):
     return call(_rows(d)[0], 30.0)
 
 
+@sweep("scatter_mean")
+def scatter_mean(d):
+    dtype = d.pick(*WIDE)
+    return call(d.floats((5, 3), dtype), d.integers(12, np.int64, 0, 4), d.floats((12, 3), dtype))
+
+
 @sweep("average_pool", "norm_pool")
 def pool(d):
     windows = Windows((3, 2), (d.integer(1, 2), 1), (1, 1), ((1, 1), (0, d.integer(0, 1))))

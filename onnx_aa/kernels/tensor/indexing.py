@@ -7,6 +7,7 @@ from onnx_ir import DataType
 
 from onnx_aa.core.context import Context
 from onnx_aa.core.errors import InvalidArgumentError
+from onnx_aa.core.overrides import primitive
 from onnx_aa.core.symbols import as_numbers, is_at_least, smaller
 from onnx_aa.core.value_types import Array, HostArray
 from onnx_aa.kernels._checks import check_choice, check_shape, normalize_axis
@@ -188,13 +189,15 @@ def _scatter(
     elif reduction != "none":
         x, updates = upcast(ctx, x), upcast(ctx, updates)
     if reduction == "mean":
-        y = _scatter_mean(ctx, x, targets, updates)
+        y = ctx.primitives.scatter_mean(x, targets, updates)
     else:
         y = ctx.primitives.scatter(x, targets, updates, reduction=reduction)
     return xp.reshape(y, data.shape)
 
 
-def _scatter_mean(ctx: Context, x: Array, targets: Array, updates: Array) -> Array:
+@primitive
+def scatter_mean(ctx: Context, x: Array, targets: Array, updates: Array) -> Array:
+    """The mean of each row of `x` and the updates that target it. Integers are rounded down."""
     xp, type_ = ctx.xp, ctx.type_of(x)
 
     def total(own: Array, others: Array) -> Array:
@@ -205,13 +208,12 @@ def _scatter_mean(ctx: Context, x: Array, targets: Array, updates: Array) -> Arr
     zeros = xp.zeros(x.shape[:1], dtype=targets.dtype, device=ctx.device)
     hits = total(zeros, xp.ones_like(targets))
     counts = reshape_along(ctx, xp.astype(hits + 1, x.dtype), 0, x.ndim)
+    if not type_.is_integer():
+        return xp.divide(total(x, updates), counts)
+    # Quotients and remainders are summed apart, so that no sum wraps around.
     shares = ctx.primitives.take(counts, targets, axis=0)
-    # The sum may overflow where the mean does not. Dividing first avoids that.
-    if type_.is_integer():
-        remainders = total(x % counts, updates % shares)
-        return total(x // counts, updates // shares) + remainders // counts
-    mean = xp.divide(total(x, updates), counts)
-    return xp.where(xp.isfinite(mean), mean, total(x / counts, updates / shares))
+    remainders = total(x % counts, updates % shares)
+    return total(x // counts, updates // shares) + remainders // counts
 
 
 @kernel("TensorScatter", since=24, halves=True)

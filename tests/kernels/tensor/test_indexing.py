@@ -155,6 +155,14 @@ def test_reductions_of_each_kind_of_type(backend, dtype, reduction, values, expe
     assert_matches(y, np.array([expected], dtype))
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("count", [2, 9])
+def test_scattered_mean_of_the_largest_float_is_that_float(backend, dtype, count):
+    x, indices = np.full(count + 1, np.finfo(dtype).max), np.zeros(count, np.int64)
+    y = backend.run("ScatterElements", x[:1], indices, x[1:], reduction="mean")
+    assert_matches(y, x[:1])
+
+
 def test_scatter_of_many_duplicates(backend):
     indices = np.random.default_rng(0).integers(0, 50_000, 100_000)
     x, ones = np.zeros(50_000, np.int64), np.ones_like(indices)
