@@ -26,7 +26,7 @@ from onnx_aa_backends._overrides import override
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import has_vnni, onednn
 from onnx_aa_backends.torch.conv_shapes import is_sound, may_miss_input
-from onnx_aa_backends.torch.modes import is_compiled, is_plain_inference
+from onnx_aa_backends.torch.modes import is_compiled, is_for_inductor, is_plain_inference
 from onnx_aa_backends.torch.onednn import (
     HAS_ONEDNN,
     has_avx,
@@ -313,7 +313,8 @@ def torch_quantized_matmul(
             return sums.int()
     if not is_plain or a.device.type != "cpu" or not _has_byte_products():
         return NotImplemented
-    if is_transformed(a, b, a_zero_point, b_zero_point) or ctx.is_in_users_trace(a):
+    may_run_elsewhere = ctx.is_in_users_trace(a) and not is_for_inductor()
+    if may_run_elsewhere or is_transformed(a, b, a_zero_point, b_zero_point):
         return NotImplemented
 
     # (a - p) @ (b - q) = a @ b - p * (the column sums of b) - q * (the row sums of a - p)

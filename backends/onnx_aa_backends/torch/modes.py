@@ -51,6 +51,12 @@ def is_compiled() -> bool:
     return current_run().is_compiling and is_faking() and _private.innermost_transform() is None
 
 
+def is_for_inductor() -> bool:
+    """Whether a session or `torch.compile` records, so that the graph runs on this processor."""
+    is_dynamos = is_faking() and torch.__version__ >= "2.9" and torch.compiler.is_compiling()
+    return is_compiled() or (is_dynamos and not torch.compiler.is_exporting())
+
+
 def is_inference(tensors: Iterable[torch.Tensor | None]) -> bool:
     """Whether oneDNN's operators may be called: now, or from a session's compiled code."""
     return is_plain_inference(tensors) or is_compiled()

@@ -24,7 +24,12 @@ from onnx_aa_backends._overrides import override
 from onnx_aa_backends._prepacking import Tiles
 from onnx_aa_backends.torch import _private
 from onnx_aa_backends.torch._private import is_wrapped
-from onnx_aa_backends.torch.modes import is_compiled, is_inference, is_plain_inference
+from onnx_aa_backends.torch.modes import (
+    is_compiled,
+    is_for_inductor,
+    is_inference,
+    is_plain_inference,
+)
 from onnx_aa_backends.torch.onednn import (
     has_avx,
     is_whole_constant,
@@ -39,8 +44,8 @@ def torch_quantize(ctx: Context, x: Array, zero_point: Array | None, *, to: Data
     if is_transformed(x, zero_point):
         return NotImplemented
     y, (low, high) = x.detach().round(), steps_of(to)
-    if is_compiled():  # Two selections are the least work there, and the first one takes NaN.
-        y = y if zero_point is None else y + zero_point.to(y.dtype)
+    if is_for_inductor():  # Two selections are the least work there, and the first takes NaN.
+        y = y if zero_point is None else y + zero_point.detach().to(y.dtype)
         y = torch.where(y > low, y, low)
         return torch.where(y < high, y, high).to(ctx.dtype(to))
     if zero_point is not None and not is_all_zero(zero_point):
@@ -62,9 +67,7 @@ def torch_dequantize(ctx: Context, x: Array, scale: Array, zero_point: Array | N
 
 @override(dynamic_quantize)
 def torch_dynamic_quantize(ctx: Context, x: Array) -> Any:
-    if (
-        is_compiled() and x.is_cpu
-    ):  # Else Inductor works all three out again wherever they are read.
+    if is_for_inductor() and x.is_cpu:  # Else it works all three out wherever they are read.
         x = ctx.primitives.store(x) if x.ndim < 4 else x  # An image keeps its channels last.
         scale, zero_point = map(ctx.primitives.store, dynamic_quantize(ctx, x)[1:])
         return ctx.primitives.quantize(x / scale, zero_point, to=DataType.UINT8), scale, zero_point

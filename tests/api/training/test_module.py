@@ -321,6 +321,48 @@ def test_a_guards_graph_is_right_for_any_layout_of_its_input(torch, compiled):
     assert torch.equal(found, x * x)
 
 
+def quantized_layer():
+    model = parse("""g (float[rows, 40] x) => (y) <uint8 w_zero = {120}, float step = {0.01}> {
+        q, scale, zero = DynamicQuantizeLinear(x)
+        sums = MatMulInteger(q, w, zero, w_zero)
+        floats = Cast<to = 1>(sums)
+        scales = Mul(scale, step)
+        y = Mul(floats, scales)
+    }""")
+    w = np.random.default_rng(0).integers(0, 256, (40, 24), np.uint8)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
+    return aa.to_torch(model)
+
+
+def test_inductor_gives_a_quantized_layers_results_and_gradients(torch, library):
+    require_compiler(library)
+    module = quantized_layer()
+    compiled = torch.compile(module, fullgraph=True, dynamic=True)
+    for rows in (3, 37):
+        x = torch.arange(rows * 40.0).sin().view(rows, 40).requires_grad_()
+        (found,), (expected,) = compiled(x), module(x)
+        assert_matches(found, aa.to_numpy(expected))
+        slopes = [torch.autograd.grad(y.sum(), x)[0] for y in (found, expected)]
+        assert slopes[1].any()
+        assert_matches(slopes[0], aa.to_numpy(slopes[1]))
+
+
+def test_only_a_graph_that_stays_on_this_processor_uses_its_byte_products(torch):
+    from onnx_aa_backends.torch.byte_products import _has_byte_products
+    from torch._dynamo.backends.common import aot_autograd
+
+    if torch.__version__ < "2.9":
+        pytest.skip("this torch does not tell compiling from exporting")
+    module, x, graphs = quantized_layer(), torch.arange(120.0).sin().view(3, 40), []
+    record = aot_autograd(fw_compiler=lambda graph, _: graphs.append(graph) or graph)
+    with torch.no_grad():
+        torch.compile(module, backend=record, fullgraph=True)(x)
+    assert ("_int_mm" in graphs[0].code) == _has_byte_products()
+    for strict in (False, True):
+        program = torch.export.export(module, (x,), strict=strict).run_decompositions()
+        assert "_int_mm" not in program.graph_module.code
+
+
 def test_distributed_data_parallel_averages_gradients(torch, tmp_path):
     command = [sys.executable, "-m", "tests.api.training.distributed_worker", tmp_path]
     root = ROOT
