@@ -122,7 +122,7 @@ def count_taps(d):
     return call(np.ones((1, 2, 9, 8), d.pick(*WIDE)), windows, d.maybe(((3, 0), (2, 1))))
 
 
-@sweep("suppress", exact=True)
+@sweep("suppress", exact=True, traced=False)
 def suppress(d):
     """Whole coordinates and few scores make ties, and some classes take several blocks."""
     batch, count = d.integer(1, 2), d.pick(1, 30, 200)

@@ -26,10 +26,11 @@ TOLERANCES = {"float64": 1e-11, "float32": 2e-5, "float16": 2**-9, "bfloat16": 2
 SWEEPS = {}
 
 
-def sweep(*names, exact=False, traced=False):
+def sweep(*names, exact=False, traced=None):
     """Register what draws arguments for these primitives or operators, as in "ai.onnx.ml.Scaler".
 
-    An operator takes its attributes, `opset` and `outputs`. `traced` ones need JAX's `jit`.
+    An operator takes its attributes, `opset` and `outputs`. `traced` ones need JAX's `jit`, and
+    it is False for one that is never traced, because its result's size depends on data.
     """
 
     def register(draw):
@@ -91,7 +92,7 @@ class Sweep:
     name: str
     draw: object
     exact: bool
-    traced: bool
+    traced: bool | None
 
     def agrees(self, library, seed, form=None):
         """Whether a form, or else the library's own, took this seed's call. Then it is checked."""
@@ -111,7 +112,7 @@ class Sweep:
         try:
             with np.errstate(all="ignore"):
                 may_trace = library.name == "jax" and self.name in PRIMITIVES
-                if may_trace and (self.traced or d.chance(0.3)):
+                if may_trace and (d.chance(0.3) if self.traced is None else self.traced):
                     found = _compiled(native, arguments, originals, placed)
                 else:
                     found = native(*arguments)
@@ -182,7 +183,7 @@ def _compiled(native, arguments, originals, placed):
     def run(*tracers):
         by_id = dict(zip(map(id, fed), tracers, strict=True))
         y = native(*_map(lambda x: by_id.get(id(x), x), arguments))
-        return None if y is NotImplemented else y
+        return None if y is NotImplemented else _leaves(y)  # `jit` makes arrays of numbers.
 
     with running(recording=SimpleNamespace(unrolls=False), flags=[]):
         y = jax.jit(run)(*fed)
