@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
+from threading import Lock
 from typing import Any, TypeAlias
 
 import jax
@@ -26,18 +27,35 @@ _LEAN = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 _LARGE = 2**16
 _TREES = frozenset({"TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"})
 """XLA fuses a chain of look-ups by repeating the earlier ones for each use, without bound."""
+_LISTENING = Lock()
+"""JAX would skip a listener if another were removed while it calls them."""
 
 
 @dataclass(frozen=True)
 class _Executable:
     compiled: Any
+    is_fresh: bool = False
+    """It did not come from a cache. One that did loses its machine code if serialised again."""
 
     @classmethod
     def of(cls, function: Callable[..., Any], weights: Any, *rest: Any) -> _Executable:
         options = _OPTIONS | (_LEAN if any(map(_is_quantized, jax.tree.leaves(weights))) else {})
-        return cls(jax.jit(function).lower(weights, *rest).compile(options))
+        lowered, events = jax.jit(function).lower(weights, *rest), set()
+
+        def note(event: str, **details: Any) -> None:
+            events.add(event)
+
+        with _LISTENING:
+            jax.monitoring.register_event_listener(note)
+            try:
+                compiled = lowered.compile(options)
+            finally:
+                jax.monitoring.unregister_event_listener(note)
+        return cls(compiled, "/jax/compilation_cache/cache_hits" not in events)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if not self.is_fresh:
+            raise TypeError("code from a cache cannot be stored again")
         (device,) = self.compiled.runtime_executable().local_devices()  # Sharded code is not kept.
         return _load, (*serialize(self.compiled), device.platform, device.id)
 

@@ -41,7 +41,30 @@ class Cache:
 
 
 @pytest.fixture
-def stored(library, tmp_path, monkeypatch):
+def move_jax_cache(library, monkeypatch):
+    """Turns off JAX's own persistent cache, which `--full` uses, or gives it another folder."""
+    if library.name != "jax":
+        yield None
+        return
+    import jax
+    from jax.experimental.compilation_cache.compilation_cache import reset_cache
+
+    def move(folder, least_seconds=0.0):
+        jax.config.update("jax_compilation_cache_dir", folder)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", least_seconds)
+        reset_cache()
+
+    folder = jax.config.jax_compilation_cache_dir
+    least_seconds = jax.config.jax_persistent_cache_min_compile_time_secs
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)  # For a child process.
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    move(None)
+    yield move
+    move(folder, least_seconds)
+
+
+@pytest.fixture
+def stored(library, tmp_path, monkeypatch, move_jax_cache):
     require_compiler(library)
     if library.backend.compiler.settings is None:
         pytest.skip("code is not stored for this device or release")
@@ -183,6 +206,14 @@ def test_a_damaged_entry_is_rebuilt(stored):
     for damaged in (b"", whole[:-1], flipped, other.read_bytes()):
         entry.write_bytes(damaged)
         assert (stored.compilations(), stored.compilations()) == (1, 0)
+
+
+@on_jax
+def test_code_from_the_persistent_cache_of_jax_is_not_stored(stored, move_jax_cache, tmp_path):
+    move_jax_cache(str(tmp_path / "jax"))
+    assert (stored.compilations(), stored.compilations()) == (1, 0)
+    stored.entries[0].unlink()
+    assert (stored.compilations(), stored.compilations(), stored.entries) == (1, 1, [])
 
 
 @on_jax
