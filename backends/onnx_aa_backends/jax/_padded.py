@@ -206,10 +206,11 @@ class Padded:
 
     def _on_conv_general_dilated(self, equation: Any, x: Array, w: Array) -> Array:
         params, shape = equation.params, _shape(equation)
-        _refuse_if(_has_symbols(_shape(equation, 1)) or max(params["lhs_dilation"]) > 1, equation)
+        _refuse_if(_has_symbols(_shape(equation, 1)), equation)
         spatial, padding = params["dimension_numbers"].lhs_spec[2:], params["padding"]
         if not any(map(_has_symbols, padding)):
             return _bind(equation, self._masked(x, shape, spatial, 0), w)
+        _refuse_if(max(params["lhs_dilation"]) > 1, equation)
         pads = [dict(zip(spatial, padding, strict=True)).get(i, (0, 0)) for i in range(x.ndim)]
         x = self._pad(x, shape, pads, _filler(0, x))
         return _bind(equation, x, w, padding=((0, 0),) * len(spatial))
