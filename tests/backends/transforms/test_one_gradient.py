@@ -124,7 +124,10 @@ def disagreements(check, runners):
                 yield f"{where}, {name}: the gradient differs by {np.abs(gradient - first).max()}"
             elif not abs(slope - gradient @ direction) <= tolerance:
                 yield f"{where}, {name}: forward {slope}, reverse {gradient @ direction}"
-        if np.ptp(slopes) <= tolerance / 2 and abs(first @ direction - slopes[0]) > 2 * tolerance:
+        # Over a rise that is narrower than the step, as of x / sqrt(x * x + 1e-12), doubling the
+        # step halves the difference quotient, which then says nothing about the slope.
+        converges = np.ptp(slopes) <= min(tolerance / 2, (abs(slopes[0]) + 1) / 4)
+        if converges and abs(first @ direction - slopes[0]) > 2 * tolerance:
             yield f"{where}: the slope is {first @ direction}, and by differences {slopes[0]}"
 
 
