@@ -199,7 +199,8 @@ def inductor_settings() -> list[tuple[str, Any]]:
     """Those that the user has changed. Asking must not import Inductor."""
     if (config := sys.modules.get("torch._inductor.config")) is None:
         return []
-    given = config._get_dict(["compile_threads"], ["_"], skip_default=True)
+    # A user's AOTInductor leaves its metadata behind.
+    given = config._get_dict(["compile_threads", "aot_inductor.metadata"], ["_"], skip_default=True)
     return [(name, x) for name, x in given.items() if x != config._config[name].default]
 
 

@@ -174,6 +174,8 @@ def test_the_key_has_the_settings_of_torch_but_no_trace_of_compiling(stored):
     usual, threads = settings(), torch.get_num_threads()
     with config.patch({"cpp.enable_unsafe_math_opt_flag": True}):
         assert settings() != usual
+    with config.patch({"aot_inductor.metadata": {"AOTI_DEVICE_KEY": "cpu"}}):
+        assert settings() == usual
     torch.set_num_threads(threads + 1)
     with_more_threads = settings()
     torch.set_num_threads(threads)
