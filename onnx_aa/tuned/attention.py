@@ -28,7 +28,10 @@ del _DEFAULTS["ctx"]
 @tuned(masked_softmax)
 def _every_query_sees_a_key(ctx: Context, scores: Array, bias: Array | None) -> Array:
     """Padded batches have queries that see none, so this looks and does not assume."""
-    if bias is None or not ctx.may_read(bias) or ctx.to_host(sees_nothing(ctx, bias)).any():
+    if bias is None or not ctx.may_read(bias):
+        return NotImplemented
+    # Under `jit`, what is computed from a constant is traced.
+    if not ctx.may_read(is_blind := sees_nothing(ctx, bias)) or ctx.to_host(is_blind).any():
         return NotImplemented
     return ctx.primitives.softmax(scores, axis=-1)
 
