@@ -279,7 +279,7 @@ RULES: Mapping[str, Rule] = {
     **dict.fromkeys(("Sin", "Cos", "Tan", "Atan", "Sinh", "Cosh", "Tanh"), _GUARDED),
     **dict.fromkeys(("Asinh", "Atanh", "Softmax", "Sigmoid", "Softsign"), _GUARDED),
     **dict.fromkeys(("Swish", "SwiGLU", "GeGLU", "Activation", "WholePower"), _GUARDED),
-    **dict.fromkeys(("Gelu", "QuickGelu"), _GUARDED),
+    **dict.fromkeys(("Gelu", "QuickGelu", "Mod"), _GUARDED),
     **dict.fromkeys(("Asin", "Acos", "Acosh"), _AT_ONE),
     "Sqrt": Rule(guarded=True, is_steep=lambda x: x == 0),
     "Pow": Rule(

@@ -15,6 +15,10 @@ from tests.node_cases import data_sets, node_cases, operator_of
 
 STEP, FLOAT32_STEP = 1e-6, 1e-3
 MOST_ELEMENTS = 50_000
+WITH_INFINITIES = [
+    "test_attention_4d_softcap_neginf_mask",
+    "test_mod_float_edge_cases_fmod_0_float32",
+]
 
 
 def is_float(x):
@@ -34,6 +38,7 @@ def trainable_cases():
     sample = sorted({(operator_of(n), "_expanded" in n): n for n in reversed(names)}.values())
     # tests/backends/transforms differentiates each operator on JAX.
     marks = dict.fromkeys(sample, pytest.mark.full_on_jax) | dict.fromkeys(sample[::12], ())
+    marks |= dict.fromkeys(WITH_INFINITIES, ())
     return [pytest.param(name, marks=marks.get(name, pytest.mark.full)) for name in names]
 
 
@@ -51,7 +56,9 @@ class Training:
                 self._feeds[key] = x
         self.random = np.random.default_rng(0)
         self._on_numpy, params = aa.to_function(self.model, "numpy", float_dtype="float64")
-        self.point = {key: jitter(x, self.random) for key, x in params.items()}
+        # Most operators pass a NaN on to the gradient, as docs/transforms.md says.
+        numbers = {key: np.where(np.isnan(x), 1, x) for key, x in params.items()}
+        self.point = {key: jitter(x, self.random) for key, x in numbers.items()}
         self._factors = {
             index: np.asarray(self.random.uniform(0.5, 1.5, y.shape) * np.isfinite(y))
             for index, y in enumerate(self._outputs(self._on_numpy, self.point))
@@ -97,7 +104,10 @@ def test_gradient_matches_finite_differences(backend, name):
         return sum(y.sum() for y in training.terms(function, point, backend.backend.xp))
 
     point = {key: backend.array(x) for key, x in training.point.items()}
-    gradients = aa.to_numpy(at_once(backend, grad(backend, loss))(point))
+    differentiate = grad(backend, loss)
+    if operator_of(name) != "Unique":  # The size of its result depends on values.
+        differentiate = at_once(backend, differentiate)
+    gradients = aa.to_numpy(differentiate(point))
     for key, gradient in gradients.items():
         direction = training.random.uniform(-1, 1, gradient.shape)
         slope = np.sum(gradient * direction)

@@ -41,7 +41,7 @@ def at_once(runner, function):
         return function
     import jax
 
-    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
+    return jax.jit(function)
 
 
 def export(runner, function, shapes, examples):
