@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import onnx_aa as aa
+from tests.api.source.packages import namespace, written
 from tests.passes.rewrites.graphs import build
 from tests.support import assert_matches, require_compiler
 
@@ -79,6 +80,18 @@ def test_under_the_users_transforms(library):
     batch = {**FEEDS, "fed": np.float32([3, 41])}
     axes = {name: 0 if name == "fed" else None for name in FEEDS}
     check([y[1] for y in jax.jit(jax.vmap(run, (axes,)))(batch)])
+
+
+@pytest.mark.only("jax")
+@pytest.mark.x32
+@pytest.mark.parametrize("form", [None, "jax"])
+def test_in_written_source(library, form, tmp_path):
+    import jax
+
+    package, xp = written(model_of(), tmp_path, form), namespace("jax")
+    arguments = package.load(xp), *map(xp.asarray, FEEDS.values())
+    check(list(package.forward(*arguments)))
+    check(list(jax.jit(package.forward)(*arguments)))
 
 
 @pytest.mark.only("torch", "jax")

@@ -11,9 +11,10 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import nullcontext, suppress
 from copy import copy
 from enum import IntEnum
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from math import prod
 from operator import ge
+from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -87,6 +88,19 @@ class Primitives:
         return partial(PRIMITIVES[name], self._ctx)
 
 
+@cache
+def _with_exact_division(xp: Any) -> Any:
+    """JAX multiplies by the reciprocal of a broadcast divisor, so that 41 / 41 is less than 1."""
+
+    def divide(x: Array, y: Array) -> Array:
+        # A selection by position, which changes no quotient, hides the broadcast from XLA.
+        most = xp.maximum(x, y)
+        is_nan = xp.isnan(most + xp.arange(most.size, dtype=most.dtype).reshape(most.shape))
+        return xp.where(is_nan, most, x) / xp.where(is_nan, most, y)
+
+    return SimpleNamespace(**vars(xp) | {"divide": divide}) if xp.__name__ == "jax.numpy" else xp
+
+
 class Context:
     """The library and device of the first array that is not NumPy's, and a call's element types."""
 
@@ -98,7 +112,7 @@ class Context:
     def __init__(self, *arrays: Value) -> None:
         found = (x for x in _tensors(arrays) if x is not None and not isinstance(x, ON_HOST))
         like = next(found, np.empty(0))
-        self.xp, self.device = array_namespace(like), device(like)
+        self.xp, self.device = _with_exact_division(array_namespace(like)), device(like)
         self.is_numpy = isinstance(like, ON_HOST)
         self._dtypes = self.xp.__array_namespace_info__().dtypes(device=self.device)
         self.index_dtype = self.dtype(DataType.INT64)

@@ -353,7 +353,8 @@ def check_node_case(name, library, form, folder):
     try:
         package = written(case.model, folder, form)
     except aa.InvalidArgumentError as error:
-        assert "it works on" in str(error) or "image file" in str(error), name
+        reasons = ("it works on", "image file", "subgraphs in a way of its own", "class SequenceOf")
+        assert any(reason in str(error) for reason in reasons), name
         return False
     for feeds, expected in data_sets(case):
         dtypes = {getattr(x, "dtype", None) for x in [*feeds.values(), *expected]}
