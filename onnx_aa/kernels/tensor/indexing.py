@@ -5,9 +5,8 @@ from math import prod
 import numpy as np
 from onnx_ir import DataType
 
-from onnx_aa.core.context import Context
+from onnx_aa.core.context import Context, primitive
 from onnx_aa.core.errors import InvalidArgumentError
-from onnx_aa.core.overrides import primitive
 from onnx_aa.core.symbols import as_numbers, is_at_least, smaller
 from onnx_aa.core.value_types import Array, HostArray
 from onnx_aa.kernels._checks import check_choice, check_shape, normalize_axis
