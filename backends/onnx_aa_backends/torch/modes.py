@@ -53,7 +53,9 @@ def is_compiled() -> bool:
 
 def is_for_inductor() -> bool:
     """Whether a session or `torch.compile` records, so that the graph runs on this processor."""
-    is_dynamos = is_faking() and torch.__version__ >= "2.9" and torch.compiler.is_compiling()
+    if not is_faking():
+        return False
+    is_dynamos = torch.__version__ >= "2.9" and torch.compiler.is_compiling()
     return is_compiled() or (is_dynamos and not torch.compiler.is_exporting())
 
 

@@ -14,13 +14,13 @@ from enum import IntEnum
 from functools import cache, partial, wraps
 from math import prod
 from operator import ge
-from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 from array_api_compat import array_namespace, device, is_array_api_obj
 
 from onnx_aa.core.errors import InvalidArgumentError, TracedValueError
+from onnx_aa.core.namespaces import amended
 from onnx_aa.core.value_types import Array, DType, HostArray, Value
 from onnx_aa.primitives.checks import check, check_range
 from onnx_aa.primitives.control_flow import Values, cond, loop
@@ -98,7 +98,7 @@ def _with_exact_division(xp: Any) -> Any:
         is_nan = xp.isnan(most + xp.arange(most.size, dtype=most.dtype).reshape(most.shape))
         return xp.where(is_nan, most, x) / xp.where(is_nan, most, y)
 
-    return SimpleNamespace(**vars(xp) | {"divide": divide}) if xp.__name__ == "jax.numpy" else xp
+    return amended(xp, divide=divide) if xp.__name__ == "jax.numpy" else xp
 
 
 class Context:
